@@ -1,0 +1,13 @@
+"""The one exception that stands for a mistake in the user's input."""
+
+from collections.abc import Sequence
+
+
+class InputError(ValueError):
+    """Something the user can mend. The command line prints the message without a traceback."""
+
+
+def capped(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first few items for a message, and how many were left out."""
+    shown = separator.join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"
