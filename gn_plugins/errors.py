@@ -1,10 +1,21 @@
-"""The one exception that stands for a mistake in the user's input."""
+"""The exceptions that stand for a mistake in the user's input."""
 
 from collections.abc import Sequence
 
 
 class InputError(ValueError):
     """Something the user can mend. The command line prints the message without a traceback."""
+
+
+class UnreadableFile(InputError):
+    """An image or a video that cannot be decoded whole."""
+
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(str(path), reason)
+        self.path, self.reason = str(path), reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
 
 
 def capped(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..ops import Extents, group_norm
+from ..ops import group_norm
 
 
 class GroupNorm(nn.GroupNorm):
@@ -31,25 +31,9 @@ class GroupNorm(nn.GroupNorm):
         groups = count_groups(num_channels, num_groups, channels_per_group)
         super().__init__(groups, num_channels, eps, affine, device, dtype)
 
-    def forward(
-        self,
-        input: Tensor,
-        residual: Tensor | None = None,
-        relu: bool = False,
-        *,
-        extents: Extents | None = None,
-    ) -> Tensor:
-        """``relu(GN(input) + residual)``. ``extents`` gives each sample's size within a padded batch."""
-        return group_norm(
-            input,
-            self.num_groups,
-            self.weight,
-            self.bias,
-            self.eps,
-            residual=residual,
-            relu=relu,
-            extents=extents,
-        )
+    def forward(self, input: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        """``GN(input)``, plus ``residual`` if given, through a ReLU if asked."""
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, residual, relu)
 
 
 def count_groups(channels: int, num_groups: int | None, channels_per_group: int | None) -> int:

@@ -1,5 +1,5 @@
 """The arithmetic of Group Normalization. Needs torch alone."""
 
-from .group_norm import Extents, group_norm
+from .group_norm import group_norm
 
-__all__ = ["Extents", "group_norm"]
+__all__ = ["group_norm"]

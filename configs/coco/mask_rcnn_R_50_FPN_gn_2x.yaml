@@ -1,0 +1,13 @@
+# Table 6: R50 with GN everywhere.
+_BASE_: [base_paper.yaml, base_fpn.yaml]
+MODEL:
+  ROI_BOX_HEAD:
+    POOLER_SAMPLING_RATIO: 2
+  ROI_MASK_HEAD:
+    POOLER_SAMPLING_RATIO: 2
+SOLVER:
+  IMS_PER_BATCH: 16
+  MICRO_BATCH: 2
+  BASE_LR: 0.02
+  STEPS: [120000, 160000]
+  MAX_ITER: 180000

@@ -1,0 +1,27 @@
+# Table 1: ResNet-50 with GN. 100 epochs of ImageNet at batch 256, with drops at 30, 60 and 90.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: Classifier
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+  BACKBONE:
+    NAME: build_gn_resnet_backbone
+    FREEZE_AT: 0
+  RESNETS:
+    NORM: GN
+    STRIDE_IN_1X1: False
+    ZERO_LAST_GAMMA: True
+    OUT_FEATURES: [res5]
+INPUT:
+  FORMAT: RGB
+  MIN_SIZE_TEST: 256
+  CROP_SIZE: 224
+SOLVER:
+  IMS_PER_BATCH: 256
+  MICRO_BATCH: 32
+  BASE_LR: 0.1
+  NESTEROV: True
+  WEIGHT_DECAY_NORM: 0.0001
+  WARMUP_ITERS: 0
+  STEPS: [150150, 300300, 450450]
+  MAX_ITER: 500500

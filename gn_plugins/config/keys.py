@@ -1,0 +1,58 @@
+"""The keys that we add to detectron2's config. docs/configuration.md explains each."""
+
+from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..modeling.norm_settings import GN_DEFAULTS  # Importing the package registers the builders.
+
+
+def add_gn_config(cfg: CfgNode) -> None:
+    """Add our keys to a detectron2 config and register our builders. A second call changes nothing."""
+    if "GN" in cfg.MODEL:
+        return
+    cfg.MODEL.GN = CfgNode(dict(GN_DEFAULTS))
+    cfg.MODEL.RESNETS.ZERO_LAST_GAMMA = False
+    cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
+    cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0})
+    # Both are filled in from the training data.
+    cfg.MODEL.CLASS_NAMES = []
+    cfg.MODEL.CATEGORY_IDS = []
+
+    cfg.INPUT.CROP_SIZE = 224
+    cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
+    cfg.TEST.NUM_CLIPS = 10
+    cfg.TEST.NUM_CROPS = 1
+
+    cfg.DATASETS.ROOT = ""
+    cfg.DATALOADER.SKIP_BAD = False
+    cfg.DATALOADER.MAX_BAD_SHARE = 0.1
+
+    cfg.SOLVER.OPTIMIZER = "SGD"
+    cfg.SOLVER.MICRO_BATCH = 0
+    cfg.SOLVER.KEEP_CHECKPOINTS = 3
+    cfg.SOLVER.AMP.DTYPE = "auto"
+
+
+def get_value(cfg: CfgNode, key: str) -> Any:
+    """The value of a dotted key such as ``SOLVER.BASE_LR``."""
+    return reduce(getitem, key.split("."), cfg)
+
+
+def set_value(cfg: CfgNode, key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    reduce(getitem, parents, cfg)[name] = value
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value of a nested config by its dotted key."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat

@@ -1,0 +1,47 @@
+"""Keeps a recipe's schedule in proportion when its length or batch changes."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..errors import InputError
+
+
+def follow_command_line(cfg: CfgNode, given: Mapping[str, Any]) -> None:
+    """Rescale the recipe in ``cfg`` for a batch or length in ``given``, whose own values win afterwards."""
+    solver = cfg.SOLVER
+    for key in ("IMS_PER_BATCH", "MAX_ITER"):
+        if min(solver[key], given.get(f"SOLVER.{key}", 1)) < 1:
+            raise InputError(f"SOLVER.{key} must be at least 1.")
+    if "SOLVER.IMS_PER_BATCH" in given:
+        # The linear scaling rule: the same samples in all, and the same rate for each.
+        ratio = given["SOLVER.IMS_PER_BATCH"] / solver.IMS_PER_BATCH
+        solver.MICRO_BATCH = recipe_micro_batch(cfg)
+        # Adam's step does not grow with the gradient, so its rate follows the root of the batch.
+        solver.BASE_LR *= ratio if solver.OPTIMIZER == "SGD" else ratio**0.5
+        set_length(cfg, max(1, round(solver.MAX_ITER / ratio)))
+    if "SOLVER.MAX_ITER" in given:
+        set_length(cfg, given["SOLVER.MAX_ITER"])
+
+
+def set_length(cfg: CfgNode, max_iter: int, keep: Collection[str] = ()) -> None:
+    """Set MAX_ITER, and move the rate's drops and the warm-up with it unless they are in ``keep``."""
+    solver = cfg.SOLVER
+    ratio = max_iter / solver.MAX_ITER
+    if "SOLVER.STEPS" not in keep:
+        steps = {round(step * ratio) for step in solver.STEPS}
+        solver.STEPS = tuple(sorted(step for step in steps if 0 < step < max_iter))
+    if "SOLVER.WARMUP_ITERS" not in keep:
+        solver.WARMUP_ITERS = round(solver.WARMUP_ITERS * ratio)
+    solver.MAX_ITER = max_iter
+
+
+def recipe_micro_batch(cfg: CfgNode) -> int:
+    """MICRO_BATCH, or else what each device takes in the recipe; detectron2's recipes assume eight."""
+    solver = cfg.SOLVER
+    if solver.MICRO_BATCH:
+        return solver.MICRO_BATCH
+    if solver.REFERENCE_WORLD_SIZE:
+        return max(solver.IMS_PER_BATCH // solver.REFERENCE_WORLD_SIZE, 1)
+    return max(solver.IMS_PER_BATCH // 8, 2)

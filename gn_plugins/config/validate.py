@@ -1,0 +1,81 @@
+"""Refuses settings that are out of range or that gn-plugins would not honour."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from detectron2 import modeling
+from detectron2.config import CfgNode
+
+from ..errors import InputError
+from ..modeling.norm_settings import check_norm_settings
+from .keys import get_value
+
+_CHOICES = {
+    "MODEL.META_ARCHITECTURE": ("GNGeneralizedRCNN", "GeneralizedRCNN", "Classifier"),
+    "INPUT.FORMAT": ("BGR", "RGB"),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
+    "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
+    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler", "RepeatFactorTrainingSampler"),
+    "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
+    "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
+    "TEST.NUM_CROPS": (1, 3),
+}
+_AT_LEAST = {
+    "SOLVER.BASE_LR": 0,
+    "SOLVER.MICRO_BATCH": 0,
+    "SOLVER.WARMUP_ITERS": 0,
+    "SOLVER.CHECKPOINT_PERIOD": 1,
+    "SOLVER.KEEP_CHECKPOINTS": 1,
+    "DATALOADER.NUM_WORKERS": 0,
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "INPUT.CROP_SIZE": 32,
+    "INPUT.VIDEO.NUM_FRAMES": 8,
+    "INPUT.VIDEO.STRIDE": 1,
+    "INPUT.VIDEO.FPS": 0,
+    "TEST.NUM_CLIPS": 1,
+    "TEST.EVAL_PERIOD": 0,
+}
+_UNSUPPORTED = {
+    "MODEL.KEYPOINT_ON": "keypoints",
+    "MODEL.LOAD_PROPOSALS": "precomputed proposals",
+    "TEST.AUG.ENABLED": "test-time augmentation",
+}
+
+
+def validate(cfg: CfgNode) -> None:
+    for key, choices in _CHOICES.items():
+        _require_one_of(cfg, key, choices)
+    for key, least in _AT_LEAST.items():
+        if get_value(cfg, key) < least:
+            raise InputError(f"{key} must be at least {least}, not {get_value(cfg, key)}.")
+    for key, feature in _UNSUPPORTED.items():
+        if get_value(cfg, key):
+            raise InputError(f"{key} is set, but gn-plugins' commands do not handle {feature}.")
+    if not 0 <= cfg.MODEL.CLASSIFIER.DROPOUT < 1:
+        raise InputError("MODEL.CLASSIFIER.DROPOUT must be at least 0 and below 1.")
+    if any(earlier >= later for earlier, later in pairwise((0, *cfg.SOLVER.STEPS))):
+        raise InputError(f"SOLVER.STEPS must be rising steps above 0, not {cfg.SOLVER.STEPS}.")
+    if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
+        raise InputError('With MIN_SIZE_TRAIN_SAMPLING "range", INPUT.MIN_SIZE_TRAIN must be two sizes.')
+    if len(cfg.MODEL.PIXEL_MEAN) != 3 or len(cfg.MODEL.PIXEL_STD) != 3 or min(cfg.MODEL.PIXEL_STD) <= 0:
+        raise InputError(
+            "MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each be three numbers, the latter above 0."
+        )
+    _check_builders(cfg)
+    check_norm_settings(cfg)
+
+
+def _check_builders(cfg: CfgNode) -> None:
+    registries = {"MODEL.BACKBONE.NAME": modeling.BACKBONE_REGISTRY}
+    if cfg.MODEL.META_ARCHITECTURE != "Classifier":
+        registries["MODEL.ROI_HEADS.NAME"] = modeling.ROI_HEADS_REGISTRY
+        registries["MODEL.ROI_MASK_HEAD.NAME"] = modeling.ROI_MASK_HEAD_REGISTRY
+        if "Res5" not in cfg.MODEL.ROI_HEADS.NAME:
+            registries["MODEL.ROI_BOX_HEAD.NAME"] = modeling.ROI_BOX_HEAD_REGISTRY
+    for key, registry in registries.items():
+        _require_one_of(cfg, key, [name for name, _ in registry])
+
+
+def _require_one_of(cfg: CfgNode, key: str, choices: Sequence[object]) -> None:
+    if get_value(cfg, key) not in choices:
+        raise InputError(f"{key} is {get_value(cfg, key)!r}; use one of {', '.join(map(str, choices))}.")

@@ -1,0 +1,55 @@
+"""Reads one YAML config file without running code from it."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import InputError
+from .keys import flatten
+
+# Far above any real config; aliases would otherwise let a short file expand without bound.
+_MAX_NODES = 1_000_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            # YAML would keep the second and drop the first, settings and all.
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, deep=True))
+)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The file's values by dotted key, ``_BASE_`` included."""
+    try:
+        tree = yaml.load(path.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{path}{line}: not a valid config: {error.problem}{hint}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not a YAML config in UTF-8: {str(error).splitlines()[0]}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} is not a config: expected YAML with sections such as MODEL and SOLVER.")
+    _require_bounded(tree, path)
+    return flatten(tree)
+
+
+def _require_bounded(tree: Any, path: Path) -> None:
+    pending = [tree]
+    for _ in range(_MAX_NODES):
+        if not pending:
+            return
+        node = pending.pop()
+        if isinstance(node, dict | list | tuple):
+            pending.extend(node.values() if isinstance(node, dict) else node)
+    raise InputError(f"{path} expands to more than {_MAX_NODES:,} values.")

@@ -1,0 +1,89 @@
+"""One classifier for images and clips."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@META_ARCH_REGISTRY.register()
+class Classifier(nn.Module):
+    """A backbone, average pooling, dropout and one linear layer.
+
+    Takes a list of ``{"image": (3, H, W) or (3, T, H, W) in 0-255, "label": int}`` of one size.
+    Returns ``{"loss_cls": ...}`` in training and class probabilities (N, classes) otherwise.
+    """
+
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        backbone: Backbone,
+        num_classes: int,
+        crop_size: int,
+        pixel_mean: Sequence[float],
+        pixel_std: Sequence[float],
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.feature, shape = list(backbone.output_shape().items())[-1]
+        self.window = math.ceil(crop_size / shape.stride)
+        self.dropout = dropout
+        self.linear = nn.Linear(shape.channels, num_classes)
+        nn.init.normal_(self.linear.weight, std=0.01)
+        nn.init.zeros_(self.linear.bias)
+        self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
+        self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "backbone": build_backbone(cfg),
+            "num_classes": cfg.MODEL.CLASSIFIER.NUM_CLASSES,
+            "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
+            "crop_size": cfg.INPUT.CROP_SIZE,
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+        }
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> dict[str, Tensor] | Tensor:
+        x = self.normalize(torch.stack([sample["image"] for sample in batched_inputs]))
+        if not self.training:
+            return self.logits(x).float().softmax(dim=-1).mean(dim=1)
+        pooled = self.backbone(x)[self.feature].flatten(2).mean(dim=2)
+        if self.dropout:
+            pooled = pooled * torch.stack([self._dropout_mask(sample) for sample in batched_inputs]).to(
+                pooled
+            )
+        labels = torch.tensor([sample["label"] for sample in batched_inputs], device=self.device)
+        return {"loss_cls": F.cross_entropy(self.linear(pooled).float(), labels)}
+
+    def normalize(self, pixels: Tensor) -> Tensor:
+        per_channel = (-1,) + (1,) * (pixels.dim() - 2)
+        return (pixels.to(self.device) - self.pixel_mean.view(per_channel)) / self.pixel_std.view(per_channel)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """(N, positions, classes): a pool of the training crop's size slides over larger input."""
+        features = self.backbone(x)[self.feature]
+        if features.dim() == 5:
+            features = features.mean(dim=2)
+        window = [min(self.window, side) for side in features.shape[2:]]
+        return self.linear(F.avg_pool2d(features, window, stride=1).flatten(2).transpose(1, 2))
+
+    def _dropout_mask(self, sample: dict[str, Any]) -> Tensor:
+        # Drawn from the sample's own seed, so that it does not depend on how the batch is split.
+        generator = torch.Generator().manual_seed(sample["seed"]) if "seed" in sample else None
+        return (torch.rand(self.linear.in_features, generator=generator) >= self.dropout) / (1 - self.dropout)

@@ -1,0 +1,84 @@
+"""detectron2's ResNet with our norms, at any width."""
+
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.layers import CNNBlockBase, ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY
+from detectron2.modeling.backbone.resnet import (
+    BasicBlock,
+    BasicStem,
+    BottleneckBlock,
+    DeformBottleneckBlock,
+    ResNet,
+)
+from torch import nn
+
+from ..errors import InputError
+from .norm_settings import check_norm_settings
+from .norms import norm_2d, require_divisible
+
+BLOCKS_PER_STAGE = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+
+
+@BACKBONE_REGISTRY.register()
+def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone") -> ResNet:
+    check_norm_settings(cfg)
+    settings = cfg.MODEL.RESNETS
+    stem = BasicStem(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM))
+    require_divisible(stem, f"{prefix}.stem")
+    last = max((number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2)
+    stages = [build_stage(cfg, number, prefix) for number in range(2, last + 1)]
+    return ResNet(stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT)
+
+
+def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
+    """The blocks of res2 to res5. ``prefix`` names their owner in errors."""
+    settings = cfg.MODEL.RESNETS
+    if settings.DEPTH not in BLOCKS_PER_STAGE:
+        raise InputError(f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; use one of {list(BLOCKS_PER_STAGE)}.")
+    index = number - 2
+    count = BLOCKS_PER_STAGE[settings.DEPTH][index]
+    channels = settings.RES2_OUT_CHANNELS * 2**index
+    dilation = settings.RES5_DILATION if number == 5 else 1
+    block_class, options = _block_type(settings, index, dilation)
+    blocks = ResNet.make_stage(
+        block_class,
+        count,
+        stride_per_block=[1 if number == 2 or dilation > 1 else 2] + [1] * (count - 1),
+        in_channels=settings.STEM_OUT_CHANNELS if number == 2 else channels // 2,
+        out_channels=channels,
+        norm=norm_2d(cfg, settings.NORM),
+        **options,
+    )
+    require_divisible(nn.Sequential(*blocks), f"{prefix}.res{number}")
+    if settings.ZERO_LAST_GAMMA and settings.NORM:
+        for block in blocks:
+            nn.init.zeros_((block.conv2 if block_class is BasicBlock else block.conv3).norm.weight)
+    return blocks
+
+
+def _block_type(settings: CfgNode, index: int, dilation: int) -> tuple[type, dict[str, Any]]:
+    deformable = settings.DEFORM_ON_PER_STAGE[index]
+    if settings.DEPTH < 50:
+        if deformable or dilation > 1 or settings.NUM_GROUPS > 1:
+            raise InputError(
+                "MODEL.RESNETS.DEFORM_ON_PER_STAGE, RES5_DILATION and NUM_GROUPS need a DEPTH of 50 or more."
+            )
+        return BasicBlock, {}
+    options = {
+        "bottleneck_channels": settings.NUM_GROUPS * settings.WIDTH_PER_GROUP * 2**index,
+        "num_groups": settings.NUM_GROUPS,
+        "stride_in_1x1": settings.STRIDE_IN_1X1,
+        "dilation": dilation,
+    }
+    if not deformable:
+        return BottleneckBlock, options
+    options.update(deform_modulated=settings.DEFORM_MODULATED, deform_num_groups=settings.DEFORM_NUM_GROUPS)
+    return DeformBottleneckBlock, options
