@@ -1,0 +1,72 @@
+"""What a weights file holds, in the same terms for every format."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+FORMAT = "INPUT.FORMAT"
+MEAN = "MODEL.PIXEL_MEAN"
+STD = "MODEL.PIXEL_STD"
+STRIDE_IN_1X1 = "MODEL.RESNETS.STRIDE_IN_1X1"
+ADOPTED_KEYS = (FORMAT, MEAN, STD, STRIDE_IN_1X1)
+
+DETECTRON_MEAN = (102.9801, 115.9465, 122.7717)
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+
+
+def input_settings(
+    channels: str, mean: Sequence[float], std: Sequence[float], *, stride_in_1x1: bool = False
+) -> dict[str, Any]:
+    """Values for ADOPTED_KEYS, with ``mean`` and ``std`` on a scale of 0 to 255."""
+    return {
+        FORMAT: channels,
+        MEAN: [float(value) for value in mean],
+        STD: [float(value) for value in std],
+        STRIDE_IN_1X1: stride_in_1x1,
+    }
+
+
+@dataclass
+class Weights:
+    source: str
+    # By the canonical names of rename.py.
+    tensors: dict[str, Tensor] = field(repr=False)
+    # The ResNet's norm: "BN" (frozen or not), "GN", "LN", "IN", or "" for none.
+    norm: str
+    # The config values that the weights need, by dotted key, as far as the file tells.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # The format has no convention to fall back on, so the user must state what the file does not.
+    needs_explicit_settings: bool = False
+    class_names: list[str] = field(default_factory=list)
+    category_ids: list[Any] = field(default_factory=list)
+    # By canonical layer name. Layers that are not listed have the usual 32 groups and eps 1e-5.
+    group_norms: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    # Why none of our models reproduces the file's own results, if none does.
+    fine_tuning_only: str = ""
+
+    @property
+    def num_classes(self) -> int | None:
+        """How many classes the predictor tells apart, without the background; None if there is none."""
+        return count_classes(self.tensors)
+
+    @property
+    def has_bottlenecks(self) -> bool:
+        return "res2.0.conv3.weight" in self.tensors
+
+
+def count_classes(tensors: dict[str, Tensor]) -> int | None:
+    for name, tensor in tensors.items():
+        if re.fullmatch(r"roi_heads\.box_predictor\.(0\.)?cls_score\.weight", name):
+            return len(tensor) - 1
+    return len(tensors["linear.weight"]) if "linear.weight" in tensors else None
+
+
+def norm_kind(tensors: dict[str, Tensor], layer: str = "stem.conv1.norm") -> str:
+    """What its tensors show of a norm layer. LN and IN look like GN."""
+    if f"{layer}.running_var" in tensors or f"{layer}.running_mean" in tensors:
+        return "BN"
+    return "GN" if f"{layer}.weight" in tensors or f"{layer}.bias" in tensors else ""

@@ -1,0 +1,147 @@
+"""From a name for weights to a local file."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from http.client import HTTPException
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlparse
+from urllib.request import urlopen
+
+import huggingface_hub as hub
+from detectron2.checkpoint.catalog import ModelCatalog
+from detectron2.utils.file_io import Detectron2Handler
+from iopath.common.file_io import get_cache_dir
+from tqdm import tqdm
+
+from ..errors import InputError
+
+TIMEOUT_SECONDS = 15
+_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin", "model_final.pth")
+_OFFLINE_REMEDY = "Check the connection, or download it on another machine and give its path instead."
+
+
+def fetch(source: str) -> Path:
+    """The file behind a path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name."""
+    scheme, separator, name = source.partition("://")
+    if not separator:
+        return _local(Path(source).expanduser())
+    if scheme == "hf":
+        return _from_hub(name)
+    if scheme == "catalog":
+        return _download(_catalog_url(name))
+    if scheme == "detectron2":
+        return _download(Detectron2Handler.S3_DETECTRON2_PREFIX + name)
+    if scheme in ("https", "http"):
+        return _download(source)
+    raise InputError(
+        f"Cannot fetch {source}. Give a path, or a name that starts with hf://, catalog://, "
+        "detectron2:// or https://."
+    )
+
+
+def _local(path: Path) -> Path:
+    if path.is_dir():
+        for name in _WEIGHTS_FILES:
+            if (path / name).is_file():
+                return path / name
+        raise InputError(f"{path} holds no model_final.pth. Finish the run, or name one of its checkpoints.")
+    if not path.is_file():
+        raise InputError(f"There is no weights file {path}. For a model on the hub, write hf://org/name.")
+    return path
+
+
+def _catalog_url(name: str) -> str:
+    try:
+        return ModelCatalog.get(name)
+    except (KeyError, RuntimeError):
+        known = ", ".join(ModelCatalog.C2_IMAGENET_MODELS)
+        raise InputError(
+            f"detectron2's catalog has no {name}. Under catalog://ImageNetPretrained/ it has {known}."
+        ) from None
+
+
+def _download(url: str) -> Path:
+    try:
+        path = _cache_path(url)
+        if not path.is_file():
+            _save(url, path)
+    except HTTPError as error:
+        raise InputError(f"Cannot download {url}: HTTP {error.code}. Check the name.") from None
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "reason", error)
+        raise InputError(f"Cannot download {url}: {reason}. {_OFFLINE_REMEDY}") from None
+    return path
+
+
+def _cache_path(url: str) -> Path:
+    parts = urlparse(url)
+    # detectron2's cache leaves the host out of its paths, so only its own host's files are certain.
+    if parts.netloc == urlparse(Detectron2Handler.S3_DETECTRON2_PREFIX).netloc:
+        shared = Path(get_cache_dir(), parts.path.lstrip("/"))
+        if shared.is_file():
+            return shared
+    cache = Path(os.environ.get("GN_PLUGINS_CACHE") or "~/.cache/gn_plugins").expanduser()
+    folder = hashlib.sha256(url.encode()).hexdigest()[:16]
+    return cache / "weights" / folder / (Path(parts.path).name or "weights")
+
+
+def _save(url: str, path: Path) -> None:
+    with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        size = response.length
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            partial = Path(folder, path.name)
+            with partial.open("wb") as file, tqdm.wrapattr(file, "write", size, desc=path.name) as counted:
+                shutil.copyfileobj(response, counted)
+            if size is not None and partial.stat().st_size != size:
+                raise ConnectionError("the transfer broke off")
+            partial.replace(path)
+
+
+def _from_hub(name: str) -> Path:
+    """Fetch the weights, and beside them the config.json that describes a timm model."""
+    parts = name.strip("/").split("/", 2)
+    if len(parts) < 2:
+        raise InputError(f"hf://{name} is not a hub name. Write hf://org/name or hf://org/name/file.")
+    repository, candidates = "/".join(parts[:2]), parts[2:] or _WEIGHTS_FILES
+    try:
+        _hub_file(repository, str(Path(candidates[0]).with_name("config.json")))
+        path = _cached_weights(repository, candidates)
+        path = path or next(filter(None, (_hub_file(repository, file) for file in candidates)), None)
+    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
+        raise InputError(
+            f"The hub has no model {repository} that you may read. Check the name, or run `hf auth login`."
+        ) from None
+    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        raise InputError(f"Cannot download hf://{name}: {reason}. {_OFFLINE_REMEDY}") from None
+    if path is None:
+        raise InputError(
+            f"hf://{repository} has no {' or '.join(candidates)}. Name its weights as hf://{repository}/FILE."
+        )
+    return path
+
+
+def _cached_weights(repository: str, candidates: Sequence[str]) -> Path | None:
+    found = (hub.try_to_load_from_cache(repository, file) for file in candidates)
+    return next((Path(path) for path in found if isinstance(path, str)), None)
+
+
+def _hub_file(repository: str, file: str) -> Path | None:
+    cached = hub.try_to_load_from_cache(repository, file)
+    if cached is not None:
+        return Path(cached) if isinstance(cached, str) else None  # The cache also remembers absence.
+    # hf_hub_download retries for long, and lets the environment override its timeout.
+    with suppress(hub.errors.EntryNotFoundError):
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=TIMEOUT_SECONDS)
+    try:
+        return Path(hub.hf_hub_download(repository, file))
+    except hub.errors.LocalEntryNotFoundError:
+        raise
+    except hub.errors.EntryNotFoundError:
+        return None

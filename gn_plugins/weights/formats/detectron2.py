@@ -1,0 +1,16 @@
+"""detectron2's checkpoints, which say nothing themselves but often lie beside their run's config."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from ...config.yaml_file import read_settings
+from ..contents import Weights, norm_kind
+from ..provenance import RECORDED_KEYS
+
+
+def read(source: str, tensors: dict[str, Tensor], folder: Path) -> Weights:
+    path = folder / "config.yaml"
+    config = read_settings(path) if path.is_file() else {}
+    settings = {key: config[key] for key in RECORDED_KEYS if key in config}
+    return Weights(source, tensors, norm_kind(tensors), settings)

@@ -1,0 +1,77 @@
+"""mmdetection's checkpoints. Only the ResNet is taken, as its necks and heads are not detectron2's."""
+
+import ast
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import InputError
+from ..contents import Weights, input_settings, norm_kind
+from ..rename import is_resnet
+
+_VARIANT_OPTIONS = ("conv_cfg", "dcn", "plugins", "avg_down", "deep_stem")
+
+
+def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
+    kept = {name: t for name, t in tensors.items() if is_resnet(name) or name.startswith("linear.")}
+    weights = Weights(source, kept, norm_kind(kept), needs_explicit_settings=True)
+    if len(kept) < len(tensors):
+        weights.fine_tuning_only = "only the ResNet of an mmdetection model is imported"
+    meta = _section(meta)
+    config = _parse(meta.get("cfg") or meta.get("config"))
+    model = _section(config.get("model"))
+    backbone = _section(model.get("backbone"))
+    if not backbone:
+        return weights
+
+    changes = [name for name in _VARIANT_OPTIONS if backbone.get(name)]
+    if changes or backbone.get("type") not in ("ResNet", "ResNeXt"):
+        variant = str(backbone.get("type")) + (f" with its own {', '.join(changes)}" if changes else "")
+        raise InputError(
+            f"{source} is a {variant}, which computes something other than a plain ResNet. "
+            "Use weights of a plain ResNet or ResNeXt."
+        )
+    if weights.norm == "GN":
+        norm = _section(backbone.get("norm_cfg"))
+        layer = {"groups": norm.get("num_groups", 32), "eps": norm.get("eps", 1e-5)}
+        weights.group_norms = {n.removesuffix(".weight"): layer for n in kept if n.endswith(".norm.weight")}
+    pixels = _section(
+        model.get("data_preprocessor") or config.get("data_preprocessor") or config.get("img_norm_cfg")
+    )
+    if _is_triple(pixels.get("mean")) and _is_triple(pixels.get("std")):
+        channels = "RGB" if pixels.get("bgr_to_rgb") or pixels.get("to_rgb") else "BGR"
+        caffe_style = backbone.get("style") == "caffe"
+        weights.settings = input_settings(channels, pixels["mean"], pixels["std"], stride_in_1x1=caffe_style)
+    return weights
+
+
+def _section(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _is_triple(value: Any) -> bool:
+    return isinstance(value, list | tuple) and [isinstance(v, int | float) for v in value] == [True] * 3
+
+
+def _parse(text: Any) -> dict[str, Any]:
+    """The plain assignments of a config in Python, which is never run."""
+    try:
+        statements = ast.parse(text).body if isinstance(text, str) else []
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    values: dict[str, Any] = {}
+    for statement in statements:
+        if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
+            values[statement.targets[0].id] = _value(statement.value, values)
+    return values
+
+
+def _value(node: ast.expr, earlier: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return earlier.get(node.id)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "dict":
+        return {keyword.arg: _value(keyword.value, earlier) for keyword in node.keywords}
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return None

@@ -1,0 +1,55 @@
+"""torchvision's ResNets, and timm's, which have the same names and may lie beside a config.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ...errors import InputError
+from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, norm_kind
+
+# Tensors cannot tell these from timm's variants with other pooling or activations.
+_PLAIN_ARCHITECTURE = r"((tv|ssl|swsl|ig)_)?(resnet\d+(_gn)?|wide_resnet\d+_2|resnext\d+_\d+x\d+d)"
+# These change shapes, which loading checks, or act in training only.
+_HARMLESS_ARGUMENT = r"layers|channels|base_width|cardinality|num_classes|zero_init_last|drop_\w*rate"
+
+
+def read(source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict[str, Any]) -> Weights:
+    weights = Weights(source, tensors, norm_kind(tensors), input_settings("RGB", IMAGENET_MEAN, IMAGENET_STD))
+    if isinstance(checkpoint.get("arch"), str):  # timm's training script saves it.
+        _require_plain(source, {"architecture": checkpoint["arch"]})
+    path = folder / "config.json"
+    if path.is_file():
+        try:
+            _follow_timm_config(weights, json.loads(path.read_bytes()))
+        except InputError:
+            raise
+        except (ValueError, TypeError, AttributeError):
+            raise InputError(f"{path} is not a valid timm config. Fetch it again or remove it.") from None
+    return weights
+
+
+def _follow_timm_config(weights: Weights, config: dict[str, Any]) -> None:
+    if "architecture" not in config:
+        return  # Some other program's file.
+    _require_plain(weights.source, config)
+    data = config.get("pretrained_cfg", config)
+    if "mean" in data and "std" in data:
+        mean, std = ([round(255 * value, 6) for value in data[key]] for key in ("mean", "std"))
+        weights.settings = input_settings("RGB", mean, std)
+    if isinstance(config.get("label_names"), list):
+        weights.class_names = [str(name) for name in config["label_names"]]
+    if config.get("global_pool", "avg") != "avg":
+        weights.fine_tuning_only = f"its classifier was trained on {config['global_pool']} pooling"
+
+
+def _require_plain(source: str, config: dict[str, Any]) -> None:
+    changes = [name for name in config.get("model_args", {}) if not re.fullmatch(_HARMLESS_ARGUMENT, name)]
+    if changes or not re.fullmatch(_PLAIN_ARCHITECTURE, config["architecture"].partition(".")[0]):
+        variant = config["architecture"] + (f" with its own {', '.join(changes)}" if changes else "")
+        raise InputError(
+            f"{source} is a {variant}, which computes something other than a plain ResNet. "
+            "Use a ResNet, Wide ResNet or ResNeXt such as hf://timm/resnet50_gn.a1h_in1k."
+        )

@@ -1,0 +1,183 @@
+"""Fills a model with weights, or says why they do not fit."""
+
+import re
+from collections import defaultdict
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from ..errors import InputError, capped
+from .contents import Weights, count_classes, norm_kind
+from .inflate import inflate
+from .provenance import group_norms
+from .rename import any_match, canonical_tensors, is_resnet
+
+Tensors = dict[str, Tensor]
+
+_RESNET, _FPN = "ResNet", "FPN"
+# Each part is loaded whole or not at all. The first pattern that matches names a tensor's part.
+_PARTS = {
+    _RESNET: r"(stem|res\d)\.",
+    _FPN: r"backbone\.",
+    "classifier": r"linear\.",
+    "RPN": r"proposal_generator\.",
+    "box head": r"roi_heads\.box_head\.",
+    "box predictor": r"roi_heads\.box_predictor\.",
+    "mask predictor": r"roi_heads\.mask_head\.predictor\.",
+    "mask head": r"roi_heads\.mask_head\.",
+    "keypoint head": r"roi_heads\.keypoint_head\.",
+    "other layers": "",
+}
+# Each predictor, and the part whose output it reads.
+_PREDICTORS = {"classifier": _RESNET, "box predictor": "box head", "mask predictor": "mask head"}
+_USUAL_GROUP_NORM = {"groups": 32, "eps": 1e-5}
+
+
+def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating: bool) -> list[str]:
+    """Copy the weights into the model, and return what to tell the user. A refusal changes nothing."""
+    if evaluating and weights.fine_tuning_only:
+        raise InputError(
+            f"{weights.source} cannot be evaluated as it is: {weights.fine_tuning_only}. Fine-tune it first."
+        )
+    targets = canonical_tensors(model.state_dict())
+    _require_same_norm(weights, targets, cfg)
+    if not evaluating and not any_match("conv2_offset", weights.tensors):
+        # Deformable convs start from zero offsets, with which they are the file's plain convs.
+        targets = {name: tensor for name, tensor in targets.items() if "conv2_offset" not in name}
+    wanted, offered = _by_part(targets), _by_part(_fitted(weights, targets))
+
+    other_classes = _other_classes(weights, count_classes(targets), cfg.MODEL.get("CLASS_NAMES", []))
+    if evaluating and other_classes:
+        raise InputError(
+            f"{weights.source} predicts {other_classes}. Evaluate it on its own classes, or fine-tune it first."
+        )
+    chosen: Tensors = {}
+    absent, unfit, replaced = [], [], []
+    for part, tensors in wanted.items():
+        if not offered.get(part):
+            absent.append(part)
+        elif part in _PREDICTORS and other_classes:
+            replaced.append(part)
+        elif problem := _misfit(tensors, offered[part]):
+            if evaluating or part in (_RESNET, _FPN):
+                raise InputError(
+                    f"{weights.source} does not fit the model's {part}: {problem}. {_remedy(part)}"
+                )
+            unfit.append(part)
+        elif _PREDICTORS.get(part) in absent + unfit:
+            unfit.append(part)
+        else:
+            chosen |= offered[part]
+    if evaluating and absent:
+        raise InputError(
+            f"{weights.source} has no {', '.join(absent)}, so the scores would be those of random layers. "
+            "Give the weights of a whole trained model of this kind."
+        )
+    _require_same_groups(weights, model, chosen, evaluating=evaluating)
+    _require_finite(weights, chosen)
+
+    with torch.no_grad():
+        for name, tensor in chosen.items():
+            targets[name].copy_(tensor)  # A state dict shares its memory with the model.
+
+    lines = [f"Loaded {weights.source}" + (f"; starting afresh: {', '.join(absent)}." if absent else ".")]
+    if replaced:
+        lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
+    if unfit:
+        lines.append(f"Built differently in the weights, so starting afresh: {', '.join(unfit)}.")
+    return lines
+
+
+def _by_part(tensors: Tensors) -> dict[str, Tensors]:
+    """In the model's order, so that a head comes before its predictor."""
+    parts: dict[str, Tensors] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        parts[next(part for part, pattern in _PARTS.items() if re.match(pattern, name))][name] = tensor
+    return parts
+
+
+def _fitted(weights: Weights, targets: Tensors) -> Tensors:
+    """The file's tensors, inflated for a video model, without the stages that the model ends before."""
+    stages = {name.partition(".")[0] for name in targets}
+    fitted = {}
+    for name, tensor in weights.tensors.items():
+        if is_resnet(name) and name.partition(".")[0] not in stages:
+            continue
+        for_video = tensor.dim() == 4 and name in targets and targets[name].dim() == 5
+        fitted[name] = inflate(tensor, targets[name].shape[2]) if for_video else tensor
+    return fitted
+
+
+def _misfit(wanted: Tensors, offered: Tensors) -> str:
+    for name, target in wanted.items():
+        if name in offered and offered[name].shape != target.shape:
+            return (
+                f"{name} is {tuple(offered[name].shape)} in the file and {tuple(target.shape)} in the model"
+            )
+    if missing := [name for name in wanted if name not in offered]:
+        return f"the file lacks {capped(missing, 2)}"
+    if extra := [name for name in offered if name not in wanted]:
+        return f"the model has no place for {capped(extra, 2)}"
+    return ""
+
+
+def _remedy(part: str) -> str:
+    if part == _RESNET:
+        return "Set MODEL.RESNETS.DEPTH and the widths to the file's, or use weights of this architecture."
+    return "Use the config that the weights were trained with."
+
+
+def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None:
+    found, wanted = norm_kind(weights.tensors), norm_kind(targets)
+    if found == wanted:
+        return
+    setting = "FrozenBN" if weights.norm == "BN" else weights.norm or '""'
+    remedy = f"Set MODEL.RESNETS.NORM {setting}, or use other weights."
+    if (found, wanted) == ("BN", "GN"):
+        remedy = (
+            f"Convert them with `gn-plugins convert {weights.source} --calibrate PHOTOS --out FILE`, "
+            "or set MODEL.RESNETS.NORM FrozenBN."
+        )
+    raise InputError(
+        f"{weights.source} holds {weights.norm or 'unnormalized'} weights, but the model has "
+        f"{cfg.MODEL.RESNETS.NORM or 'no norm'}. {remedy}"
+    )
+
+
+def _require_same_groups(weights: Weights, model: nn.Module, chosen: Tensors, *, evaluating: bool) -> None:
+    for name, layer in group_norms(model).items():
+        if f"{name}.weight" not in chosen:
+            continue
+        trained = weights.group_norms.get(name, _USUAL_GROUP_NORM)
+        if trained["groups"] != layer["groups"]:
+            raise InputError(
+                f"{weights.source} was trained with {weights.norm} in {trained['groups']} groups at {name}, "
+                f"but the model has {layer['groups']}. Set its NORM and MODEL.GN.NUM_GROUPS or "
+                'CHANNELS_PER_GROUP to match, or train from scratch with MODEL.WEIGHTS "".'
+            )
+        if evaluating and trained["eps"] != layer["eps"]:
+            raise InputError(
+                f"{weights.source} was trained with another eps than the model's {layer['eps']}. "
+                f"Set MODEL.GN.EPS {trained['eps']}."
+            )
+
+
+def _require_finite(weights: Weights, chosen: Tensors) -> None:
+    if broken := [name for name, tensor in chosen.items() if not tensor.isfinite().all()]:
+        raise InputError(
+            f"{weights.source} has NaN or infinite values in {capped(broken, 2)}. "
+            "Use a checkpoint from before its training diverged."
+        )
+
+
+def _other_classes(weights: Weights, count: int | None, names: list[str]) -> str:
+    """How the file's classes differ from the model's, if they do."""
+    if weights.num_classes is None or count is None:
+        return ""
+    if weights.num_classes != count:
+        return f"{weights.num_classes} classes, not {count}"
+    for theirs, ours in zip(weights.class_names, names, strict=False):
+        if theirs != ours:
+            return f"other classes ({theirs!r} in the place of {ours!r})"
+    return ""

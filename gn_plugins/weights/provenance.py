@@ -1,0 +1,91 @@
+"""The record that our checkpoints keep of the model that they came from."""
+
+import json
+from typing import Any
+
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from ..config import get_value
+from ..errors import InputError
+from ..modeling.norms import GROUP_NORMS
+from .contents import ADOPTED_KEYS, Weights, norm_kind
+from .rename import canonical_name, canonical_tensors
+
+FORMAT_VERSION = 1
+
+# These change a trained model's results without changing the shape of a tensor.
+_RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
+_VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
+_POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
+_MASK_KEYS = tuple(f"MODEL.ROI_MASK_HEAD.{name}" for name in _POOLER)
+_DETECTOR_KEYS = (
+    "MODEL.FPN.FUSE_TYPE",
+    "MODEL.ANCHOR_GENERATOR.SIZES",
+    "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
+    "MODEL.ANCHOR_GENERATOR.OFFSET",
+    "MODEL.RPN.IN_FEATURES",
+    "MODEL.RPN.BBOX_REG_WEIGHTS",
+    "MODEL.ROI_HEADS.IN_FEATURES",
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS",
+    "MODEL.ROI_BOX_CASCADE_HEAD.BBOX_REG_WEIGHTS",
+    *(f"MODEL.ROI_BOX_HEAD.{name}" for name in _POOLER),
+)
+RECORDED_KEYS = ADOPTED_KEYS + _RESNET_KEYS + _VIDEO_KEYS + _DETECTOR_KEYS + _MASK_KEYS
+
+
+def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
+    """What to save under ``"gn_plugins"``, beside the state dict under ``"model"``."""
+    norm = norm_kind(canonical_tensors(model.state_dict()))
+    if norm == "GN" and cfg.MODEL.RESNETS.NORM in GROUP_NORMS:
+        norm = cfg.MODEL.RESNETS.NORM
+    record = {
+        "version": FORMAT_VERSION,
+        "norm": norm,
+        "group_norms": group_norms(model),
+        "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + head_keys(cfg)},
+        "class_names": cfg.MODEL.CLASS_NAMES,
+        "category_ids": cfg.MODEL.CATEGORY_IDS,
+    }
+    return json.loads(json.dumps(record))  # A copy that is certain to be plain data.
+
+
+def head_keys(cfg: CfgNode) -> tuple[str, ...]:
+    """The keys besides ADOPTED_KEYS that a model of this kind must be evaluated with as it was trained."""
+    if cfg.MODEL.META_ARCHITECTURE == "Classifier":
+        return _VIDEO_KEYS if "i3d" in cfg.MODEL.BACKBONE.NAME else _RESNET_KEYS
+    return _RESNET_KEYS + _DETECTOR_KEYS + (_MASK_KEYS if cfg.MODEL.MASK_ON else ())
+
+
+def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:
+    return {
+        canonical_name(f"{name}.").removesuffix("."): {"groups": layer.num_groups, "eps": layer.eps}
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.GroupNorm)
+    }
+
+
+def require_known_version(source: object, record: Any) -> None:
+    version = record.get("version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{source} has a damaged gn_plugins record. Use another checkpoint.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {version}, and this gn-plugins reads up to {FORMAT_VERSION}. "
+            "Upgrade gn-plugins."
+        )
+
+
+def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any]) -> Weights:
+    try:
+        return Weights(
+            source,
+            tensors,
+            norm=record["norm"],
+            settings=dict(record["settings"]),
+            class_names=list(record["class_names"]),
+            category_ids=list(record["category_ids"]),
+            group_norms=dict(record["group_norms"]),
+        )
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{source} has a damaged gn_plugins record. Use another checkpoint.") from None

@@ -1,0 +1,77 @@
+"""From a name for weights to their tensors and what they need."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError, capped
+from .contents import Weights
+from .decode import decode
+from .fetch import fetch
+from .formats import caffe2, detectron2, mmdetection, pytorchvideo, torchvision
+from .provenance import from_record, require_known_version
+from .rename import any_match, canonical_name, canonical_tensors
+
+__all__ = ["Weights", "read_checkpoint", "read_weights"]
+
+# The keys under which trainers keep the tensors.
+_CONTAINERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """A file's contents, checked for damage and read without running code from it."""
+    contents = decode(path)
+    if not isinstance(contents, dict):
+        raise InputError(f"{path} holds a {type(contents).__name__}, not named tensors. Give a state dict.")
+    if "gn_plugins" in contents:
+        require_known_version(path, contents["gn_plugins"])
+    return contents
+
+
+def read_weights(source: str) -> Weights:
+    """Read a path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name."""
+    path = fetch(source)
+    checkpoint = read_checkpoint(path)
+    stored = _stored_tensors(checkpoint)
+    if "conv1_w" in stored:
+        return caffe2.read(source, stored, checkpoint.get("cfg"))
+
+    tensors = canonical_tensors(stored)
+    stem = next((name for name in stored if canonical_name(name) == "stem.conv1.weight"), None)
+    if stem is None:
+        raise InputError(
+            f"{source} has no plain ResNet's first conv (stem.conv1.weight or conv1.weight); it holds "
+            f"{capped([*stored] or ['no tensors'], 3)}. Use a ResNet, ResNeXt or I3D from gn-plugins, "
+            "Detectron, detectron2, torchvision, timm, mmdetection or pytorchvideo."
+        )
+    if "gn_plugins" in checkpoint:
+        return from_record(source, tensors, checkpoint["gn_plugins"])
+    if stem.endswith("blocks.0.conv.weight"):
+        return pytorchvideo.read(source, tensors, from_hub="model_state" in checkpoint)
+    if stem.endswith("stem.conv1.weight") and checkpoint.get("__author__") != "torchvision":
+        return detectron2.read(source, tensors, path.parent)
+    if _is_mmdetection(checkpoint, stored):
+        return mmdetection.read(source, tensors, checkpoint.get("meta"))
+    return torchvision.read(source, tensors, path.parent, checkpoint)
+
+
+def _stored_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
+    state = next(
+        (checkpoint[key] for key in _CONTAINERS if isinstance(checkpoint.get(key), dict)), checkpoint
+    )
+    tensors = {}
+    for name, value in state.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            value = torch.from_numpy(value.astype(np.float32))
+        if isinstance(value, Tensor):
+            tensors[str(name)] = value.detach()
+    return tensors
+
+
+def _is_mmdetection(checkpoint: dict[str, Any], stored: dict[str, Tensor]) -> bool:
+    """Its ResNets have torchvision's names, but many were trained on Caffe's input."""
+    converted_from_caffe = list(checkpoint) == ["state_dict"] and not any_match("num_batches_tracked", stored)
+    return "meta" in checkpoint or converted_from_caffe or any_match(r"\bbackbone\.|\bgn1\.", stored)

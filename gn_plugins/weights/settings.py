@@ -1,0 +1,103 @@
+"""Makes a config agree with the weights that it will load."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..config import get_value, set_value
+from ..errors import InputError
+from ..modeling.resnet import BLOCKS_PER_STAGE
+from .contents import ADOPTED_KEYS, DETECTRON_MEAN, IMAGENET_MEAN, MEAN, STRIDE_IN_1X1, Weights
+from .provenance import head_keys
+
+__all__ = ["ADOPTED_KEYS", "adopt_settings", "resnet_settings"]
+
+
+def adopt_settings(
+    cfg: CfgNode, weights: Weights, explicit: Mapping[str, str], *, evaluating: bool
+) -> list[str]:
+    """Write what the weights need into ``cfg``, and return what to tell the user.
+
+    ``explicit`` maps each key that the user set to where they set it.
+    """
+    keys = [key for key in ADOPTED_KEYS if key != STRIDE_IN_1X1 or weights.has_bottlenecks]
+    unknown = [key for key in keys if key not in weights.settings and key not in explicit]
+    if unknown and weights.needs_explicit_settings:
+        raise InputError(
+            f"{weights.source} does not say how its input was prepared. Set {', '.join(unknown)} "
+            "to the values that it was trained with."
+        )
+    if evaluating:
+        keys += head_keys(cfg)
+
+    changes = {}
+    for key in keys:
+        current = get_value(cfg, key)
+        needed = weights.settings.get(key, current)
+        if _same(current, needed):
+            continue
+        # Either mean will do, but a run's own scores are only reproduced with its own.
+        reproducing = evaluating and key not in explicit
+        if key == MEAN and _is_caffe_mean(current) and _is_caffe_mean(needed) and not reproducing:
+            continue
+        if key in explicit:
+            raise InputError(
+                f"{weights.source} needs {key} {needed}, but {explicit[key]} sets {current}. "
+                "Remove that setting, or use other weights."
+            )
+        changes[key] = type(current)(needed) if isinstance(current, list | tuple) else needed
+    for key, value in changes.items():
+        set_value(cfg, key, value)
+
+    lines = []
+    if changes:
+        lines.append(f"Set for {weights.source}: {_listed(changes)}.")
+    if unknown:
+        assumed = {key: get_value(cfg, key) for key in unknown}
+        lines.append(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
+    return lines
+
+
+def resnet_settings(weights: Weights) -> dict[str, Any]:
+    """The depth, widths and ResNeXt groups of the ResNet that the tensors fill."""
+    tensors = weights.tensors
+    blocks = tuple(
+        len({name.split(".")[1] for name in tensors if name.startswith(f"res{stage}.")})
+        for stage in range(2, 6)
+    )
+    depths = [d for d, b in BLOCKS_PER_STAGE.items() if b == blocks and (d >= 50) == weights.has_bottlenecks]
+    if not depths or "res2.0.conv2.weight" not in tensors:
+        raise InputError(
+            f"{weights.source} is not a whole ResNet of a known depth: its stages have {blocks} blocks. "
+            f"Use one of depth {', '.join(map(str, BLOCKS_PER_STAGE))}."
+        )
+    width, group_width = tensors["res2.0.conv2.weight"].shape[:2]
+    settings = {"DEPTH": depths[0], "STEM_OUT_CHANNELS": len(tensors["stem.conv1.weight"])}
+    if weights.has_bottlenecks:
+        settings |= {
+            "RES2_OUT_CHANNELS": len(tensors["res2.0.conv3.weight"]),
+            "NUM_GROUPS": width // group_width,
+            "WIDTH_PER_GROUP": group_width,
+        }
+    else:
+        settings |= {"RES2_OUT_CHANNELS": width, "NUM_GROUPS": 1}
+    return {f"MODEL.RESNETS.{name}": value for name, value in settings.items()}
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        return math.isclose(first, second, rel_tol=1e-4)
+    return first == second
+
+
+def _is_caffe_mean(mean: Any) -> bool:
+    """detectron2's own configs use its BGR mean with weights that were trained on Detectron's."""
+    return _same(mean, DETECTRON_MEAN) or _same(mean, IMAGENET_MEAN[::-1])
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in settings.items())
