@@ -1,0 +1,100 @@
+"""Count a video's frames and find their times from its packets, without decoding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from av.packet import Packet
+
+from gn_plugins.data.video_file import VideoFile
+from gn_plugins.errors import UnreadableFile
+
+# Formats that store each frame's own presentation time and an exact index. AVI does neither.
+_SEEKABLE_FORMATS = {"mov", "matroska"}
+_DEFAULT_RATE = 25
+_UNKNOWN_AVI_SIZE = 0xFFFFFFFF  # written to a pipe
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What is known of each frame, in the order shown."""
+
+    seconds: np.ndarray  # from the first frame
+    stamps: list[int]  # presentation timestamps; empty unless seeking by them is exact
+    keyframes: list[int]  # indices of the frames that decoding can start from
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+
+def packets_from_keyframe(video: VideoFile) -> Iterator[Packet]:
+    """The packets from the next keyframe on. A recording may start before one, on frames nobody can show."""
+    started = False
+    for packet in video.container.demux(video.stream):
+        started = started or packet.is_keyframe
+        if started and packet.size:
+            yield packet
+
+
+def scan(video: VideoFile) -> Timeline:
+    """Read every packet once. Refuses a file that is cut short or whose structure is damaged."""
+    stamps: list[int | None] = []
+    key_stamps = set()
+    packets = 0
+    for packet in video.container.demux(video.stream):
+        if not packet.size:
+            continue
+        if packet.is_corrupt:
+            raise UnreadableFile(video.path, f"cut short or damaged near frame {packets}")
+        packets += 1
+        if packet.is_keyframe:
+            key_stamps.add(packet.pts)
+        if key_stamps and not packet.is_discard:
+            stamps.append(packet.pts)
+    _check_complete(video, packets)
+    if not stamps:
+        raise UnreadableFile(video.path, "no frames")
+    if video.format == "gif" and len(stamps) == 1:
+        raise UnreadableFile(video.path, "a still image, not a video")
+
+    ordered = _distinct_in_order(stamps) if video.format in _SEEKABLE_FORMATS else []
+    keyframes = [index for index, stamp in enumerate(ordered) if stamp in key_stamps]
+    return Timeline(frame_seconds(video, stamps), ordered, keyframes)
+
+
+def frame_seconds(video: VideoFile, stamps: Sequence[int | None]) -> np.ndarray:
+    """When each frame is shown. Without a usable timestamp for each, the stream's rate decides."""
+    ordered = _distinct_in_order(stamps)
+    if ordered and video.stream.time_base:
+        return (np.array(ordered, dtype=np.float64) - ordered[0]) * float(video.stream.time_base)
+    rate = video.stream.guessed_rate or video.stream.average_rate or _DEFAULT_RATE
+    return np.arange(len(stamps)) / float(rate)
+
+
+def _distinct_in_order(stamps: Sequence[int | None]) -> list[int]:
+    ordered = sorted({stamp for stamp in stamps if stamp is not None})
+    return ordered if len(ordered) == len(stamps) else []
+
+
+def _check_complete(video: VideoFile, packets: int) -> None:
+    stream = video.stream
+    if video.format in ("mov", "avi") and packets < len(stream.index_entries):
+        indexed = sum(entry.size > 0 for entry in stream.index_entries)
+        if packets < indexed:
+            raise UnreadableFile(video.path, f"cut short or damaged: holds {packets} of {indexed} frames")
+    # A cut AVI has lost its index, which comes last.
+    if video.format == "avi" and _unfinished_avi(video):
+        raise UnreadableFile(video.path, f"cut short after {packets} frames")
+    # Matroska's reader steps over damage, and says so only in the log.
+    if video.format == "matroska":
+        for _, part, message in video.ffmpeg_errors:
+            if part == video.container.format.name:
+                raise UnreadableFile(video.path, f"cut short or damaged ({message.strip()})")
+
+
+def _unfinished_avi(video: VideoFile) -> bool:
+    """Whether the file is shorter than its header says."""
+    with Path(video.path).open("rb") as file:
+        declared = int.from_bytes(file.read(8)[4:], "little")
+    return video.container.size < declared < _UNKNOWN_AVI_SIZE
