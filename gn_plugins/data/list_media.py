@@ -1,0 +1,86 @@
+"""Tell images and videos by their names, and find them on disk."""
+
+# pathlib is several times slower, which shows on lists of a million files.
+# ruff: noqa: PTH112, PTH113, PTH118
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from gn_plugins.errors import InputError
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
+)
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".3gp"}
+    | {".ts", ".mts", ".m2ts", ".mxf"}
+)
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+_SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+def is_media_name(name: str) -> bool:
+    return suffix_of(name) in MEDIA_SUFFIXES
+
+
+def media_files(folder: str | Path) -> list[Path]:
+    """The images and videos in and below a folder, sorted, without hidden ones."""
+    return [Path(path) for path in visible_files(str(folder)) if is_media_name(path)]
+
+
+def visible_entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_NAMES]
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be listed ({error.strerror})") from None
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def visible_files(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
+    """Follows links, but not back into a folder that is being read."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    for entry in visible_entries(folder):
+        if is_folder(entry):
+            yield from visible_files(entry.path, (*ancestors, real))
+        else:
+            yield entry.path
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    # Unlike DirEntry.is_dir, isdir does not raise on a link that points at itself.
+    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
+
+
+def locate(root: str, name: str) -> tuple[str, bool]:
+    """The absolute path of a listed name, and whether a file is there.
+
+    The list may come from a system with other separators, or that stores accents another way.
+    """
+    forward = name.replace("\\", "/")
+    spellings = [name] if forward == name else [name, forward]
+    if not name.isascii():
+        spellings += [unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
+    for spelling in spellings:
+        path = _joined(root, spelling)
+        if os.path.isfile(path):
+            return path, True
+    return _joined(root, forward), False
+
+
+def names_a_file(root: str, name: str) -> bool:
+    return is_media_name(name) or locate(root, name)[1]
+
+
+def _joined(root: str, name: str) -> str:
+    path = os.path.join(root, name)
+    # Only the file system knows where ".." leads after a link.
+    return os.path.realpath(path) if "../" in name else os.path.normpath(path)
