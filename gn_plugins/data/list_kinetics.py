@@ -3,17 +3,17 @@
 import re
 from pathlib import Path
 
+from gn_plugins.data.list_labels import whole_number
 from gn_plugins.data.list_media import VIDEO_SUFFIXES, is_folder, suffix_of, visible_entries
 from gn_plugins.data.list_rows import Problems, Row
 from gn_plugins.data.list_table import KINETICS_COLUMN, Line
 
 _COLUMNS = ("label", KINETICS_COLUMN, "timestart", "timeend")
-_YOUTUBE_ID = re.compile(r"[\w-]+")
-_SECONDS = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")
+_YOUTUBE_ID = re.compile(r"[\w-]+", re.ASCII)
 
 
 def kinetics_rows(header: Line, lines: list[Line], root: str, problems: Problems) -> list[Row]:
-    """Files are `<id>_<start:06>_<end:06>` or `<id>`: flat or in class folders, in `root` or `root/<split>`."""
+    """Finds `<id>_<start:06>_<end:06>` or `<id>`, flat or in class folders, in `root` or `root/<split>`."""
     if not set(_COLUMNS) <= set(header.cells):
         cause = "a Kinetics CSV needs the columns label, youtube_id, time_start and time_end"
         problems.add(cause, header.number, ",".join(header.cells))
@@ -22,17 +22,17 @@ def kinetics_rows(header: Line, lines: list[Line], root: str, problems: Problems
     for number, cells in lines:
         record = dict(zip(header.cells, cells, strict=False))
         label, youtube_id, start, end = [record.get(column, "") for column in _COLUMNS]
-        start_match, end_match = _SECONDS.fullmatch(start), _SECONDS.fullmatch(end)
+        first, last = whole_number(start), whole_number(end)
         if len(cells) > len(header.cells):
             problems.add("more columns than the header", number, ",".join(cells))
-        elif not label:
-            problems.add("no label", number, ",".join(cells))
+        elif not label or not youtube_id:
+            problems.add("needs a label and a YouTube id", number, ",".join(cells))
         elif not _YOUTUBE_ID.fullmatch(youtube_id):
             problems.add("not a YouTube id (spreadsheets spoil those that start with -)", number, youtube_id)
-        elif not start_match or not end_match:
+        elif first is None or last is None:
             problems.add("time_start and time_end must be whole seconds", number, ",".join(cells))
         else:
-            stem = f"{youtube_id}_{int(start_match[1]):06}_{int(end_match[1]):06}"
+            stem = f"{youtube_id}_{first:06}_{last:06}"
             path = _find(top.places(record.get("split", ""), label), (stem, youtube_id))
             name = path.removeprefix(root).lstrip("/") if path else f"{stem}.mp4"
             rows.append(Row(number, name, path or f"{root}/{name}", path is not None, label))

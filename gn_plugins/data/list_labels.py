@@ -4,14 +4,15 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from decimal import Decimal
 
 from gn_plugins.data.list_rows import Problems, Row
 from gn_plugins.errors import capped
 
 MAX_CLASSES = 100_000
 
-# Three zeros after the mark could be a thousand.
-_INDEX = re.compile(r"\+?0*(\d{1,18})(?:[.,]0{1,2}|[.,]0{4,})?")
+_DECIMAL = re.compile(r"\+?\d{1,18}(?:[.,]\d{1,18})?(?:[eE]\+?\d\d)?")
+_MAYBE_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBERS = re.compile(r"[-+\u2212]?[.,]?\d[-+\d\s.,;|']*(?:[eE][-+]?\d+)?")
 _EMPTY_CELL_MARKS = {"", "NaN", "nan", "NA", "N/A", "NULL", "#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!"}
 
@@ -21,9 +22,12 @@ def class_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def as_index(label: str) -> int | None:
-    match = _INDEX.fullmatch(label)
-    return int(match[1]) if match else None
+def whole_number(text: str) -> int | None:
+    """Reads 12, 012, 12.0 and 1.2e+01. Not 1.000, which may be a thousand, nor the rounded 1.2e+03."""
+    if not _DECIMAL.fullmatch(text) or _MAYBE_THOUSANDS.fullmatch(text):
+        return None
+    value = Decimal(text.replace(",", "."))
+    return int(value) if value == int(value) and int(value.as_tuple().exponent) <= 0 else None
 
 
 def list_classes(rows: Sequence[Row], problems: Problems) -> tuple[list[str], dict[str, int], bool]:
@@ -44,7 +48,7 @@ def list_classes(rows: Sequence[Row], problems: Problems) -> tuple[list[str], di
     if len(numeric) == len(names):
         indices = {}
         for label, name in names.items():
-            index = as_index(name)
+            index = whole_number(name)
             if index is None or index >= MAX_CLASSES:
                 refuse(
                     label, f"a label must be one whole number from 0 to {MAX_CLASSES - 1}, or a class name"
@@ -81,14 +85,14 @@ class ModelClasses:
         self._by_name, self._by_value = defaultdict(list), defaultdict(list)
         for index, name in enumerate(map(class_name, classes)):
             self._by_name[name].append(index)
-            if (value := as_index(name)) is not None:
+            if (value := whole_number(name)) is not None:
                 self._by_value[value].append(index)
         self._all_numerals = sum(map(len, self._by_value.values())) == len(classes)
         self._summary = f"{len(classes)} classes ({capped(self._classes)})"
 
     def index_of_name(self, name: str) -> int:
         """Raises LookupError with the cause."""
-        value = as_index(name)
+        value = whole_number(name)
         found = self._by_name.get(name) or (self._by_value.get(value) if value is not None else None)
         return self._only(found or [])
 

@@ -27,6 +27,7 @@ PATH_THEN_REST = re.compile(
 )
 
 _DELIMITERS = "\t;,|"
+_EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
 _SAMPLE_LINES = 100
 
 
@@ -46,13 +47,28 @@ def read_table(source: Path, root: str) -> Table:
     text = _read_text(source)
     delimiter = _find_delimiter(text, root)
     lines = list(_delimited_lines(source, text, delimiter) if delimiter else _whole_lines(text))
+    position = _header_position(lines, root)
+    if position is None:
+        return Table(None, lines)
+    header = lines[position]
+    columns = _header_columns(header.cells)
+    # Sorting a sheet can move rows above the header. Those of Kinetics name no file, so go by their width.
+    above = [
+        line for line in lines[:position] if KINETICS_COLUMN in columns and len(line.cells) >= len(columns)
+    ]
+    below = [line for line in lines[position + 1 :] if line.cells != header.cells]
+    return Table(Line(header.number, columns), above + below)
+
+
+def _header_position(lines: list[Line], root: str) -> int | None:
+    """The last header before any file, since a title such as "Video labels" reads like one too."""
+    found = None
     for position, line in enumerate(lines[:_SAMPLE_LINES]):
-        if columns := _header_columns(line.cells):
-            body = [other for other in lines[position + 1 :] if other.cells != line.cells]
-            return Table(Line(line.number, columns), body)
-        if _holds_a_file(line.cells, root):
+        if _header_columns(line.cells):
+            found = position
+        elif _holds_a_file(line.cells, root) or (found is not None and len(lines[found].cells) > 1):
             break
-    return Table(None, lines)
+    return found
 
 
 def _read_text(source: Path) -> str:
@@ -66,7 +82,7 @@ def _read_text(source: Path) -> str:
         raise InputError(f"{source}: cannot be read ({error.strerror})") from None
     if "\0" in text:
         raise InputError(f"{source}: not UTF-8 text ({advice})")
-    return text
+    return _EXCEL_HINT.sub("", text)
 
 
 def _find_delimiter(text: str, root: str) -> str | None:
@@ -80,11 +96,8 @@ def _find_delimiter(text: str, root: str) -> str | None:
             head = line[: csv.field_size_limit()]
             cells = next(csv.reader([head], delimiter=delimiter, skipinitialspace=True))
             filled = [cell.strip() for cell in cells if cell.strip()]
-            if len(filled) < 2:
-                continue
-            if _header_columns(filled):
-                return delimiter
-            votes[delimiter] += any(names_a_file(root, cell) for cell in filled)
+            if len(filled) > 1 and (_header_columns(filled) or any(names_a_file(root, c) for c in filled)):
+                votes[delimiter] += 1
     best = max(votes, key=votes.__getitem__)
     return best if votes[best] else None
 
@@ -113,14 +126,15 @@ def _whole_lines(text: str) -> Iterator[Line]:
             yield Line(number, [content])
 
 
-def _header_columns(cells: list[str]) -> list[str] | None:
+def _header_columns(cells: list[str]) -> list[str]:
+    """The column names, or none if this is no header."""
     names = cells[0].lstrip("# ").split() if len(cells) == 1 else cells
     columns = [re.sub(r"[\W_]", "", name.lower()) for name in names]
     if len(cells) == 1 and not set(columns) <= PATH_COLUMNS | LABEL_COLUMNS:
         # A title may well hold the words "video" and "labels".
-        return columns if KINETICS_COLUMN in columns else None
+        return []
     has_both = PATH_COLUMNS.intersection(columns) and LABEL_COLUMNS.intersection(columns)
-    return columns if has_both or KINETICS_COLUMN in columns else None
+    return columns if has_both or KINETICS_COLUMN in columns else []
 
 
 def _holds_a_file(cells: list[str], root: str) -> bool:

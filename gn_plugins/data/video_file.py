@@ -10,6 +10,7 @@ from pathlib import Path
 import av
 import av.logging
 from av.container import InputContainer
+from av.packet import Packet
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
@@ -36,6 +37,15 @@ class VideoFile:
     @property
     def format(self) -> str:
         return self.container.format.name.partition(",")[0]
+
+    def packets(self) -> Iterator[Packet]:
+        """The stream's packets that hold data, from the file's present position on."""
+        for packet in self.container.demux(self.stream):
+            if packet.size:
+                yield packet
+            elif packet.dts is None and packet.pos is None:
+                # PyAV's end mark. Past it, PyAV fails on files in which new streams appeared.
+                return
 
 
 @contextmanager
@@ -94,9 +104,9 @@ def _ffmpeg_errors() -> Iterator[list[tuple[int, str, str]]]:
 
 def _open_container(path: str | Path) -> InputContainer:
     try:
+        # Not `options`: with those PyAV crashes on formats whose streams appear late, such as FLV.
         return av.open(
             f"file:{Path(path).absolute()}",
-            options={"max_pixels": str(2 * MAX_FRAME_PIXELS)},
             container_options={
                 "protocol_whitelist": "file",
                 "format_whitelist": f"{_CONTAINERS},{_BARE_STREAMS}",

@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import dropwhile
 
 from av.video.frame import VideoFrame
 
 from gn_plugins.data.video_file import VideoFile
-from gn_plugins.data.video_timeline import Timeline, packets_from_keyframe
+from gn_plugins.data.video_timeline import Timeline
 from gn_plugins.errors import UnreadableFile
 
 
@@ -16,7 +17,8 @@ class InexactSeek(Exception):
 
 def decode_frames(video: VideoFile) -> Iterator[VideoFrame]:
     """The frames from the file's present position on, in the decoder's order."""
-    for packet in packets_from_keyframe(video):
+    # A recording may start before a keyframe, on frames that nobody can show.
+    for packet in dropwhile(lambda packet: not packet.is_keyframe, video.packets()):
         yield from _undamaged(video, video.stream.decode(packet))
     yield from _undamaged(video, video.stream.decode(None))
 

@@ -1,11 +1,10 @@
 """Count a video's frames and find their times from its packets, without decoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from av.packet import Packet
 
 from gn_plugins.data.video_file import VideoFile
 from gn_plugins.errors import UnreadableFile
@@ -28,23 +27,12 @@ class Timeline:
         return len(self.seconds)
 
 
-def packets_from_keyframe(video: VideoFile) -> Iterator[Packet]:
-    """The packets from the next keyframe on. A recording may start before one, on frames nobody can show."""
-    started = False
-    for packet in video.container.demux(video.stream):
-        started = started or packet.is_keyframe
-        if started and packet.size:
-            yield packet
-
-
 def scan(video: VideoFile) -> Timeline:
     """Read every packet once. Refuses a file that is cut short or whose structure is damaged."""
     stamps: list[int | None] = []
     key_stamps = set()
     packets = 0
-    for packet in video.container.demux(video.stream):
-        if not packet.size:
-            continue
+    for packet in video.packets():
         if packet.is_corrupt:
             raise UnreadableFile(video.path, f"cut short or damaged near frame {packets}")
         packets += 1
