@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..errors import InputError
+
 FORMAT = "INPUT.FORMAT"
 MEAN = "MODEL.PIXEL_MEAN"
 STD = "MODEL.PIXEL_STD"
@@ -30,6 +32,14 @@ def input_settings(
     }
 
 
+def not_a_plain_resnet(source: str, architecture: str, changes: Sequence[str]) -> InputError:
+    variant = f"{architecture} with its own {', '.join(changes)}" if changes else architecture
+    return InputError(
+        f"{source} is a {variant}, which computes something other than a plain ResNet. "
+        "Use a ResNet, Wide ResNet or ResNeXt such as hf://timm/resnet50_gn.a1h_in1k."
+    )
+
+
 @dataclass
 class Weights:
     source: str
@@ -45,6 +55,8 @@ class Weights:
     category_ids: list[Any] = field(default_factory=list)
     # By canonical layer name. Layers that are not listed have the usual 32 groups and eps 1e-5.
     group_norms: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    # BN's statistics are part of gamma and beta, as in Detectron's files.
+    folded_statistics: bool = False
     # Why none of our models reproduces the file's own results, if none does.
     fine_tuning_only: str = ""
 

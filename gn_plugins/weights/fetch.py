@@ -21,7 +21,7 @@ from tqdm import tqdm
 from ..errors import InputError
 
 TIMEOUT_SECONDS = 15
-_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin", "model_final.pth")
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 _OFFLINE_REMEDY = "Check the connection, or download it on another machine and give its path instead."
 
 
@@ -46,7 +46,7 @@ def fetch(source: str) -> Path:
 
 def _local(path: Path) -> Path:
     if path.is_dir():
-        for name in _WEIGHTS_FILES:
+        for name in ("model_final.pth", *_HUB_FILES):
             if (path / name).is_file():
                 return path / name
         raise InputError(f"{path} holds no model_final.pth. Finish the run, or name one of its checkpoints.")
@@ -108,7 +108,7 @@ def _from_hub(name: str) -> Path:
     parts = name.strip("/").split("/", 2)
     if len(parts) < 2:
         raise InputError(f"hf://{name} is not a hub name. Write hf://org/name or hf://org/name/file.")
-    repository, candidates = "/".join(parts[:2]), parts[2:] or _WEIGHTS_FILES
+    repository, candidates = "/".join(parts[:2]), parts[2:] or _HUB_FILES
     try:
         _hub_file(repository, str(Path(candidates[0]).with_name("config.json")))
         path = _cached_weights(repository, candidates)

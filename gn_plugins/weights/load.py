@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 
-import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
@@ -36,57 +35,59 @@ _USUAL_GROUP_NORM = {"groups": 32, "eps": 1e-5}
 
 def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating: bool) -> list[str]:
     """Copy the weights into the model, and return what to tell the user. A refusal changes nothing."""
-    if evaluating and weights.fine_tuning_only:
-        raise InputError(
-            f"{weights.source} cannot be evaluated as it is: {weights.fine_tuning_only}. Fine-tune it first."
-        )
     targets = canonical_tensors(model.state_dict())
     _require_same_norm(weights, targets, cfg)
     if not evaluating and not any_match("conv2_offset", weights.tensors):
         # Deformable convs start from zero offsets, with which they are the file's plain convs.
         targets = {name: tensor for name, tensor in targets.items() if "conv2_offset" not in name}
     wanted, offered = _by_part(targets), _by_part(_fitted(weights, targets))
-
+    absent = [part for part in wanted if part not in offered]
     other_classes = _other_classes(weights, count_classes(targets), cfg.MODEL.get("CLASS_NAMES", []))
-    if evaluating and other_classes:
-        raise InputError(
-            f"{weights.source} predicts {other_classes}. Evaluate it on its own classes, or fine-tune it first."
-        )
+    if evaluating:
+        _require_whole_model(weights, absent, other_classes)
+
     chosen: Tensors = {}
-    absent, unfit, replaced = [], [], []
-    for part, tensors in wanted.items():
-        if not offered.get(part):
-            absent.append(part)
-        elif part in _PREDICTORS and other_classes:
+    unfit: list[str] = []
+    replaced: list[str] = []
+    for part in (part for part in wanted if part in offered):
+        problem = _misfit(wanted[part], offered[part])
+        if part in _PREDICTORS and other_classes:
             replaced.append(part)
-        elif problem := _misfit(tensors, offered[part]):
-            if evaluating or part in (_RESNET, _FPN):
-                raise InputError(
-                    f"{weights.source} does not fit the model's {part}: {problem}. {_remedy(part)}"
-                )
-            unfit.append(part)
-        elif _PREDICTORS.get(part) in absent + unfit:
+        elif problem and (evaluating or part in (_RESNET, _FPN)):
+            raise InputError(f"{weights.source} does not fit the model's {part}: {problem}. {_remedy(part)}")
+        elif problem or _PREDICTORS.get(part) in absent + unfit:
             unfit.append(part)
         else:
             chosen |= offered[part]
-    if evaluating and absent:
-        raise InputError(
-            f"{weights.source} has no {', '.join(absent)}, so the scores would be those of random layers. "
-            "Give the weights of a whole trained model of this kind."
-        )
     _require_same_groups(weights, model, chosen, evaluating=evaluating)
     _require_finite(weights, chosen)
-
-    with torch.no_grad():
-        for name, tensor in chosen.items():
-            targets[name].copy_(tensor)  # A state dict shares its memory with the model.
+    for name, tensor in chosen.items():
+        targets[name].copy_(tensor)  # A state dict shares its memory with the model.
 
     lines = [f"Loaded {weights.source}" + (f"; starting afresh: {', '.join(absent)}." if absent else ".")]
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
     if unfit:
         lines.append(f"Built differently in the weights, so starting afresh: {', '.join(unfit)}.")
+    if weights.folded_statistics and not evaluating and cfg.MODEL.RESNETS.NORM != "FrozenBN":
+        lines.append("These weights have no BN statistics and suit only MODEL.RESNETS.NORM FrozenBN.")
     return lines
+
+
+def _require_whole_model(weights: Weights, absent: list[str], other_classes: str) -> None:
+    if weights.fine_tuning_only:
+        raise InputError(
+            f"{weights.source} cannot be evaluated as it is: {weights.fine_tuning_only}. Fine-tune it first."
+        )
+    if absent:
+        raise InputError(
+            f"{weights.source} has no {', '.join(absent)}, so the results would be those of random layers. "
+            "Give the weights of a whole trained model of this kind."
+        )
+    if other_classes:
+        raise InputError(
+            f"{weights.source} predicts {other_classes}. Evaluate it on its own classes, or fine-tune it."
+        )
 
 
 def _by_part(tensors: Tensors) -> dict[str, Tensors]:
@@ -94,7 +95,7 @@ def _by_part(tensors: Tensors) -> dict[str, Tensors]:
     parts: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in tensors.items():
         parts[next(part for part, pattern in _PARTS.items() if re.match(pattern, name))][name] = tensor
-    return parts
+    return dict(parts)
 
 
 def _fitted(weights: Weights, targets: Tensors) -> Tensors:

@@ -14,7 +14,8 @@ def read(source: str, blobs: dict[str, Tensor], config: object) -> Weights:
     tensors = from_caffe2(blobs)
     norm = "GN" if "conv1_gn_s" in blobs else "BN"
     has_statistics = "stem.conv1.norm.running_var" in tensors
-    if norm == "BN" and not has_statistics:
+    folded = norm == "BN" and not has_statistics
+    if folded:
         _add_neutral_statistics(tensors)
 
     conv = tensors.get("res2.0.conv2.weight")
@@ -23,10 +24,10 @@ def read(source: str, blobs: dict[str, Tensor], config: object) -> Weights:
     stated = re.search(r"\bSTRIDE_1X1: (true|false)", str(config))
     stride_in_1x1 = stated[1] == "true" if stated else norm == "BN" and not resnext
     # Detectron folded the deviation into the weights; detectron2's copy of the ResNeXt is the original.
-    original_resnext = resnext and has_statistics and not source.startswith("catalog://")
-    std = IMAGENET_STD[::-1] if original_resnext else (1, 1, 1)
+    original = source.startswith("detectron2://") or (has_statistics and not source.startswith("catalog://"))
+    std = IMAGENET_STD[::-1] if resnext and original else (1, 1, 1)
     settings = input_settings("BGR", DETECTRON_MEAN, std, stride_in_1x1=stride_in_1x1)
-    return Weights(source, tensors, norm, settings)
+    return Weights(source, tensors, norm, settings, folded_statistics=folded)
 
 
 def _add_neutral_statistics(tensors: dict[str, Tensor]) -> None:

@@ -1,6 +1,8 @@
 """detectron2's checkpoints, which say nothing themselves but often lie beside their run's config."""
 
+import ast
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -12,5 +14,13 @@ from ..provenance import RECORDED_KEYS
 def read(source: str, tensors: dict[str, Tensor], folder: Path) -> Weights:
     path = folder / "config.yaml"
     config = read_settings(path) if path.is_file() else {}
-    settings = {key: config[key] for key in RECORDED_KEYS if key in config}
+    settings = {key: _decoded(config[key]) for key in RECORDED_KEYS if key in config}
     return Weights(source, tensors, norm_kind(tensors), settings)
+
+
+def _decoded(value: Any) -> Any:
+    """detectron2's YAML may hold a tuple as text."""
+    try:
+        return ast.literal_eval(value) if isinstance(value, str) else value
+    except (ValueError, SyntaxError):
+        return value

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...errors import InputError
-from ..contents import Weights, input_settings, norm_kind
+from ..contents import Weights, input_settings, norm_kind, not_a_plain_resnet
 from ..rename import is_resnet
 
 _VARIANT_OPTIONS = ("conv_cfg", "dcn", "plugins", "avg_down", "deep_stem")
@@ -25,12 +24,9 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
         return weights
 
     changes = [name for name in _VARIANT_OPTIONS if backbone.get(name)]
-    if changes or backbone.get("type") not in ("ResNet", "ResNeXt"):
-        variant = str(backbone.get("type")) + (f" with its own {', '.join(changes)}" if changes else "")
-        raise InputError(
-            f"{source} is a {variant}, which computes something other than a plain ResNet. "
-            "Use weights of a plain ResNet or ResNeXt."
-        )
+    architecture = str(backbone.get("type")).rpartition(".")[2]
+    if changes or architecture not in ("ResNet", "ResNeXt"):
+        raise not_a_plain_resnet(source, architecture, changes)
     if weights.norm == "GN":
         norm = _section(backbone.get("norm_cfg"))
         layer = {"groups": norm.get("num_groups", 32), "eps": norm.get("eps", 1e-5)}

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import InputError
-from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, norm_kind
+from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, norm_kind, not_a_plain_resnet
 
 # Tensors cannot tell these from timm's variants with other pooling or activations.
 _PLAIN_ARCHITECTURE = r"((tv|ssl|swsl|ig)_)?(resnet\d+(_gn)?|wide_resnet\d+_2|resnext\d+_\d+x\d+d)"
@@ -48,8 +48,4 @@ def _follow_timm_config(weights: Weights, config: dict[str, Any]) -> None:
 def _require_plain(source: str, config: dict[str, Any]) -> None:
     changes = [name for name in config.get("model_args", {}) if not re.fullmatch(_HARMLESS_ARGUMENT, name)]
     if changes or not re.fullmatch(_PLAIN_ARCHITECTURE, config["architecture"].partition(".")[0]):
-        variant = config["architecture"] + (f" with its own {', '.join(changes)}" if changes else "")
-        raise InputError(
-            f"{source} is a {variant}, which computes something other than a plain ResNet. "
-            "Use a ResNet, Wide ResNet or ResNeXt such as hf://timm/resnet50_gn.a1h_in1k."
-        )
+        raise not_a_plain_resnet(source, config["architecture"], changes)

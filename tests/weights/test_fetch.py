@@ -1,0 +1,150 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from gn_plugins.errors import InputError
+from gn_plugins.weights.fetch import fetch
+
+BODY = bytes(range(256)) * 100
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves any path that ends in a name of ``server.files``, with the headers that the hub sends."""
+
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        body = self.server.files.get(self.path.rpartition("/")[2])
+        self.send_response(404 if body is None else 200)
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
+        if body is None:
+            self.send_header("X-Error-Code", "EntryNotFound" if self.server.files else "RepoNotFound")
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD()[: self.server.limit])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("GN_PLUGINS_CACHE", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.requests, server.limit = {"model.pth": BODY}, [], None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def hub(server, tmp_path, monkeypatch):
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return server
+
+
+def test_a_download_shows_progress_and_happens_once(server, capsys):
+    paths = [fetch(f"{server.url}/model.pth") for _ in range(2)]
+    assert paths[0] == paths[1]
+    assert paths[0].read_bytes() == BODY
+    assert len(server.requests) == 1
+    assert "model.pth: 100%" in capsys.readouterr().err
+
+
+def test_urls_with_one_file_name_do_not_share_a_copy(server):
+    assert fetch(f"{server.url}/a/model.pth") != fetch(f"{server.url}/b/model.pth")
+
+
+def test_a_broken_transfer_leaves_nothing_behind(server, tmp_path):
+    server.limit = 1000
+    with pytest.raises(InputError, match="broke off"):
+        fetch(f"{server.url}/model.pth")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    server.limit = None
+    assert fetch(f"{server.url}/model.pth").read_bytes() == BODY
+
+
+def test_a_wrong_url_is_reported(server):
+    with pytest.raises(InputError, match="HTTP 404"):
+        fetch(f"{server.url}/other.pth")
+
+
+def test_without_a_connection_the_message_says_what_to_do(hub):
+    hub.shutdown()
+    hub.server_close()
+    for source in (f"{hub.url}/model.pth", "hf://org/name"):
+        with pytest.raises(InputError, match=r"Cannot download.*give its path instead"):
+            fetch(source)
+
+
+def test_a_hub_model_comes_with_its_config_and_then_needs_no_connection(hub):
+    hub.files = {"pytorch_model.bin": BODY, "config.json": b"{}"}
+    path = fetch("hf://org/name")
+    assert path.read_bytes() == BODY
+    assert path.with_name("config.json").is_file()
+    hub.requests.clear()
+    assert fetch("hf://org/name") == path
+    assert not hub.requests
+
+
+def test_a_hub_file_can_be_named(hub):
+    with pytest.raises(InputError, match="hf://org/name/FILE"):
+        fetch("hf://org/name")
+    assert fetch("hf://org/name/model.pth").read_bytes() == BODY
+
+
+def test_a_wrong_hub_name_is_reported(hub):
+    hub.files = {}
+    with pytest.raises(InputError, match="no model org/name"):
+        fetch("hf://org/name")
+
+
+@pytest.mark.parametrize(
+    ("source", "cached"),
+    [
+        ("catalog://ImageNetPretrained/FAIR/R-50-GN", "detectron/ImageNetPretrained/47261647/R-50-GN.pkl"),
+        ("detectron2://ImageNetPretrained/MSRA/R-50.pkl", "detectron2/ImageNetPretrained/MSRA/R-50.pkl"),
+    ],
+)
+def test_detectron2s_cache_is_reused(tmp_path, monkeypatch, source, cached):
+    monkeypatch.setenv("FVCORE_CACHE", str(tmp_path))
+    monkeypatch.setattr("gn_plugins.weights.fetch.urlopen", lambda *_, **__: pytest.fail("downloaded"))
+    (tmp_path / cached).parent.mkdir(parents=True)
+    (tmp_path / cached).touch()
+    assert fetch(source) == tmp_path / cached
+
+
+def test_a_run_folder_stands_for_its_final_model(tmp_path):
+    with pytest.raises(InputError, match=r"no model_final\.pth"):
+        fetch(str(tmp_path))
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "model_final.pth").touch()
+    assert fetch(str(tmp_path)) == tmp_path / "model_final.pth"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("timm/resnet18", "no weights file.*hf://"),
+        ("hf://resnet18", "hf://org/name"),
+        ("catalog://ImageNetPretrained/FAIR/R-51-GN", "FAIR/R-50-GN"),
+        ("open-mmlab://detectron/resnet50_gn", "Give a path"),
+    ],
+)
+def test_bad_names_are_refused(source, message):
+    with pytest.raises(InputError, match=message):
+        fetch(source)

@@ -1,0 +1,365 @@
+"""Each format is checked against the library that it comes from."""
+
+import json
+import re
+import sys
+import types
+from functools import partial
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.modeling import build_model
+from PIL import Image
+from pytorchvideo.models.resnet import create_resnet
+from pytorchvideo.models.stem import create_res_basic_stem
+
+from gn_plugins.config import load_config
+from gn_plugins.errors import InputError
+from gn_plugins.weights.read import read_weights
+from gn_plugins.weights.settings import ADOPTED_KEYS, adopt_settings, resnet_settings
+
+from .builders import (
+    AFFINE_BLOBS,
+    BN_BLOBS,
+    CLASSIFIER,
+    FPN,
+    FROZEN_BN,
+    GN_BLOBS,
+    I3D,
+    caffe2_blobs,
+    config,
+    load,
+    randomized,
+    same_tensors,
+    save,
+    save_pickle,
+    trained,
+    zoo_config,
+)
+
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+RESNEXT = {"MODEL.RESNETS.NUM_GROUPS": 4, "MODEL.RESNETS.WIDTH_PER_GROUP": 2}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def imported_logits(source, pixels):
+    """The logits of our classifier for RGB ``pixels``, built and set up from the file alone."""
+    weights = read_weights(source)
+    settings = {"MODEL.RESNETS.NORM": weights.norm, "MODEL.CLASSIFIER.NUM_CLASSES": weights.num_classes}
+    # Every adopted setting starts out wrong.
+    wrong = dict(zip(ADOPTED_KEYS, ("BGR", [0, 0, 0], [1, 1, 1], True), strict=True))
+    cfg = config(CLASSIFIER, resnet_settings(weights) | settings | wrong)
+    model, _ = load(source, cfg, evaluating=True)
+    assert cfg.INPUT.FORMAT == "RGB"
+    with torch.no_grad():
+        return model.logits(model.normalize(pixels))[:, 0]
+
+
+def assert_same_logits(source, original, mean=IMAGENET[0], std=IMAGENET[1]):
+    pixels = torch.randint(256, (2, 3, 64, 64))
+    with torch.no_grad():
+        expected = original(torchvision.transforms.Normalize(mean, std)(pixels / 255))
+    actual = imported_logits(source, pixels)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.tv_in1k"])
+def test_hub_models_give_timms_logits_on_real_photos(real_data, name):
+    try:
+        read_weights(f"hf://timm/{name}")
+    except InputError as error:
+        if "Cannot download" not in str(error):
+            raise
+        pytest.skip("the hub is unreachable")
+    original = timm.create_model(name, pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(original))
+    *resize, _to_tensor, _normalize = transform.transforms
+    photos = [Image.open(path).convert("RGB") for path in sorted(real_data.glob("photos/test/*"))[:4]]
+    crop = torchvision.transforms.Compose([*resize, torchvision.transforms.PILToTensor()])
+    with torch.no_grad():
+        expected = original(torch.stack([transform(photo) for photo in photos]))
+    actual = imported_logits(f"hf://timm/{name}", torch.stack([crop(photo) for photo in photos]))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_a_torchvision_resnet_from_a_distributed_trainer(tmp_path):
+    original = randomized(torchvision.models.resnet18(num_classes=3))
+    state = {f"module.{name}": tensor for name, tensor in original.state_dict().items()}
+    assert_same_logits(save(tmp_path / "a.pth.tar", {"state_dict": state, "arch": "resnet18"}), original)
+
+
+def test_a_torchvision_resnext_with_gn(tmp_path):
+    block, norm = torchvision.models.resnet.Bottleneck, partial(torch.nn.GroupNorm, 32)
+    original = torchvision.models.ResNet(block, [3, 4, 6, 3], 3, groups=8, width_per_group=4, norm_layer=norm)
+    assert_same_logits(save(tmp_path / "a.pth", randomized(original).state_dict()), original)
+
+
+@pytest.fixture(scope="module")
+def timm_model():
+    return randomized(timm.create_model("resnet18", channels=(8, 16, 32, 64), num_classes=3))
+
+
+@pytest.fixture
+def timm_folder(tmp_path, timm_model):
+    def write(**settings):
+        safetensors.torch.save_file(timm_model.state_dict(), tmp_path / "model.safetensors")
+        (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet18"} | settings))
+        return str(tmp_path)
+
+    return write
+
+
+def test_timms_config_gives_the_preprocessing_and_the_classes(timm_folder, timm_model):
+    data = {"mean": [0.5, 0.4, 0.3], "std": [0.5, 0.6, 0.7]}
+    source = timm_folder(pretrained_cfg=data, label_names=["a", "b", "c"], model_args={"drop_path_rate": 0.1})
+    assert_same_logits(source, timm_model, **data)
+    assert read_weights(source).class_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"architecture": "resnetblur18"}, "resnetblur18, which computes something other"),
+        ({"architecture": "resnetaa50"}, "resnetaa50"),
+        ({"model_args": {"act_layer": "silu"}}, "its own act_layer"),
+        ({"global_pool": "max"}, "max pooling"),
+        ({"pretrained_cfg": 3}, "not a valid timm config"),
+    ],
+)
+def test_timm_variants_with_a_plain_resnets_keys_are_refused(timm_folder, settings, message):
+    with pytest.raises(InputError, match=message):
+        imported_logits(timm_folder(**settings), torch.zeros(1, 3, 32, 32))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [("resnet18d", "no plain ResNet"), ("seresnet18", r"no place for res2\.0\.se")],
+)
+def test_timm_variants_with_other_keys_are_refused_without_a_config(tmp_path, architecture, message):
+    variant = timm.create_model(architecture, channels=(8, 16, 32, 64))
+    with pytest.raises(InputError, match=message):
+        imported_logits(save(tmp_path / "a.pth", variant.state_dict()), torch.zeros(1, 3, 32, 32))
+
+
+def stock_loaded(source, cfg):
+    model = build_model(cfg)
+    DetectionCheckpointer(model).load(source)
+    return model
+
+
+def test_a_whole_caffe2_gn_mask_rcnn_loads_as_in_detectron2(tmp_path):
+    cfg = config(zoo_config("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml"))
+    blobs = caffe2_blobs(build_model(cfg), GN_BLOBS)
+    blobs |= {"conv1_w_momentum": blobs["conv1_w"], "__preserve__/pred_w": blobs["fc6_w"]}
+    source = save_pickle(tmp_path / "a.pkl", {"blobs": blobs, "cfg": "RESNETS: {STRIDE_1X1: false}"})
+    ours = config(FPN, {"MODEL.RESNETS.STRIDE_IN_1X1": True})
+    assert same_tensors(load(source, ours, evaluating=True)[0], stock_loaded(source, cfg))
+    assert not ours.MODEL.RESNETS.STRIDE_IN_1X1
+
+
+@pytest.mark.parametrize(
+    ("settings", "norm_blobs", "stride_in_1x1", "std"),
+    [
+        ({}, GN_BLOBS, False, [1, 1, 1]),
+        (FROZEN_BN, AFFINE_BLOBS, True, [1, 1, 1]),
+        (FROZEN_BN, BN_BLOBS, True, [1, 1, 1]),
+        (FROZEN_BN | RESNEXT, AFFINE_BLOBS, False, [1, 1, 1]),
+        (FROZEN_BN | RESNEXT, BN_BLOBS, False, [57.375, 57.12, 58.395]),
+    ],
+)
+def test_caffe2_backbones_load_as_in_detectron2(tmp_path, settings, norm_blobs, stride_in_1x1, std):
+    cfg = config(CLASSIFIER, settings)
+    blobs = caffe2_blobs(build_model(cfg), norm_blobs)
+    source = save_pickle(tmp_path / "a.pkl", blobs | {"conv1_b": blobs["conv1_w"][:, 0, 0, 0]})
+    assert same_tensors(load(source, cfg)[0], stock_loaded(source, cfg))
+    adopted = cfg.INPUT.FORMAT, cfg.MODEL.RESNETS.STRIDE_IN_1X1, cfg.MODEL.PIXEL_STD
+    assert adopted == ("BGR", stride_in_1x1, std)
+
+
+def test_folded_statistics_in_trainable_bn_draw_a_warning(tmp_path):
+    cfg = config(CLASSIFIER, RESNEXT | {"MODEL.RESNETS.NORM": "BN"})
+    source = save_pickle(tmp_path / "a.pkl", caffe2_blobs(build_model(cfg), AFFINE_BLOBS))
+    assert "FrozenBN" in load(source, cfg)[1][-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "norm_blobs"),
+    [
+        ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml", FROZEN_BN, BN_BLOBS),
+        ("COCO-InstanceSegmentation/mask_rcnn_X_101_32x8d_FPN_3x.yaml", FROZEN_BN | RESNEXT, BN_BLOBS),
+        ("Misc/cascade_mask_rcnn_X_152_32x8d_FPN_IN5k_gn_dconv.yaml", FROZEN_BN | RESNEXT, AFFINE_BLOBS),
+        ("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml", {}, GN_BLOBS),
+    ],
+)
+def test_detectron2s_configs_run_unchanged(tmp_path, name, settings, norm_blobs):
+    source = save_pickle(
+        tmp_path / "a.pkl", caffe2_blobs(build_model(config(CLASSIFIER, settings)), norm_blobs)
+    )
+    cfg, explicit = load_config(zoo_config(name))
+    before = cfg.clone()
+    assert adopt_settings(cfg, read_weights(source), explicit, evaluating=False) == []
+    assert cfg == before
+
+
+def test_a_detectron2_file_follows_the_config_beside_it_or_else_the_users(tmp_path):
+    settings = {"INPUT.FORMAT": "RGB", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (1.0, 1.0, 2.0, 2.0)}
+    trained_with = config(zoo_config("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml"), settings)
+    original = trained(trained_with)
+    arrays = {name: tensor.numpy() for name, tensor in original.state_dict().items()}
+    arrays["proposal_generator.anchor_generator.cell_anchors.0"] = torch.ones(3, 4).numpy()
+    source = save_pickle(
+        tmp_path / "model_final.pkl", {"model": arrays, "__author__": "Detectron2 Model Zoo"}
+    )
+
+    cfg = config(FPN)
+    (line,) = adopt_settings(cfg, read_weights(source), {}, evaluating=True)
+    assert "assuming INPUT.FORMAT BGR" in line
+    assert cfg == config(FPN)
+
+    (tmp_path / "config.yaml").write_text(trained_with.dump())
+    assert same_tensors(load(source, cfg, evaluating=True)[0], original)
+    assert tuple(settings.values()) == (cfg.INPUT.FORMAT, cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS)
+
+
+def test_detectron2s_copy_of_a_torchvision_resnet_keeps_torchvisions_input(tmp_path, timm_model):
+    tensors = read_weights(save(tmp_path / "a.pth", timm_model.state_dict())).tensors
+    arrays = {name.replace("linear.", "stem.fc."): tensor.numpy() for name, tensor in tensors.items()}
+    assert_same_logits(
+        save_pickle(tmp_path / "a.pkl", {"model": arrays, "__author__": "torchvision"}), timm_model
+    )
+
+
+MMDETECTION_2 = """
+norm_cfg = dict(type='GN', num_groups=32, requires_grad=True)
+model = dict(type='MaskRCNN', backbone=dict(type='ResNet', depth=50, norm_cfg=norm_cfg, style='caffe'))
+img_norm_cfg = dict(mean=[103.53, 116.28, 123.675], std=[1.0, 1.0, 1.0], to_rgb=False)
+gpu_ids = range(0, 8)
+"""
+MMDETECTION_3 = """
+model = dict(
+    backbone=dict(type='mmdet.ResNet', norm_cfg=dict(type='GN', num_groups=32), style='pytorch'),
+    data_preprocessor=dict(bgr_to_rgb=True, mean=[1, 2, 3], std=[4, 5, 6], type='DetDataPreprocessor'))
+"""
+
+
+@pytest.fixture(scope="module")
+def timm_gn():
+    return randomized(
+        timm.create_model("resnet50_gn", channels=(8, 16, 32, 64), base_width=256, num_classes=3)
+    )
+
+
+@pytest.fixture
+def mmdetection_file(tmp_path, timm_gn):
+    def write(**contents):
+        state = {
+            "backbone." + re.sub(r"bn(\d)", r"gn\1", name): tensor
+            for name, tensor in timm_gn.state_dict().items()
+            if not name.startswith("fc.")
+        }
+        state["neck.lateral_convs.0.conv.weight"] = torch.ones(1)
+        return save(tmp_path / "mm.pth", {"state_dict": state} | contents)
+
+    return write
+
+
+def test_timms_gn_resnet(tmp_path, timm_gn):
+    assert_same_logits(save(tmp_path / "a.pth", timm_gn.state_dict()), timm_gn)
+
+
+@pytest.mark.parametrize(
+    ("meta", "expected"),
+    [
+        ({"config": MMDETECTION_2}, ["BGR", [103.53, 116.28, 123.675], [1, 1, 1], True]),
+        ({"cfg": MMDETECTION_3}, ["RGB", [1, 2, 3], [4, 5, 6], False]),
+    ],
+)
+def test_mmdetections_config_is_followed(mmdetection_file, tmp_path, timm_gn, meta, expected):
+    weights = read_weights(mmdetection_file(meta=meta))
+    assert [weights.settings[key] for key in ADOPTED_KEYS] == expected
+    from_timm = read_weights(save(tmp_path / "a.pth", timm_gn.state_dict())).tensors
+    torch.testing.assert_close(weights.tensors, {k: v for k, v in from_timm.items() if "linear" not in k})
+
+
+def test_mmengines_logs_are_skipped(mmdetection_file, monkeypatch):
+    class HistoryBuffer:
+        __module__, __qualname__ = "mmengine.logging.history_buffer", "HistoryBuffer"
+
+        def mean(self):
+            pass
+
+        mean.__module__, mean.__qualname__ = __module__, "HistoryBuffer.mean"
+
+    log = HistoryBuffer()
+    log.history, log.methods = torch.ones(3).numpy(), {"mean": HistoryBuffer.mean}
+    with monkeypatch.context() as patch:
+        for name in ("mmengine", "mmengine.logging", HistoryBuffer.__module__):
+            patch.setitem(sys.modules, name, types.SimpleNamespace(HistoryBuffer=HistoryBuffer))
+        source = mmdetection_file(meta={"cfg": MMDETECTION_3}, message_hub={"log_scalars": {"loss": log}})
+    assert read_weights(source).norm == "GN"
+
+
+def test_mmdetection_without_its_config_needs_explicit_settings(mmdetection_file):
+    source = mmdetection_file()
+    cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64})
+    with pytest.raises(InputError, match=r"Set MODEL\.PIXEL_STD, MODEL\.RESNETS\.STRIDE_IN_1X1 to"):
+        load(source, cfg, explicit=ADOPTED_KEYS[:2])
+    assert "afresh: FPN" in load(source, cfg, explicit=ADOPTED_KEYS)[1][0]
+    with pytest.raises(InputError, match="only the ResNet"):
+        load(source, cfg, explicit=ADOPTED_KEYS, evaluating=True)
+
+
+def test_mmdetections_copies_of_caffe_backbones_are_not_taken_for_torchvisions(tmp_path, timm_model):
+    state = {name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name}
+    with pytest.raises(InputError, match="does not say how its input was prepared"):
+        load(save(tmp_path / "a.pth", {"state_dict": state}), config(CLASSIFIER))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("depth=50", "conv_cfg=dict(type='ConvWS')", "its own conv_cfg"),
+        ("'ResNet'", "'TridentResNet'", "is a TridentResNet"),
+        ("num_groups=32", "num_groups=16", "16 groups"),
+    ],
+)
+def test_mmdetection_variants_are_refused(mmdetection_file, old, new, message):
+    source = mmdetection_file(meta={"config": MMDETECTION_2.replace(old, new)})
+    with pytest.raises(InputError, match=message):
+        load(source, config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64}))
+
+
+def test_pytorchvideo(tmp_path):
+    temporal, pointwise = (3, 1, 1), (1, 1, 1)
+    alternating = [temporal, pointwise]
+    original = create_resnet(
+        model_num_class=3,
+        stem=lambda **arguments: create_res_basic_stem(**arguments | {"pool_padding": (0, 0, 0)}),
+        stem_dim_out=8,
+        stem_conv_kernel_size=(5, 7, 7),
+        stem_conv_stride=(2, 2, 2),
+        stem_pool_kernel_size=(2, 3, 3),
+        stem_pool_stride=(2, 2, 2),
+        stage1_pool=torch.nn.MaxPool3d,
+        stage_conv_a_kernel_size=(temporal, alternating, alternating, alternating[::-1]),
+        head_pool_kernel_size=(1, 2, 2),
+    )
+    state = randomized(original).state_dict()
+    cfg = config(I3D, {"MODEL.RESNETS.NORM": "BN", "MODEL.RESNETS.STEM_OUT_CHANNELS": 8})
+    model, _ = load(save(tmp_path / "own.pth", state), cfg, evaluating=True)
+    pixels = torch.randint(256, (1, 3, 8, 64, 64))
+    expected = original((pixels / 255 - 0.45) / 0.225)
+    torch.testing.assert_close(model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4)
+
+    from_hub = save(tmp_path / "I3D_8x8_R50.pyth", {"model_state": state})
+    assert same_tensors(load(from_hub, cfg)[0], model)
+    with pytest.raises(InputError, match="no time stride"):
+        load(from_hub, cfg, evaluating=True)
