@@ -60,7 +60,8 @@ class LabelledFiles:
 
 def read_labelled(source: Path, root: Path | None = None) -> LabelledFiles:
     """Read a folder of class folders, or a list whose paths start from `root` or else from its own folder."""
-    source, ignored = Path(source), []
+    source = Path(source)
+    ignored: list[str] = []
     if source.is_dir():
         rows, classes, ignored = read_class_folders(source)
         _check_not_empty(source, rows, "holds no class folders with images or videos")

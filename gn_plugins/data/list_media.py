@@ -68,7 +68,7 @@ def locate(root: str, name: str) -> tuple[str, bool]:
     forward = name.replace("\\", "/")
     spellings = [name] if forward == name else [name, forward]
     if not name.isascii():
-        spellings += [unicodedata.normalize(form, forward) for form in ("NFC", "NFD")]
+        spellings += [unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
         spellings.append(forward.replace("\N{NO-BREAK SPACE}", " "))
     for spelling in spellings:
         path = _joined(root, spelling)

@@ -63,7 +63,7 @@ def open_video(path: str | Path) -> Iterator[VideoFile]:
         try:
             yield VideoFile(str(path), container, stream, size, errors)
         except av.FFmpegError as error:
-            raise UnreadableFile(path, f"damaged video ({error.strerror})") from None
+            raise UnreadableFile(path, f"damaged or unsupported video ({error.strerror})") from None
 
 
 def check_frame_size(path: str | Path, width: int, height: int) -> None:

@@ -30,15 +30,15 @@ class Timeline:
 def scan(video: VideoFile) -> Timeline:
     """Read every packet once. Refuses a file that is cut short or whose structure is damaged."""
     stamps: list[int | None] = []
-    key_stamps = set()
+    key_stamps: list[int | None] = []
     packets = 0
     for packet in video.packets():
         if packet.is_corrupt:
             raise UnreadableFile(video.path, f"cut short or damaged near frame {packets}")
         packets += 1
         if packet.is_keyframe:
-            key_stamps.add(packet.pts)
-        if key_stamps and not packet.is_discard:
+            key_stamps.append(packet.pts)
+        if key_stamps and not packet.is_discard and not _precedes(packet.pts, key_stamps[0]):
             stamps.append(packet.pts)
     _check_complete(video, packets)
     if not stamps:
@@ -47,7 +47,8 @@ def scan(video: VideoFile) -> Timeline:
         raise UnreadableFile(video.path, "a still image, not a video")
 
     ordered = _distinct_in_order(stamps) if video.format in _SEEKABLE_FORMATS else []
-    keyframes = [index for index, stamp in enumerate(ordered) if stamp in key_stamps]
+    keys = set(key_stamps)
+    keyframes = [index for index, stamp in enumerate(ordered) if stamp in keys]
     return Timeline(frame_seconds(video, stamps), ordered, keyframes)
 
 
@@ -58,6 +59,11 @@ def frame_seconds(video: VideoFile, stamps: Sequence[int | None]) -> np.ndarray:
         return (np.array(ordered, dtype=np.float64) - ordered[0]) * float(video.stream.time_base)
     rate = video.stream.guessed_rate or video.stream.average_rate or _DEFAULT_RATE
     return np.arange(len(stamps)) / float(rate)
+
+
+def _precedes(stamp: int | None, first_key_stamp: int | None) -> bool:
+    """Frames shown before the first keyframe refer to others that a trim has cut off."""
+    return stamp is not None and first_key_stamp is not None and stamp < first_key_stamp
 
 
 def _distinct_in_order(stamps: Sequence[int | None]) -> list[int]:
