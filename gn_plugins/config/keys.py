@@ -23,6 +23,8 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.CATEGORY_IDS = []
 
     cfg.INPUT.CROP_SIZE = 224
+    cfg.INPUT.COLOR_JITTER = 0.0
+    cfg.INPUT.PCA_LIGHTING = 0.0
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1

@@ -1,1 +1,5 @@
 """Readers, decoders and loaders."""
+
+from .video import read_clips
+
+__all__ = ["read_clips"]

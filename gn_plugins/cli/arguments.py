@@ -1,0 +1,39 @@
+"""Arguments that several commands share."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..engine.request import Request
+
+DATA_HELP = "a COCO JSON file, a folder of class folders, a list file or a registered dataset"
+
+
+def add_root(parser: ArgumentParser) -> None:
+    parser.add_argument("--root", metavar="DIR", help="where the images or videos lie, if not beside DATA")
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    add_root(parser)
+    parser.add_argument(
+        "--weights", metavar="W", help="a file, a run, or a catalog://, detectron2:// or hf:// name"
+    )
+    parser.add_argument("--skip-bad", action="store_true", help="go on without missing or unreadable files")
+
+
+def add_launch_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--num-gpus", type=int, default=1, metavar="N", help="processes on this machine (default 1)"
+    )
+    parser.add_argument(
+        "options", nargs="*", metavar="KEY VALUE", help="config settings, e.g. SOLVER.MAX_ITER 500"
+    )
+
+
+def as_request(arguments: Namespace) -> "Request":
+    from ..engine.request import Request
+
+    return Request(
+        **{field.name: getattr(arguments, field.name) for field in fields(Request) if field.name in arguments}
+    )

@@ -1,0 +1,72 @@
+"""Chooses the command, and turns a user's mistake into one message."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+
+from .. import __version__
+from ..errors import InputError
+from .console import set_up_console
+
+_COMMANDS = {
+    "train": "train a model",
+    "eval": "score a trained model, or a COCO results file",
+    "predict": "run a trained model on images or videos, and draw the results",
+    "check": "describe a dataset and list its problems",
+    "convert": "turn a BN ResNet into a GN one, with unlabelled photos",
+    "demo": "train and score a small detector and a video model on generated shapes",
+}
+_CONDA_PACKAGES = {"torch": "pytorch", "detectron2": "detectron2", "pytorchvideo": "pytorchvideo", "av": "av"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    listing = "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="gn-plugins",
+        description=f"Group Normalization for detectron2 and pytorchvideo.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"gn-plugins {__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="add --help for its options")
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = parser.parse_args(words[:1] or ["--help"]).command
+
+    command = import_module(f".{name}", __package__)
+    options = argparse.ArgumentParser(
+        prog=f"gn-plugins {name}", description=f"{_COMMANDS[name].capitalize()}."
+    )
+    command.add_arguments(options)
+    arguments = options.parse_intermixed_args(words[1:])
+    return run_guarded(lambda: command.run(arguments))
+
+
+def run_guarded(work: Callable[[], int]) -> int:
+    """The exit status of ``work``, with mistakes and interruptions as messages and not tracebacks."""
+    try:
+        _require_stack()
+        set_up_console()
+        return work()
+    except InputError as error:
+        message, status = f"error: {error}", 1
+    except OSError as error:
+        message, status = (
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}",
+            1,
+        )
+    except KeyboardInterrupt as stop:
+        number, message = stop.args or (2, "Interrupted.")
+        status = 128 + number
+    print(message, file=sys.stderr)
+    return status
+
+
+def _require_stack() -> None:
+    missing = [package for module, package in _CONDA_PACKAGES.items() if find_spec(module) is None]
+    if missing:
+        raise InputError(
+            f"gn-plugins needs {', '.join(missing)}. Install with: conda install -c conda-forge {' '.join(missing)}\n"
+            "detectron2 is not on PyPI, and packages with similar names there are not its authors'. "
+            "gn_plugins.layers works with torch alone."
+        )

@@ -1,0 +1,42 @@
+"""gn-plugins predict"""
+
+import re
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..errors import InputError
+from .arguments import add_model_arguments, as_request
+from .console import require_none_failed
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("config", metavar="RUN", help="a run's folder, or a config with --weights")
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="files, folders or a dataset; then KEY VALUE pairs"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="where results and pictures go"
+    )
+    parser.add_argument("--threshold", type=float, default=0.5, help="the least score to draw (default 0.5)")
+    add_model_arguments(parser)
+
+
+def run(arguments: Namespace) -> int:
+    from ..engine.predict import predict
+
+    words = arguments.inputs
+    first_key = next((index for index, word in enumerate(words) if _is_key(word)), len(words))
+    if not first_key:
+        raise InputError("Give at least one INPUT.")
+    if not 0 <= arguments.threshold <= 1:
+        raise InputError("--threshold is a score from 0 to 1.")
+    arguments.options = words[first_key:]
+    failed = predict(
+        as_request(arguments), words[:first_key], arguments.out.expanduser(), arguments.threshold
+    )
+    require_none_failed(failed, arguments.skip_bad)
+    return 0
+
+
+def _is_key(word: str) -> bool:
+    return bool(re.match(r"(MODEL|INPUT|TEST|SOLVER|DATALOADER)\.[A-Z]", word)) and not Path(word).exists()

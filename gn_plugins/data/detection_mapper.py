@@ -1,0 +1,65 @@
+"""From a COCO record to a detector's input."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import detection_utils
+from detectron2.data import transforms as T
+from detectron2.structures import Instances
+
+from .dataset import Record
+from .image import read_image
+
+
+class DetectionMapper:
+    """detectron2's DatasetMapper with our image reader, and with objects that may lack a mask."""
+
+    def __init__(self, cfg: CfgNode, training: bool) -> None:
+        self.training = training
+        self.bgr = cfg.INPUT.FORMAT == "BGR"
+        self.mask_format = cfg.INPUT.MASK_FORMAT if cfg.MODEL.MASK_ON else None
+        self.crops = training and cfg.INPUT.CROP.ENABLED
+        steps = detection_utils.build_augmentation(cfg, training)
+        if self.crops:
+            steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+        if training and cfg.INPUT.COLOR_JITTER:
+            weights = (1 - cfg.INPUT.COLOR_JITTER, 1 + cfg.INPUT.COLOR_JITTER)
+            steps += [T.RandomBrightness(*weights), T.RandomContrast(*weights), T.RandomSaturation(*weights)]
+        self.augment = T.AugmentationList(steps)
+
+    def __call__(self, record: Record) -> dict[str, Any]:
+        size = (record["height"], record["width"]) if "height" in record else None
+        original = read_image(record["file_name"], size)
+        augmented = T.AugInput(original)
+        transforms = self.augment(augmented)
+        image = augmented.image[:, :, ::-1] if self.bgr else augmented.image
+        sample = {
+            "image": torch.from_numpy(image.transpose(2, 0, 1).copy()),
+            "height": original.shape[0],
+            "width": original.shape[1],
+        }
+        if self.training:
+            sample["instances"] = self._instances(record, transforms, image.shape[:2])
+        return sample
+
+    def _instances(self, record: Record, transforms: T.TransformList, size: tuple[int, int]) -> Instances:
+        objects = [copy.copy(item) for item in record["annotations"] if not item["iscrowd"]]
+        has_mask = torch.tensor(["segmentation" in item for item in objects], dtype=torch.bool)
+        for item in objects:
+            if self.mask_format is None:
+                item.pop("segmentation", None)
+            detection_utils.transform_instance_annotations(item, transforms, size)
+            # A crop may leave nothing of a polygon, which the rasteriser does not take.
+            if self.mask_format is not None and not len(item.get("segmentation", ())):
+                item["segmentation"] = [] if self.mask_format == "polygon" else np.zeros(size, np.uint8)
+        instances = detection_utils.annotations_to_instances(objects, size, self.mask_format)
+        if not instances.has("gt_masks"):
+            return instances[instances.gt_boxes.nonempty(1e-5)]
+        if self.crops:
+            instances.gt_boxes.tensor[has_mask] = instances.gt_masks.get_bounding_boxes().tensor[has_mask]
+        if not has_mask.all():
+            instances.gt_has_mask = has_mask
+        return instances[instances.gt_boxes.nonempty(1e-5) & (instances.gt_masks.nonempty() | ~has_mask)]

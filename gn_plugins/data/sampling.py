@@ -1,0 +1,74 @@
+"""Which sample stands at each place of a run, and which process takes it.
+
+Everything here is a function of the seed and the place alone. So a run resumes without replaying
+data, and sees the same samples on any number of processes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+_ORDER, _SAMPLE = 0, 1
+
+
+class Draw(NamedTuple):
+    record: int
+    seed: int
+
+
+class SampleStream:
+    """An endless row of shuffled epochs. Record i comes ``repeats[i]`` times an epoch on average."""
+
+    def __init__(self, repeats: Sequence[float], seed: int) -> None:
+        self.seed = seed
+        self.epoch_size = round(float(np.sum(repeats)))
+        self._bounds = np.cumsum(repeats, dtype=np.float64)
+        self._bounds *= self.epoch_size / self._bounds[-1]
+        self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    def __getitem__(self, place: int) -> Draw:
+        epoch, offset = divmod(place, self.epoch_size)
+        if epoch != self._epoch:
+            generator = np.random.default_rng([self.seed, _ORDER, epoch])
+            # Evenly spaced points with one random shift keep every epoch the same length.
+            points = np.arange(self.epoch_size) + generator.uniform(0.001, 0.999)
+            self._epoch, self._order = epoch, generator.permutation(np.searchsorted(self._bounds, points))
+        seed = np.random.SeedSequence([self.seed, _SAMPLE, place]).generate_state(1)[0]
+        return Draw(int(self._order[offset]), int(seed))
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one global batch is cut into micro-batches and dealt to the processes."""
+
+    batch: int
+    micro_batch: int
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def starts(self) -> range:
+        """Where each of this process's micro-batches begins within the global batch."""
+        return range(self.rank * self.micro_batch, self.batch, self.processes * self.micro_batch)
+
+
+@dataclass
+class MicroBatches:
+    """A DataLoader's batch sampler: this process's micro-batches of the given steps."""
+
+    stream: SampleStream
+    split: Split
+    steps: range
+    # Where given, a step's samples are ordered by it, so that like shapes meet and padding is least.
+    aspect_ratios: Sequence[float] | None = None
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        split, ratios = self.split, self.aspect_ratios
+        for step in self.steps:
+            draws = [self.stream[step * split.batch + offset] for offset in range(split.batch)]
+            if ratios is not None:
+                draws.sort(key=lambda draw: ratios[draw.record])
+            for start in split.starts:
+                yield draws[start : start + split.micro_batch]

@@ -1,0 +1,101 @@
+"""Shapeset (Glorot & Bengio, 2010): seeded pictures of triangles, parallelograms and ellipses."""
+
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+from numpy.random import Generator
+from PIL import Image, ImageDraw
+
+SHAPES = ("triangle", "parallelogram", "ellipse")
+# Shapeset-3x2's nine classes: each set of one or two shapes.
+SHAPE_SETS = [kinds for count in (1, 2) for kinds in combinations_with_replacement(range(3), count)]
+MOTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
+
+_ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
+_OUTLINES = (
+    np.stack([np.cos(_ANGLES[::16]), np.sin(_ANGLES[::16])], axis=1),
+    np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]], float),
+    np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1),
+)
+_SUPERSAMPLING = 4
+_PLACEMENT_TRIES = 50
+
+
+@dataclass
+class Scene:
+    image: np.ndarray  # uint8 (H, W)
+    kinds: list[int]
+    masks: list[np.ndarray]  # The visible part of each shape.
+
+
+def draw_scene(
+    rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float] = (0.2, 0.8)
+) -> Scene:
+    """Shapes of random form, scale, rotation, position and shade; none hides over half of another.
+
+    ``scales`` bounds a shape's diameter as a share of the short side.
+    """
+    image = np.full(size, rng.uniform(0, 0.45))
+    coverages = None
+    while coverages is None:
+        coverages = _arrange(rng, kinds, size, scales)
+    # Shades are kept apart, or two touching shapes could merge into one.
+    shades = 0.55 + 0.45 * (rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))) / len(kinds)
+    for coverage, shade in zip(coverages, shades, strict=True):
+        image += coverage * (shade - image)
+    if rng.random() < 0.5:
+        image = 1 - image
+    return Scene((image * 255).round().astype(np.uint8), kinds, _visible(coverages))
+
+
+def shapeset_example(seed: int, index: int) -> tuple[np.ndarray, int]:
+    """Example ``index`` of the endless Shapeset-3x2: a 32x32 grey image and its class in SHAPE_SETS."""
+    rng = np.random.default_rng([seed, index])
+    label = int(rng.integers(len(SHAPE_SETS)))
+    return draw_scene(rng, rng.permutation(SHAPE_SETS[label]).tolist(), (32, 32)).image, label
+
+
+def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.ndarray:
+    """uint8 (T, H, W, 3). The picture wraps around, so that no single frame tells the motion."""
+    image = draw_scene(rng, rng.integers(3, size=2).tolist(), (side, side), (0.3, 0.6)).image
+    start, velocity = rng.integers(side, size=2), np.array(MOTIONS[motion]) * rng.uniform(1, 2)
+    shifts = [(start + velocity * frame).round().astype(int) for frame in range(frames)]
+    return np.stack([np.roll(image, shift, axis=(0, 1)) for shift in shifts])[..., None].repeat(3, axis=-1)
+
+
+def _arrange(
+    rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float]
+) -> list[np.ndarray] | None:
+    placed: list[np.ndarray] = []
+    for kind in kinds:
+        for _ in range(_PLACEMENT_TRIES):
+            trial = [*placed, _coverage(rng, kind, size, scales)]
+            pairs = zip(_visible(trial), trial, strict=True)
+            if all(2 * visible.sum() >= (whole >= 0.5).sum() > 0 for visible, whole in pairs):
+                placed = trial
+                break
+        else:
+            return None
+    return placed
+
+
+def _visible(coverages: list[np.ndarray]) -> list[np.ndarray]:
+    hidden = np.zeros(coverages[0].shape, bool)
+    masks = []
+    for coverage in reversed(coverages):
+        masks.append((coverage >= 0.5) & ~hidden)
+        hidden |= coverage >= 0.5
+    return masks[::-1]
+
+
+def _coverage(rng: Generator, kind: int, size: tuple[int, int], scales: tuple[float, float]) -> np.ndarray:
+    """The share of each pixel that one random shape covers."""
+    squeeze, shear, angle = rng.uniform(0.55, 1), rng.uniform(-0.5, 0.5), rng.uniform(0, 2 * np.pi)
+    rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    points = _OUTLINES[kind] @ np.array([[1, 0], [shear * squeeze, squeeze]]) @ rotation
+    points *= rng.uniform(*scales) * min(size) / 2 / np.linalg.norm(points, axis=1).max()
+    points += rng.uniform(-points.min(axis=0), np.array(size[::-1]) - points.max(axis=0))
+    canvas = Image.new("L", (size[1] * _SUPERSAMPLING, size[0] * _SUPERSAMPLING))
+    ImageDraw.Draw(canvas).polygon((points * _SUPERSAMPLING).flatten().tolist(), fill=255)
+    return np.asarray(canvas.reduce(_SUPERSAMPLING)) / 255

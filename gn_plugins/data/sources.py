@@ -1,0 +1,62 @@
+"""The one way in for data: from a DATA argument to a Dataset."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+
+from detectron2.data import DatasetCatalog
+
+from ..errors import InputError
+from ..files import read_json
+from .coco import parse_coco
+from .dataset import Dataset
+from .findings import Findings
+from .labelled import read_labelled
+from .registered import registered_as_coco
+
+
+def locate(source: str) -> str:
+    """A registered name as it is; a path made absolute, so that it holds from any folder."""
+    if source in DatasetCatalog:
+        return source
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        raise InputError(f"There is no file, folder or registered dataset named {source!r}.")
+    return str(path.absolute())
+
+
+def read_dataset(source: str, root: str = "", classes: Sequence[str] | None = None) -> Dataset:
+    """Labels are matched to ``classes``, a model's own list, where it is given. No image is decoded."""
+    source = locate(source)
+    folder = Path(root).expanduser().absolute() if root else None
+    if folder is not None and not folder.is_dir():
+        raise InputError(f"--root {root} is not a folder.")
+    # The collector would walk millions of new objects again and again, and none of them is garbage.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        if source in DatasetCatalog:
+            content, path, images = registered_as_coco(source)
+            return parse_coco(content, path, folder or images, classes)
+        path = Path(source)
+        if path.suffix.lower() == ".json":
+            return parse_coco(read_json(path), path, folder, classes)
+        return _read_labelled(path, folder, classes)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read_labelled(path: Path, root: Path | None, classes: Sequence[str] | None) -> Dataset:
+    files = read_labelled(path, root)
+    if classes is not None:
+        files = files.with_classes(classes)
+    records = [
+        {"file_name": file_name, "name": name, "label": label}
+        for file_name, name, label in zip(files.paths, files.names, files.labels, strict=True)
+    ]
+    dataset = Dataset(
+        str(path), files.kind, records, files.classes, Findings(str(path)), numbered=files.numbered
+    )
+    dataset.set_aside(dict.fromkeys(files.missing, "no such file"))
+    return dataset

@@ -1,0 +1,114 @@
+"""Opens the data of a run, checks it against the config, and takes the classes from it."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from detectron2.config import CfgNode
+
+from ..config import get_value, set_value
+from ..config.load import COMMAND_LINE
+from ..data.dataset import KIND_NAMES, Dataset
+from ..data.sources import read_dataset
+from ..data.verify import report_skipped, verify_files
+from ..errors import InputError, capped
+from .tasks import task_of
+
+logger = logging.getLogger(__name__)
+
+# Up to this many files are decoded to complete a refusal's list of bad ones.
+_QUICK_TO_DECODE = 200
+
+
+def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
+    """Read and check ``source`` for this config, all but what needs its files decoded."""
+    task = task_of(cfg)
+    dataset = read_dataset(source, cfg.DATASETS.ROOT, classes)
+    if dataset.kind != task.kind:
+        raise InputError(
+            f"The config is for {task.model_name} and needs {KIND_NAMES[task.kind]}, "
+            f"but {source} holds {KIND_NAMES[dataset.kind]}."
+        )
+    dataset.findings.require_sound()
+    if dataset.kind == "coco":
+        require_objects(dataset)
+        if cfg.MODEL.MASK_ON and not dataset.has_masks():
+            raise InputError(f"{source} has no masks. For boxes alone, add: MODEL.MASK_ON False")
+    return dataset
+
+
+def require_objects(dataset: Dataset) -> None:
+    if all(item["iscrowd"] for item in dataset.objects()):
+        raise InputError(f"{dataset.source} has no objects: its annotations are empty or only crowds.")
+
+
+def check_files(dataset: Dataset, skip_bad: bool) -> None:
+    """Refuse or count bad files. Labelled files are too many to decode first, so they only must exist."""
+    if dataset.kind == "coco" or (
+        dataset.skipped and not skip_bad and len(dataset.records) <= _QUICK_TO_DECODE
+    ):
+        verify_files(dataset)
+    if not skip_bad or not dataset.records:
+        report_skipped(dataset)
+        dataset.findings.require_sound()
+    for cause, places in dataset.findings.notes.items():
+        logger.info(f"{dataset.source}: {cause} ({len(places)})")
+    if dataset.skipped:
+        names = capped([f"{name} ({reason})" for name, reason in dataset.skipped])
+        logger.info(f"{dataset.source}: skipping {len(dataset.skipped)} bad files: {names}")
+
+
+def open_training_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[Dataset, list[Dataset]]:
+    """The training data as one dataset, and each validation set. Fills in the config's classes."""
+    if not cfg.DATASETS.TRAIN:
+        raise InputError("There is no training data: give --train DATA.")
+    first = open_dataset(cfg, cfg.DATASETS.TRAIN[0], None)
+    classes = _classes(cfg, first, explicit)
+    if classes != first.classes:
+        first = open_dataset(cfg, cfg.DATASETS.TRAIN[0], classes)
+    others = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TRAIN[1:]]
+    validation = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TEST]
+    adopt_classes(cfg, classes, first.category_ids)
+    for dataset in (first, *others, *validation):
+        check_files(dataset, cfg.DATALOADER.SKIP_BAD)
+
+    first.records += [record for dataset in others for record in dataset.records]
+    if first.kind == "coco":
+        require_objects(first)
+        if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+            first.records = [
+                r for r in first.records if not all(item["iscrowd"] for item in r["annotations"])
+            ]
+        has_rle = any(
+            isinstance(item.get("segmentation"), dict) and not item["iscrowd"] for item in first.objects()
+        )
+        if has_rle:
+            cfg.INPUT.MASK_FORMAT = "bitmask"
+    return first, validation
+
+
+def adopt_classes(cfg: CfgNode, classes: Sequence[str], category_ids: Sequence[object]) -> None:
+    cfg.MODEL.CLASS_NAMES, cfg.MODEL.CATEGORY_IDS = list(classes), list(category_ids)
+    set_value(cfg, task_of(cfg).classes_key, len(classes))
+
+
+def numerals(count: int) -> list[str]:
+    return [str(label) for label in range(count)]
+
+
+def _classes(cfg: CfgNode, dataset: Dataset, explicit: Mapping[str, str]) -> list[str]:
+    key = task_of(cfg).classes_key
+    configured, found = get_value(cfg, key), len(dataset.classes)
+    if explicit.get("MODEL.CLASS_NAMES") == COMMAND_LINE or (dataset.numbered and cfg.MODEL.CLASS_NAMES):
+        return [str(name) for name in cfg.MODEL.CLASS_NAMES]
+    if dataset.numbered:
+        # Labels 1 to N, for a config of N classes, are an off-by-one and not a class more.
+        off_by_one = found == configured + 1 and all(record["label"] for record in dataset.records)
+        if key in explicit or off_by_one:
+            return numerals(configured)
+    elif key in explicit and configured != found:
+        if explicit[key] == COMMAND_LINE:
+            raise InputError(
+                f"{key} is {configured}, but {dataset.source} has {found} classes. Leave it out."
+            )
+        logger.info(f"{key} is {found}, from the data, and not {configured}.")
+    return dataset.classes

@@ -1,0 +1,175 @@
+"""Starts the processes of a run, and lets them exchange Python objects."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from ..errors import InputError
+
+T = TypeVar("T")
+
+# The others wait this long for the first process, which may be checking a large dataset.
+_PATIENCE = timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """detectron2's launch flags. Under torchrun its environment applies instead."""
+
+    processes: int = 1
+    machines: int = 1
+    machine_rank: int = 0
+    url: str = "auto"
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place among those of the run. Objects travel over Gloo, gradients over NCCL on GPUs."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Do ``work`` in the first process alone. All get its result, or its InputError."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except InputError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, src=0, device=torch.device("cpu"))
+        if isinstance(outcome[0], InputError):
+            raise outcome[0]
+        return outcome[0]
+
+    def device(self, name: str) -> torch.device:
+        if name != "cuda":
+            return torch.device(name)
+        if self.local_rank >= torch.cuda.device_count():
+            raise InputError(
+                f"There are more processes than this machine's {torch.cuda.device_count()} GPUs."
+            )
+        torch.cuda.set_device(self.local_rank)
+        return torch.device("cuda", self.local_rank)
+
+
+def launch(
+    work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], None] | None = None
+) -> T | None:
+    """Run ``work`` in every process and return its result, on the first process's machine.
+
+    ``set_up`` runs first in each process that is started here.
+    """
+    if min(cluster.processes, cluster.machines) < 1:
+        raise InputError("--num-gpus and --num-machines must be at least 1.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        if cluster.processes > 1:
+            raise InputError("torchrun starts the processes: leave out --num-gpus.")
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        return _join(work, World(rank, size, int(os.environ.get("LOCAL_RANK", 0))), "env://")
+    if cluster.processes * cluster.machines == 1:
+        return work(World())
+    return _spawn(work, cluster, set_up)
+
+
+def _join(work: Callable[[World], T], world: World, url: str) -> T | None:
+    dist.init_process_group(
+        "gloo", init_method=url, timeout=_PATIENCE, world_size=world.size, rank=world.rank
+    )
+    if not world.is_main:
+        logging.getLogger("gn_plugins").setLevel(logging.ERROR)
+    result = work(world)
+    dist.barrier()
+    dist.destroy_process_group()
+    return result if world.is_main else None
+
+
+def _spawn(work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], None] | None) -> T | None:
+    if cluster.url == "auto" and cluster.machines > 1:
+        raise InputError("Several machines need --dist-url tcp://HOST:PORT of the first one.")
+    url = _free_local_url() if cluster.url == "auto" else cluster.url
+    outcomes = mp.get_context("spawn").SimpleQueue()
+    arguments = (work, cluster, url, set_up, outcomes)
+    context = mp.start_processes(_child, arguments, cluster.processes, join=False, start_method="spawn")
+
+    def forward(number: int, _: object) -> None:
+        for process in context.processes:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+
+    previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    received, failure = [], None
+    try:
+        finished = False
+        while not finished:
+            try:
+                finished = context.join(timeout=0.2, grace_period=2)
+            except (mp.ProcessExitedException, mp.ProcessRaisedException) as error:
+                finished, failure = True, error
+            while not outcomes.empty():
+                received.append(outcomes.get())
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    # A process that loses its peer fails too, so a named cause goes before any other.
+    for outcome in received:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    if isinstance(failure, mp.ProcessExitedException):
+        raise InputError(f"A process of the run died, so the others were ended: {failure}.")
+    if failure is not None:
+        raise failure
+    return received[0] if received else None
+
+
+def _child(
+    local_rank: int,
+    work: Callable[[World], Any],
+    cluster: Cluster,
+    url: str,
+    set_up: Callable[[], None] | None,
+    outcomes: Any,
+) -> None:
+    os.setpgrp()  # The parent passes signals on, and a second copy from the terminal would abort the save.
+    if set_up is not None:
+        set_up()
+    torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
+    rank = cluster.machine_rank * cluster.processes + local_rank
+    try:
+        result = _join(work, World(rank, cluster.processes * cluster.machines, local_rank), url)
+    except (InputError, OSError, KeyboardInterrupt) as error:
+        outcomes.put(error)
+        sys.exit(1)
+    if rank == 0:
+        outcomes.put(result)
+
+
+def _free_local_url() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"

@@ -1,0 +1,127 @@
+"""Everything that is settled and checked before the first step of a run."""
+
+import logging
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.data.samplers import RepeatFactorTrainingSampler
+from torch import nn
+
+from ..config.load import COMMAND_LINE
+from ..config.schedule import recipe_micro_batch, set_length
+from ..data.dataset import Dataset
+from ..data.loaders import seed_everything
+from ..errors import InputError
+from ..files import replacing
+from ..weights.load import load_weights
+from ..weights.read import read_weights
+from ..weights.settings import adopt_settings
+from .datasets import open_training_data
+from .models import build_on_cpu, require_nothing_frozen
+from .resume import keep_settled, require_same_run
+from .run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    cfg: CfgNode
+    model: nn.Module
+    train: Dataset
+    validation: list[Dataset]
+    fingerprint: str
+    repeats: list[float]
+    micro_batch: int
+    # The trainer's state from a checkpoint; None for a new run.
+    state: dict[str, Any] | None
+
+
+def prepare_job(
+    cfg: CfgNode, explicit: Mapping[str, str], folder: RunFolder, epochs: float | None, processes: int
+) -> Job:
+    """Check the data and the weights, build the model, and only then write to the run's folder."""
+    path, checkpoint = folder.newest_whole_checkpoint() or (None, None)
+    if checkpoint is not None:
+        keep_settled(cfg, explicit, checkpoint["trainer"]["settings"])
+    elif not cfg.MODEL.WEIGHTS:
+        require_nothing_frozen(cfg)
+    if cfg.SEED < 0:
+        cfg.SEED = secrets.randbelow(2**31)
+    micro_batch = _micro_batch(cfg, processes)
+
+    train, validation = open_training_data(cfg, explicit)
+    repeats = _repeats(cfg, train)
+    if epochs is not None:
+        _set_epochs(cfg, explicit, epochs * sum(repeats))
+    fingerprint = train.fingerprint()
+    if checkpoint is None:
+        model = _initial_model(cfg, explicit)
+    else:
+        require_same_run(cfg, fingerprint, checkpoint["trainer"])
+        model = build_on_cpu(cfg)
+        model.load_state_dict(checkpoint["model"])
+        done = checkpoint["trainer"]["steps_done"]
+        logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
+        if path == folder.final and done < cfg.SOLVER.MAX_ITER:
+            # The run goes on, so neither is final any more.
+            folder.results.unlink(missing_ok=True)
+            folder.final.replace(folder.checkpoint(done - 1))
+    _require_even_sync(model, cfg.SOLVER.IMS_PER_BATCH, micro_batch, processes)
+
+    with replacing(folder.config) as file:
+        file.write(cfg.dump(allow_unicode=True).encode())
+    state = None if checkpoint is None else checkpoint["trainer"]
+    return Job(cfg, model, train, validation, fingerprint, repeats, micro_batch, state)
+
+
+def _initial_model(cfg: CfgNode, explicit: Mapping[str, str]) -> nn.Module:
+    weights = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
+    lines = [] if weights is None else adopt_settings(cfg, weights, explicit, evaluating=False)
+    seed_everything(cfg.SEED)
+    model = build_on_cpu(cfg)
+    if weights is not None:
+        lines += load_weights(model, weights, cfg, evaluating=False)
+    for line in lines:
+        logger.info(line)
+    return model
+
+
+def _repeats(cfg: CfgNode, train: Dataset) -> list[float]:
+    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
+        return [1.0] * len(train.records)
+    labelled = [
+        {"annotations": r.get("annotations", [{"category_id": r.get("label")}])} for r in train.records
+    ]
+    threshold = cfg.DATALOADER.REPEAT_THRESHOLD
+    return RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(labelled, threshold).tolist()
+
+
+def _set_epochs(cfg: CfgNode, explicit: Mapping[str, str], samples: float) -> None:
+    given = [key for key, source in explicit.items() if source == COMMAND_LINE]
+    if "SOLVER.MAX_ITER" in given:
+        raise InputError("Give --epochs or SOLVER.MAX_ITER, not both.")
+    if not 0 < samples < math.inf:
+        raise InputError("--epochs must be above 0.")
+    set_length(cfg, math.ceil(samples / cfg.SOLVER.IMS_PER_BATCH), keep=given)
+
+
+def _micro_batch(cfg: CfgNode, processes: int) -> int:
+    batch = cfg.SOLVER.IMS_PER_BATCH
+    if batch < processes:
+        raise InputError(f"SOLVER.IMS_PER_BATCH {batch} is too small for {processes} processes.")
+    micro_batch = min(recipe_micro_batch(cfg), batch)
+    if math.ceil(batch / micro_batch) < processes:
+        micro_batch = batch // processes
+        logger.info(f"SOLVER.MICRO_BATCH is lowered to {micro_batch}, so that every process has work.")
+    return micro_batch
+
+
+def _require_even_sync(model: nn.Module, batch: int, micro_batch: int, processes: int) -> None:
+    synchronised = any("SyncBatchNorm" in type(module).__name__ for module in model.modules())
+    if synchronised and processes > 1 and batch % (micro_batch * processes):
+        raise InputError(f"SyncBN needs SOLVER.IMS_PER_BATCH to be a multiple of {micro_batch * processes}.")

@@ -1,0 +1,93 @@
+"""The table of tasks: all that differs between detection, video and image classification."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from torch import nn
+
+from ..config.schedule import recipe_micro_batch
+from ..data.classification_mappers import ImageMapper, VideoMapper
+from ..data.dataset import Dataset, Record
+from ..data.detection_mapper import DetectionMapper
+from ..data.loaders import Mapper
+from ..evaluation.classification import as_predictions, classification_scores
+from ..evaluation.coco_results import as_results, detections_of
+from ..evaluation.coco_scores import Detections, coco_scores
+
+Samples = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: str  # Of the datasets that it takes.
+    model_name: str
+    classes_key: str
+    mapper: Callable[[CfgNode, bool], Mapper]
+    predict: Callable[[CfgNode, nn.Module, Samples], list[Any]]
+    score: Callable[[CfgNode, Dataset, Sequence[Any]], dict[str, Any]]
+    entries: Callable[[Dataset, Sequence[Any]], list[Record]]
+    predictions_file: str
+    batches_in_testing: bool = False
+
+
+def task_of(cfg: CfgNode) -> Task:
+    if cfg.MODEL.META_ARCHITECTURE != "Classifier":
+        return DETECTION
+    return VIDEO if cfg.MODEL.BACKBONE.NAME == "build_i3d_backbone" else IMAGE
+
+
+def headline(results: dict[str, Any]) -> float | None:
+    """The one score by which checkpoints are compared."""
+    if "classification" in results:
+        return results["classification"]["top1"]
+    return results["bbox"]["AP"]
+
+
+def _detect(_: CfgNode, model: nn.Module, samples: Samples) -> list[Detections]:
+    return [detections_of(output["instances"]) for output in model(samples)]
+
+
+def _score_detections(cfg: CfgNode, dataset: Dataset, detections: Sequence[Detections]) -> dict[str, Any]:
+    results = coco_scores(dataset, detections, ["bbox", "segm"] if cfg.MODEL.MASK_ON else ["bbox"])
+    return results | ({"failed": [name for name, _ in dataset.skipped]} if dataset.skipped else {})
+
+
+def _classify(cfg: CfgNode, model: nn.Module, samples: Samples) -> list[np.ndarray]:
+    """Each sample's softmax, averaged over its views."""
+    views = [{"image": view} for sample in samples for view in sample["views"]]
+    size = recipe_micro_batch(cfg)
+    probabilities = torch.cat([model(views[start : start + size]) for start in range(0, len(views), size)])
+    return list(probabilities.unflatten(0, (len(samples), -1)).mean(dim=1).cpu().numpy())
+
+
+def _score_classes(_: CfgNode, dataset: Dataset, probabilities: Sequence[np.ndarray]) -> dict[str, Any]:
+    return {"classification": classification_scores(dataset, probabilities)}
+
+
+DETECTION = Task(
+    kind="coco",
+    model_name="a detector",
+    classes_key="MODEL.ROI_HEADS.NUM_CLASSES",
+    mapper=DetectionMapper,
+    predict=_detect,
+    score=_score_detections,
+    entries=as_results,
+    predictions_file="coco_results.json",
+)
+VIDEO = Task(
+    kind="video",
+    model_name="a video classifier",
+    classes_key="MODEL.CLASSIFIER.NUM_CLASSES",
+    mapper=VideoMapper,
+    predict=_classify,
+    score=_score_classes,
+    entries=as_predictions,
+    predictions_file="predictions.json",
+)
+IMAGE = replace(
+    VIDEO, kind="image", model_name="an image classifier", mapper=ImageMapper, batches_in_testing=True
+)

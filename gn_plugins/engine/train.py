@@ -1,0 +1,40 @@
+"""A whole training run: claim the folder, prepare, train and evaluate."""
+
+import logging
+from contextlib import ExitStack
+
+from ..errors import capped
+from .distributed import World
+from .inference import Evaluation, evaluate_model
+from .job import Job, prepare_job
+from .request import Request, configure
+from .run_folder import RunFolder
+from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def train(request: Request, world: World) -> list[Evaluation]:
+    """Returns the final evaluation of each validation set."""
+    with ExitStack() as held:
+
+        def prepare() -> Job:
+            cfg, explicit = configure(request)
+            folder = RunFolder(cfg.OUTPUT_DIR)
+            held.enter_context(folder.claimed(request.resume))
+            return prepare_job(cfg, explicit, folder, request.epochs, world.size)
+
+        job = world.from_main(prepare)
+        cfg, folder = job.cfg, RunFolder(job.cfg.OUTPUT_DIR)
+        logger.info(
+            f"Training on {len(job.train.records)} files of {len(job.train.classes)} classes "
+            f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps of {cfg.SOLVER.IMS_PER_BATCH} at rate "
+            f"{cfg.SOLVER.BASE_LR:g}, {job.micro_batch} at a time on {world.size} x {cfg.MODEL.DEVICE}."
+        )
+        trainer = Trainer(job, folder, world)
+        trainer.run()
+        logger.info(f"Saved {folder.final}")
+        evaluations = evaluate_model(cfg, trainer.model, job.validation, world, folder.path)
+        if evaluations and trainer.best is not None:
+            trainer.keep_if_best(evaluations[0].results)
+        return evaluations

@@ -1,0 +1,193 @@
+"""The one trainer, for every task."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.engine import TrainerBase
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
+
+from ..config import flatten
+from ..data.loaders import TrainingSamples, build_loader
+from ..data.sampling import MicroBatches, SampleStream, Split
+from ..errors import InputError, capped
+from ..weights.provenance import describe
+from .distributed import World
+from .inference import evaluate_model
+from .job import Job
+from .metrics import Recorder
+from .run_folder import RunFolder
+from .step import Stepper
+from .stopping import Stopped, StopRequest
+from .tasks import Samples, headline, task_of
+
+logger = logging.getLogger(__name__)
+
+# More passes over a small dataset than this add nothing to BN's statistics.
+_PRECISE_BN_PASSES = 4
+
+
+class Trainer(TrainerBase):
+    """Takes a Job from its first step to model_final.pth. detectron2's hooks can be registered on it."""
+
+    def __init__(self, job: Job, folder: RunFolder, world: World) -> None:
+        super().__init__()
+        self.job, self.cfg, self.folder, self.world = job, job.cfg, folder, world
+        device = world.device(self.cfg.MODEL.DEVICE)
+        torch.backends.cudnn.benchmark = self.cfg.CUDNN_BENCHMARK
+        self.model = job.model.to(device).train()
+        self.stepper = Stepper(self.cfg, self.model, device, world)
+        self.optimizer = self.stepper.optimizer
+        self.split = Split(self.cfg.SOLVER.IMS_PER_BATCH, job.micro_batch, world.rank, world.size)
+        self.samples = TrainingSamples(job.train.records, task_of(self.cfg).mapper(self.cfg, True))
+        self.stream = SampleStream(job.repeats, self.cfg.SEED)
+        self.stop_request = StopRequest()
+
+        state = job.state or {"steps_done": 0, "best": None, "failed": {}}
+        self.steps_done: int = state["steps_done"]
+        self.best: float | None = state["best"]
+        self.failed: dict[str, str] = state["failed"]
+        if job.state is not None:
+            self.stepper.load_state_dict(job.state)
+
+    def run(self) -> None:
+        """Raises Stopped, after saving, on Ctrl-C or SIGTERM."""
+        end = self.cfg.SOLVER.MAX_ITER
+        if self.steps_done == end and self.world.from_main(self.folder.final.exists):
+            return
+        self.batches = self._micro_batches(self.split, range(self.steps_done, end))
+        self.recorder = Recorder(self.folder, self.steps_done, end) if self.world.is_main else None
+        try:
+            with self.stop_request:
+                self.train(self.steps_done, end)
+                self._recompute_batch_statistics()
+                self._save(self.folder.final)
+        finally:
+            del self.batches  # Ends the loader's workers.
+            if self.recorder is not None:
+                self.recorder.close()
+        if self.failed:
+            logger.warning(f"{len(self.failed)} training files were unreadable: {capped([*self.failed])}")
+
+    def run_step(self) -> None:
+        began = time.perf_counter()
+        micro_batches = [next(self.batches) for _ in self.split.starts]
+        data_time = time.perf_counter() - began
+        failed = {name: why for batch in micro_batches for s in batch for name, why in s["failed"].items()}
+        losses = self.stepper(self.iter, micro_batches)
+        self.steps_done = self.iter + 1
+
+        reports = self.world.all_gather((losses, failed, self.stop_request.signal))
+        values = {name: sum(report[0][name] for report in reports) for name in losses}
+        values |= {"total_loss": sum(values.values()), "lr": self.stepper.rate}
+        values |= {"time": time.perf_counter() - began, "data_time": data_time}
+        self.storage.put_scalars(**values)
+        stop_signal = max(report[2] for report in reports)
+        too_many_failed = self._count_failures({name: why for r in reports for name, why in r[1].items()})
+
+        # The last step is followed by the final checkpoint and the final evaluation.
+        unfinished = self.steps_done < self.max_iter
+        period = self.cfg.TEST.EVAL_PERIOD
+        if unfinished and period and self.steps_done % period == 0 and self.job.validation:
+            values |= self._validate()
+        if self.recorder is not None:
+            self.recorder.record(self.iter, values)
+        stopping = too_many_failed or (stop_signal and unfinished)
+        if stopping or (unfinished and self.steps_done % self.cfg.SOLVER.CHECKPOINT_PERIOD == 0):
+            self._save(self.folder.checkpoint(self.iter))
+        if too_many_failed:
+            raise InputError(
+                f"{len(self.failed)} of {len(self.job.repeats)} training files are unreadable, more than "
+                f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. Mend them, or add --resume --skip-bad."
+            )
+        if stopping:
+            raise Stopped(
+                stop_signal, f"Stopped and saved after {self.steps_done} steps. Add --resume to go on."
+            )
+
+    def _micro_batches(self, split: Split, steps: range) -> Iterator[Samples]:
+        grouped = self.job.train.kind == "coco" and self.cfg.DATALOADER.ASPECT_RATIO_GROUPING
+        ratios = (
+            [record["width"] / record["height"] for record in self.job.train.records] if grouped else None
+        )
+        sampler = MicroBatches(self.stream, split, steps, ratios)
+        for batch in build_loader(self.samples, sampler, self.cfg.DATALOADER.NUM_WORKERS):
+            for sample in batch:
+                if "image" not in sample:
+                    reasons = [f"{name} ({why})" for name, why in sample["failed"].items()]
+                    raise InputError(f"No readable training file was found: {capped(reasons)}")
+            yield batch
+
+    def _count_failures(self, failed: dict[str, str]) -> bool:
+        """Whether newly failed files take the count past the allowed share. One file never does."""
+        new = sorted(failed.keys() - self.failed.keys())
+        for name in new:
+            logger.warning(f"Passing over {name}: {failed[name]}")
+        self.failed |= failed
+        allowed = max(self.cfg.DATALOADER.MAX_BAD_SHARE * len(self.job.repeats), 1)
+        return bool(new) and len(self.failed) > allowed and not self.cfg.DATALOADER.SKIP_BAD
+
+    def _validate(self) -> dict[str, float]:
+        self._recompute_batch_statistics()
+        results = evaluate_model(self.cfg, self.model, self.job.validation[:1], self.world, None)[0].results
+        scores = {
+            f"{kind}/{name}": score
+            for kind in ("bbox", "segm", "classification")
+            for name, score in results.get(kind, {}).items()
+            if isinstance(score, float)
+        }
+        self.storage.put_scalars(**scores, smoothing_hint=False)
+        logger.info(f"Step {self.steps_done}: validation score {headline(results) or 0:.1f}")
+        self.keep_if_best(results)
+        return scores
+
+    def keep_if_best(self, results: dict[str, Any]) -> None:
+        score = headline(results)
+        if score is not None and (self.best is None or score > self.best):
+            self.best = score
+            if self.world.is_main:
+                self.folder.save(self.folder.best, self._weights())
+
+    def _recompute_batch_statistics(self) -> None:
+        """Running averages lag behind the weights. Every process takes the same batches, so all agree."""
+        if not (self.cfg.TEST.PRECISE_BN.ENABLED and get_bn_modules(self.model)):
+            return
+        size = self.job.micro_batch
+        count = min(
+            self.cfg.TEST.PRECISE_BN.NUM_ITER, math.ceil(_PRECISE_BN_PASSES * len(self.job.repeats) / size)
+        )
+        torch.manual_seed(self.cfg.SEED)
+        with EventStorage():  # A detector's forward pass writes to one.
+            update_bn_stats(self.model, self._micro_batches(Split(size, size), range(count)), count)
+
+    def _weights(self) -> dict[str, Any]:
+        tensors = self.model.state_dict()
+        for name, tensor in tensors.items():
+            if not tensor.isfinite().all():
+                raise InputError(
+                    f"{name} is not finite after step {self.steps_done - 1}, so it was not saved. "
+                    "Earlier checkpoints are intact: lower SOLVER.BASE_LR and add --resume."
+                )
+            tensors[name] = tensor.cpu()
+        return {"model": tensors, "gn_plugins": describe(self.cfg, self.model)}
+
+    def _save(self, path: Path) -> None:
+        def write() -> None:
+            assert self.recorder is not None
+            self.recorder.sync()
+            state = self.stepper.state_dict() | {
+                "steps_done": self.steps_done,
+                "best": self.best,
+                "failed": self.failed,
+                "data": self.job.fingerprint,
+                "settings": flatten(self.cfg),
+            }
+            self.folder.save(path, self._weights() | {"trainer": state})
+            self.folder.prune(self.cfg.SOLVER.KEEP_CHECKPOINTS)
+
+        self.world.from_main(write)  # The others wait, so that none exits and ends the save.

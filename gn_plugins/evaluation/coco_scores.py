@@ -1,0 +1,83 @@
+"""COCO's AP, computed by pycocotools on the cleaned records."""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as mask_utils
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from ..data.coco import id_order
+from ..data.coco_objects import as_rle
+from ..data.dataset import Dataset, Record
+
+# One image's detections: "category_id" (a class index), "bbox", "score" and maybe "segmentation".
+Detections = list[Record]
+
+_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+
+
+def coco_scores(dataset: Dataset, detections: Sequence[Detections], kinds: Sequence[str]) -> dict[str, Any]:
+    """Percent scores for each of ``kinds`` ("bbox", "segm"); None where there is no object to find."""
+    # pycocotools breaks ties between equal scores by image id, so the images keep that order.
+    order = sorted(
+        range(len(dataset.records)), key=lambda index: id_order(dataset.records[index]["image_id"])
+    )
+    records = [dataset.records[index] for index in order]
+    results = {}
+    for kind in kinds:
+        truth = [[_truth(item, record, kind) for item in record["annotations"]] for record in records]
+        found = [[_found(item, kind) for item in detections[index]] for index in order]
+        with redirect_stdout(io.StringIO()):
+            evaluation = COCOeval(_indexed(records, truth, dataset), _indexed(records, found, dataset), kind)
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
+        results[kind] = {name: _percent(score) for name, score in zip(_NAMES, evaluation.stats, strict=False)}
+        # Precision's axes are IoU, recall, class, area and detections an image.
+        per_class = np.mean(evaluation.eval["precision"][..., 0, -1], axis=(0, 1))
+        results[kind] |= {
+            f"AP-{name}": _percent(ap) for name, ap in zip(dataset.classes, per_class, strict=True)
+        }
+    return results
+
+
+def _truth(item: Record, record: Record, kind: str) -> Record:
+    if kind == "bbox" or "segmentation" in item:
+        return item
+    # As a crowd, an object without a mask is neither missed nor makes a detection on it wrong.
+    x, y, width, height = item["bbox"]
+    outline = [[x, y, x + width, y, x + width, y + height, x, y + height]]
+    return item | {"iscrowd": 1, "segmentation": as_rle(outline, (record["height"], record["width"]))}
+
+
+def _found(item: Record, kind: str) -> Record:
+    area = (
+        item["bbox"][2] * item["bbox"][3] if kind == "bbox" else float(mask_utils.area(item["segmentation"]))
+    )
+    return item | {"area": area, "iscrowd": 0}
+
+
+def _indexed(records: list[Record], objects: list[list[Record]], dataset: Dataset) -> COCO:
+    """Ids are ours and start at 1: pycocotools takes a match with annotation 0 for no match."""
+    annotations = [item | {"image_id": image} for image, items in enumerate(objects, 1) for item in items]
+    for number, item in enumerate(annotations, 1):
+        item["id"] = number
+    coco = COCO()
+    coco.dataset = {
+        "images": [
+            {"id": image, "height": record["height"], "width": record["width"]}
+            for image, record in enumerate(records, 1)
+        ],
+        "categories": [{"id": label} for label in range(len(dataset.classes))],
+        "annotations": annotations,
+    }
+    coco.createIndex()
+    return coco
+
+
+def _percent(score: float) -> float | None:
+    return float(100 * score) if score >= 0 else None

@@ -1,0 +1,106 @@
+"""Pictures of detections, of clips and of whole datasets."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from detectron2.utils.visualizer import Visualizer
+from matplotlib import colormaps, font_manager
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from pycocotools import mask as mask_utils
+
+from ..data.coco_objects import as_rle
+from ..data.dataset import Dataset, Record
+from ..data.image import read_image
+from ..errors import InputError
+from ..files import require_folder
+from ..data.video import read_clips
+
+_LONG_SIDES = (640, 1600)
+_STRIP_FRAMES, _STRIP_SIDE = 6, 160
+_CAPTION_HEIGHT = 28
+_SHEET_FILES = 16
+
+
+def draw_objects(image: np.ndarray, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
+    """Boxes, masks and class names, with scores where the objects have them, at a readable size."""
+    size = (image.shape[0], image.shape[1])
+    scale = float(np.clip(max(size), *_LONG_SIDES)) / max(size)
+    shown = (max(round(size[1] * scale), 1), max(round(size[0] * scale), 1))
+    canvas = Visualizer(np.asarray(Image.fromarray(image).resize(shown)))
+    canvas._default_font_size = max(max(shown) // 45, 12)
+    for has_mask in (False, True):
+        items = [item for item in objects if ("segmentation" in item) == has_mask]
+        if not items:
+            continue
+        boxes = np.array([item["bbox"] for item in items]) * scale
+        boxes[:, 2:] += boxes[:, :2]
+        canvas.overlay_instances(
+            boxes=boxes,
+            masks=[_mask(item, size, shown) for item in items] if has_mask else None,
+            labels=[_label(item, classes) for item in items],
+            assigned_colors=[colormaps["tab10"](item["category_id"] % 10)[:3] for item in items],
+            alpha=0.35,
+        )
+    return Image.fromarray(canvas.output.get_image())
+
+
+def draw_strip(path: str, frames: int = _STRIP_FRAMES) -> Image.Image:
+    """Frames from the start of a video to its end, side by side."""
+    clips = read_clips(path, 1, 1, frames, short_side=_STRIP_SIDE)
+    return Image.fromarray(np.hstack(list(clips[:, :, 0].permute(0, 2, 3, 1).numpy())))
+
+
+def with_caption(picture: Image.Image, caption: str) -> Image.Image:
+    page = Image.new("RGB", (picture.width, picture.height + _CAPTION_HEIGHT), "white")
+    page.paste(picture, (0, _CAPTION_HEIGHT))
+    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 16)
+    ImageDraw.Draw(page).text((6, 5), " ".join(caption.split()), "black", font)
+    return page
+
+
+def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], columns: int = 4) -> Image.Image:
+    columns = min(columns, len(pictures))
+    fitted = [ImageOps.contain(picture, (480, 480)) for picture in pictures]
+    cell = (max(picture.width for picture in fitted), max(picture.height for picture in fitted))
+    pitch = (cell[0] + 4, cell[1] + _CAPTION_HEIGHT + 4)
+    sheet = Image.new("RGB", (columns * pitch[0], math.ceil(len(fitted) / columns) * pitch[1]), "white")
+    for index, (picture, caption) in enumerate(zip(fitted, captions, strict=True)):
+        tile = Image.new("RGB", cell, "white")
+        tile.paste(picture)
+        sheet.paste(with_caption(tile, caption), (index % columns * pitch[0], index // columns * pitch[1]))
+    return sheet
+
+
+def _mask(item: Record, size: tuple[int, int], shown: tuple[int, int]) -> np.ndarray:
+    mask = Image.fromarray(mask_utils.decode(as_rle(item["segmentation"], size)) * 255)
+    return np.asarray(mask.resize(shown, Image.Resampling.BILINEAR)) > 127
+
+
+def _label(item: Record, classes: Sequence[str]) -> str:
+    name = classes[item["category_id"]].replace("$", r"\$")  # matplotlib would read it as mathematics.
+    return f"{name} {item['score']:.0%}" if "score" in item else name
+
+
+def write_contact_sheet(dataset: Dataset, out: Path) -> Path:
+    """Files from all over the dataset, with their annotations. ``out`` is a picture's path or a folder."""
+    path = out if out.suffix.lower() in (".png", ".jpg", ".jpeg") else out / "contact_sheet.png"
+    if path.exists() and any(path.samefile(record["file_name"]) for record in dataset.records):
+        raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
+    chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _SHEET_FILES).round().astype(int))
+    records = [dataset.records[index] for index in chosen]
+    captions = [
+        f"{dataset.classes[record['label']]}: {record['name']}" if "label" in record else record["name"]
+        for record in records
+    ]
+    require_folder(path.parent)
+    contact_sheet([_annotated(dataset, record) for record in records], captions).save(path)
+    return path
+
+
+def _annotated(dataset: Dataset, record: Record) -> Image.Image:
+    if dataset.kind == "video":
+        return draw_strip(record["file_name"], frames=3)
+    image = read_image(record["file_name"], (record["height"], record["width"]))
+    return draw_objects(image, record.get("annotations", []), dataset.classes)

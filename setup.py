@@ -1,0 +1,23 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+CONFIG_FOLDERS = sorted(path.name for path in Path("configs").iterdir() if path.is_dir())
+
+setup(
+    name="gn-plugins",
+    version="0.1.0",
+    description="Group Normalization for detectron2 and pytorchvideo",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=[
+        *find_packages(include=["gn_plugins*"]),
+        *(f"gn_plugins.configs.{name}" for name in CONFIG_FOLDERS),
+    ],
+    package_dir={"gn_plugins.configs": "configs"},
+    package_data={"": ["*.yaml"]},
+    # detectron2 is not on PyPI. It brings the rest: torchvision, fvcore, pycocotools, TensorBoard and more.
+    install_requires=["torch>=2.4", "pytorchvideo>=0.1.5", "av", "safetensors", "huggingface_hub", "tqdm"],
+    entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
+)
