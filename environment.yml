@@ -10,7 +10,7 @@ dependencies:
   - detectron2=0.6
   - pytorchvideo=0.1.5
   - fvcore
-  - av
+  - av>=17
   - pycocotools>=2.0.11
   - py-opencv=*=headless*
   - safetensors
@@ -23,5 +23,6 @@ dependencies:
   - timm
   - pytest
   - hypothesis
+  - psutil
   - ruff
   - mypy

@@ -18,6 +18,6 @@ setup(
     package_dir={"gn_plugins.configs": "configs"},
     package_data={"": ["*.yaml"]},
     # detectron2 is not on PyPI. It brings the rest: torchvision, fvcore, pycocotools, TensorBoard and more.
-    install_requires=["torch>=2.4", "pytorchvideo>=0.1.5", "av", "safetensors", "huggingface_hub", "tqdm"],
+    install_requires=["torch>=2.4", "pytorchvideo>=0.1.5", "av>=17", "safetensors", "huggingface_hub", "tqdm"],
     entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
 )

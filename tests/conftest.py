@@ -2,7 +2,13 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+from gn_plugins.cli import main
+from gn_plugins.data.shapeset_files import write_motions, write_scenes
+
+from .support import DETECTOR, VIDEO_MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -19,3 +25,49 @@ def real_data():
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["GN_PLUGINS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """As in the processes that tests start, so that results can be compared bit for bit."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    return write_scenes(tmp_path_factory.mktemp("scenes") / "train.json", 7, 0, [(64, 64), (64, 96), (96, 64)])
+
+
+@pytest.fixture(scope="session")
+def motions(tmp_path_factory):
+    return write_motions(tmp_path_factory.mktemp("motions"), 2, 0, frames=20, side=48)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, checks its exit status, and returns what it printed."""
+
+    def run(*words, status=0):
+        capsys.readouterr()
+        returned = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        assert returned == status, err
+        return err if status else out + err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def detection_run(scenes, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "detection"
+    data = ["--train", str(scenes), "--val", str(scenes), "--out", str(run)]
+    assert main(["train", *DETECTOR, *data, "SOLVER.MAX_ITER", "30"]) == 0
+    return run
+
+
+@pytest.fixture(scope="session")
+def video_run(motions, tmp_path_factory):
+    run = tmp_path_factory.mktemp("runs") / "video"
+    data = ["--train", str(motions), "--val", str(motions), "--out", str(run)]
+    assert main(["train", *VIDEO_MODEL, *data, "SOLVER.MAX_ITER", "4"]) == 0
+    return run

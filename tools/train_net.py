@@ -6,6 +6,7 @@ Register datasets of your own at the top of a copy of this file, and name them i
 
 import argparse
 import sys
+from dataclasses import replace
 from functools import partial
 
 from gn_plugins.cli.console import print_evaluations, set_up_console
@@ -13,12 +14,17 @@ from gn_plugins.cli.main import run_guarded
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from gn_plugins.config import load_config
     from gn_plugins.engine.distributed import Cluster, launch
     from gn_plugins.engine.evaluate import evaluate
     from gn_plugins.engine.request import Request
+    from gn_plugins.engine.run_folder import RunFolder
     from gn_plugins.engine.train import train
 
     request = Request(arguments.config_file, arguments.opts, resume=arguments.resume)
+    if arguments.eval_only and arguments.resume:
+        checkpoints = RunFolder(load_config(request.config, request.options)[0].OUTPUT_DIR).checkpoints()
+        request = replace(request, weights=str(checkpoints[0]) if checkpoints else None)
     cluster = Cluster(arguments.num_gpus, arguments.num_machines, arguments.machine_rank, arguments.dist_url)
     print_evaluations(
         launch(partial(evaluate if arguments.eval_only else train, request), cluster, set_up_console)

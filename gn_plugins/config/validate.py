@@ -1,6 +1,6 @@
 """Refuses settings that are out of range or that gn-plugins would not honour."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 from detectron2 import modeling
@@ -16,6 +16,11 @@ _CHOICES = {
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
     "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler", "RepeatFactorTrainingSampler"),
+    "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
+    "INPUT.CROP.TYPE": ("relative_range", "relative", "absolute", "absolute_range"),
+    "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR"),
+    "SOLVER.WARMUP_METHOD": ("linear", "constant"),
+    "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),
     "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
     "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
     "TEST.NUM_CROPS": (1, 3),
@@ -42,7 +47,8 @@ _UNSUPPORTED = {
 }
 
 
-def validate(cfg: CfgNode) -> None:
+def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
+    """``explicit`` names the keys that the user set."""
     for key, choices in _CHOICES.items():
         _require_one_of(cfg, key, choices)
     for key, least in _AT_LEAST.items():
@@ -61,8 +67,22 @@ def validate(cfg: CfgNode) -> None:
         raise InputError(
             "MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each be three numbers, the latter above 0."
         )
+    _check_video_sizes(cfg)
     _check_builders(cfg)
+    stock = cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
+    if stock and cfg.MODEL.GN.IGNORE_PADDING and "MODEL.GN.IGNORE_PADDING" in explicit:
+        raise InputError(
+            "detectron2's GeneralizedRCNN would not follow MODEL.GN.IGNORE_PADDING. "
+            "Set MODEL.META_ARCHITECTURE GNGeneralizedRCNN."
+        )
     check_norm_settings(cfg)
+
+
+def _check_video_sizes(cfg: CfgNode) -> None:
+    if cfg.MODEL.BACKBONE.NAME == "build_i3d_backbone" and min(cfg.INPUT.MIN_SIZE_TRAIN) < cfg.INPUT.CROP_SIZE:
+        raise InputError(
+            f"INPUT.CROP_SIZE {cfg.INPUT.CROP_SIZE} does not fit in INPUT.MIN_SIZE_TRAIN {cfg.INPUT.MIN_SIZE_TRAIN}."
+        )
 
 
 def _check_builders(cfg: CfgNode) -> None:

@@ -10,6 +10,7 @@ from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import Instances
 
+from .coco_objects import as_rle
 from .dataset import Record
 from .image import read_image
 
@@ -51,9 +52,11 @@ class DetectionMapper:
         for item in objects:
             if self.mask_format is None:
                 item.pop("segmentation", None)
+            elif self.crops and "segmentation" in item:
+                # Cropping polygons needs shapely, and stops the run at the first that crosses itself.
+                item["segmentation"] = as_rle(item["segmentation"], (record["height"], record["width"]))
             detection_utils.transform_instance_annotations(item, transforms, size)
-            # A crop may leave nothing of a polygon, which the rasteriser does not take.
-            if self.mask_format is not None and not len(item.get("segmentation", ())):
+            if self.mask_format is not None and "segmentation" not in item:
                 item["segmentation"] = [] if self.mask_format == "polygon" else np.zeros(size, np.uint8)
         instances = detection_utils.annotations_to_instances(objects, size, self.mask_format)
         if not instances.has("gt_masks"):

@@ -58,5 +58,7 @@ def _read_labelled(path: Path, root: Path | None, classes: Sequence[str] | None)
     dataset = Dataset(
         str(path), files.kind, records, files.classes, Findings(str(path)), numbered=files.numbered
     )
+    for name in files.ignored:
+        dataset.findings.note("files that are not images or videos by their extension: left out", name)
     dataset.set_aside(dict.fromkeys(files.missing, "no such file"))
     return dataset

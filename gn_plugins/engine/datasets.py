@@ -81,7 +81,7 @@ def open_training_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[Datas
         has_rle = any(
             isinstance(item.get("segmentation"), dict) and not item["iscrowd"] for item in first.objects()
         )
-        if has_rle:
+        if has_rle or cfg.INPUT.CROP.ENABLED:
             cfg.INPUT.MASK_FORMAT = "bitmask"
     return first, validation
 

@@ -43,6 +43,8 @@ def configure(request: Request) -> tuple[CfgNode, dict[str, str]]:
     if request.out is not None:
         cfg.OUTPUT_DIR = request.out
     cfg.DATALOADER.SKIP_BAD |= request.skip_bad
-    validate(cfg)
+    validate(cfg, explicit)
+    if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
+        cfg.MODEL.GN.IGNORE_PADDING = False  # So that the run's config says what is done.
     choose_device(cfg, explicit)
     return cfg, explicit

@@ -17,7 +17,7 @@ def build_gn_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
         in_features=settings.IN_FEATURES,
         out_channels=settings.OUT_CHANNELS,
         norm=norm_2d(cfg, settings.NORM),
-        top_block=LastLevelMaxPool(),
+        top_block=LastLevelMaxPool() if "res5" in settings.IN_FEATURES else None,
         fuse_type=settings.FUSE_TYPE,
     )
     require_divisible(backbone, "backbone")

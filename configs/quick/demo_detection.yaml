@@ -1,0 +1,25 @@
+# The demo's detector: the quick preset at the size of Shapeset's 128x128 scenes.
+_BASE_: mask_rcnn_gn.yaml
+SEED: 0
+MODEL:
+  RESNETS:
+    OUT_FEATURES: [res2, res3, res4]
+  FPN:
+    IN_FEATURES: [res2, res3, res4]
+  ANCHOR_GENERATOR:
+    SIZES: [[32], [64]]
+  RPN:
+    IN_FEATURES: [p3, p4]
+    POST_NMS_TOPK_TRAIN: 64
+    POST_NMS_TOPK_TEST: 50
+  ROI_HEADS:
+    IN_FEATURES: [p2]
+    BATCH_SIZE_PER_IMAGE: 24
+    POSITIVE_FRACTION: 0.5
+INPUT:
+  MIN_SIZE_TRAIN: [128, 128]
+  MIN_SIZE_TEST: 128
+SOLVER:
+  IMS_PER_BATCH: 4
+  MICRO_BATCH: 4
+  MAX_ITER: 800

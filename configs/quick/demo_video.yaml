@@ -1,0 +1,13 @@
+# The demo's video model: the quick preset on short clips of moving shapes.
+_BASE_: i3d_gn.yaml
+SEED: 0
+INPUT:
+  RANDOM_FLIP: none  # It would turn left into right.
+  MIN_SIZE_TRAIN: [64, 64]
+  MIN_SIZE_TEST: 64
+  VIDEO:
+    NUM_FRAMES: 8
+    STRIDE: 2
+SOLVER:
+  WARMUP_ITERS: 10
+  MAX_ITER: 150

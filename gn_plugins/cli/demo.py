@@ -1,0 +1,66 @@
+"""gn-plugins demo"""
+
+import shutil
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..errors import InputError
+from .console import print_evaluations
+
+_MARKER = ".gn_plugins_demo"
+_PARTS = ("data", "detection", "video")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
+    parser.add_argument("options", nargs="*", metavar="KEY VALUE", help="config settings for both runs")
+
+
+def run(arguments: Namespace) -> int:
+    from ..data.shapeset_files import write_motions, write_scenes
+
+    out = arguments.out.expanduser()
+    _clear_earlier_demo(out)
+    print("1/2  A GN Mask R-CNN learns to find shapes, from scratch.", flush=True)
+    scenes = write_scenes(out / "data/scenes/train.json", 2000, seed=0)
+    unseen_scenes = write_scenes(out / "data/scenes/val.json", 100, seed=1)
+    examples = sorted(unseen_scenes.with_suffix("").iterdir())[:6]
+    _show("quick/demo_detection.yaml", scenes, unseen_scenes, examples, out / "detection", arguments.options)
+
+    print("\n2/2  A GN I3D learns which way shapes move, from scratch.", flush=True)
+    videos = write_motions(out / "data/motions/train", 40, seed=0)
+    unseen_videos = write_motions(out / "data/motions/val", 8, seed=1)
+    examples = sorted(unseen_videos.glob("*/*_000.mp4"))
+    _show("quick/demo_video.yaml", videos, unseen_videos, examples, out / "video", arguments.options)
+
+    print(
+        f"\nThe pictures are in {out / 'detection/predictions'} and {out / 'video/predictions'}.\n"
+        "Next, your own data:\n"
+        "  gn-plugins train quick/mask_rcnn_gn.yaml --train train.json --val val.json --out output/mine"
+    )
+    return 0
+
+
+def _show(config: str, data: Path, unseen: Path, examples: list[Path], folder: Path, options: list[str]) -> None:
+    from ..config import SHIPPED_CONFIGS
+    from ..engine.distributed import World
+    from ..engine.predict import predict
+    from ..engine.request import Request
+    from ..engine.train import train
+
+    request = Request(str(SHIPPED_CONFIGS / config), options, train=str(data), val=str(unseen), out=str(folder))
+    evaluations = train(request, World())
+    print("\nScores on data that the model has not seen:")
+    print_evaluations(evaluations)
+    predict(Request(str(folder)), [str(path) for path in examples], folder / "predictions", threshold=0.5)
+
+
+def _clear_earlier_demo(out: Path) -> None:
+    """Only what a demo wrote is ever removed."""
+    present = [out / name for name in _PARTS if (out / name).exists()]
+    if present and not (out / _MARKER).exists():
+        raise InputError(f"{present[0]} exists and is not from a demo. Choose another --out.")
+    for path in present:
+        shutil.rmtree(path)
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARKER).touch()

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from gn_plugins.data.image import read_image
+from gn_plugins.errors import UnreadableFile
+
+from .coco_cases import bent, change, picture, write
+
+
+def save_turned(path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(picture()).save(path, exif=exif)
+    return path
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_grey_keeps_its_shades(dtype, tmp_path):
+    grey = picture()[..., 0]
+    Image.fromarray(grey.astype(dtype) * (np.iinfo(dtype).max // 255)).save(tmp_path / "grey.png")
+    assert (read_image(tmp_path / "grey.png") == grey[..., None]).all()
+
+
+def test_transparent_pixels_are_white(tmp_path):
+    alpha = np.where(np.arange(96) < 40, 255, 0).astype(np.uint8)
+    Image.fromarray(np.dstack([picture(), np.tile(alpha, (64, 1))])).save(tmp_path / "rgba.png")
+    image = read_image(tmp_path / "rgba.png")
+    assert (image[:, :40] == picture()[:, :40]).all()
+    assert (image[:, 40:] == 255).all()
+
+
+def test_the_recorded_size_decides_a_quarter_turn(tmp_path):
+    path = save_turned(tmp_path / "turned.png", 6)
+    assert np.array_equal(read_image(path, (64, 96)), picture())
+    assert np.array_equal(read_image(path, (96, 64)), np.rot90(picture(), -1))
+    assert np.array_equal(read_image(path), np.rot90(picture(), -1))
+
+
+def test_a_half_turn_is_shown_as_displayed_and_listed(cli, tmp_path):
+    path = save_turned(tmp_path / "turned.png", 3)
+    assert np.array_equal(read_image(path, (64, 96)), np.rot90(picture(), 2))
+    report = cli("check", write(tmp_path, bent(change("images", 0, file_name="turned.png"))))
+    assert "as displayed (1)\n    turned.png" in report
+
+
+def test_too_many_pixels_are_refused_from_the_header(tmp_path):
+    (tmp_path / "huge.ppm").write_bytes(b"P6 20000 20000 255 ")
+    with pytest.raises(UnreadableFile, match="limit of 178,956,970 pixels"):
+        read_image(tmp_path / "huge.ppm")

@@ -1,0 +1,158 @@
+import pytest
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import get_cfg
+from detectron2.modeling import build_model
+from detectron2.solver import build_optimizer
+from detectron2.structures import Boxes, Instances
+from detectron2.utils.events import EventStorage
+from torch import nn
+
+from gn_plugins.config import flatten, set_value
+from gn_plugins.errors import InputError
+from gn_plugins.modeling.rcnn import skip_unmasked_objects
+
+from ..support import DETECTOR, SLIM, config, detection_sample
+
+FPN, C4 = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml", "coco/mask_rcnn_R_50_C4_gn_2x.yaml"
+STOCK_NAMES = {
+    "GNGeneralizedRCNN": "GeneralizedRCNN",
+    "build_gn_resnet_backbone": "build_resnet_backbone",
+    "build_gn_resnet_fpn_backbone": "build_resnet_fpn_backbone",
+    "GNRes5ROIHeads": "Res5ROIHeads",
+    "GNConvFCHead": "FastRCNNConvFCHead",
+    "GNMaskHead": "MaskRCNNConvUpsampleHead",
+}
+
+
+def stock_twin(cfg, model):
+    """The same settings and weights, from detectron2's own keys and builders alone."""
+    stock, ours = get_cfg(), flatten(cfg)
+    for key in flatten(stock):
+        set_value(stock, key, STOCK_NAMES.get(str(ours[key]), ours[key]))
+    twin = build_model(stock)
+    assert not any(type(module).__module__.startswith("gn_plugins") for module in twin.modules())
+    assert list(twin.state_dict()) == list(model.state_dict())
+    twin.load_state_dict(model.state_dict())
+    return twin
+
+
+def step(model, samples, seed=0):
+    model.train().zero_grad()
+    torch.manual_seed(seed)
+    with EventStorage():
+        losses = model(samples)
+    sum(losses.values()).backward()
+    return losses, {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def detect(model, samples):
+    with torch.no_grad():
+        found = [output["instances"] for output in model.eval()(samples)]
+    assert all(len(instances) for instances in found)
+    return [(i.pred_boxes.tensor, i.scores, i.pred_classes, i.pred_masks) for i in found]
+
+
+@pytest.fixture(scope="module", params=[FPN, C4])
+def pair(request):
+    torch.manual_seed(0)
+    cfg = config(request.param, *SLIM)
+    model = build_model(cfg)
+    return model, stock_twin(cfg, model)
+
+
+def test_losses_gradients_and_detections_equal_stock(pair):
+    samples = [detection_sample(64, 96), detection_sample(90, 70, 1)]
+    torch.testing.assert_close(*(step(model, samples) for model in pair), rtol=0, atol=0)
+    torch.testing.assert_close(*(detect(model, samples[:1]) for model in pair), rtol=0, atol=0)
+
+
+def test_detections_do_not_depend_on_batch_mates(pair):
+    ours, stock = pair
+    samples = [detection_sample(64, 96), detection_sample(150, 130, 1), detection_sample(64, 96, 2)]
+    alone = [detect(stock, [sample])[0] for sample in samples]
+    for together, expected in zip(detect(ours, samples), alone, strict=True):
+        torch.testing.assert_close(together[:3], expected[:3], rtol=1e-3, atol=1e-3)
+    assert not torch.allclose(detect(stock, samples)[0][1], alone[0][1], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [FPN, C4])
+def test_training_without_padding_is_the_mean_of_stock_on_each_image_alone(name):
+    torch.manual_seed(0)
+    cfg = config(name, *SLIM, "MODEL.GN.IGNORE_PADDING", "True")
+    model = build_model(cfg)
+    stock = stock_twin(cfg, model)
+    samples = [detection_sample(64, 96) | {"seed": 5}, detection_sample(130, 70, 1) | {"seed": 6}]
+    alone = [step(stock, [sample], sample["seed"]) for sample in samples]
+    mean = tuple({key: (first[key] + second[key]) / 2 for key in first} for first, second in zip(*alone, strict=True))
+    torch.testing.assert_close(step(model, samples), mean, rtol=1e-4, atol=1e-5)
+
+
+def test_an_image_without_objects_trains_and_no_rois_predict(pair):
+    model, _ = pair
+    sample = detection_sample(64, 64)
+    sample["instances"] = sample["instances"][:0]
+    losses, gradients = step(model, [sample])
+    assert losses["loss_mask"] == 0
+    assert all(gradient.isfinite().all() for gradient in gradients.values())
+    nothing = Instances((64, 64), pred_boxes=Boxes(torch.zeros(0, 4)), pred_classes=torch.zeros(0).long())
+    assert model.eval().inference([sample], [nothing])[0]["instances"].pred_masks.shape == (0, 64, 64)
+
+
+def test_an_object_without_a_mask_trains_only_the_boxes():
+    model = build_model(config(*DETECTOR))
+    skip_unmasked_objects(model)
+    sample = detection_sample(64, 64)
+    masked, _ = step(model, [sample])
+    sample["instances"].gt_has_mask = torch.tensor([False])
+    unmasked, _ = step(model, [sample])
+    assert unmasked["loss_mask"] == 0 < masked["loss_mask"]
+    assert unmasked["loss_box_reg"] == masked["loss_box_reg"]
+
+
+def test_gamma_and_beta_do_not_decay():
+    cfg = config(FPN, *SLIM)
+    model = build_model(cfg)
+    groups = {p: group for group in build_optimizer(cfg, model).param_groups for p in group["params"]}
+    norms = [m for m in model.modules() if isinstance(m, nn.GroupNorm) and m.weight.requires_grad]
+    assert {(groups[m.weight]["weight_decay"], groups[m.weight]["lr"]) for m in norms} == {(0, 0.02)}
+    assert {(groups[m.bias]["weight_decay"], groups[m.bias]["lr"]) for m in norms} == {(0, 0.04)}
+    assert groups[model.roi_heads.box_head.conv1.weight]["weight_decay"] == 1e-4
+
+
+def test_each_part_has_its_own_norm():
+    norms = ("MODEL.FPN.NORM", "LN", "MODEL.ROI_BOX_HEAD.NORM", "IN", "MODEL.ROI_MASK_HEAD.NORM", "")
+    model = build_model(config(FPN, *SLIM, *norms, "MODEL.GN.CHANNELS_PER_GROUP", "16"))
+    assert model.backbone.bottom_up.res5[0].conv3.norm.num_groups == 512 // 16
+    assert model.backbone.fpn_output2.norm.num_groups == 1
+    assert model.roi_heads.box_head.conv1.norm.num_groups == 64
+    assert model.roi_heads.mask_head.mask_fcn1.norm is None
+    assert model.roi_heads.mask_head.mask_fcn1.bias is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "layer"),
+    [
+        (FPN, "MODEL.RESNETS.STEM_OUT_CHANNELS", "backbone.bottom_up.stem.conv1.norm"),
+        (C4, "MODEL.RESNETS.WIDTH_PER_GROUP", "backbone.res2.0.conv1.norm"),
+        (FPN, "MODEL.FPN.OUT_CHANNELS", "backbone.fpn_lateral2.norm"),
+        (FPN, "MODEL.ROI_BOX_HEAD.CONV_DIM", "roi_heads.box_head.conv1.norm"),
+        (FPN, "MODEL.ROI_MASK_HEAD.CONV_DIM", "roi_heads.mask_head.mask_fcn1.norm"),
+    ],
+)
+def test_channels_that_do_not_divide_name_their_layer(name, key, layer):
+    with pytest.raises(InputError, match=f"{layer}: 48 channels do not divide into 32 groups"):
+        build_model(config(name, *SLIM, key, "48"))
+
+
+def test_a_trained_checkpoint_runs_in_stock_detectron2(cli, scenes, tmp_path):
+    short = ["SOLVER.IMS_PER_BATCH", "1", "SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "64"]
+    name = "coco/scratch_mask_rcnn_R_50_FPN_gn_3x.yaml"
+    cli("train", name, "--train", scenes, "--out", tmp_path, *SLIM, *short, "DATALOADER.NUM_WORKERS", "0")
+    cfg = config(tmp_path / "config.yaml")
+    model = build_model(cfg)
+    stock = stock_twin(cfg, model)
+    DetectionCheckpointer(stock).load(str(tmp_path / "model_final.pth"), checkpointables=[])
+    model.load_state_dict(torch.load(tmp_path / "model_final.pth")["model"])
+    sample = [detection_sample(64, 96)]
+    torch.testing.assert_close(detect(stock, sample), detect(model, sample), rtol=0, atol=0)
