@@ -3,7 +3,7 @@ _BASE_: ../kinetics/i3d_R_50_gn_32x2.yaml
 MODEL:
   WEIGHTS: ""
   GN:
-    NUM_GROUPS: 4
+    NUM_GROUPS: 8
   RESNETS:
     STEM_OUT_CHANNELS: 8
   CLASSIFIER:

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "inputs", nargs="+", metavar="INPUT", help="files, folders or a dataset; then KEY VALUE pairs"
     )
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="where results and pictures go"
+        "--out", required=True, metavar="DIR", help="where results and pictures go"
     )
     parser.add_argument("--threshold", type=float, default=0.5, help="the least score to draw (default 0.5)")
     add_model_arguments(parser)
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
         raise InputError("--threshold is a score from 0 to 1.")
     arguments.options = words[first_key:]
     failed = predict(
-        as_request(arguments), words[:first_key], arguments.out.expanduser(), arguments.threshold
+        as_request(arguments), words[:first_key], Path(arguments.out).expanduser(), arguments.threshold
     )
     require_none_failed(failed, arguments.skip_bad)
     return 0

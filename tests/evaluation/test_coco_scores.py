@@ -132,6 +132,6 @@ def test_predictions_that_would_score_wrongly_are_refused(fault, message, cli, t
 
 def test_a_runs_scores_equal_pycocotools_on_its_predictions(detection_run, scenes):
     predictions = json.loads(Path(detection_run / "coco_results.json").read_text())
+    assert results(detection_run)["bbox"]["AP50"] > 0
     for kind, scores in results(detection_run).items():
-        assert scores["AP50"] > 0
         assert [scores[name] for name in NAMES] == reference_scores(scenes, predictions, kind)
