@@ -1,0 +1,5 @@
+"""Turning a trained BN network into a GN one, from unlabelled samples. Needs torch alone."""
+
+from .convert import convert_to_group_norm
+
+__all__ = ["convert_to_group_norm"]
