@@ -17,7 +17,7 @@ setup(
     ],
     package_dir={"gn_plugins.configs": "configs"},
     package_data={"": ["*.yaml"]},
-    # detectron2 is not on PyPI. It brings the rest: torchvision, fvcore, pycocotools, TensorBoard and more.
-    install_requires=["torch>=2.4", "pytorchvideo>=0.1.5", "av>=17", "safetensors", "huggingface_hub", "tqdm"],
+    # detectron2 is not on PyPI. It brings the rest, such as torchvision, pycocotools and TensorBoard.
+    install_requires=["torch>=2.4", "pytorchvideo>=0.1.5", "av>=17", "safetensors", "huggingface_hub"],
     entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
 )

@@ -48,6 +48,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.close(folder)
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gn_plugins"
+    return Path(os.environ.get("GN_PLUGINS_CACHE") or default).expanduser()
+
+
 def require_folder(path: Path) -> None:
     """Make the folder for a command's output now, so that no long work ends with nowhere to go."""
     if path.exists() and not path.is_dir():

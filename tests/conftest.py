@@ -35,7 +35,9 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
-    return write_scenes(tmp_path_factory.mktemp("scenes") / "train.json", 7, 0, [(64, 64), (64, 96), (96, 64)])
+    return write_scenes(
+        tmp_path_factory.mktemp("scenes") / "train.json", 7, 0, [(64, 64), (64, 96), (96, 64)]
+    )
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,9 @@ _PARTS = ("data", "detection", "video")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo")
+    parser.add_argument(
+        "--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo"
+    )
     parser.add_argument("options", nargs="*", metavar="KEY VALUE", help="config settings for both runs")
 
 
@@ -41,14 +43,18 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _show(config: str, data: Path, unseen: Path, examples: list[Path], folder: Path, options: list[str]) -> None:
+def _show(
+    config: str, data: Path, unseen: Path, examples: list[Path], folder: Path, options: list[str]
+) -> None:
     from ..config import SHIPPED_CONFIGS
     from ..engine.distributed import World
     from ..engine.predict import predict
     from ..engine.request import Request
     from ..engine.train import train
 
-    request = Request(str(SHIPPED_CONFIGS / config), options, train=str(data), val=str(unseen), out=str(folder))
+    request = Request(
+        str(SHIPPED_CONFIGS / config), options, train=str(data), val=str(unseen), out=str(folder)
+    )
     evaluations = train(request, World())
     print("\nScores on data that the model has not seen:")
     print_evaluations(evaluations)

@@ -66,7 +66,8 @@ def _require_stack() -> None:
     missing = [package for module, package in _CONDA_PACKAGES.items() if find_spec(module) is None]
     if missing:
         raise InputError(
-            f"gn-plugins needs {', '.join(missing)}. Install with: conda install -c conda-forge {' '.join(missing)}\n"
+            f"gn-plugins needs {', '.join(missing)}. Install with:\n"
+            f"  conda install -c conda-forge {' '.join(missing)}\n"
             "detectron2 is not on PyPI, and packages with similar names there are not its authors'. "
             "gn_plugins.layers works with torch alone."
         )

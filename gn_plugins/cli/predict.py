@@ -14,9 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="files, folders or a dataset; then KEY VALUE pairs"
     )
-    parser.add_argument(
-        "--out", required=True, metavar="DIR", help="where results and pictures go"
-    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="where results and pictures go")
     parser.add_argument("--threshold", type=float, default=0.5, help="the least score to draw (default 0.5)")
     add_model_arguments(parser)
 

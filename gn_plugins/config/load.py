@@ -16,6 +16,7 @@ from .yaml_file import read_settings
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the configs inside the package; a clone has them beside it.
 SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+COMMAND_LINE = "the command line"
 
 
 def load_config(name: str | Path, options: Sequence[str] = ()) -> tuple[CfgNode, dict[str, str]]:
@@ -41,9 +42,6 @@ def load_config(name: str | Path, options: Sequence[str] = ()) -> tuple[CfgNode,
     for key, value in given.items():
         set_value(cfg, key, value)
     return cfg, explicit | dict.fromkeys(given, COMMAND_LINE)
-
-
-COMMAND_LINE = "the command line"
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -85,9 +83,8 @@ def _pairs(options: Sequence[str], defaults: dict[str, Any]) -> list[tuple[str, 
 def _require_known(key: str, defaults: dict[str, Any], source: str) -> None:
     if key not in defaults:
         same_name = [known for known in defaults if known.endswith(f".{key.upper()}")]
-        raise InputError(
-            f"{source}: {key} is not a config key.{_suggest(key.upper(), same_name or [*defaults], 0.3 if same_name else 0.6)}"
-        )
+        nearest = _suggest(key.upper(), same_name, cutoff=0) or _suggest(key.upper(), [*defaults])
+        raise InputError(f"{source}: {key} is not a config key.{nearest}")
 
 
 def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:

@@ -79,9 +79,13 @@ def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
 
 
 def _check_video_sizes(cfg: CfgNode) -> None:
-    if cfg.MODEL.BACKBONE.NAME == "build_i3d_backbone" and min(cfg.INPUT.MIN_SIZE_TRAIN) < cfg.INPUT.CROP_SIZE:
+    if (
+        cfg.MODEL.BACKBONE.NAME == "build_i3d_backbone"
+        and min(cfg.INPUT.MIN_SIZE_TRAIN) < cfg.INPUT.CROP_SIZE
+    ):
         raise InputError(
-            f"INPUT.CROP_SIZE {cfg.INPUT.CROP_SIZE} does not fit in INPUT.MIN_SIZE_TRAIN {cfg.INPUT.MIN_SIZE_TRAIN}."
+            f"INPUT.CROP_SIZE {cfg.INPUT.CROP_SIZE} does not fit in "
+            f"INPUT.MIN_SIZE_TRAIN {cfg.INPUT.MIN_SIZE_TRAIN}."
         )
 
 

@@ -60,7 +60,7 @@ def id_key(value: Any) -> str:
 
 
 def class_name(value: Any) -> str:
-    return unicodedata.normalize("NFC", str(value)).strip()
+    return unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
 
 
 def _section(content: Any, name: str, path: Path) -> list[Record]:
@@ -119,7 +119,7 @@ def _read_categories(
         if count > 1:
             findings.error("two categories have the same id", f"id {key}")
     for category in sorted(categories, key=lambda category: id_order(category.get("id"))):
-        name, number = class_name(category.get("name", "")), category.get("id")
+        name, number = class_name(category.get("name")), category.get("id")
         if number is None or not name:
             findings.error("a category needs an id and a name", f"{category!r:.80}")
         elif id_key(number) not in used and name in parents and category.get("supercategory") == "none":

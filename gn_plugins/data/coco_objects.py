@@ -39,13 +39,21 @@ def clean_object(raw: Record, label: int, size: tuple[int, int], findings: Findi
     if not box[2] or not box[3]:
         findings.note("boxes without area: left out of training", where)
 
-    area = raw.get("area")
-    if not isinstance(area, int | float) or not 0 < area < math.inf:
+    area = as_number(raw.get("area"))
+    if not 0 < area < math.inf:
         area = box[2] * box[3] if mask is None else float(mask_utils.area(as_rle(mask, size)))
     item = {"bbox": box, "bbox_mode": BoxMode.XYWH_ABS, "category_id": label, "iscrowd": crowd, "area": area}
     if mask is not None:
         item["segmentation"] = mask
     return item
+
+
+def as_number(value: Any) -> float:
+    """Some exporters save numbers as text. NaN stands for anything that is neither."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def clean_box(raw: Any) -> list[float]:
@@ -77,6 +85,8 @@ def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | Non
     left = top = math.inf
     right = bottom = -math.inf
     for polygon in raw if isinstance(raw[0], list | tuple | np.ndarray) else [raw]:
+        if len(polygon) and isinstance(polygon[0], str):
+            polygon = [float(value) for value in polygon]
         if len(polygon) % 2 or not math.isfinite(sum(polygon)):
             raise ValueError
         if len(polygon) >= 6:

@@ -4,10 +4,11 @@ import csv
 import re
 from pathlib import Path
 
-from gn_plugins.data.list_kinetics import kinetics_rows
-from gn_plugins.data.list_media import is_media_name, locate, names_a_file
-from gn_plugins.data.list_rows import Problems, Row
-from gn_plugins.data.list_table import (
+from ..errors import InputError
+from .list_kinetics import kinetics_rows
+from .list_media import is_media_name, locate, names_a_file
+from .list_rows import Problems, Row
+from .list_table import (
     KINETICS_COLUMN,
     LABEL_COLUMNS,
     PATH_COLUMNS,
@@ -15,7 +16,6 @@ from gn_plugins.data.list_table import (
     Line,
     read_table,
 )
-from gn_plugins.errors import InputError
 
 _MAX_LINE_LENGTH = 5000
 _NUMBER_THEN_MORE = re.compile(r"\d+\s+\S")

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from gn_plugins.data.list_labels import class_name
-from gn_plugins.data.list_media import is_folder, is_media_name, locate, visible_entries, visible_files
-from gn_plugins.data.list_rows import Problems, Row
-from gn_plugins.errors import InputError, capped
+from ..errors import InputError, capped
+from .list_labels import class_name
+from .list_media import is_folder, is_media_name, locate, visible_entries, visible_files
+from .list_rows import Problems, Row
 
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from gn_plugins.data.list_labels import whole_number
-from gn_plugins.data.list_media import VIDEO_SUFFIXES, is_folder, suffix_of, visible_entries
-from gn_plugins.data.list_rows import Problems, Row
-from gn_plugins.data.list_table import KINETICS_COLUMN, Line
+from .list_labels import whole_number
+from .list_media import VIDEO_SUFFIXES, is_folder, suffix_of, visible_entries
+from .list_rows import Problems, Row
+from .list_table import KINETICS_COLUMN, Line
 
 _COLUMNS = ("label", KINETICS_COLUMN, "timestart", "timeend")
 _YOUTUBE_ID = re.compile(r"[\w-]+", re.ASCII)

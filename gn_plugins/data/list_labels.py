@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 
-from gn_plugins.data.list_rows import Problems, Row
-from gn_plugins.errors import capped
+from ..errors import capped
+from .list_rows import Problems, Row
 
 MAX_CLASSES = 100_000
 
@@ -66,11 +66,11 @@ def list_classes(rows: Sequence[Row], problems: Problems) -> tuple[list[str], di
             refuse(label, "labels mix numbers and class names; use one or the other")
     spellings: dict[str, str] = {}
     for label, name in names.items():
-        usual = spellings.setdefault(name.casefold(), name)
+        usual = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;"), name)
         if name in _EMPTY_CELL_MARKS:
             refuse(label, "a spreadsheet's mark for no value, not a label")
         elif usual != name and len(name) > 1 and not is_folder_name(label):
-            refuse(label, f"differs from the class {usual!r} only in case")
+            refuse(label, f"differs from the class {usual!r} only in case, width or a closing mark")
     problems.raise_if_any()
     classes = sorted(set(names.values()))
     positions = {name: index for index, name in enumerate(classes)}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from gn_plugins.errors import InputError, capped
+from ..errors import InputError, capped
 
 _MAX_QUOTED_LENGTH = 80
 

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from gn_plugins.data.list_media import MEDIA_SUFFIXES, names_a_file
-from gn_plugins.errors import InputError
+from ..errors import InputError
+from .list_media import MEDIA_SUFFIXES, names_a_file
 
 _FILE_WORDS = ("file", "video", "image", "img", "clip")
 PATH_COLUMNS = frozenset(

@@ -40,7 +40,7 @@ class TrainingSamples(Dataset):
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
         index, substitutes = draw.record, random.Random(draw.seed)
-        failed = {}
+        failed: dict[str, str] = {}
         for _ in range(_MAX_SUBSTITUTES):
             record = self.records[index]
             seed_everything(draw.seed)

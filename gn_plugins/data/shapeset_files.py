@@ -23,7 +23,7 @@ def write_scenes(
     annotations: list[dict[str, Any]] = []
     for index in range(count):
         rng = np.random.default_rng([seed, index])
-        height, width = sizes[rng.integers(len(sizes))]
+        height, width = sizes[int(rng.integers(len(sizes)))]
         scene = draw_scene(
             rng, rng.integers(3, size=rng.integers(1, 5)).tolist(), (height, width), (0.25, 0.6)
         )

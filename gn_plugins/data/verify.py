@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, UnreadableFile
-from ..files import read_json, write_json
+from ..files import cache_folder, read_json, write_json
 from ..progress import progress
 from .dataset import Dataset
 from .image import QUARTER_TURNS, inspect_image, size_mismatch
@@ -50,7 +50,9 @@ def report_skipped(dataset: Dataset) -> None:
 
 
 def _inspect_all(dataset: Dataset) -> dict[str, Outcome]:
-    cache_file = _cache_folder() / f"{hashlib.sha256(os.fsencode(dataset.source)).hexdigest()[:32]}.json"
+    cache_file = (
+        cache_folder() / f"checks/{hashlib.sha256(os.fsencode(dataset.source)).hexdigest()[:32]}.json"
+    )
     cached: dict[str, Any] = {}
     with suppress(OSError, InputError):
         cached = read_json(cache_file)
@@ -103,8 +105,3 @@ def _stamp(path: str) -> list[int] | None:
     except (OSError, ValueError):
         return None
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gn_plugins"
-    return Path(os.environ.get("GN_PLUGINS_CACHE") or default) / "checks"

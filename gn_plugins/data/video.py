@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from av.video.frame import VideoFrame
 
-from gn_plugins.data.video_file import VideoFile, open_video
-from gn_plugins.data.video_frames import InexactSeek, decode_frames, seek_frames
-from gn_plugins.data.video_picture import PictureMaker
-from gn_plugins.data.video_timeline import frame_seconds, scan
-from gn_plugins.data.video_windows import Windows, even_starts, start_at
-from gn_plugins.errors import UnreadableFile
+from ..errors import UnreadableFile
+from .video_file import VideoFile, open_video
+from .video_frames import InexactSeek, decode_frames, seek_frames
+from .video_picture import PictureMaker
+from .video_timeline import frame_seconds, scan
+from .video_windows import Windows, even_starts, start_at
 
 # `read_clips` decodes videos up to this long to their end, which finds damage between the clips too.
 MAX_FRAMES_DECODED_WHOLE = 2000

@@ -14,7 +14,7 @@ from av.packet import Packet
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from gn_plugins.errors import UnreadableFile
+from ..errors import UnreadableFile
 
 MAX_FRAME_PIXELS = 8192 * 8192
 

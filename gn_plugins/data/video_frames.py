@@ -6,9 +6,9 @@ from itertools import dropwhile
 
 from av.video.frame import VideoFrame
 
-from gn_plugins.data.video_file import VideoFile
-from gn_plugins.data.video_timeline import Timeline
-from gn_plugins.errors import UnreadableFile
+from ..errors import UnreadableFile
+from .video_file import VideoFile
+from .video_timeline import Timeline
 
 
 class InexactSeek(Exception):

@@ -6,7 +6,7 @@ import numpy as np
 from av.video.frame import VideoFrame
 from av.video.reformatter import ColorTrc, VideoReformatter
 
-from gn_plugins.data.video_file import VideoFile, check_frame_size
+from .video_file import VideoFile, check_frame_size
 
 
 class PictureMaker:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from gn_plugins.data.video_file import VideoFile
-from gn_plugins.errors import UnreadableFile
+from ..errors import UnreadableFile
+from .video_file import VideoFile
 
 # Formats that store each frame's own presentation time and an exact index. AVI does neither.
 _SEEKABLE_FORMATS = {"mov", "matroska"}

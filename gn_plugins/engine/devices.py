@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_device(cfg: CfgNode, explicit: Mapping[str, str]) -> None:
-    """Settle MODEL.DEVICE. A file's "cuda" gives way on a machine without one; the command line's does not."""
+    """Settle MODEL.DEVICE. Without a GPU, a file's "cuda" gives way and the command line's does not."""
     name = cfg.MODEL.DEVICE
     kind = name.partition(":")[0]
     if kind not in ("auto", "cpu", "cuda"):
@@ -37,6 +37,8 @@ def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
         return getattr(torch, amp.DTYPE)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        logger.warning("This CPU has no bf16 instructions, so mixed precision is slower here than fp32.")
     return torch.bfloat16
 
 

@@ -24,11 +24,11 @@ def require_nothing_frozen(cfg: CfgNode) -> None:
     remedy = "Give --weights, or train from scratch with"
     if cfg.MODEL.RESNETS.NORM == "FrozenBN":
         raise InputError(
-            "MODEL.WEIGHTS is empty, so MODEL.RESNETS.NORM FrozenBN has no statistics and normalises nothing. "
+            "MODEL.WEIGHTS is empty, so MODEL.RESNETS.NORM FrozenBN would normalise nothing. "
             f"{remedy}: MODEL.RESNETS.NORM GN MODEL.BACKBONE.FREEZE_AT 0"
         )
     if cfg.MODEL.BACKBONE.FREEZE_AT:
         raise InputError(
-            f"MODEL.WEIGHTS is empty, so MODEL.BACKBONE.FREEZE_AT {cfg.MODEL.BACKBONE.FREEZE_AT} would freeze "
-            f"random weights. {remedy}: MODEL.BACKBONE.FREEZE_AT 0"
+            f"MODEL.WEIGHTS is empty, so MODEL.BACKBONE.FREEZE_AT {cfg.MODEL.BACKBONE.FREEZE_AT} would "
+            f"freeze random weights. {remedy}: MODEL.BACKBONE.FREEZE_AT 0"
         )

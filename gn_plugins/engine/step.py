@@ -34,7 +34,7 @@ class Stepper:
         if isinstance(model, GeneralizedRCNN):
             skip_unmasked_objects(model)
             model.backbone.register_forward_hook(_in_full_precision)
-        self.model = model if world.size == 1 else _replicated(model, device)
+        self.model: Any = model if world.size == 1 else _replicated(model, device)
 
     def __call__(self, step: int, micro_batches: Sequence[Samples]) -> dict[str, float]:
         """Returns this process's share of each loss: summed over processes, it is the batch's mean."""

@@ -28,8 +28,9 @@ def train(request: Request, world: World) -> list[Evaluation]:
         cfg, folder = job.cfg, RunFolder(job.cfg.OUTPUT_DIR)
         logger.info(
             f"Training on {len(job.train.records)} files of {len(job.train.classes)} classes "
-            f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps of {cfg.SOLVER.IMS_PER_BATCH} at rate "
-            f"{cfg.SOLVER.BASE_LR:g}, {job.micro_batch} at a time on {world.size} x {cfg.MODEL.DEVICE}."
+            f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps of {cfg.SOLVER.IMS_PER_BATCH} "
+            f"at rate {cfg.SOLVER.BASE_LR:g}, "
+            f"{job.micro_batch} at a time on {world.size} x {cfg.MODEL.DEVICE}."
         )
         trainer = Trainer(job, folder, world)
         trainer.run()

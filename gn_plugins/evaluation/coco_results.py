@@ -11,7 +11,7 @@ from detectron2.structures import Instances
 from pycocotools import mask as mask_utils
 
 from ..data.coco import class_name, id_key
-from ..data.coco_objects import Unusable, as_rle, clean_box, clean_mask
+from ..data.coco_objects import Unusable, as_number, as_rle, clean_box, clean_mask
 from ..data.dataset import Dataset, Record
 from ..data.findings import Findings
 from ..errors import InputError
@@ -100,9 +100,9 @@ def _bare(name: Any) -> str:
 
 
 def _detection(entry: Record, record: Record, masked: bool) -> Record:
-    score, size = entry.get("score"), (record["height"], record["width"])
-    if not isinstance(score, int | float) or not math.isfinite(score):
-        raise Unusable("score must be a number", f"{score!r:.60}")
+    score, size = as_number(entry.get("score")), (record["height"], record["width"])
+    if not math.isfinite(score):
+        raise Unusable("score must be a number", f"{entry.get('score')!r:.60}")
     if not masked:
         return {"bbox": clean_box(entry.get("bbox")), "score": score}
     mask, _ = clean_mask(entry.get("segmentation"), size)

@@ -13,9 +13,9 @@ from pycocotools import mask as mask_utils
 from ..data.coco_objects import as_rle
 from ..data.dataset import Dataset, Record
 from ..data.image import read_image
+from ..data.video import read_clips
 from ..errors import InputError
 from ..files import require_folder
-from ..data.video import read_clips
 
 _LONG_SIDES = (640, 1600)
 _STRIP_FRAMES, _STRIP_SIDE = 6, 160

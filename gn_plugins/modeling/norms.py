@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import get_norm
@@ -62,7 +63,7 @@ def _group_norm_factory(cfg: CfgNode, name: str) -> NormFactory:
     settings = cfg.MODEL.GN
     per_group = 1 if name == "IN" else settings.CHANNELS_PER_GROUP
     if name == "LN":
-        grouping = {"num_groups": 1}
+        grouping: dict[str, Any] = {"num_groups": 1}
     elif per_group:
         grouping = {"channels_per_group": per_group}
     else:

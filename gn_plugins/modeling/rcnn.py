@@ -86,7 +86,7 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         return detector_losses | proposal_losses
 
 
-def skip_unmasked_objects(model: nn.Module) -> None:
+def skip_unmasked_objects(model: GeneralizedRCNN) -> None:
     """Keep objects whose ``gt_has_mask`` is false out of the mask loss of any R-CNN, ours or stock."""
     if model.roi_heads.mask_on:
         model.roi_heads.mask_head.register_forward_pre_hook(_drop_unmasked)

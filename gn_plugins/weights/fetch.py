@@ -1,7 +1,6 @@
 """From a name for weights to a local file."""
 
 import hashlib
-import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from iopath.common.file_io import get_cache_dir
 from tqdm import tqdm
 
 from ..errors import InputError
+from ..files import cache_folder
 
 TIMEOUT_SECONDS = 15
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -85,9 +85,8 @@ def _cache_path(url: str) -> Path:
         shared = Path(get_cache_dir(), parts.path.lstrip("/"))
         if shared.is_file():
             return shared
-    cache = Path(os.environ.get("GN_PLUGINS_CACHE") or "~/.cache/gn_plugins").expanduser()
     folder = hashlib.sha256(url.encode()).hexdigest()[:16]
-    return cache / "weights" / folder / (Path(parts.path).name or "weights")
+    return cache_folder() / "weights" / folder / (Path(parts.path).name or "weights")
 
 
 def _save(url: str, path: Path) -> None:

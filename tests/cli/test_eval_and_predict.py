@@ -22,7 +22,9 @@ def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(cli, detectio
     (tmp_path / "val.json").write_text(json.dumps(content))
     data = ["--val", tmp_path / "val.json", "--root", scenes.parent]
     cli("eval", detection_run, *data, "--out", tmp_path / "run")
-    cli("eval", *DETECTOR, "--weights", detection_run / "model_final.pth", *data, "--out", tmp_path / "config")
+    cli(
+        "eval", *DETECTOR, "--weights", detection_run / "model_final.pth", *data, "--out", tmp_path / "config"
+    )
     assert results(tmp_path / "run") == results(tmp_path / "config") == results(detection_run)
 
 
@@ -50,7 +52,9 @@ def test_any_class_name_and_any_file_name_can_be_drawn(cli, scenes, tmp_path):
 def test_a_videos_score_is_the_mean_softmax_of_its_clips(crops, cli, video_run, tmp_path):
     video = tmp_path / "wide.mp4"
     write_video(video, np.random.default_rng(0).integers(256, size=(30, 48, 80, 3), dtype=np.uint8))
-    printed = cli("predict", video_run, video, "--out", tmp_path, "TEST.NUM_CLIPS", "10", "TEST.NUM_CROPS", crops)
+    printed = cli(
+        "predict", video_run, video, "--out", tmp_path, "TEST.NUM_CLIPS", "10", "TEST.NUM_CROPS", crops
+    )
     cfg = config(video_run / "config.yaml")
     model = build_model(cfg).eval()
     model.load_state_dict(final_weights(video_run))
@@ -58,7 +62,9 @@ def test_a_videos_score_is_the_mean_softmax_of_its_clips(crops, cli, video_run, 
     views = clips if crops == 1 else torch.cat([clips[..., start : start + 48] for start in (0, 16, 32)])
     expected = model([{"image": view} for view in views]).mean(0).tolist()
     top = json.loads((tmp_path / "predictions.json").read_text())[0]["top"]
-    assert {t["class"]: t["score"] for t in top} == pytest.approx(dict(zip(cfg.MODEL.CLASS_NAMES, expected, strict=True)))
+    assert {t["class"]: t["score"] for t in top} == pytest.approx(
+        dict(zip(cfg.MODEL.CLASS_NAMES, expected, strict=True))
+    )
     assert f"wide.mp4: {top[0]['class']}" in printed
     assert Image.open(tmp_path / "wide_pred.png").width > 1000
 
@@ -70,7 +76,16 @@ def test_every_video_is_accounted_for(cli, video_run, motions, tmp_path):
     (tmp_path / "missing.txt").write_text("good.mp4 up\ncut.mp4 left\nabsent.mp4 up\n")
 
     def account(name, *flags, status):
-        message = cli("eval", video_run, "--val", tmp_path / f"{name}.txt", "--out", tmp_path / name, *flags, status=status)
+        message = cli(
+            "eval",
+            video_run,
+            "--val",
+            tmp_path / f"{name}.txt",
+            "--out",
+            tmp_path / name,
+            *flags,
+            status=status,
+        )
         assert "cut.mp4" in message
         if not (tmp_path / name).exists():
             return None

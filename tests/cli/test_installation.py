@@ -8,7 +8,8 @@ from ..support import DETECTOR, ROOT, finish, results, start
 # Makes Python act as if only torch were installed.
 TORCH_ONLY = """
 import sys
-sys.modules.update(dict.fromkeys("detectron2 fvcore pytorchvideo av pycocotools torchvision tqdm yaml PIL".split()))
+absent = "detectron2 fvcore pytorchvideo av pycocotools torchvision tqdm yaml PIL"
+sys.modules.update(dict.fromkeys(absent.split()))
 """
 
 
@@ -32,12 +33,31 @@ def test_the_command_says_how_to_get_detectron2():
 def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scenes, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "*.egg-info"))
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
     subprocess.run([*pip, "--target", tmp_path / "site", source], check=True, capture_output=True)
     shutil.rmtree(source)
     assert (tmp_path / "site/gn_plugins/configs/coco/base_fpn.yaml").exists()
     done = subprocess.run(
-        [tmp_path / "site/bin/gn-plugins", "train", *DETECTOR, "--train", scenes, "--out", "run", "SOLVER.MAX_ITER", "2"],
+        [
+            tmp_path / "site/bin/gn-plugins",
+            "train",
+            *DETECTOR,
+            "--train",
+            scenes,
+            "--out",
+            "run",
+            "SOLVER.MAX_ITER",
+            "2",
+        ],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
         capture_output=True,
@@ -45,7 +65,9 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
         check=True,
     )
     assert (tmp_path / "run/model_final.pth").exists()
-    assert all(line.startswith(("Training", "Saved")) for line in (done.stdout + done.stderr).splitlines() if line)
+    assert all(
+        line.startswith(("Training", "Saved")) for line in (done.stdout + done.stderr).splitlines() if line
+    )
 
 
 def test_train_net_takes_detectron2s_flags(scenes, tmp_path):
@@ -61,7 +83,9 @@ def test_train_net_takes_detectron2s_flags(scenes, tmp_path):
 def test_make_says_what_to_install_without_a_conda_client(tmp_path):
     for name in ("Makefile", "environment.yml", "setup.py"):
         shutil.copy(ROOT / name, tmp_path)
-    done = subprocess.run([shutil.which("make"), "demo"], cwd=tmp_path, env={"PATH": ""}, capture_output=True, text=True)
+    done = subprocess.run(
+        [shutil.which("make"), "demo"], cwd=tmp_path, env={"PATH": ""}, capture_output=True, text=True
+    )
     assert done.returncode != 0
     assert "Install Miniforge" in done.stderr
 
@@ -69,7 +93,16 @@ def test_make_says_what_to_install_without_a_conda_client(tmp_path):
 def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path):
     (tmp_path / "data").mkdir()
     assert "not from a demo" in cli("demo", "--out", tmp_path, status=1)
-    short = ["SOLVER.MAX_ITER", "1", "TEST.DETECTIONS_PER_IMAGE", "2", "MODEL.RPN.POST_NMS_TOPK_TEST", "2", "TEST.NUM_CLIPS", "1"]
+    short = [
+        "SOLVER.MAX_ITER",
+        "1",
+        "TEST.DETECTIONS_PER_IMAGE",
+        "2",
+        "MODEL.RPN.POST_NMS_TOPK_TEST",
+        "2",
+        "TEST.NUM_CLIPS",
+        "1",
+    ]
     cli("demo", "--out", tmp_path / "demo", *short)
     assert set(results(tmp_path / "demo/detection")) == {"bbox", "segm"}
     assert results(tmp_path / "demo/video")["classification"]["scored"] == 32

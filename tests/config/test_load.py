@@ -53,7 +53,11 @@ def test_mistakes_name_their_cause(options, message):
         (STOCK_GN, ["MODEL.GN.NUM_GROUPS", "16"], "Set MODEL.BACKBONE.NAME build_gn_resnet_fpn_backbone"),
         (STOCK_GN, ["MODEL.ROI_MASK_HEAD.NORM", "LN"], "Set MODEL.ROI_MASK_HEAD.NAME GNMaskHead"),
         (PAPER, ["MODEL.GN.EPS", "1e-3", "MODEL.ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead"], "GNConvFCHead"),
-        ("coco/mask_rcnn_R_50_C4_gn_2x.yaml", ["MODEL.GN.NUM_GROUPS", "8", "MODEL.ROI_HEADS.NAME", "Res5ROIHeads"], "GNRes5"),
+        (
+            "coco/mask_rcnn_R_50_C4_gn_2x.yaml",
+            ["MODEL.GN.NUM_GROUPS", "8", "MODEL.ROI_HEADS.NAME", "Res5ROIHeads"],
+            "GNRes5",
+        ),
         ("coco/mask_rcnn_R_50_C4_ln_2x.yaml", ["MODEL.GN.NUM_GROUPS", "16"], "would be ignored"),
         (STOCK_GN, ["MODEL.GN.IGNORE_PADDING", "True"], "Set MODEL.META_ARCHITECTURE GNGeneralizedRCNN"),
     ],
@@ -67,7 +71,8 @@ def test_a_setting_that_would_be_ignored_is_an_error(name, options, message):
 def test_values_are_taken_as_people_type_them(tmp_path):
     path = tmp_path / "mine.yaml"
     text = (
-        "_BASE_: coco\\mask_rcnn_R_50_FPN_gn_2x.yaml\nOUTPUT_DIR: 2026\nTEST:\nINPUT:\n  MIN_SIZE_TRAIN: 640\n"
+        "_BASE_: coco\\mask_rcnn_R_50_FPN_gn_2x.yaml\nOUTPUT_DIR: 2026\nTEST:\n"
+        "INPUT:\n  MIN_SIZE_TRAIN: 640\n"
         'DATASETS:\n  TRAIN: ("mine")\nSOLVER:\n  BASE_LR: 1\n  WEIGHT_DECAY: 1e-3\n  MAX_ITER: 1e4\n'
     )
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -15,7 +15,9 @@ from gn_plugins.config import SHIPPED_CONFIGS, flatten, validate
 from ..support import ROOT, SLIM, config, detection_sample
 
 NAMES = sorted(
-    str(path.relative_to(SHIPPED_CONFIGS)) for path in SHIPPED_CONFIGS.rglob("*.yaml") if "base" not in path.name
+    str(path.relative_to(SHIPPED_CONFIGS))
+    for path in SHIPPED_CONFIGS.rglob("*.yaml")
+    if "base" not in path.name
 )
 ZOO = Path(detectron2.__file__).parent / "model_zoo/configs"
 
@@ -38,7 +40,8 @@ def test_each_is_in_the_docs(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", 45_711_152), ("coco/mask_rcnn_R_50_C4_gn_2x.yaml", 35_962_732)]
+    ("name", "count"),
+    [("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", 45_711_152), ("coco/mask_rcnn_R_50_C4_gn_2x.yaml", 35_962_732)],
 )
 def test_parameter_counts_equal_stock(name, count):
     with torch.device("meta"):
@@ -47,7 +50,9 @@ def test_parameter_counts_equal_stock(name, count):
 
 def architectures():
     """One name for each MODEL section that differs in more than its weights."""
-    models = {name: flatten(config(name).MODEL) | {"WEIGHTS": ""} for name in NAMES if name.startswith("coco")}
+    models = {
+        name: flatten(config(name).MODEL) | {"WEIGHTS": ""} for name in NAMES if name.startswith("coco")
+    }
     return sorted({str(model): name for name, model in models.items()}.values())
 
 
@@ -80,7 +85,11 @@ def test_detectron2s_recipes_equal_its_own_files(ours, theirs):
     assert different == names | {"MODEL.META_ARCHITECTURE", "SOLVER.MICRO_BATCH"}
 
 
-@pytest.mark.parametrize("path", sorted(ZOO.glob("COCO-[DI]*/[fm]*er_rcnn*.yaml")) + sorted(ZOO.glob("*/mask_rcnn*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path",
+    sorted(ZOO.glob("COCO-[DI]*/[fm]*er_rcnn*.yaml")) + sorted(ZOO.glob("*/mask_rcnn*.yaml")),
+    ids=lambda p: p.stem,
+)
 def test_detectron2s_files_load_as_detectron2_loads_them(path):
     stock = get_cfg()
     stock.merge_from_file(str(path))

@@ -29,7 +29,12 @@ def meaning(source, classes=None):
     dataset.findings.require_sound()
     objects = [
         [
-            (dataset.classes[item["category_id"]], item["bbox"], item["area"], as_rle(item["segmentation"], (64, 96)))
+            (
+                dataset.classes[item["category_id"]],
+                item["bbox"],
+                item["area"],
+                as_rle(item["segmentation"], (64, 96)),
+            )
             for item in record["annotations"]
         ]
         for record in dataset.records
@@ -55,15 +60,29 @@ SAME = {
     "negative area": [change(NOTES, 0, area=-480)],
     "no box": [change(NOTES, bbox=[])],
     "no sizes": [change("images", drop=["width", "height"])],
-    "numbers as text": [change(NOTES, bbox=lambda a: [str(v) for v in a["bbox"]], image_id=lambda a: str(a["image_id"]))],
+    "numbers as text": [
+        change(NOTES, bbox=lambda a: [str(v) for v in a["bbox"]], image_id=lambda a: str(a["image_id"]))
+    ],
+    "outlines as text": [change(NOTES, area="?", segmentation=lambda a: [[*map(str, a["segmentation"][0])]])],
     "ids as floats": [change(NOTES, category_id=lambda a: float(a["category_id"]))],
-    "text ids": [change("images", id=lambda i: f"im{i['id']}"), change(NOTES, image_id=lambda a: f"im{a['image_id']}")],
-    "sparse classes": [change("categories", id=lambda c: c["id"] * 45), change(NOTES, category_id=lambda a: a["category_id"] * 45)],
-    "swapped classes": [change("categories", id=lambda c: 3 - c["id"]), change(NOTES, category_id=lambda a: 3 - a["category_id"])],
+    "text ids": [
+        change("images", id=lambda i: f"im{i['id']}"),
+        change(NOTES, image_id=lambda a: f"im{a['image_id']}"),
+    ],
+    "sparse classes": [
+        change("categories", id=lambda c: c["id"] * 45),
+        change(NOTES, category_id=lambda a: a["category_id"] * 45),
+    ],
+    "swapped classes": [
+        change("categories", id=lambda c: 3 - c["id"]),
+        change(NOTES, category_id=lambda a: 3 - a["category_id"]),
+    ],
     "mixed RLE": [change(NOTES, 1, segmentation=packed_rle(BOXES[2]))],
     "unnested polygon": [change(NOTES, segmentation=lambda a: a["segmentation"][0])],
     "roboflow's parent": [roboflow],
-    "another machine's folders": [change("images", file_name=lambda i: f"C:\\label-studio\\upload\\{i['file_name']}")],
+    "another machine's folders": [
+        change("images", file_name=lambda i: f"C:\\label-studio\\upload\\{i['file_name']}")
+    ],
 }
 
 
@@ -77,15 +96,36 @@ REFUSED = {
     "centres": (change(NOTES, 1, bbox=[65, 42, 30, 24]), "annotation 2", "disagree with their masks"),
     "negative": (change(NOTES, 0, bbox=[32, 28, -24, -20]), "annotation 1", "no negative size"),
     "nan": (change(NOTES, 0, bbox=[8, 8, float("nan"), 20]), "annotation 1", "finite"),
-    "outside": (change(NOTES, 1, bbox=[50, 30, 80, 54], drop=["segmentation"]), "annotation 2", "outside their image"),
+    "outside": (
+        change(NOTES, 1, bbox=[50, 30, 80, 54], drop=["segmentation"]),
+        "annotation 2",
+        "outside their image",
+    ),
     "fractions": (change(NOTES, bbox=[0.1, 0.1, 0.3, 0.3], drop=["segmentation"]), "0.1", "fractions"),
-    "odd polygon": (change(NOTES, 0, segmentation=[[1, 2, 3, 4, 5, 6, 7]]), "annotation 1", "must be polygons"),
-    "endless polygon": (change(NOTES, 0, segmentation=[[8, 8, 1e12, 8, 8, 28]]), "annotation 1", "far outside"),
-    "turned RLE": (change(NOTES, 0, segmentation=packed_rle(BOXES[1]) | {"size": [96, 64]}), "annotation 1", "RLE's size"),
-    "cut RLE": (change(NOTES, 0, segmentation={"size": [64, 96], "counts": "X`0d0"}), "annotation 1", "add up"),
+    "odd polygon": (
+        change(NOTES, 0, segmentation=[[1, 2, 3, 4, 5, 6, 7]]),
+        "annotation 1",
+        "must be polygons",
+    ),
+    "endless polygon": (
+        change(NOTES, 0, segmentation=[[8, 8, 1e12, 8, 8, 28]]),
+        "annotation 1",
+        "far outside",
+    ),
+    "turned RLE": (
+        change(NOTES, 0, segmentation=packed_rle(BOXES[1]) | {"size": [96, 64]}),
+        "annotation 1",
+        "RLE's size",
+    ),
+    "cut RLE": (
+        change(NOTES, 0, segmentation={"size": [64, 96], "counts": "X`0d0"}),
+        "annotation 1",
+        "add up",
+    ),
     "image id twice": (change("images", id=1), "1.png and 2.png", "same id"),
     "orphan": (change(NOTES, 0, image_id=99), "annotation 1: 99", "not among the images"),
     "unknown class": (change(NOTES, 0, category_id=5), "annotation 1", "not among the categories"),
+    "nameless class": (change("categories", 0, name=None), "'id': 1", "needs an id and a name"),
     "class name twice": (change("categories", name="red"), "ids 1 and 2", "same name"),
     "absent file": (change("images", 0, file_name="absent.png"), "absent.png", "--skip-bad"),
     "wrong size": (change("images", 0, width=192), "96x64 but is recorded as 192x64", "--skip-bad"),
@@ -107,7 +147,9 @@ def test_faults_are_refused_before_training_with_place_and_cause(case, cli, tmp_
 
 
 def test_a_box_off_by_a_pixel_is_clipped(tmp_path):
-    data = write(tmp_path, bent(change(NOTES, 0, bbox=[-1, 40, 30, 26], segmentation=outline([0, 40, 29, 24]))))
+    data = write(
+        tmp_path, bent(change(NOTES, 0, bbox=[-1, 40, 30, 26], segmentation=outline([0, 40, 29, 24])))
+    )
     assert read_dataset(str(data)).objects()[0]["bbox"] == [0, 40, 29, 24]
 
 
@@ -141,7 +183,18 @@ def test_objects_without_masks_and_images_without_objects_are_counted(cli, tmp_p
 
 def test_data_without_masks_names_the_setting_and_trains_boxes(cli, tmp_path):
     data = write(tmp_path, bent(change(NOTES, drop=["segmentation"])))
-    command = ["train", *DETECTOR, "--train", data, "--val", data, "--out", tmp_path / "run", "SOLVER.MAX_ITER", "1"]
+    command = [
+        "train",
+        *DETECTOR,
+        "--train",
+        data,
+        "--val",
+        data,
+        "--out",
+        tmp_path / "run",
+        "SOLVER.MAX_ITER",
+        "1",
+    ]
     assert "MODEL.MASK_ON False" in cli(*command, status=1)
     cli(*command, "MODEL.MASK_ON", "False")
     assert set(results(tmp_path / "run")) == {"bbox"}
@@ -150,7 +203,18 @@ def test_data_without_masks_names_the_setting_and_trains_boxes(cli, tmp_path):
 def test_a_cut_validation_image_stops_training_unless_skipped(cli, tmp_path):
     train, val = write(tmp_path / "train", good()), write(tmp_path / "val", good())
     (tmp_path / "val/2.png").write_bytes((tmp_path / "val/1.png").read_bytes()[:150])
-    command = ["train", *DETECTOR, "--train", train, "--val", val, "--out", tmp_path / "run", "SOLVER.MAX_ITER", "1"]
+    command = [
+        "train",
+        *DETECTOR,
+        "--train",
+        train,
+        "--val",
+        val,
+        "--out",
+        tmp_path / "run",
+        "SOLVER.MAX_ITER",
+        "1",
+    ]
     assert "2.png: cannot be decoded" in cli(*command, status=1)
     cli(*command, "--skip-bad")
     assert results(tmp_path / "run")["failed"] == ["2.png"]
@@ -251,6 +315,9 @@ def test_real_coco_is_read_as_detectron2_reads_it(real_data):
     stock = load_coco_json(str(path), str(real_data / "coco/train2017"), "tiny_coco")
 
     def summary(records):
-        return {r["file_name"]: [(a["category_id"], a["bbox"], a["iscrowd"]) for a in r["annotations"]] for r in records}
+        return {
+            r["file_name"]: [(a["category_id"], a["bbox"], a["iscrowd"]) for a in r["annotations"]]
+            for r in records
+        }
 
     assert summary(dataset.records) == summary(stock)

@@ -10,7 +10,9 @@ from gn_plugins.data.sampling import MicroBatches, SampleStream, Split
 @given(st.integers(1, 50), st.integers(0, 2**31))
 def test_each_epoch_has_each_record_once_and_each_place_its_own_seed(size, seed):
     draws = [SampleStream([1.0] * size, seed)[place] for place in range(2 * size)]
-    assert sorted(d.record for d in draws[:size]) == sorted(d.record for d in draws[size:]) == list(range(size))
+    assert (
+        sorted(d.record for d in draws[:size]) == sorted(d.record for d in draws[size:]) == list(range(size))
+    )
     assert len({draw.seed for draw in draws}) == len(draws)
 
 

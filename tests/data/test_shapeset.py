@@ -20,7 +20,10 @@ def test_masks_are_disjoint_and_lie_on_the_shapes():
         assert covered.max() == 1
         shades = [np.median(scene.image[mask]) for mask in [*scene.masks, covered == 0]]
         assert len(set(shades)) == 4
-        assert all((scene.image[mask] == shade).mean() > 0.5 for mask, shade in zip(scene.masks, shades, strict=False))
+        assert all(
+            (scene.image[mask] == shade).mean() > 0.5
+            for mask, shade in zip(scene.masks, shades, strict=False)
+        )
 
 
 def test_scenes_are_an_ordinary_coco_file(tmp_path):

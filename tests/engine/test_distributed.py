@@ -10,7 +10,16 @@ import torch
 from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, results, start
 from .test_resume import wait_for_steps
 
-SGD = ["SOLVER.OPTIMIZER", "SGD", "SOLVER.IMS_PER_BATCH", "4", "SOLVER.BASE_LR", "0.01", "SOLVER.MAX_ITER", "4"]
+SGD = [
+    "SOLVER.OPTIMIZER",
+    "SGD",
+    "SOLVER.IMS_PER_BATCH",
+    "4",
+    "SOLVER.BASE_LR",
+    "0.01",
+    "SOLVER.MAX_ITER",
+    "4",
+]
 
 
 def torchrun():
@@ -64,7 +73,9 @@ def test_the_micro_batch_does_not_change_a_gn_run(task, cli, scenes, motions, tm
 
 
 def test_a_mistake_is_reported_once(tmp_path):
-    process = start("train", *DETECTOR, "--train", tmp_path / "absent.json", "--out", tmp_path, "--num-gpus", "2")
+    process = start(
+        "train", *DETECTOR, "--train", tmp_path / "absent.json", "--out", tmp_path, "--num-gpus", "2"
+    )
     _, message = finish(process, 1)
     assert len(message.splitlines()) == 1
     assert "absent.json" in message

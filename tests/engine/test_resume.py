@@ -25,7 +25,9 @@ def wait_for_steps(process, run, count):
 
 def require_same_run(run, unbroken):
     torch.testing.assert_close(final_weights(run), final_weights(unbroken), rtol=0, atol=0)
-    steps = [[(m["iteration"], m["total_loss"], m["lr"]) for m in metrics(folder)] for folder in (run, unbroken)]
+    steps = [
+        [(m["iteration"], m["total_loss"], m["lr"]) for m in metrics(folder)] for folder in (run, unbroken)
+    ]
     assert steps[0] == steps[1]
     assert [step for step, _, _ in steps[0]] == list(range(16))
 
@@ -67,7 +69,9 @@ def test_kill_and_resume_equals_unbroken(task, cli, command, motions, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(number, cli, command, unbroken, tmp_path):
-    process = start(*command, "--out", tmp_path, "DATALOADER.NUM_WORKERS", "1", "SOLVER.CHECKPOINT_PERIOD", "99")
+    process = start(
+        *command, "--out", tmp_path, "DATALOADER.NUM_WORKERS", "1", "SOLVER.CHECKPOINT_PERIOD", "99"
+    )
     wait_for_steps(process, tmp_path, 2)
     process.send_signal(signal.SIGSTOP)
     assert "Another run is training" in cli(*command, "--out", tmp_path, "--resume", status=1)
@@ -108,7 +112,9 @@ def test_resuming_decodes_only_the_remaining_samples(cli, command, unfinished, m
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(cli, command, unbroken, unfinished):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, ((unfinished / "model_0000014.pth").stat().st_size // 2, limits[1]))
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, ((unfinished / "model_0000014.pth").stat().st_size // 2, limits[1])
+    )
     try:
         message = cli(*command, "--out", unfinished, "--resume", status=1)
     finally:
@@ -125,7 +131,14 @@ def test_a_used_folder_is_refused(cli, command, unbroken):
 
 def test_a_longer_schedule_and_a_new_rate_are_applied(cli, command, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    changes = ["SOLVER.MAX_ITER", "18", "SOLVER.BASE_LR", "0.005", "SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR"]
+    changes = [
+        "SOLVER.MAX_ITER",
+        "18",
+        "SOLVER.BASE_LR",
+        "0.005",
+        "SOLVER.LR_SCHEDULER_NAME",
+        "WarmupMultiStepLR",
+    ]
     assert "SOLVER.BASE_LR" in cli(*command, "--out", run, "--resume", *changes)
     assert [(m["iteration"], m["lr"]) for m in metrics(run)[16:]] == [(16, 0.005), (17, 0.005)]
     assert torch.load(run / "model_final.pth")["trainer"]["steps_done"] == 18

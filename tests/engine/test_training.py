@@ -17,12 +17,24 @@ from gn_plugins.engine.step import Stepper
 from gn_plugins.engine.tasks import VIDEO
 
 from ..config.test_shipped_configs import ZOO
-from ..support import COMMON, DETECTOR, SLIM, VIDEO_MODEL, config, detection_sample, final_weights, metrics, results
+from ..support import (
+    COMMON,
+    DETECTOR,
+    SLIM,
+    VIDEO_MODEL,
+    config,
+    detection_sample,
+    final_weights,
+    metrics,
+    results,
+)
 
 
 def test_steps_equal_detectron2s_own_optimizer_and_schedule():
     cfg = config(*DETECTOR, "SOLVER.OPTIMIZER", "SGD", "SOLVER.MAX_ITER", "5", "SOLVER.WARMUP_ITERS", "2")
-    cfg.SOLVER.merge_from_list(["LR_SCHEDULER_NAME", "WarmupMultiStepLR", "STEPS", (3,), "BIAS_LR_FACTOR", 2.0])
+    cfg.SOLVER.merge_from_list(
+        ["LR_SCHEDULER_NAME", "WarmupMultiStepLR", "STEPS", (3,), "BIAS_LR_FACTOR", 2.0]
+    )
     ours, stock = build_model(cfg), build_model(cfg)
     stock.load_state_dict(ours.state_dict())
     stepper, optimizer = Stepper(cfg, ours, torch.device("cpu"), World()), build_optimizer(cfg, stock)
@@ -44,7 +56,9 @@ def test_bf16_keeps_rois_exact_and_the_loss_close():
         torch.manual_seed(0)
         cfg = config(*DETECTOR, "SOLVER.AMP.ENABLED", mixed)
         model = build_model(cfg)
-        model.roi_heads.box_pooler.register_forward_pre_hook(lambda _, args: seen.add(("pooled", args[0][0].dtype)))
+        model.roi_heads.box_pooler.register_forward_pre_hook(
+            lambda _, args: seen.add(("pooled", args[0][0].dtype))
+        )
         model.backbone.fpn_output2.register_forward_hook(lambda *args: seen.add(("conv", args[2].dtype)))
         with EventStorage():
             stepper = Stepper(cfg, model, torch.device("cpu"), World())
@@ -78,7 +92,9 @@ def test_periodic_evaluation_keeps_the_best_and_does_not_change_the_run(cli, det
     options = ["SOLVER.MAX_ITER", "30", "TEST.EVAL_PERIOD", "10"]
     cli("train", *DETECTOR, "--train", scenes, "--val", scenes, "--out", tmp_path, *options)
     torch.testing.assert_close(final_weights(tmp_path), final_weights(detection_run), rtol=0, atol=0)
-    scores = [line["bbox/AP"] for line in metrics(tmp_path) if "bbox/AP" in line] + [results(tmp_path)["bbox"]["AP"]]
+    scores = [line["bbox/AP"] for line in metrics(tmp_path) if "bbox/AP" in line] + [
+        results(tmp_path)["bbox"]["AP"]
+    ]
     cli("eval", tmp_path, "--weights", tmp_path / "model_best.pth", "--out", tmp_path / "best")
     assert len(scores) == 3
     assert results(tmp_path / "best")["bbox"]["AP"] == max(scores)
@@ -86,23 +102,58 @@ def test_periodic_evaluation_keeps_the_best_and_does_not_change_the_run(cli, det
 
 @pytest.mark.parametrize(
     ("name", "setting"),
-    [("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", "FREEZE_AT 2"), ("coco/mask_rcnn_R_50_C4_frozenbn_2x.yaml", "FrozenBN")],
+    [
+        ("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", "FREEZE_AT 2"),
+        ("coco/mask_rcnn_R_50_C4_frozenbn_2x.yaml", "FrozenBN"),
+    ],
 )
 def test_random_weights_that_would_stay_frozen_are_refused(name, setting, cli, scenes, tmp_path):
     assert setting in cli("train", name, "--train", scenes, "--out", tmp_path, "MODEL.WEIGHTS", "", status=1)
 
 
-@pytest.mark.parametrize("name", ["COCO-Detection/faster_rcnn_R_50_C4_1x", "Misc/cascade_mask_rcnn_R_50_FPN_1x"])
+@pytest.mark.parametrize(
+    "name", ["COCO-Detection/faster_rcnn_R_50_C4_1x", "Misc/cascade_mask_rcnn_R_50_FPN_1x"]
+)
 def test_detectron2s_own_files_train_and_evaluate(name, cli, scenes, tmp_path):
-    scratch = ["MODEL.WEIGHTS", "", "MODEL.RESNETS.NORM", "GN", "MODEL.BACKBONE.FREEZE_AT", "0", *SLIM, *COMMON]
-    short = ["SOLVER.IMS_PER_BATCH", "2", "SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "64", "INPUT.MIN_SIZE_TEST", "64"]
-    cli("train", ZOO / f"{name}.yaml", "--train", scenes, "--val", scenes, "--out", tmp_path, *scratch, *short)
+    scratch = [
+        "MODEL.WEIGHTS",
+        "",
+        "MODEL.RESNETS.NORM",
+        "GN",
+        "MODEL.BACKBONE.FREEZE_AT",
+        "0",
+        *SLIM,
+        *COMMON,
+    ]
+    short = [
+        "SOLVER.IMS_PER_BATCH",
+        "2",
+        "SOLVER.MAX_ITER",
+        "1",
+        "INPUT.MIN_SIZE_TRAIN",
+        "64",
+        "INPUT.MIN_SIZE_TEST",
+        "64",
+    ]
+    cli(
+        "train", ZOO / f"{name}.yaml", "--train", scenes, "--val", scenes, "--out", tmp_path, *scratch, *short
+    )
     assert ("segm" in results(tmp_path)) == ("mask" in name)
 
 
 def test_bn_statistics_are_recomputed_for_the_final_weights(cli, motions, tmp_path):
     batch_norm = ["MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32", "SOLVER.MAX_ITER", "2"]
-    cli("train", *VIDEO_MODEL, *batch_norm, "--train", motions, "--out", tmp_path, "TEST.PRECISE_BN.NUM_ITER", "3")
+    cli(
+        "train",
+        *VIDEO_MODEL,
+        *batch_norm,
+        "--train",
+        motions,
+        "--out",
+        tmp_path,
+        "TEST.PRECISE_BN.NUM_ITER",
+        "3",
+    )
     cfg = config(tmp_path / "config.yaml")
     model = build_model(cfg)
     model.load_state_dict(final_weights(tmp_path))
@@ -128,7 +179,17 @@ def test_a_broken_training_video_is_passed_over_until_too_many_are(cli, motions,
 
 def test_labels_counted_from_one_are_refused_for_a_400_class_config(cli, motions, tmp_path):
     (tmp_path / "list.txt").write_text("up/up_000.mp4 400\nup/up_001.mp4 1\n")
-    message = cli("train", *VIDEO_MODEL, "--train", tmp_path / "list.txt", "--root", motions, "--out", tmp_path, status=1)
+    message = cli(
+        "train",
+        *VIDEO_MODEL,
+        "--train",
+        tmp_path / "list.txt",
+        "--root",
+        motions,
+        "--out",
+        tmp_path,
+        status=1,
+    )
     assert "400 classes" in message
 
 
@@ -136,10 +197,30 @@ def test_images_train_on_the_same_trainer(cli, tmp_path):
     for index in range(6):
         (tmp_path / f"data/{index % 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(shapeset_example(0, index)[0]).save(tmp_path / f"data/{index % 2}/{index}.PNG")
-    small = [*SLIM, *COMMON, "INPUT.CROP_SIZE", "32", "INPUT.MIN_SIZE_TEST", "36", "SOLVER.IMS_PER_BATCH", "4"]
+    small = [
+        *SLIM,
+        *COMMON,
+        "INPUT.CROP_SIZE",
+        "32",
+        "INPUT.MIN_SIZE_TEST",
+        "36",
+        "SOLVER.IMS_PER_BATCH",
+        "4",
+    ]
     data = ["--train", tmp_path / "data", "--val", tmp_path / "data"]
-    cli("train", "imagenet/resnet_50_gn.yaml", *data, "--out", tmp_path / "run", *small, "SOLVER.MAX_ITER", "2")
+    cli(
+        "train",
+        "imagenet/resnet_50_gn.yaml",
+        *data,
+        "--out",
+        tmp_path / "run",
+        *small,
+        "SOLVER.MAX_ITER",
+        "2",
+    )
     cli("predict", tmp_path / "run", tmp_path / "data", "--out", tmp_path / "out")
-    scored, predicted = (json.loads((tmp_path / name / "predictions.json").read_text()) for name in ("run", "out"))
+    scored, predicted = (
+        json.loads((tmp_path / name / "predictions.json").read_text()) for name in ("run", "out")
+    )
     assert results(tmp_path / "run")["classification"]["scored"] == 6
     assert [entry["top"] for entry in scored] == [entry["top"] for entry in predicted]

@@ -7,7 +7,9 @@ from gn_plugins.evaluation.classification import classification_scores
 
 def test_top_k_per_class_and_the_account_of_files():
     records = [{"name": str(index), "label": label} for index, label in enumerate([0, 0, 4, 5])]
-    dataset = Dataset("list", "video", records, list("abcdef"), Findings("list"), skipped=[("cut.mp4", "cut")])
+    dataset = Dataset(
+        "list", "video", records, list("abcdef"), Findings("list"), skipped=[("cut.mp4", "cut")]
+    )
     falling = np.array([6, 5, 4, 3, 2, 1]) / 21
     assert classification_scores(dataset, [falling, np.roll(falling, 2), falling, falling]) == {
         "top1": 25.0,

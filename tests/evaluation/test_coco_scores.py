@@ -65,7 +65,9 @@ def test_scores_equal_pycocotools_on_clean_files(folder, seed):
     content, predictions = random_case(random.Random(seed))
     ours = score(folder, content, predictions)
     for kind in ("bbox", "segm"):
-        assert [ours[kind][name] for name in NAMES] == reference_scores(folder / "data.json", predictions, kind)
+        assert [ours[kind][name] for name in NAMES] == reference_scores(
+            folder / "data.json", predictions, kind
+        )
 
 
 @given(st.integers(0, 2**31))
@@ -90,7 +92,11 @@ def test_scores_do_not_change_with_ids_or_order(folder, seed):
 
 @pytest.mark.parametrize(
     "fault",
-    [change("annotations", id=lambda a: a["id"] - 1), change("annotations", area=-1), change("annotations", 0, segmentation=[])],
+    [
+        change("annotations", id=lambda a: a["id"] - 1),
+        change("annotations", area=-1),
+        change("annotations", 0, segmentation=[]),
+    ],
 )
 def test_perfect_predictions_score_100(fault, tmp_path):
     scores = score(tmp_path, bent(fault), perfect(good()))
@@ -99,7 +105,15 @@ def test_perfect_predictions_score_100(fault, tmp_path):
 
 def test_no_detections_score_zero(cli, tmp_path):
     (tmp_path / "found.json").write_text("[]")
-    cli("eval", "--predictions", tmp_path / "found.json", "--val", write(tmp_path, good()), "--out", tmp_path / "out")
+    cli(
+        "eval",
+        "--predictions",
+        tmp_path / "found.json",
+        "--val",
+        write(tmp_path, good()),
+        "--out",
+        tmp_path / "out",
+    )
     assert [scores["AP"] for scores in results(tmp_path / "out").values()] == [0, 0]
 
 
@@ -121,13 +135,18 @@ def test_names_in_predictions_outrank_another_numbering(tmp_path):
     [
         (change("annotations", 0, image_id=9), "detection 1: 9"),
         (change("annotations", category_id=lambda a: a["category_id"] - 1), "not among the categories"),
-        (change("annotations", bbox=lambda a: a["segmentation"][0][:2] + a["segmentation"][0][4:6]), "corners"),
+        (
+            change("annotations", bbox=lambda a: a["segmentation"][0][:2] + a["segmentation"][0][4:6]),
+            "corners",
+        ),
         (change("annotations", bbox=[0.1, 0.1, 0.2, 0.2]), "fractions"),
     ],
 )
 def test_predictions_that_would_score_wrongly_are_refused(fault, message, cli, tmp_path):
     (tmp_path / "found.json").write_text(json.dumps(perfect(bent(fault))))
-    assert message in cli("eval", "--predictions", tmp_path / "found.json", "--val", write(tmp_path, good()), status=1)
+    assert message in cli(
+        "eval", "--predictions", tmp_path / "found.json", "--val", write(tmp_path, good()), status=1
+    )
 
 
 def test_a_runs_scores_equal_pycocotools_on_its_predictions(detection_run, scenes):

@@ -25,7 +25,9 @@ def test_values_and_gradients_equal_the_formula(shape, groups, fused):
     nn.init.normal_(layer.bias)
     x, residual, upstream = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in range(3))
     expected = formula(x, groups, layer.weight, layer.bias)
-    ours, expected = (layer(x, residual, True), (expected + residual).relu()) if fused else (layer(x), expected)
+    ours, expected = (
+        (layer(x, residual, True), (expected + residual).relu()) if fused else (layer(x), expected)
+    )
     inputs = [x, layer.weight, layer.bias] + [residual] * fused
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, expected)))
@@ -67,7 +69,8 @@ def test_it_is_a_torch_group_norm_with_the_same_keys():
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"num_groups": 5}, {"channels_per_group": 5}, {"num_groups": 2, "channels_per_group": 6}, {}]
+    "arguments",
+    [{"num_groups": 5}, {"channels_per_group": 5}, {"num_groups": 2, "channels_per_group": 6}, {}],
 )
 def test_impossible_groupings_are_refused(arguments):
     with pytest.raises(InputError, match="group"):

@@ -84,7 +84,9 @@ def test_training_without_padding_is_the_mean_of_stock_on_each_image_alone(name)
     stock = stock_twin(cfg, model)
     samples = [detection_sample(64, 96) | {"seed": 5}, detection_sample(130, 70, 1) | {"seed": 6}]
     alone = [step(stock, [sample], sample["seed"]) for sample in samples]
-    mean = tuple({key: (first[key] + second[key]) / 2 for key in first} for first, second in zip(*alone, strict=True))
+    mean = tuple(
+        {key: (first[key] + second[key]) / 2 for key in first} for first, second in zip(*alone, strict=True)
+    )
     torch.testing.assert_close(step(model, samples), mean, rtol=1e-4, atol=1e-5)
 
 

@@ -35,7 +35,12 @@ def plain_network(head_activation=None):
         stem_pool_kernel_size=(2, 3, 3),
         stem_pool_stride=(2, 2, 2),
         stage1_pool=nn.MaxPool3d,
-        stage_conv_a_kernel_size=(temporal, [temporal, pointwise], [temporal, pointwise], [pointwise, temporal]),
+        stage_conv_a_kernel_size=(
+            temporal,
+            [temporal, pointwise],
+            [temporal, pointwise],
+            [pointwise, temporal],
+        ),
         head_pool_kernel_size=(2, 2, 2),
         head_activation=head_activation,
     ).eval()
@@ -48,7 +53,9 @@ def test_logits_and_sliding_softmax_equal_a_plain_pytorchvideo_network():
     for parameter in model.parameters():
         if parameter.dim() < 3:
             nn.init.normal_(parameter, 0.1, 0.3)
-    state = model.backbone.state_dict() | {f"blocks.6.proj.{k}": v for k, v in model.linear.state_dict().items()}
+    state = model.backbone.state_dict() | {
+        f"blocks.6.proj.{k}": v for k, v in model.linear.state_dict().items()
+    }
     plain, sliding = plain_network(), plain_network(partial(nn.Softmax, dim=1))
     plain.load_state_dict(state)
     sliding.load_state_dict(state)
@@ -57,14 +64,18 @@ def test_logits_and_sliding_softmax_equal_a_plain_pytorchvideo_network():
     x = (clips - 114.75) / 57.375
     with torch.no_grad():
         torch.testing.assert_close(model.logits(x[..., :64])[:, 0], plain(x[..., :64]), rtol=1e-4, atol=1e-4)
-        torch.testing.assert_close(model([{"image": clip} for clip in clips]), sliding(x), rtol=1e-3, atol=1e-6)
+        torch.testing.assert_close(
+            model([{"image": clip} for clip in clips]), sliding(x), rtol=1e-3, atol=1e-6
+        )
 
 
 @pytest.mark.parametrize("norm", ["GN", "BN", "FrozenBN", "LN", "IN"])
 def test_every_norm_starts_its_blocks_at_zero_and_trains(norm):
     groups = "1" if norm == "GN" else "32"
     model = build_model(config(*VIDEO_MODEL, "MODEL.GN.NUM_GROUPS", groups, "MODEL.RESNETS.NORM", norm))
-    gammas = {name: value for name, value in model.state_dict().items() if "norm" in name and "weight" in name}
+    gammas = {
+        name: value for name, value in model.state_dict().items() if "norm" in name and "weight" in name
+    }
     assert sum("norm_c" in name for name in gammas) == 16
     assert all((value == ("norm_c" not in name)).all() for name, value in gammas.items())
     samples = [{"image": torch.randint(256, (3, 16, 48, 48)), "label": label} for label in (0, 1)]
@@ -73,7 +84,10 @@ def test_every_norm_starts_its_blocks_at_zero_and_trains(norm):
 
 
 def test_r101_has_23_blocks_in_res4():
-    assert len(build_model(config(*VIDEO_MODEL, "MODEL.RESNETS.DEPTH", "101")).backbone.blocks[4].res_blocks) == 23
+    assert (
+        len(build_model(config(*VIDEO_MODEL, "MODEL.RESNETS.DEPTH", "101")).backbone.blocks[4].res_blocks)
+        == 23
+    )
 
 
 def test_channels_that_do_not_divide_name_their_layer():

@@ -1,0 +1,173 @@
+"""Turns a BN ResNet's weights into a GN ResNet's, and measures how well they agree."""
+
+import logging
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from ..config import SHIPPED_CONFIGS, set_value
+from ..data.classification_mappers import ImageMapper
+from ..data.labelled import IMAGE_SUFFIXES, media_files
+from ..errors import InputError, UnreadableFile
+from ..files import replacing, require_folder
+from ..modeling import Classifier
+from ..modeling.norm_settings import GN_DEFAULTS
+from ..progress import progress
+from ..weights.calibrate import convert_to_group_norm
+from ..weights.load import load_weights
+from ..weights.provenance import describe
+from ..weights.read import Weights, read_weights
+from ..weights.rename import canonical_tensors, is_resnet
+from ..weights.settings import adopt_settings, resnet_settings
+from .distributed import World
+from .models import build_on_cpu
+from .request import Request, configure
+
+logger = logging.getLogger(__name__)
+
+LEAST_PHOTOS, MOST_PHOTOS = 10, 300
+_HELD_OUT_SHARE = 0.1
+_BATCH = 8
+
+
+@dataclass
+class Agreement:
+    """Between the BN and the GN network, on photos that the conversion did not see."""
+
+    photos: int
+    feature_similarity: float
+    # Percent of photos with the same top class; None for weights without a classifier.
+    same_class: float | None
+
+
+class _Features(nn.Module):
+    """A classifier's last feature map, from normalised images."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.backbone = classifier.backbone
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.backbone(images)["res5"]
+
+
+def convert(source: str, photos: Path, out: Path, options: Sequence[str], skip_bad: bool) -> Agreement:
+    if out.exists():
+        raise InputError(f"{out} already exists. Choose another --out, such as resnet_gn.pth.")
+    if out.suffix != ".pth":
+        raise InputError(f"--out must end in .pth, by which detectron2 knows the format: not {out.name}.")
+    cfg, explicit = configure(Request(str(SHIPPED_CONFIGS / "imagenet/resnet_50_gn.yaml"), options))
+    images = _read_photos(cfg, photos, skip_bad)
+    weights = read_weights(source)
+    classifier = _teacher(cfg, explicit, weights).to(World().device(cfg.MODEL.DEVICE))
+    require_folder(out.parent)
+
+    def batches(pixels: Sequence[Tensor]) -> Iterator[Tensor]:
+        for start in range(0, len(pixels), _BATCH):
+            rgb = torch.stack(list(pixels[start : start + _BATCH]))
+            yield classifier.normalize(rgb.flip(1) if cfg.INPUT.FORMAT == "BGR" else rgb)
+
+    held_out = max(round(_HELD_OUT_SHARE * len(images)), 2)
+    logger.info(f"Fitting GN on {len(images) - held_out} photos; {held_out} more are kept out to judge it.")
+    teacher = _Features(classifier).eval()
+    student = _fitted(teacher, batches(images[held_out:]), cfg.MODEL.GN.NUM_GROUPS)
+    has_classifier = "linear.weight" in weights.tensors
+    agreement = _agreement(
+        teacher, student, classifier.linear if has_classifier else None, batches(images[:held_out])
+    )
+
+    classifier.backbone = student.backbone
+    tensors = canonical_tensors(classifier.cpu().state_dict())
+    cfg.MODEL.RESNETS.NORM = "GN"
+    content = {
+        "model": {name: t.contiguous() for name, t in tensors.items() if has_classifier or is_resnet(name)},
+        "matching_heuristics": True,  # Lets detectron2 find these bare names inside an FPN or a C4 model.
+        "gn_plugins": describe(cfg, classifier),
+    }
+    with replacing(out) as file:
+        torch.save(content, file)
+    return agreement
+
+
+def _read_photos(cfg: CfgNode, folder: Path, skip_bad: bool) -> list[Tensor]:
+    """RGB centre crops of a seeded choice of the photos, so that no one subfolder stands for all."""
+    if not folder.is_dir():
+        raise InputError(f"--calibrate needs a folder of photos, and {folder} is not one.")
+    paths = [path for path in media_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+    random.Random(0).shuffle(paths)
+    mapper, images = ImageMapper(cfg, training=False), []
+    for path in paths:
+        try:
+            images.append(mapper.test_views(str(path))[0])
+        except UnreadableFile as error:
+            if not skip_bad:
+                raise InputError(f"{error}. Remove it, or go on with --skip-bad.") from None
+            logger.warning(f"Passing over {error}")
+        if len(images) == MOST_PHOTOS:
+            break
+    if len(images) < LEAST_PHOTOS:
+        raise InputError(
+            f"{folder} has {len(images)} photos. At least {LEAST_PHOTOS} are needed; {MOST_PHOTOS} is best."
+        )
+    return images
+
+
+def _teacher(cfg: CfgNode, explicit: dict[str, str], weights: Weights) -> Classifier:
+    if weights.norm != "BN":
+        raise InputError(f"{weights.source} has no BN to convert: its norm is {weights.norm or 'none'}.")
+    if weights.tensors["stem.conv1.weight"].dim() != 4:
+        raise InputError(f"{weights.source} is a video network. Use gn_plugins.convert_to_group_norm on it.")
+    if cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.RESNETS.NORM != "GN":
+        raise InputError("convert makes GN with a number of groups: set only MODEL.GN.NUM_GROUPS.")
+    for key, value in resnet_settings(weights).items():
+        set_value(cfg, key, value)
+    lines = adopt_settings(cfg, weights, explicit, evaluating=False)
+    if "linear.weight" in weights.tensors:
+        cfg.MODEL.CLASSIFIER.NUM_CLASSES = weights.num_classes
+        cfg.MODEL.CLASS_NAMES = weights.class_names
+    else:
+        lines.append(f"Only the ResNet of {weights.source} is converted.")
+    build_on_cpu(cfg)  # Refuses a group count that does not divide: no config could load the result.
+
+    frozen = cfg.clone()
+    frozen.MODEL.RESNETS.NORM = "FrozenBN"
+    frozen.MODEL.GN.update(GN_DEFAULTS)
+    classifier = build_on_cpu(frozen)
+    load_weights(classifier, weights, frozen, evaluating=False)
+    for line in lines:
+        logger.info(line)
+    return classifier
+
+
+def _fitted(teacher: nn.Module, batches: Iterator[Tensor], groups: int) -> nn.Module:
+    with progress(None, "Converting") as bar, warnings.catch_warnings(record=True) as doubts:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        warnings.simplefilter("always", UserWarning)
+        student = convert_to_group_norm(teacher, batches, num_groups=groups, progress=advance)
+    for doubt in doubts:
+        logger.warning(f"Warning: {doubt.message}.")
+    return student
+
+
+@torch.no_grad()
+def _agreement(
+    teacher: nn.Module, student: nn.Module, linear: nn.Module | None, batches: Iterator[Tensor]
+) -> Agreement:
+    pooled = [(teacher(images).mean((2, 3)), student(images).mean((2, 3))) for images in batches]
+    theirs, ours = (torch.cat(side) for side in zip(*pooled, strict=True))
+    # Less the mean over the photos, which even a broken network would get right.
+    similarity = torch.cosine_similarity(theirs - theirs.mean(0), ours - ours.mean(0)).mean().item()
+    if linear is None:
+        return Agreement(len(ours), similarity, None)
+    same = linear(theirs).argmax(1) == linear(ours).argmax(1)
+    return Agreement(len(ours), similarity, 100 * same.float().mean().item())
