@@ -18,7 +18,13 @@ _COMMANDS = {
     "convert": "turn a BN ResNet into a GN one, with unlabelled photos",
     "demo": "train and score a small detector and a video model on generated shapes",
 }
-_CONDA_PACKAGES = {"torch": "pytorch", "detectron2": "detectron2", "pytorchvideo": "pytorchvideo", "av": "av"}
+_CONDA_PACKAGES = {
+    "torch": "pytorch",
+    "detectron2": "detectron2",
+    "pytorchvideo": "pytorchvideo",
+    "av": "av",
+    "cv2": "py-opencv",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,6 +13,8 @@ from .dataset import Dataset, Record
 from .findings import Findings
 from .image import MAX_PIXELS, read_image
 
+_RARE_SHARE = 0.001
+
 
 def parse_coco(content: Any, path: Path, root: Path | None, classes: Sequence[str] | None = None) -> Dataset:
     """``classes`` is a model's own list, which the file's categories are matched to by name.
@@ -49,6 +51,7 @@ def parse_coco(content: Any, path: Path, root: Path | None, classes: Sequence[st
         except Unusable as problem:
             findings.error(problem.args[0], f"{where}: {problem.args[1]}")
 
+    findings.settle_doubts(_RARE_SHARE * len(annotations))
     dataset.records = list(records.values())
     _survey(dataset)
     return dataset

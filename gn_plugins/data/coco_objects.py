@@ -15,6 +15,7 @@ Corners = tuple[float, float, float, float]
 # Labelling tools round, and differ on whether the last pixel counts.
 _SLACK_PIXELS = 3.0
 _SLACK_SHARE = 0.02
+_ROUNDING = 0.02  # COCO's own boxes have two decimals.
 _LEAST_OVERLAP = 0.4
 _BOX_FORM = "bbox must be [x, y, width, height] in pixels"
 
@@ -33,9 +34,17 @@ def clean_object(raw: Record, label: int, size: tuple[int, int], findings: Findi
         box = clean_box(raw.get("bbox"))
     else:
         box = [extent[0], extent[1], extent[2] - extent[0], extent[3] - extent[1]]
-    if extent is not None and not crowd:
-        _require_agreement(box, extent)
-    box = _clipped(box, size, findings, where)
+    excess = max(-box[0], -box[1], box[0] + box[2] - size[1], box[1] + box[3] - size[0])
+    if extent is not None and not crowd and (cause := _disagreement(box, extent)):
+        findings.doubt(cause, f"{where}: bbox {box}, mask within {[round(side) for side in extent]}")
+    elif excess > max(_SLACK_PIXELS, _SLACK_SHARE * max(size)):
+        findings.doubt(
+            f"boxes lie outside their image; {_BOX_FORM}", f"{where}: {box} in {size[1]}x{size[0]}"
+        )
+    elif excess > _ROUNDING:
+        findings.note("boxes a little outside their image: clipped", where)
+    if excess > _ROUNDING:
+        box = _clipped(box, size)
     if not box[2] or not box[3]:
         findings.note("boxes without area: left out of training", where)
 
@@ -137,33 +146,27 @@ def _run_lengths(packed: str | bytes) -> list[int]:
     return runs.tolist()
 
 
-def _require_agreement(box: list[float], extent: Corners) -> None:
+def _disagreement(box: list[float], extent: Corners) -> str:
+    """How a box plainly differs from its mask's extent, if it does."""
     x, y, width, height = box
     corners = (x, y, x + width, y + height)
     if _close(corners, extent):
-        return
-    detail = f"bbox {box}, mask from ({extent[0]:g}, {extent[1]:g}) to ({extent[2]:g}, {extent[3]:g})"
+        return ""
     if _close((x, y, width, height), extent) and max(x, y) > 2 * _SLACK_PIXELS:
-        raise Unusable(f"boxes are corners [x1, y1, x2, y2], but {_BOX_FORM}", detail)
+        return f"boxes are corners [x1, y1, x2, y2], but {_BOX_FORM}"
     widened = [
         [left, top, right - left + _SLACK_PIXELS, bottom - top + _SLACK_PIXELS]
         for left, top, right, bottom in (corners, extent)
     ]
-    if mask_utils.iou(widened[:1], widened[1:], [0])[0, 0] < _LEAST_OVERLAP:
-        raise Unusable(f"boxes disagree with their masks; {_BOX_FORM}", detail)
+    overlap = mask_utils.iou(widened[:1], widened[1:], [0])[0, 0]
+    return f"boxes disagree with their masks; {_BOX_FORM}" if overlap < _LEAST_OVERLAP else ""
 
 
 def _close(a: Corners, b: Corners) -> bool:
     return max(abs(a[0] - b[0]), abs(a[1] - b[1]), abs(a[2] - b[2]), abs(a[3] - b[3])) <= _SLACK_PIXELS
 
 
-def _clipped(box: list[float], size: tuple[int, int], findings: Findings, where: str) -> list[float]:
+def _clipped(box: list[float], size: tuple[int, int]) -> list[float]:
     x, y, width, height = box
-    excess = max(-x, -y, x + width - size[1], y + height - size[0])
-    if excess <= 0.02:  # COCO's own boxes are rounded to two decimals.
-        return box
-    if excess > max(_SLACK_PIXELS, _SLACK_SHARE * max(size)):
-        raise Unusable(f"boxes lie outside their image; {_BOX_FORM}", f"bbox {box} in {size[1]}x{size[0]}")
-    findings.note("boxes a little outside their image: clipped", where)
     left, top = min(max(x, 0), size[1]), min(max(y, 0), size[0])
     return [left, top, max(min(x + width, size[1]) - left, 0), max(min(y + height, size[0]) - top, 0)]

@@ -12,12 +12,26 @@ class Findings:
         self.source = source
         self.errors: dict[str, list[str]] = defaultdict(list)
         self.notes: dict[str, list[str]] = defaultdict(list)
+        self.doubts: dict[str, list[str]] = defaultdict(list)
 
     def error(self, cause: str, where: str) -> None:
         self.errors[cause].append(where)
 
     def note(self, cause: str, where: str) -> None:
         self.notes[cause].append(where)
+
+    def doubt(self, cause: str, where: str) -> None:
+        self.doubts[cause].append(where)
+
+    def settle_doubts(self, tolerated: float) -> None:
+        """A few doubtful records are a large dataset's own noise; more are a mistake in its format."""
+        rare = sum(map(len, self.doubts.values())) <= tolerated
+        for cause, places in self.doubts.items():
+            if rare:
+                self.notes[f"rare, so kept: {cause}"] += places
+            else:
+                self.errors[cause] += places
+        self.doubts.clear()
 
     def require_sound(self) -> None:
         if self.errors:

@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -78,12 +80,19 @@ def build_loader(samples: Dataset, batches: Iterable[Any], workers: int) -> Data
         batch_sampler=batches,
         num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=list,
-        worker_init_fn=_leave_process_group,
+        worker_init_fn=_outlast_stop_signals,
     )
 
 
-def _leave_process_group(_: int) -> None:
-    # Ctrl-C and a scheduler's SIGTERM go to a whole group, but the trainer needs its workers until it
-    # has saved. They still end with it: torch's workers watch their parent.
-    os.setpgrp()
+def _outlast_stop_signals(_: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process, but the trainer needs its workers to save."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_on_parents_sigterm, daemon=True).start()
+
+
+def _exit_on_parents_sigterm() -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    os._exit(0)

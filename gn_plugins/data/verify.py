@@ -50,9 +50,7 @@ def report_skipped(dataset: Dataset) -> None:
 
 
 def _inspect_all(dataset: Dataset) -> dict[str, Outcome]:
-    cache_file = (
-        cache_folder() / f"checks/{hashlib.sha256(os.fsencode(dataset.source)).hexdigest()[:32]}.json"
-    )
+    cache_file = cache_folder() / "checks" / hashlib.sha256(os.fsencode(dataset.source)).hexdigest()
     cached: dict[str, Any] = {}
     with suppress(OSError, InputError):
         cached = read_json(cache_file)

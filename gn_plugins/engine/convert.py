@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from detectron2.config import CfgNode
@@ -138,7 +139,7 @@ def _teacher(cfg: CfgNode, explicit: dict[str, str], weights: Weights) -> Classi
     frozen = cfg.clone()
     frozen.MODEL.RESNETS.NORM = "FrozenBN"
     frozen.MODEL.GN.update(GN_DEFAULTS)
-    classifier = build_on_cpu(frozen)
+    classifier = cast(Classifier, build_on_cpu(frozen))
     load_weights(classifier, weights, frozen, evaluating=False)
     for line in lines:
         logger.info(line)

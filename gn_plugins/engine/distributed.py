@@ -155,7 +155,6 @@ def _child(
     set_up: Callable[[], None] | None,
     outcomes: Any,
 ) -> None:
-    os.setpgrp()  # The parent passes signals on, and a second copy from the terminal would abort the save.
     if set_up is not None:
         set_up()
     torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))

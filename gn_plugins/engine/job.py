@@ -65,6 +65,8 @@ def prepare_job(
         require_same_run(cfg, fingerprint, checkpoint["trainer"])
         model = build_on_cpu(cfg)
         model.load_state_dict(checkpoint["model"])
+        if tuple(cfg.DATASETS.TEST) != tuple(checkpoint["trainer"]["settings"]["DATASETS.TEST"]):
+            checkpoint["trainer"]["best"] = None  # Scores on other data do not compare.
         done = checkpoint["trainer"]["steps_done"]
         logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
         if path == folder.final and done < cfg.SOLVER.MAX_ITER:

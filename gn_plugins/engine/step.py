@@ -53,6 +53,7 @@ class Stepper:
                 self.scaler.scale(torch.stack([*losses.values()]).sum() * share * self.processes).backward()
             for name, loss in losses.items():
                 totals[name] += loss.item() * share
+        self.scaler.unscale_(self.optimizer)  # Clipping, inside the step, must see true gradients.
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return dict(totals)
@@ -64,7 +65,11 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         # By position in the model and not in the optimizer, whose groups follow the config's rates and decay.
         state = self.optimizer.state
-        moments = {index: state[p] for index, p in enumerate(self.model.parameters()) if p in state}
+        moments = {
+            index: {name: value.cpu() for name, value in state[p].items()}
+            for index, p in enumerate(self.model.parameters())
+            if p in state
+        }
         return {"optimizer": moments, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

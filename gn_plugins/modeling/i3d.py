@@ -11,7 +11,6 @@ from pytorchvideo.models.stem import create_res_basic_stem
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .norm_settings import check_norm_settings
 from .norms import has_batch_statistics, norm_3d, require_divisible
 
 _TEMPORAL, _POINTWISE = (3, 1, 1), (1, 1, 1)
@@ -37,7 +36,6 @@ class I3D(Backbone):
 
 @BACKBONE_REGISTRY.register()
 def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
-    check_norm_settings(cfg)
     settings = cfg.MODEL.RESNETS
     if settings.DEPTH not in (50, 101, 152):
         raise InputError(f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; I3D takes 50, 101 or 152.")

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from detectron2.config import CfgNode
 
 from ..errors import InputError
-from .norms import DETECTRON2_NORMS, GROUP_NORMS
 
+GROUP_NORMS = ("GN", "LN", "IN")
+DETECTRON2_NORMS = ("", "BN", "FrozenBN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 GN_DEFAULTS = {"NUM_GROUPS": 32, "CHANNELS_PER_GROUP": 0, "EPS": 1e-5, "IGNORE_PADDING": True}
 
 # detectron2's builders fix GN at 32 groups and eps 1e-5, and have no LN or IN in the paper's sense.

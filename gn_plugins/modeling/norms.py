@@ -10,11 +10,10 @@ from torch import nn
 
 from ..errors import InputError
 from ..layers import FrozenBatchNorm, GroupNorm
+from .norm_settings import GROUP_NORMS, check_norm_settings
 
 NormFactory = Callable[[int], nn.Module]
 
-GROUP_NORMS = ("GN", "LN", "IN")
-DETECTRON2_NORMS = ("", "BN", "FrozenBN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _VIDEO_NORMS: dict[str, NormFactory] = {
     "BN": nn.BatchNorm3d,
     "FrozenBN": FrozenBatchNorm,
@@ -24,12 +23,14 @@ _VIDEO_NORMS: dict[str, NormFactory] = {
 
 def norm_2d(cfg: CfgNode, name: str) -> NormFactory | str:
     """What detectron2's modules take as ``norm``. No norm stays ``""``, which keeps the conv biases."""
+    check_norm_settings(cfg)
     if name in GROUP_NORMS:
         return _group_norm_factory(cfg, name)
     return partial(get_norm, name) if name else ""
 
 
 def norm_3d(cfg: CfgNode, name: str) -> NormFactory:
+    check_norm_settings(cfg)
     if name in GROUP_NORMS:
         return _group_norm_factory(cfg, name)
     if name not in _VIDEO_NORMS:

@@ -15,7 +15,6 @@ from detectron2.modeling.backbone.resnet import (
 from torch import nn
 
 from ..errors import InputError
-from .norm_settings import check_norm_settings
 from .norms import norm_2d, require_divisible
 
 BLOCKS_PER_STAGE = {
@@ -29,7 +28,6 @@ BLOCKS_PER_STAGE = {
 
 @BACKBONE_REGISTRY.register()
 def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone") -> ResNet:
-    check_norm_settings(cfg)
     settings = cfg.MODEL.RESNETS
     stem = BasicStem(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM))
     require_divisible(stem, f"{prefix}.stem")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..config import get_value
 from ..errors import InputError
-from ..modeling.norms import GROUP_NORMS
+from ..modeling.norm_settings import GROUP_NORMS
 from .contents import ADOPTED_KEYS, Weights, norm_kind
 from .rename import canonical_name, canonical_tensors
 

@@ -146,6 +146,15 @@ def test_faults_are_refused_before_training_with_place_and_cause(case, cli, tmp_
     assert data.read_bytes() == original
 
 
+@pytest.mark.parametrize("loose", [1, 2])
+def test_one_loose_box_in_a_thousand_is_noise_and_two_are_refused(loose, cli, tmp_path):
+    content = good()
+    content[NOTES] = [dict(item) for item in content[NOTES] * 250]
+    for item in content[NOTES][:loose]:
+        item["bbox"] = [0, 0, 96, 64]
+    assert f"in pixels ({loose})" in cli("check", write(tmp_path, content), status=loose - 1)
+
+
 def test_a_box_off_by_a_pixel_is_clipped(tmp_path):
     data = write(
         tmp_path, bent(change(NOTES, 0, bbox=[-1, 40, 30, 26], segmentation=outline([0, 40, 29, 24])))

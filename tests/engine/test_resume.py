@@ -4,6 +4,7 @@ import shutil
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 
@@ -75,7 +76,8 @@ def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(number, cli, c
     wait_for_steps(process, tmp_path, 2)
     process.send_signal(signal.SIGSTOP)
     assert "Another run is training" in cli(*command, "--out", tmp_path, "--resume", status=1)
-    os.killpg(process.pid, number)
+    assert psutil.Process(process.pid).children()
+    os.killpg(process.pid, number)  # The loader's worker gets it too.
     process.send_signal(signal.SIGCONT)
     _, message = finish(process, 128 + number)
     done = len(metrics(tmp_path))
