@@ -6,6 +6,7 @@ Each reading runs in a process of its own, so that its peak memory is its own.
 
 import argparse
 import json
+import logging
 import math
 import multiprocessing
 import random
@@ -58,6 +59,7 @@ def in_new_process(path: Path, ours: bool) -> tuple[float, float]:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
+    logging.disable()  # iopath logs a harmless telemetry traceback.
     seconds = []
     with tempfile.TemporaryDirectory() as folder:
         for share in (0.1, 1.0):

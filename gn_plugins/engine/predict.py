@@ -16,9 +16,8 @@ from ..data.labelled import IMAGE_SUFFIXES, VIDEO_SUFFIXES, media_files
 from ..data.sources import read_dataset
 from ..errors import InputError
 from ..evaluation.classification import top_classes
-from ..evaluation.pictures import draw_objects, draw_strip, with_caption
+from ..evaluation.pictures import draw_objects, draw_strip, with_caption, worth_drawing
 from ..files import require_folder, write_json
-from ..progress import progress
 from .datasets import check_files
 from .distributed import World
 from .inference import predict_dataset
@@ -48,10 +47,10 @@ def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float
     dataset, predictions = predict_dataset(cfg, model, dataset, world)
     write_json(out / task.predictions_file, task.entries(dataset, predictions))
     targets = _picture_paths(dataset.records, out)
-    for index in progress(range(len(targets)), "Drawing"):
-        picture, summary = _depict(dataset, dataset.records[index], predictions[index], threshold)
-        picture.save(targets[index])
-        logger.info(f"{dataset.records[index]['name']}: {summary}")
+    for record, prediction, target in zip(dataset.records, predictions, targets, strict=True):
+        picture, summary = _depict(dataset, record, prediction, threshold)
+        picture.save(target)
+        logger.info(f"{record['name']}: {summary}")
     logger.info(f"Wrote {out / task.predictions_file} and {len(targets)} pictures.")
     return dataset.skipped
 
@@ -132,7 +131,7 @@ def _depict(dataset: Dataset, record: Record, prediction: Any, threshold: float)
     path = record["file_name"]
     if dataset.kind == "coco":
         image = read_image(path, (record["height"], record["width"]) if "height" in record else None)
-        objects = [item for item in prediction if item["score"] >= threshold]
+        objects = worth_drawing(prediction, threshold)
         counts = Counter(dataset.classes[item["category_id"]] for item in objects)
         summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
         return draw_objects(

@@ -9,6 +9,7 @@ from detectron2.utils.visualizer import Visualizer
 from matplotlib import colormaps, font_manager
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pycocotools import mask as mask_utils
+from torch.nn import functional as F
 
 from ..data.coco_objects import as_rle
 from ..data.dataset import Dataset, Record
@@ -21,6 +22,17 @@ _LONG_SIDES = (640, 1600)
 _STRIP_FRAMES, _STRIP_SIDE = 6, 160
 _CAPTION_HEIGHT = 28
 _SHEET_FILES = 16
+_SAME_BOX = 0.7
+
+
+def worth_drawing(detections: Sequence[Record], threshold: float) -> list[Record]:
+    """Those that reach the threshold. Of several classes for one box the best, as labels would overprint."""
+    kept: list[Record] = []
+    for item in sorted(detections, key=lambda item: -item["score"]):
+        overlaps = mask_utils.iou([item["bbox"]], [other["bbox"] for other in kept], [0] * len(kept))
+        if item["score"] >= threshold and np.max(overlaps, initial=0) < _SAME_BOX:
+            kept.append(item)
+    return kept
 
 
 def draw_objects(image: np.ndarray, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
@@ -49,7 +61,8 @@ def draw_objects(image: np.ndarray, objects: Sequence[Record], classes: Sequence
 def draw_strip(path: str, frames: int = _STRIP_FRAMES) -> Image.Image:
     """Frames from the start of a video to its end, side by side."""
     clips = read_clips(path, 1, 1, frames, short_side=_STRIP_SIDE)
-    return Image.fromarray(np.hstack(list(clips[:, :, 0].permute(0, 2, 3, 1).numpy())))
+    framed = F.pad(clips[:, :, 0], (0, 4), value=255)
+    return Image.fromarray(np.hstack(list(framed.permute(0, 2, 3, 1).numpy())))
 
 
 def with_caption(picture: Image.Image, caption: str) -> Image.Image:
