@@ -25,6 +25,7 @@ class _Terminal(logging.Handler):
 def set_up_console() -> None:
     """Warnings and libraries' logs go to the root logger, where only a run's log file listens."""
     logging.captureWarnings(True)
+    logging.raiseExceptions = False  # On a full disk, the log file would bury the real message.
     ours = logging.getLogger("gn_plugins")
     if not any(isinstance(handler, _Terminal) for handler in ours.handlers):
         logging.getLogger().addHandler(logging.NullHandler())

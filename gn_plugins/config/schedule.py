@@ -18,8 +18,8 @@ def follow_command_line(cfg: CfgNode, given: Mapping[str, Any]) -> None:
         # The linear scaling rule: the same samples in all, and the same rate for each.
         ratio = given["SOLVER.IMS_PER_BATCH"] / solver.IMS_PER_BATCH
         solver.MICRO_BATCH = recipe_micro_batch(cfg)
-        # Adam's step does not grow with the gradient, so its rate follows the root of the batch.
-        solver.BASE_LR *= ratio if solver.OPTIMIZER == "SGD" else ratio**0.5
+        # Adam turns unstable if its rate grows faster than the root of the batch.
+        solver.BASE_LR *= ratio if solver.OPTIMIZER == "SGD" else min(ratio, ratio**0.5)
         set_length(cfg, max(1, round(solver.MAX_ITER / ratio)))
     if "SOLVER.MAX_ITER" in given:
         set_length(cfg, given["SOLVER.MAX_ITER"])

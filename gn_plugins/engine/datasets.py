@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from detectron2.config import CfgNode
 
@@ -57,33 +58,31 @@ def check_files(dataset: Dataset, skip_bad: bool) -> None:
         logger.info(f"{dataset.source}: skipping {len(dataset.skipped)} bad files: {names}")
 
 
-def open_training_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[Dataset, list[Dataset]]:
-    """The training data as one dataset, and each validation set. Fills in the config's classes."""
+def open_run_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[list[Dataset], list[Dataset]]:
+    """The training sets and the validation sets, quickly checked. Fills in the config's classes."""
     if not cfg.DATASETS.TRAIN:
         raise InputError("There is no training data: give --train DATA.")
     first = open_dataset(cfg, cfg.DATASETS.TRAIN[0], None)
     classes = _classes(cfg, first, explicit)
     if classes != first.classes:
         first = open_dataset(cfg, cfg.DATASETS.TRAIN[0], classes)
-    others = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TRAIN[1:]]
-    validation = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TEST]
     adopt_classes(cfg, classes, first.category_ids)
-    for dataset in (first, *others, *validation):
-        check_files(dataset, cfg.DATALOADER.SKIP_BAD)
+    others = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TRAIN[1:]]
+    return [first, *others], [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TEST]
 
-    first.records += [record for dataset in others for record in dataset.records]
-    if first.kind == "coco":
-        require_objects(first)
-        if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-            first.records = [
-                r for r in first.records if not all(item["iscrowd"] for item in r["annotations"])
-            ]
-        has_rle = any(
-            isinstance(item.get("segmentation"), dict) and not item["iscrowd"] for item in first.objects()
-        )
-        if has_rle or cfg.INPUT.CROP.ENABLED:
-            cfg.INPUT.MASK_FORMAT = "bitmask"
-    return first, validation
+
+def join_for_training(cfg: CfgNode, datasets: Sequence[Dataset]) -> Dataset:
+    """The records to train on, as one dataset. Fills in the config's form of mask."""
+    joined = replace(datasets[0], records=[record for dataset in datasets for record in dataset.records])
+    if joined.kind != "coco":
+        return joined
+    require_objects(joined)
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        joined.records = [r for r in joined.records if not all(item["iscrowd"] for item in r["annotations"])]
+    masks = (item.get("segmentation") for item in joined.objects() if not item["iscrowd"])
+    if cfg.INPUT.CROP.ENABLED or any(isinstance(mask, dict) for mask in masks):
+        cfg.INPUT.MASK_FORMAT = "bitmask"
+    return joined
 
 
 def adopt_classes(cfg: CfgNode, classes: Sequence[str], category_ids: Sequence[object]) -> None:

@@ -5,6 +5,7 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -20,7 +21,7 @@ from ..files import replacing
 from ..weights.load import load_weights
 from ..weights.read import read_weights
 from ..weights.settings import adopt_settings
-from .datasets import open_training_data
+from .datasets import check_files, join_for_training, open_run_data
 from .models import build_on_cpu, require_nothing_frozen
 from .resume import keep_settled, require_same_run
 from .run_folder import RunFolder
@@ -54,31 +55,36 @@ def prepare_job(
         cfg.SEED = secrets.randbelow(2**31)
     micro_batch = _micro_batch(cfg, processes)
 
-    train, validation = open_training_data(cfg, explicit)
-    repeats = _repeats(cfg, train)
+    # The weights come between the data's quick checks and its slow ones.
+    training, validation = open_run_data(cfg, explicit)
+    model = _initial_model(cfg, explicit) if checkpoint is None else build_on_cpu(cfg)
+    _require_even_sync(model, cfg.SOLVER.IMS_PER_BATCH, micro_batch, processes)
+    for dataset in (*training, *validation):
+        check_files(dataset, cfg.DATALOADER.SKIP_BAD)
+    train = join_for_training(cfg, training)
+    repeats, fingerprint = _repeats(cfg, train), train.fingerprint()
     if epochs is not None:
         _set_epochs(cfg, explicit, epochs * sum(repeats))
-    fingerprint = train.fingerprint()
-    if checkpoint is None:
-        model = _initial_model(cfg, explicit)
-    else:
-        require_same_run(cfg, fingerprint, checkpoint["trainer"])
-        model = build_on_cpu(cfg)
-        model.load_state_dict(checkpoint["model"])
-        if tuple(cfg.DATASETS.TEST) != tuple(checkpoint["trainer"]["settings"]["DATASETS.TEST"]):
-            checkpoint["trainer"]["best"] = None  # Scores on other data do not compare.
-        done = checkpoint["trainer"]["steps_done"]
-        logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
-        if path == folder.final and done < cfg.SOLVER.MAX_ITER:
-            # The run goes on, so neither is final any more.
-            folder.results.unlink(missing_ok=True)
-            folder.final.replace(folder.checkpoint(done - 1))
-    _require_even_sync(model, cfg.SOLVER.IMS_PER_BATCH, micro_batch, processes)
 
+    state = None if checkpoint is None else checkpoint["trainer"]
+    if checkpoint is not None:
+        require_same_run(cfg, fingerprint, checkpoint["trainer"])
+        model.load_state_dict(checkpoint["model"])
+        _reopen(cfg, folder, path, checkpoint["trainer"])
     with replacing(folder.config) as file:
         file.write(cfg.dump(allow_unicode=True).encode())
-    state = None if checkpoint is None else checkpoint["trainer"]
     return Job(cfg, model, train, validation, fingerprint, repeats, micro_batch, state)
+
+
+def _reopen(cfg: CfgNode, folder: RunFolder, path: Path | None, state: dict[str, Any]) -> None:
+    done = state["steps_done"]
+    logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
+    if tuple(cfg.DATASETS.TEST) != tuple(state["settings"]["DATASETS.TEST"]):
+        state["best"] = None  # Scores on other data do not compare.
+    if path == folder.final and done < cfg.SOLVER.MAX_ITER:
+        # The run goes on, so neither is final any more.
+        folder.results.unlink(missing_ok=True)
+        folder.final.replace(folder.checkpoint(done - 1))
 
 
 def _initial_model(cfg: CfgNode, explicit: Mapping[str, str]) -> nn.Module:

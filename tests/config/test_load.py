@@ -24,6 +24,13 @@ def test_a_smaller_batch_follows_the_linear_rule():
     assert config(PAPER, "SOLVER.IMS_PER_BATCH", "4", "SOLVER.BASE_LR", "0.1").SOLVER.BASE_LR == 0.1
 
 
+def test_adamws_rate_falls_linearly_and_rises_by_the_root():
+    rates = [
+        config("quick/i3d_gn.yaml", "SOLVER.IMS_PER_BATCH", size).SOLVER.BASE_LR for size in ("4", "8", "32")
+    ]
+    assert rates == [0.001, 0.002, 0.004]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
