@@ -125,8 +125,8 @@ def _read_categories(
         name, number = class_name(category.get("name")), category.get("id")
         if number is None or not name:
             findings.error("a category needs an id and a name", f"{category!r:.80}")
-        elif id_key(number) not in used and name in parents and category.get("supercategory") == "none":
-            findings.note("unused parent categories: left out", name)  # Roboflow exports one.
+        elif id_key(number) not in used and _is_placeholder(category, name, parents):
+            findings.note("unused parent or background categories: left out", name)
         elif name in ids_by_name:
             findings.error(
                 "two categories have the same name", f"{name}: ids {ids_by_name[name]} and {number}"
@@ -141,6 +141,11 @@ def _read_categories(
         if name not in index and id_key(number) in used:
             findings.error("classes that the model does not have (classes are matched by name)", name)
     return {id_key(number): index.get(name, -1) for name, number in ids_by_name.items()}
+
+
+def _is_placeholder(category: Record, name: str, parents: set[str]) -> bool:
+    """Roboflow exports a parent of all the classes, and labelme a background."""
+    return name == "_background_" or (name in parents and category.get("supercategory") == "none")
 
 
 def id_order(value: Any) -> tuple[int, str]:

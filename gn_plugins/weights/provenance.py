@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 # These change a trained model's results without changing the shape of a tensor.
 _RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
-_VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
+VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
 _MASK_KEYS = tuple(f"MODEL.ROI_MASK_HEAD.{name}" for name in _POOLER)
 _DETECTOR_KEYS = (
@@ -31,7 +31,7 @@ _DETECTOR_KEYS = (
     "MODEL.ROI_BOX_CASCADE_HEAD.BBOX_REG_WEIGHTS",
     *(f"MODEL.ROI_BOX_HEAD.{name}" for name in _POOLER),
 )
-RECORDED_KEYS = ADOPTED_KEYS + _RESNET_KEYS + _VIDEO_KEYS + _DETECTOR_KEYS + _MASK_KEYS
+RECORDED_KEYS = ADOPTED_KEYS + _RESNET_KEYS + VIDEO_KEYS + _DETECTOR_KEYS + _MASK_KEYS
 
 
 def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
 def head_keys(cfg: CfgNode) -> tuple[str, ...]:
     """The keys besides ADOPTED_KEYS that a model of this kind must be evaluated with as it was trained."""
     if cfg.MODEL.META_ARCHITECTURE == "Classifier":
-        return _VIDEO_KEYS if "i3d" in cfg.MODEL.BACKBONE.NAME else _RESNET_KEYS
+        return VIDEO_KEYS if "i3d" in cfg.MODEL.BACKBONE.NAME else _RESNET_KEYS
     return _RESNET_KEYS + _DETECTOR_KEYS + (_MASK_KEYS if cfg.MODEL.MASK_ON else ())
 
 

@@ -10,7 +10,7 @@ from ..config import get_value, set_value
 from ..errors import InputError
 from ..modeling.resnet import BLOCKS_PER_STAGE
 from .contents import ADOPTED_KEYS, DETECTRON_MEAN, IMAGENET_MEAN, MEAN, STRIDE_IN_1X1, Weights
-from .provenance import head_keys
+from .provenance import VIDEO_KEYS, head_keys
 
 __all__ = ["ADOPTED_KEYS", "adopt_settings", "resnet_settings"]
 
@@ -30,7 +30,8 @@ def adopt_settings(
             "to the values that it was trained with."
         )
     if evaluating:
-        keys += head_keys(cfg)
+        # Testing on other clips than the training's is a choice that the user may make.
+        keys += [key for key in head_keys(cfg) if not (key in VIDEO_KEYS and key in explicit)]
 
     changes = {}
     for key in keys:

@@ -69,6 +69,16 @@ def test_a_videos_score_is_the_mean_softmax_of_its_clips(crops, cli, video_run, 
     assert Image.open(tmp_path / "wide_pred.png").width > 1000
 
 
+def test_clips_are_as_in_training_unless_the_user_asks_for_others(cli, video_run, motions, tmp_path):
+    cli("eval", video_run, "--out", tmp_path / "longer", "INPUT.VIDEO.NUM_FRAMES", "16")
+    shipped = [word for word in VIDEO_MODEL if word not in ("INPUT.VIDEO.NUM_FRAMES", "8")]
+    cli("eval", *shipped, "--weights", video_run, "--val", motions, "--out", tmp_path / "same")
+    trained, same, longer = (
+        (f / "predictions.json").read_text() for f in (video_run, tmp_path / "same", tmp_path / "longer")
+    )
+    assert trained == same != longer
+
+
 def test_every_video_is_accounted_for(cli, video_run, motions, tmp_path):
     shutil.copy(motions / "up/up_000.mp4", tmp_path / "good.mp4")
     (tmp_path / "cut.mp4").write_bytes((tmp_path / "good.mp4").read_bytes()[:900])

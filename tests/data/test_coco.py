@@ -33,6 +33,7 @@ def meaning(source, classes=None):
                 dataset.classes[item["category_id"]],
                 item["bbox"],
                 item["area"],
+                item["iscrowd"],
                 as_rle(item["segmentation"], (64, 96)),
             )
             for item in record["annotations"]
@@ -79,6 +80,10 @@ SAME = {
     ],
     "mixed RLE": [change(NOTES, 1, segmentation=packed_rle(BOXES[2]))],
     "unnested polygon": [change(NOTES, segmentation=lambda a: a["segmentation"][0])],
+    "labelme's background": [lambda content: content["categories"].append({"id": 0, "name": "_background_"})],
+    "CVAT's brush": [
+        change(NOTES, 1, iscrowd=1, segmentation=packed_rle(BOXES[2]), attributes={"occluded": False})
+    ],
     "roboflow's parent": [roboflow],
     "another machine's folders": [
         change("images", file_name=lambda i: f"C:\\label-studio\\upload\\{i['file_name']}")
@@ -121,6 +126,11 @@ REFUSED = {
         change(NOTES, 0, segmentation={"size": [64, 96], "counts": "X`0d0"}),
         "annotation 1",
         "add up",
+    ),
+    "rotated": (
+        change(NOTES, 0, segmentation=[], attributes={"occluded": False, "rotation": 30}),
+        "annotation 1",
+        "rotated",
     ),
     "image id twice": (change("images", id=1), "1.png and 2.png", "same id"),
     "orphan": (change(NOTES, 0, image_id=99), "annotation 1: 99", "not among the images"),
