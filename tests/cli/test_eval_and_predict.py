@@ -32,7 +32,7 @@ def test_predictions_on_a_folder_score_as_the_run_did(cli, detection_run, scenes
     cli("predict", detection_run, scenes.with_suffix(""), "--out", tmp_path, "--threshold", "0.1")
     assert len(list(tmp_path.glob("*_pred.png"))) == 7
     picture = np.asarray(Image.open(tmp_path / "00000_pred.png")).astype(int)
-    assert np.abs(picture[..., 0] - picture[..., 2]).max() > 30  # The scenes are grey, and the masks are not.
+    assert np.ptp(picture, axis=2).max() > 30  # The scenes are grey, and the masks are not.
     cli("eval", "--predictions", tmp_path / "coco_results.json", "--val", scenes, "--out", tmp_path)
     assert results(tmp_path) == results(detection_run)
 
