@@ -4,10 +4,11 @@ SEED: 0
 INPUT:
   RANDOM_FLIP: none  # It would turn left into right.
   MIN_SIZE_TRAIN: [64, 64]
-  MIN_SIZE_TEST: 64
   VIDEO:
     NUM_FRAMES: 8
     STRIDE: 2
+TEST:
+  NUM_CROPS: 1  # The videos are square.
 SOLVER:
   WARMUP_ITERS: 10
   MAX_ITER: 250

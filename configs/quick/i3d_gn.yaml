@@ -10,11 +10,14 @@ MODEL:
     DROPOUT: 0.2
 INPUT:
   MIN_SIZE_TRAIN: [64, 80]
-  MIN_SIZE_TEST: 72
+  MIN_SIZE_TEST: 64
   CROP_SIZE: 64
   VIDEO:
     NUM_FRAMES: 16
     STRIDE: 2
+TEST:
+  # On maps this small the network learns where the borders are, so test views keep the training crop's size.
+  NUM_CROPS: 3
 DATALOADER:
   NUM_WORKERS: 1
 SOLVER:

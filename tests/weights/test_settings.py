@@ -67,7 +67,6 @@ def test_the_two_bgr_means_agree_but_evaluation_prefers_the_trained_one(weights_
         (FPN, "MODEL.ROI_MASK_HEAD.POOLER_TYPE", "ROIAlignV2"),
         (C4, "MODEL.RPN.BBOX_REG_WEIGHTS", (2.0, 2.0, 1.0, 1.0)),
         (CLASSIFIER, "MODEL.RESNETS.RES5_DILATION", 2),
-        (I3D, "INPUT.VIDEO.STRIDE", 8),
     ],
 )
 def test_head_settings_bind_evaluation_only(weights_of, name, key, value):
@@ -78,6 +77,16 @@ def test_head_settings_bind_evaluation_only(weights_of, name, key, value):
         adopt_settings(cfg, weights, {key: "my.yaml"}, evaluating=True)
     adopt_settings(cfg, weights, {}, evaluating=True)
     assert get_value(cfg, key) == value
+
+
+def test_clips_follow_the_weights_unless_the_user_chose_them(weights_of):
+    key = "INPUT.VIDEO.STRIDE"
+    weights = weights_of(I3D, {key: 8})
+    cfg, _ = load_config(I3D)
+    adopt_settings(cfg, weights, {key: "my.yaml"}, evaluating=True)
+    assert get_value(cfg, key) == 2
+    adopt_settings(cfg, weights, {}, evaluating=True)
+    assert get_value(cfg, key) == 8
 
 
 @pytest.mark.parametrize(("depth", "groups"), [(18, 1), (34, 1), (50, 1), (101, 2)])
