@@ -7,6 +7,7 @@ from detectron2 import modeling
 from detectron2.config import CfgNode
 
 from ..errors import InputError
+from ..modeling.i3d import takes_clips
 from ..modeling.norm_settings import check_norm_settings
 from .keys import get_value
 
@@ -79,10 +80,7 @@ def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
 
 
 def _check_video_sizes(cfg: CfgNode) -> None:
-    if (
-        cfg.MODEL.BACKBONE.NAME == "build_i3d_backbone"
-        and min(cfg.INPUT.MIN_SIZE_TRAIN) < cfg.INPUT.CROP_SIZE
-    ):
+    if takes_clips(cfg) and min(cfg.INPUT.MIN_SIZE_TRAIN) < cfg.INPUT.CROP_SIZE:
         raise InputError(
             f"INPUT.CROP_SIZE {cfg.INPUT.CROP_SIZE} does not fit in "
             f"INPUT.MIN_SIZE_TRAIN {cfg.INPUT.MIN_SIZE_TRAIN}."

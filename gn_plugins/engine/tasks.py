@@ -17,6 +17,7 @@ from ..data.loaders import Mapper
 from ..evaluation.classification import as_predictions, classification_scores
 from ..evaluation.coco_results import as_results, detections_of
 from ..evaluation.coco_scores import Detections, coco_scores
+from ..modeling.i3d import takes_clips
 
 Samples = list[dict[str, Any]]
 
@@ -37,7 +38,7 @@ class Task:
 def task_of(cfg: CfgNode) -> Task:
     if cfg.MODEL.META_ARCHITECTURE != "Classifier":
         return DETECTION
-    return VIDEO if cfg.MODEL.BACKBONE.NAME == "build_i3d_backbone" else IMAGE
+    return VIDEO if takes_clips(cfg) else IMAGE
 
 
 def headline(results: dict[str, Any]) -> float | None:

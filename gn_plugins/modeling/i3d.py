@@ -76,6 +76,10 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
     return backbone
 
 
+def takes_clips(cfg: CfgNode) -> bool:
+    return build_i3d_backbone.__name__ == cfg.MODEL.BACKBONE.NAME
+
+
 def _unpadded_stem(**kwargs: Any) -> nn.Module:
     # create_resnet pads the pool, which would give res2 nine frames for eight.
     return create_res_basic_stem(**kwargs | {"pool_padding": (0, 0, 0)})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..config import get_value
 from ..errors import InputError
+from ..modeling.i3d import takes_clips
 from ..modeling.norm_settings import GROUP_NORMS
 from .contents import ADOPTED_KEYS, Weights, norm_kind
 from .rename import canonical_name, canonical_tensors
@@ -53,7 +54,7 @@ def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
 def head_keys(cfg: CfgNode) -> tuple[str, ...]:
     """The keys besides ADOPTED_KEYS that a model of this kind must be evaluated with as it was trained."""
     if cfg.MODEL.META_ARCHITECTURE == "Classifier":
-        return VIDEO_KEYS if "i3d" in cfg.MODEL.BACKBONE.NAME else _RESNET_KEYS
+        return VIDEO_KEYS if takes_clips(cfg) else _RESNET_KEYS
     return _RESNET_KEYS + _DETECTOR_KEYS + (_MASK_KEYS if cfg.MODEL.MASK_ON else ())
 
 
