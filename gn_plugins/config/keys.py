@@ -15,6 +15,11 @@ def add_gn_config(cfg: CfgNode) -> None:
     if "GN" in cfg.MODEL:
         return
     cfg.MODEL.GN = CfgNode(dict(GN_DEFAULTS))
+    cfg.MODEL.GN.RECOMPUTE = "cheap"
+    cfg.MODEL.GN.CHANNELS_LAST = True
+    cfg.MODEL.BN = CfgNode({"BATCH": 0, "RENORM_R_MAX": 1.5, "RENORM_D_MAX": 0.5})
+    cfg.MODEL.WEIGHT_STANDARDIZATION = False
+    cfg.MODEL.VGG = CfgNode({"NORM": "GN", "WIDTH": 64, "FC_DIM": 4096})
     cfg.MODEL.RESNETS.ZERO_LAST_GAMMA = False
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0})
@@ -28,6 +33,8 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
+    cfg.TEST.MEDIAN_EPOCHS = 0
+    cfg.MONITOR = CfgNode({"PERIOD": 0, "PROBE_SIZE": 0})
 
     cfg.DATASETS.ROOT = ""
     cfg.DATALOADER.SKIP_BAD = False

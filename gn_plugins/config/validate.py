@@ -25,6 +25,7 @@ _CHOICES = {
     "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
     "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
     "TEST.NUM_CROPS": (1, 3),
+    "MODEL.GN.RECOMPUTE": ("none", "cheap", "all"),
 }
 _AT_LEAST = {
     "SOLVER.BASE_LR": 0,
@@ -40,6 +41,14 @@ _AT_LEAST = {
     "INPUT.VIDEO.FPS": 0,
     "TEST.NUM_CLIPS": 1,
     "TEST.EVAL_PERIOD": 0,
+    "TEST.MEDIAN_EPOCHS": 0,
+    "MODEL.BN.BATCH": 0,
+    "MODEL.BN.RENORM_R_MAX": 1,
+    "MODEL.BN.RENORM_D_MAX": 0,
+    "MODEL.VGG.WIDTH": 1,
+    "MODEL.VGG.FC_DIM": 1,
+    "MONITOR.PERIOD": 0,
+    "MONITOR.PROBE_SIZE": 0,
 }
 _UNSUPPORTED = {
     "MODEL.KEYPOINT_ON": "keypoints",

@@ -21,6 +21,7 @@ from .distributed import World
 from .inference import evaluate_model
 from .job import Job
 from .metrics import Recorder
+from .monitoring import monitor_hooks
 from .run_folder import RunFolder
 from .step import Stepper
 from .stopping import Stopped, StopRequest
@@ -54,6 +55,7 @@ class Trainer(TrainerBase):
         self.failed: dict[str, str] = state["failed"]
         if job.state is not None:
             self.stepper.load_state_dict(job.state)
+        self.register_hooks(monitor_hooks(self.cfg))
 
     def run(self) -> None:
         """Raises Stopped, after saving, on Ctrl-C or SIGTERM."""

@@ -10,6 +10,8 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .economy import Economy
+
 
 @META_ARCH_REGISTRY.register()
 class Classifier(nn.Module):
@@ -32,9 +34,11 @@ class Classifier(nn.Module):
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
         dropout: float = 0.0,
+        economy: Economy | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
+        self.economy = (economy or Economy()).suited_to(backbone)
         self.feature, shape = list(backbone.output_shape().items())[-1]
         self.window = math.ceil(crop_size / shape.stride)
         self.dropout = dropout
@@ -50,6 +54,7 @@ class Classifier(nn.Module):
             "backbone": build_backbone(cfg),
             "num_classes": cfg.MODEL.CLASSIFIER.NUM_CLASSES,
             "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
+            "economy": Economy.from_config(cfg),
             "crop_size": cfg.INPUT.CROP_SIZE,
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
@@ -63,7 +68,7 @@ class Classifier(nn.Module):
         x = self.normalize(torch.stack([sample["image"] for sample in batched_inputs]))
         if not self.training:
             return self.logits(x).float().softmax(dim=-1).mean(dim=1)
-        pooled = self.backbone(x)[self.feature].flatten(2).mean(dim=2)
+        pooled = self._features(x).flatten(2).mean(dim=2)
         if self.dropout:
             pooled = pooled * torch.stack([self._dropout_mask(sample) for sample in batched_inputs]).to(
                 pooled
@@ -77,11 +82,15 @@ class Classifier(nn.Module):
 
     def logits(self, x: Tensor) -> Tensor:
         """(N, positions, classes): a pool of the training crop's size slides over larger input."""
-        features = self.backbone(x)[self.feature]
+        features = self._features(x)
         if features.dim() == 5:
             features = features.mean(dim=2)
         window = [min(self.window, side) for side in features.shape[2:]]
         return self.linear(F.avg_pool2d(features, window, stride=1).flatten(2).transpose(1, 2))
+
+    def _features(self, x: Tensor) -> Tensor:
+        with self.economy.recomputing():
+            return self.backbone(self.economy.arrange(x))[self.feature]
 
     def _dropout_mask(self, sample: dict[str, Any]) -> Tensor:
         # Drawn from the sample's own seed, so that it does not depend on how the batch is split.

@@ -1,0 +1,1 @@
+"""What happens inside a network, and pages and plots about runs."""
