@@ -1,6 +1,8 @@
 """Normalization layers. Needs torch alone."""
 
+from .batch_norm import BatchRenorm, SubBatchNorm
 from .frozen_batch_norm import FrozenBatchNorm
 from .group_norm import GroupNorm
+from .weight_norm import WeightNormGain
 
-__all__ = ["FrozenBatchNorm", "GroupNorm"]
+__all__ = ["BatchRenorm", "FrozenBatchNorm", "GroupNorm", "SubBatchNorm", "WeightNormGain"]

@@ -1,4 +1,4 @@
-"""From a NORM string and MODEL.GN to norm layers."""
+"""From a NORM string, MODEL.GN and MODEL.BN to norm layers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from detectron2.layers import get_norm
 from torch import nn
 
 from ..errors import InputError
-from ..layers import FrozenBatchNorm, GroupNorm
+from ..layers import BatchRenorm, FrozenBatchNorm, GroupNorm, SubBatchNorm, WeightNormGain
 from .norm_settings import GROUP_NORMS, check_norm_settings
 
 NormFactory = Callable[[int], nn.Module]
@@ -24,19 +24,18 @@ _VIDEO_NORMS: dict[str, NormFactory] = {
 def norm_2d(cfg: CfgNode, name: str) -> NormFactory | str:
     """What detectron2's modules take as ``norm``. No norm stays ``""``, which keeps the conv biases."""
     check_norm_settings(cfg)
-    if name in GROUP_NORMS:
-        return _group_norm_factory(cfg, name)
-    return partial(get_norm, name) if name else ""
+    if name == "WN":
+        return WeightNormGain
+    return _any_rank_factory(cfg, name) or (partial(get_norm, name) if name else "")
 
 
 def norm_3d(cfg: CfgNode, name: str) -> NormFactory:
     check_norm_settings(cfg)
-    if name in GROUP_NORMS:
-        return _group_norm_factory(cfg, name)
-    if name not in _VIDEO_NORMS:
-        choices = ", ".join([*GROUP_NORMS, *_VIDEO_NORMS])
+    factory = _any_rank_factory(cfg, name) or _VIDEO_NORMS.get(name)
+    if factory is None:
+        choices = ", ".join([*GROUP_NORMS, "BR", *_VIDEO_NORMS])
         raise InputError(f"MODEL.RESNETS.NORM is {name!r}; I3D takes one of {choices}")
-    return _VIDEO_NORMS[name]
+    return factory
 
 
 def has_batch_statistics(model: nn.Module) -> bool:
@@ -58,6 +57,20 @@ class _Indivisible(nn.Module):
     def __init__(self, reason: str) -> None:
         super().__init__()
         self.reason = reason
+
+
+def _any_rank_factory(cfg: CfgNode, name: str) -> NormFactory | None:
+    """None where the library's own layer does the job."""
+    settings = cfg.MODEL.BN
+    if name in GROUP_NORMS:
+        return _group_norm_factory(cfg, name)
+    if name == "BR":
+        return partial(
+            BatchRenorm, batch=settings.BATCH, r_max=settings.RENORM_R_MAX, d_max=settings.RENORM_D_MAX
+        )
+    if name == "BN" and settings.BATCH:
+        return partial(SubBatchNorm, batch=settings.BATCH)
+    return None
 
 
 def _group_norm_factory(cfg: CfgNode, name: str) -> NormFactory:
