@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.monitor_file import FILE_NAME as MONITOR_FILE
 from ..errors import InputError
 from ..files import replacing, require_folder
 from ..weights.read import read_checkpoint
@@ -25,6 +26,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.json"
         self.results = self.path / "results.json"
+        self.monitor = self.path / MONITOR_FILE
         self.log = self.path / "log.txt"
         self.final = self.path / "model_final.pth"
         self.best = self.path / "model_best.pth"
@@ -53,7 +55,8 @@ class RunFolder:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise InputError(f"Another run is training in {self.path}.") from None
                 logger.info(f"{self.path} cannot be locked here, so nothing stops a second run in it.")
-            used = any(path.exists() for path in (self.config, self.metrics, self.results, self.best))
+            written = (self.config, self.metrics, self.results, self.monitor, self.best)
+            used = any(path.exists() for path in written)
             if not resume and (used or self.checkpoints()):
                 raise InputError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
             for leftover in self.path.glob(".*.partial"):

@@ -1,0 +1,35 @@
+"""Reads a file with one JSON object a step, which a run may be writing at this moment."""
+
+import codecs
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, capped
+
+logger = logging.getLogger(__name__)
+
+
+def read_steps(path: Path) -> Iterator[dict[str, Any]]:
+    """Each line that has an "iteration". Half a last line is no fault, and a missing file has no lines."""
+    if not path.exists():
+        return
+    damaged, whole = [], 0
+    with path.open("rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                step = json.loads(line)
+            except (ValueError, RecursionError):
+                step = None
+            if isinstance(step, dict) and isinstance(step.get("iteration"), int):
+                whole += 1
+                yield step
+            elif line.strip() and line.endswith("\n"):
+                damaged.append(number)
+    if damaged:
+        logger.warning(f"{path}: {whole} steps were read, but not the damaged lines {capped(damaged)}.")
