@@ -7,6 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
+from ..modeling.mlp import MLP_DEFAULTS
 from ..modeling.norm_settings import GN_DEFAULTS  # Importing the package registers the builders.
 
 
@@ -22,7 +23,8 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.VGG = CfgNode({"NORM": "GN", "WIDTH": 64, "FC_DIM": 4096})
     cfg.MODEL.RESNETS.ZERO_LAST_GAMMA = False
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
-    cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0})
+    cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"})
+    cfg.MODEL.MLP = CfgNode(dict(MLP_DEFAULTS))
     # Both are filled in from the training data.
     cfg.MODEL.CLASS_NAMES = []
     cfg.MODEL.CATEGORY_IDS = []
@@ -30,6 +32,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.CROP_SIZE = 224
     cfg.INPUT.COLOR_JITTER = 0.0
     cfg.INPUT.PCA_LIGHTING = 0.0
+    cfg.INPUT.SMALL_IMAGES = False
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
@@ -37,6 +40,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MONITOR = CfgNode({"PERIOD": 0, "PROBE_SIZE": 0})
 
     cfg.DATASETS.ROOT = ""
+    cfg.DATASETS.HOLD_OUT = 0.0
     cfg.DATALOADER.SKIP_BAD = False
     cfg.DATALOADER.MAX_BAD_SHARE = 0.1
 

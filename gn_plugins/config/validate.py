@@ -1,13 +1,16 @@
 """Refuses settings that are out of range or that gn-plugins would not honour."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
 
 from ..errors import InputError
+from ..layers.init import INITIALIZATIONS
+from ..modeling.classifier import LOSSES
 from ..modeling.i3d import takes_clips
+from ..modeling.mlp import ACTIVATIONS, MLP_DEFAULTS, takes_vectors
 from ..modeling.norm_settings import check_norm_settings
 from .keys import get_value
 
@@ -25,6 +28,9 @@ _CHOICES = {
     "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
     "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
     "TEST.NUM_CROPS": (1, 3),
+    "MODEL.CLASSIFIER.INIT": ("default", *INITIALIZATIONS),
+    "MODEL.CLASSIFIER.LOSS": tuple(LOSSES),
+    "MODEL.MLP.ACTIVATION": tuple(ACTIVATIONS),
     "MODEL.GN.RECOMPUTE": ("none", "cheap", "all"),
 }
 _AT_LEAST = {
@@ -47,9 +53,13 @@ _AT_LEAST = {
     "MODEL.BN.RENORM_D_MAX": 0,
     "MODEL.VGG.WIDTH": 1,
     "MODEL.VGG.FC_DIM": 1,
+    "MODEL.MLP.DEPTH": 1,
+    "MODEL.MLP.WIDTH": 1,
+    "MODEL.MLP.INPUT_SIZE": 1,
     "MONITOR.PERIOD": 0,
     "MONITOR.PROBE_SIZE": 0,
 }
+_NO_COLOR_CHANGES = {"INPUT.COLOR_JITTER": 0, "INPUT.PCA_LIGHTING": 0}
 _UNSUPPORTED = {
     "MODEL.KEYPOINT_ON": "keypoints",
     "MODEL.LOAD_PROPOSALS": "precomputed proposals",
@@ -67,8 +77,9 @@ def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
     for key, feature in _UNSUPPORTED.items():
         if get_value(cfg, key):
             raise InputError(f"{key} is set, but gn-plugins' commands do not handle {feature}.")
-    if not 0 <= cfg.MODEL.CLASSIFIER.DROPOUT < 1:
-        raise InputError("MODEL.CLASSIFIER.DROPOUT must be at least 0 and below 1.")
+    for key in ("MODEL.CLASSIFIER.DROPOUT", "DATASETS.HOLD_OUT"):
+        if not 0 <= get_value(cfg, key) < 1:
+            raise InputError(f"{key} must be at least 0 and below 1.")
     if any(earlier >= later for earlier, later in pairwise((0, *cfg.SOLVER.STEPS))):
         raise InputError(f"SOLVER.STEPS must be rising steps above 0, not {cfg.SOLVER.STEPS}.")
     if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
@@ -79,6 +90,7 @@ def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
         )
     _check_video_sizes(cfg)
     _check_builders(cfg)
+    _check_classifier_settings(cfg)
     stock = cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
     if stock and cfg.MODEL.GN.IGNORE_PADDING and "MODEL.GN.IGNORE_PADDING" in explicit:
         raise InputError(
@@ -94,6 +106,37 @@ def _check_video_sizes(cfg: CfgNode) -> None:
             f"INPUT.CROP_SIZE {cfg.INPUT.CROP_SIZE} does not fit in "
             f"INPUT.MIN_SIZE_TRAIN {cfg.INPUT.MIN_SIZE_TRAIN}."
         )
+
+
+def _check_classifier_settings(cfg: CfgNode) -> None:
+    classifier = cfg.MODEL.META_ARCHITECTURE == "Classifier"
+    if not classifier:
+        defaults = {
+            "MODEL.CLASSIFIER.INIT": "default",
+            "MODEL.CLASSIFIER.LOSS": "log",
+            "DATASETS.HOLD_OUT": 0,
+        }
+        _require_unset(cfg, defaults, "a detector")
+    if not classifier or takes_clips(cfg):
+        _require_unset(cfg, {"INPUT.SMALL_IMAGES": False}, "detectors and video models")
+    if cfg.INPUT.SMALL_IMAGES:
+        _require_unset(cfg, _NO_COLOR_CHANGES, "a model with INPUT.SMALL_IMAGES")
+    if not takes_vectors(cfg):
+        defaults = {f"MODEL.MLP.{name}": value for name, value in MLP_DEFAULTS.items()}
+        _require_unset(cfg, defaults, cfg.MODEL.BACKBONE.NAME)
+        return
+    if not classifier:
+        raise InputError("build_mlp_backbone needs MODEL.META_ARCHITECTURE Classifier.")
+    unused = {"MODEL.RESNETS.NORM": "", "MODEL.BACKBONE.FREEZE_AT": 0, "MODEL.WEIGHT_STANDARDIZATION": False}
+    _require_unset(cfg, unused | _NO_COLOR_CHANGES | {"INPUT.RANDOM_FLIP": "none"}, "an MLP")
+    if len(set(cfg.MODEL.PIXEL_MEAN)) > 1 or len(set(cfg.MODEL.PIXEL_STD)) > 1:
+        raise InputError("For an MLP, MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each repeat one number.")
+
+
+def _require_unset(cfg: CfgNode, neutral: Mapping[str, object], model: str) -> None:
+    for key, value in neutral.items():
+        if get_value(cfg, key) != value:
+            raise InputError(f"{key} would be ignored by {model}. Set it to {value!r}.")
 
 
 def _check_builders(cfg: CfgNode) -> None:

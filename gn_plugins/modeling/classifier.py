@@ -1,4 +1,4 @@
-"""One classifier for images and clips."""
+"""One classifier for images, clips and vectors."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,17 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..layers.init import initialize
 from .economy import Economy
+from .mlp import MLP
+
+
+def quadratic_cost(logits: Tensor, labels: Tensor) -> Tensor:
+    """Half the squared distance from the softmax to the one-hot label, averaged over the samples."""
+    return (logits.softmax(dim=1) - F.one_hot(labels, logits.shape[1])).square().sum(dim=1).mean() / 2
+
+
+LOSSES = {"log": F.cross_entropy, "quadratic": quadratic_cost}
 
 
 @META_ARCH_REGISTRY.register()
@@ -18,6 +28,7 @@ class Classifier(nn.Module):
     """A backbone, average pooling, dropout and one linear layer.
 
     Takes a list of ``{"image": (3, H, W) or (3, T, H, W) in 0-255, "label": int}`` of one size.
+    For an MLP, each "image" is a vector.
     Returns ``{"loss_cls": ...}`` in training and class probabilities (N, classes) otherwise.
     """
 
@@ -34,6 +45,8 @@ class Classifier(nn.Module):
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
         dropout: float = 0.0,
+        init: str = "default",
+        loss: str = "log",
         economy: Economy | None = None,
     ) -> None:
         super().__init__()
@@ -41,10 +54,14 @@ class Classifier(nn.Module):
         self.economy = (economy or Economy()).suited_to(backbone)
         self.feature, shape = list(backbone.output_shape().items())[-1]
         self.window = math.ceil(crop_size / shape.stride)
-        self.dropout = dropout
+        self.dropout, self.loss = dropout, LOSSES[loss]
         self.linear = nn.Linear(shape.channels, num_classes)
         nn.init.normal_(self.linear.weight, std=0.01)
         nn.init.zeros_(self.linear.bias)
+        if init != "default":
+            initialize(self, init)
+        if isinstance(backbone, MLP):  # A vector has no channels, so one mean and one std serve all of it.
+            pixel_mean, pixel_std = pixel_mean[:1], pixel_std[:1]
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
 
@@ -54,6 +71,8 @@ class Classifier(nn.Module):
             "backbone": build_backbone(cfg),
             "num_classes": cfg.MODEL.CLASSIFIER.NUM_CLASSES,
             "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
+            "init": cfg.MODEL.CLASSIFIER.INIT,
+            "loss": cfg.MODEL.CLASSIFIER.LOSS,
             "economy": Economy.from_config(cfg),
             "crop_size": cfg.INPUT.CROP_SIZE,
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
@@ -68,13 +87,15 @@ class Classifier(nn.Module):
         x = self.normalize(torch.stack([sample["image"] for sample in batched_inputs]))
         if not self.training:
             return self.logits(x).float().softmax(dim=-1).mean(dim=1)
-        pooled = self._features(x).flatten(2).mean(dim=2)
+        seeds = [sample["seed"] for sample in batched_inputs] if "seed" in batched_inputs[0] else None
+        features = self._features(x, seeds)
+        pooled = features if features.dim() == 2 else features.flatten(2).mean(dim=2)
         if self.dropout:
             pooled = pooled * torch.stack([self._dropout_mask(sample) for sample in batched_inputs]).to(
                 pooled
             )
         labels = torch.tensor([sample["label"] for sample in batched_inputs], device=self.device)
-        return {"loss_cls": F.cross_entropy(self.linear(pooled).float(), labels)}
+        return {"loss_cls": self.loss(self.linear(pooled).float(), labels)}
 
     def normalize(self, pixels: Tensor) -> Tensor:
         per_channel = (-1,) + (1,) * (pixels.dim() - 2)
@@ -83,14 +104,17 @@ class Classifier(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """(N, positions, classes): a pool of the training crop's size slides over larger input."""
         features = self._features(x)
+        if features.dim() == 2:
+            return self.linear(features)[:, None]
         if features.dim() == 5:
             features = features.mean(dim=2)
         window = [min(self.window, side) for side in features.shape[2:]]
         return self.linear(F.avg_pool2d(features, window, stride=1).flatten(2).transpose(1, 2))
 
-    def _features(self, x: Tensor) -> Tensor:
+    def _features(self, x: Tensor, seeds: list[int] | None = None) -> Tensor:
+        extra = (seeds,) if self.training and getattr(self.backbone, "takes_seeds", False) else ()
         with self.economy.recomputing():
-            return self.backbone(self.economy.arrange(x))[self.feature]
+            return self.backbone(self.economy.arrange(x), *extra)[self.feature]
 
     def _dropout_mask(self, sample: dict[str, Any]) -> Tensor:
         # Drawn from the sample's own seed, so that it does not depend on how the batch is split.
