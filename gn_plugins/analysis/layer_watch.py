@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from .distribution import Distribution
 
@@ -41,10 +43,11 @@ class _Call:
     non_linearity: nn.Module | None = None
 
 
-class LayerWatch:
-    """Hooks into ``model`` for good, so give it a copy. Call ``end_forward`` after each forward pass."""
+class LayerWatch(TorchFunctionMode):
+    """Hooks into ``model`` for good, so give it a copy. Run each forward pass within ``with watch:``."""
 
     def __init__(self, model: nn.Module) -> None:
+        super().__init__()
         self.layers: dict[str, Layer] = {}  # In the order of their first calls.
         self._calls: list[_Call] = []
         for name, module in list(model.named_modules()):
@@ -53,8 +56,16 @@ class LayerWatch:
             elif not any(module.children()) and not isinstance(module, nn.modules.dropout._DropoutNd):
                 module.register_forward_hook(self._follow)
 
-    def end_forward(self) -> None:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Hooks cannot see a ReLU that is called as a function."""
+        output = func(*args, **(kwargs or {}))
+        if func in (F.relu, torch.relu, Tensor.relu) and args and (call := self._source_of(args[0])):
+            call.output = output
+        return output
+
+    def __exit__(self, *error: Any) -> None:
         """Outputs are read only now, because detectron2's blocks add the residual and the ReLU in place."""
+        super().__exit__(*error)
         for call in self._calls:
             layer, values = call.layer, call.output.detach()
             layer.activation.add(values)
@@ -91,14 +102,16 @@ class LayerWatch:
         if output.numel() and self._calls and self._calls[-1].layer is self.layers.get(name):
             self._calls[-1].output = output
 
+    def _source_of(self, tensor: Tensor) -> _Call | None:
+        return next((call for call in reversed(self._calls) if call.output is tensor), None)
+
     def _follow(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         """A norm or a non-linearity takes the place of the output that it was given."""
         if not (inputs and self._calls and isinstance(output, Tensor)):
             return
         non_linear = isinstance(module, _NON_LINEARITIES)
         # The ReLU of a pytorchvideo block is given a sum, which belongs to the block's last conv.
-        latest = self._calls[-1] if non_linear else None
-        call = next((call for call in reversed(self._calls) if call.output is inputs[0]), latest)
+        call = self._source_of(inputs[0]) or (self._calls[-1] if non_linear else None)
         if call is None or call.non_linearity is not None or call.output.shape != output.shape:
             return
         call.output, call.non_linearity = output, module if non_linear else None

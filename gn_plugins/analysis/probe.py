@@ -39,12 +39,12 @@ def probe(model: nn.Module, micro_batches: Sequence[list[dict[str, Any]]]) -> di
 
 def _forward_and_backward(model: nn.Module, watch: LayerWatch, samples: list[dict[str, Any]]) -> float:
     try:
-        # Summed over the examples, so that a gradient's size does not depend on how many there are.
-        loss = torch.stack([*model(samples).values()]).sum() * len(samples)
+        with watch:
+            losses = model(samples)
     except FloatingPointError:  # detectron2's RPN raises this before any loss is computed.
         return math.nan
-    finally:
-        watch.end_forward()
+    # Summed over the examples, so that a gradient's size does not depend on how many there are.
+    loss = torch.stack([*losses.values()]).sum() * len(samples)
     loss.backward()
     return loss.item()
 

@@ -17,7 +17,7 @@ from ..analysis.diagnosis import describe
 from ..analysis.monitor_board import MonitorBoard
 from ..analysis.monitor_file import append_probe, drop_probes_from, probes_of
 from ..analysis.probe import probe
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, Record
 from ..data.loaders import TrainingSamples
 from ..data.sampling import SampleStream
 from ..errors import InputError
@@ -115,7 +115,7 @@ def probe_batches(job: Job) -> list[Samples]:
             pixels = math.prod(first["image"].shape[1:])
             automatic = np.clip(_MOST_EXAMPLES * _SMALL_IMAGE // pixels, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
             count = min(cfg.MONITOR.PROBE_SIZE or int(automatic), len(records))
-            size = 1 if job.train.kind == "coco" else max(_PIXELS_AT_A_TIME // pixels, 1)
+            size = 1 if job.train.kind == "coco" else min(max(_PIXELS_AT_A_TIME // pixels, 1), _MOST_EXAMPLES)
             if has_batch_statistics(job.model):  # They must be as noisy as in training.
                 size, count = job.micro_batch, math.ceil(count / job.micro_batch) * job.micro_batch
             drawn = [first, *(samples[stream[place]] for place in range(1, count))]
@@ -126,7 +126,7 @@ def probe_batches(job: Job) -> list[Samples]:
     return [readable[start : start + size] for start in range(0, count, size)]
 
 
-def _learnable(dataset: Dataset) -> Any:
+def _learnable(dataset: Dataset) -> list[Record]:
     """An image without objects would leave most heads idle."""
     if dataset.kind != "coco":
         return dataset.records

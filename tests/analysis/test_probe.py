@@ -145,10 +145,16 @@ STOCK = [
     *("MODEL.ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead"),
     *("MODEL.ROI_MASK_HEAD.NAME", "MaskRCNNConvUpsampleHead"),
 ]
+SLIM_VGG = ["INPUT.CROP_SIZE", "64", "MODEL.VGG.WIDTH", "32", "MODEL.VGG.FC_DIM", "64"]
 MODELS = {
     "fpn": DETECTOR,
     "stock": ["coco/mask_rcnn_R_50_FPN_gn_2x.yaml", *SLIM, *STOCK],
     "c4": ["coco/mask_rcnn_R_50_C4_gn_2x.yaml", *SLIM],
+    "vgg": ["imagenet/vgg_16_gn.yaml", *SLIM_VGG],
+    "vgg without a norm": ["imagenet/vgg_16_none.yaml", *SLIM_VGG],
+    "resnet with WN": ["imagenet/resnet_50_wn.yaml", *SLIM[:6]],
+    "resnet with BR": ["imagenet/resnet_50_br_batch4.yaml", *SLIM[:6]],
+    "resnet with WS": ["imagenet/resnet_50_gn_ws.yaml", *SLIM[:6]],
     "i3d": VIDEO_MODEL,
     "i3d with BN": [*VIDEO_MODEL, "MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32"],
 }
@@ -158,8 +164,8 @@ MODELS = {
 def test_every_layer_of_a_healthy_model_is_seen_and_none_is_blamed(name):
     torch.manual_seed(0)
     model = build_model(config(*MODELS[name]))
-    video = name.startswith("i3d")
-    samples = labelled(2, 3, 8, 64, 64, scale=60) if video else [detection_sample(64, 64)]
+    inputs = {"i3d": labelled(2, 3, 8, 64, 64, scale=60), "vgg": PHOTOS, "resnet": PHOTOS}
+    samples = inputs.get(name.split()[0], [detection_sample(64, 64)])
     before, generator = {k: v.clone() for k, v in model.state_dict().items()}, torch.get_rng_state()
     found = probe(model, [samples])
 
@@ -168,7 +174,8 @@ def test_every_layer_of_a_healthy_model_is_seen_and_none_is_blamed(name):
     layers = found["layers"]
     assert {f"{name}.weight" for name in layers} == {k for k, v in before.items() if v.dim() > 1}
     assert found["findings"] == {}
-    rectified = ("conv1", "conv2", "conv3", "conv_a", "conv_b", "conv_c", "fc1", "deconv", ".conv")
+    rectified = ("conv1", "conv2", "conv3", "conv_a", "conv_b", "conv_c", "deconv", ".conv")
+    rectified += ("fc1", "fc6", "fc7", "_1", "_2", "_3")
     for name, layer in layers.items():
         assert ("weight_gradient" in layer) == (layer.get("exempt") != "frozen") or "fpn" in name
         assert layer["pre_activation"]["histogram"]["edges"][0] < 0
