@@ -11,6 +11,7 @@ GROUP_NORMS = ("GN", "LN", "IN")
 DETECTRON2_NORMS = ("", "BN", "FrozenBN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 GN_DEFAULTS = {"NUM_GROUPS": 32, "CHANNELS_PER_GROUP": 0, "EPS": 1e-5, "IGNORE_PADDING": True}
 RENORM_DEFAULTS = {"RENORM_R_MAX": 1.5, "RENORM_D_MAX": 0.5}
+VGG_DEFAULTS = {"NORM": "GN", "WIDTH": 64, "FC_DIM": 4096}
 VGG_BACKBONE, MLP_BACKBONE, I3D_BACKBONE = "build_vgg_backbone", "build_mlp_backbone", "build_i3d_backbone"
 
 _ONLY_OURS = ("LN", "IN", "BR", "WN")
@@ -62,8 +63,9 @@ def check_norm_settings(cfg: CfgNode) -> None:
 
 def _check_backbone(cfg: CfgNode) -> None:
     model, name = cfg.MODEL, cfg.MODEL.BACKBONE.NAME
-    if name != VGG_BACKBONE and model.VGG.NORM not in ("GN", backbone_norm(cfg)):
-        raise InputError(f"MODEL.VGG.NORM would be ignored by {name}.")
+    for key, default in VGG_DEFAULTS.items():
+        if name != VGG_BACKBONE and model.VGG[key] != default:
+            raise InputError(f"MODEL.VGG.{key} would be ignored by {name}.")
     if name not in (VGG_BACKBONE, MLP_BACKBONE):
         return
     if model.META_ARCHITECTURE != "Classifier":

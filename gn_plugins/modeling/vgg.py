@@ -8,7 +8,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec, get_norm
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
-from fvcore.nn.weight_init import c2_msra_fill
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -96,7 +95,10 @@ def _conv(inputs: int, outputs: int, norm: NormFactory | str) -> Conv2d:
     conv = Conv2d(
         inputs, outputs, 3, padding=1, bias=not norm, norm=get_norm(norm, outputs), activation=F.relu
     )
-    c2_msra_fill(conv)
+    # By fan-in, as in the reference: by fan-out, the signal would fade in a VGG without a norm.
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+    if conv.bias is not None:
+        nn.init.zeros_(conv.bias)
     return conv
 
 
