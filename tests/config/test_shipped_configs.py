@@ -11,6 +11,7 @@ from detectron2.utils.events import EventStorage
 
 from gn_plugins import add_gn_config
 from gn_plugins.config import SHIPPED_CONFIGS, flatten, validate
+from gn_plugins.modeling.norm_settings import backbone_norm
 
 from ..support import ROOT, SLIM, config, detection_sample
 
@@ -36,7 +37,8 @@ def test_each_builds_in_a_users_own_script(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_is_in_the_docs(name):
-    assert Path(name).stem in re.findall(r"\w+", (ROOT / "docs/recipes.md").read_text())
+    page = "studies.md" if name.startswith(("study/", "glorot/")) else "recipes.md"
+    assert Path(name).stem in re.findall(r"\w+", (ROOT / "docs" / page).read_text())
 
 
 @pytest.mark.parametrize(
@@ -95,3 +97,32 @@ def test_detectron2s_files_load_as_detectron2_loads_them(path):
     stock.merge_from_file(str(path))
     stock.MODEL.DEVICE = "cpu"
     assert flatten(stock).items() <= flatten(config(path)).items()
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("imagenet")])
+def test_imagenet_configs_keep_the_recipe_and_match_their_names(name):
+    cfg, vgg = config(name), "vgg" in name
+    solver, model = cfg.SOLVER, cfg.MODEL
+    named = {word: int(number) for word, number in re.findall(r"([a-z]+)_?(\d+)", name)}
+    per_device = named.get("batch", 32)
+    epochs = [step * solver.IMS_PER_BATCH / 1_281_167 for step in (*solver.STEPS, solver.MAX_ITER)]
+    assert epochs == pytest.approx([30, 60, 80 if vgg else 90, 100], abs=0.01)
+    assert (8 * per_device, 0, 5) == (solver.IMS_PER_BATCH, solver.WARMUP_ITERS, cfg.TEST.MEDIAN_EPOCHS)
+    assert pytest.approx(0.01 if vgg else 0.1 * per_device / 32) == solver.BASE_LR
+    assert {solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM} == {5e-4 if vgg else 1e-4}
+    assert solver.WEIGHT_DECAY_BIAS in (None, solver.WEIGHT_DECAY)
+    assert (
+        0.4,
+        0.1,
+        not vgg,
+    ) == (cfg.INPUT.COLOR_JITTER, cfg.INPUT.PCA_LIGHTING, model.RESNETS.ZERO_LAST_GAMMA)
+
+    norm = Path(name).stem.split("_")[2]
+    assert (backbone_norm(cfg).lower() or "none") == norm
+    assert norm not in ("bn", "br") or per_device == (model.BN.BATCH or solver.MICRO_BATCH)
+    assert (
+        named.get("resnet", 50),
+        named.get("groups", 32),
+        named.get("channels", 0),
+    ) == (model.RESNETS.DEPTH, model.GN.NUM_GROUPS, model.GN.CHANNELS_PER_GROUP)
+    assert ("_ws" in name) == model.WEIGHT_STANDARDIZATION

@@ -1,0 +1,5 @@
+# Table 3: 8 channels a group.
+_BASE_: resnet_50_gn.yaml
+MODEL:
+  GN:
+    CHANNELS_PER_GROUP: 8

@@ -1,0 +1,25 @@
+# A slim ResNet-18 that learns a few classes from scratch in minutes on a CPU.
+_BASE_: ../imagenet/resnet_50_gn.yaml
+MODEL:
+  GN:
+    NUM_GROUPS: 8
+  RESNETS:
+    DEPTH: 18
+    STEM_OUT_CHANNELS: 16
+    RES2_OUT_CHANNELS: 16
+INPUT:
+  MIN_SIZE_TEST: 72
+  CROP_SIZE: 64
+DATALOADER:
+  NUM_WORKERS: 1
+SOLVER:
+  OPTIMIZER: AdamW
+  IMS_PER_BATCH: 32
+  BASE_LR: 0.002
+  WEIGHT_DECAY: 0.05
+  WEIGHT_DECAY_NORM: 0.0
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  WARMUP_ITERS: 50
+  STEPS: []
+  MAX_ITER: 600
+  CHECKPOINT_PERIOD: 200
