@@ -11,6 +11,12 @@ if TYPE_CHECKING:
     from ..engine.inference import Evaluation
 
 _MAX_CLASSES_SHOWN = 20
+_HEADLINES = {
+    "top-1": ("classification", "top1"),
+    "top-5": ("classification", "top5"),
+    "box AP": ("bbox", "AP"),
+    "mask AP": ("segm", "AP"),
+}
 
 
 class _Terminal(logging.Handler):
@@ -37,9 +43,12 @@ def print_evaluations(evaluations: "Sequence[Evaluation] | None") -> None:
     """Prints the scores, and then raises if files failed and that was not allowed."""
     for evaluation in evaluations or ():
         results = evaluation.results
-        _print_classification(results["classification"]) if "classification" in results else _print_ap(
-            results
-        )
+        if "classification" in results:
+            _print_classification(results["classification"])
+        else:
+            _print_ap(results)
+        if "median" in results:
+            _print_median(results["median"])
     for evaluation in evaluations or ():
         require_none_failed(evaluation.failed, evaluation.skip_bad)
 
@@ -58,6 +67,17 @@ def print_table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> None:
     from tabulate import tabulate
 
     print(tabulate(rows, headers, floatfmt=".1f", missingval="-", disable_numparse=[0]), end="\n\n")
+
+
+def _print_median(median: dict[str, Any]) -> None:
+    scores = ", ".join(
+        f"{title} {median[kind][name]:.1f}"
+        for title, (kind, name) in _HEADLINES.items()
+        if name in median.get(kind, {})
+    )
+    count = len(median["steps"])
+    if count > 1:
+        print(f"Median of the last {count} epochs: {scores}. The scores above are the final checkpoint's.\n")
 
 
 def _print_ap(results: dict[str, Any]) -> None:

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 
-from ..config import flatten, get_value, set_value
+from ..config import add_gn_config, flatten, get_value, set_value
 from ..config.load import COMMAND_LINE
 from ..errors import InputError, capped
 from ..weights.settings import ADOPTED_KEYS
@@ -50,7 +50,7 @@ def keep_settled(cfg: CfgNode, explicit: Mapping[str, str], saved: Mapping[str, 
 
 def require_same_run(cfg: CfgNode, fingerprint: str, state: Mapping[str, Any]) -> None:
     """Say which changed settings apply from here on, and refuse the others by name."""
-    saved = state["settings"]
+    saved = _defaults() | state["settings"]  # A key that came after the run began was at its default.
     changed = [
         key for key, value in flatten(cfg).items() if key in saved and _plain(value) != _plain(saved[key])
     ]
@@ -70,6 +70,12 @@ def require_same_run(cfg: CfgNode, fingerprint: str, state: Mapping[str, Any]) -
     for key in changed:
         if key != "OUTPUT_DIR":
             logger.info(f"Changed from here on: {lines[key]}")
+
+
+def _defaults() -> dict[str, Any]:
+    cfg = get_cfg()
+    add_gn_config(cfg)
+    return flatten(cfg)
 
 
 def _plain(value: Any) -> Any:

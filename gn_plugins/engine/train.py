@@ -3,7 +3,10 @@
 import logging
 from contextlib import ExitStack
 
+from ..config.schedule import recipe_micro_batch
 from ..errors import capped
+from ..files import write_json
+from .batch_statistics import require_whole_sub_batches
 from .distributed import World
 from .inference import Evaluation, evaluate_model
 from .job import Job, prepare_job
@@ -20,6 +23,7 @@ def train(request: Request, world: World) -> list[Evaluation]:
 
         def prepare() -> Job:
             cfg, explicit = configure(request)
+            require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
             folder = RunFolder(cfg.OUTPUT_DIR)
             held.enter_context(folder.claimed(request.resume))
             return prepare_job(cfg, explicit, folder, request.epochs, world.size)
@@ -38,4 +42,10 @@ def train(request: Request, world: World) -> list[Evaluation]:
         evaluations = evaluate_model(cfg, trainer.model, job.validation, world, folder.path)
         if evaluations and trainer.best is not None:
             trainer.keep_if_best(evaluations[0].results)
+        if evaluations and cfg.TEST.MEDIAN_EPOCHS:
+            trainer.epoch_scores.add_medians(evaluations)
+            if world.is_main:
+                results = [evaluation.results for evaluation in evaluations]
+                nested = len(results) > 1 and dict(zip(cfg.DATASETS.TEST, results, strict=True))
+                write_json(folder.results, nested or results[0], indent=2)
         return evaluations

@@ -9,17 +9,24 @@ from typing import Any
 
 import torch
 from detectron2.engine import TrainerBase
-from detectron2.utils.events import EventStorage
-from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
+from fvcore.nn.precise_bn import get_bn_modules
 
 from ..config import flatten
 from ..data.loaders import TrainingSamples, build_loader
 from ..data.sampling import MicroBatches, SampleStream, Split
 from ..errors import InputError, capped
 from ..weights.provenance import describe
+from .batch_statistics import (
+    recompute_statistics,
+    renorm_layers,
+    require_whole_sub_batches,
+    restoring_statistics,
+    share_statistics,
+)
 from .distributed import World
 from .inference import evaluate_model
 from .job import Job
+from .median import EpochScores, scores_of
 from .metrics import Recorder
 from .monitoring import monitor_hooks
 from .run_folder import RunFolder
@@ -39,6 +46,7 @@ class Trainer(TrainerBase):
     def __init__(self, job: Job, folder: RunFolder, world: World) -> None:
         super().__init__()
         self.job, self.cfg, self.folder, self.world = job, job.cfg, folder, world
+        require_whole_sub_batches(self.cfg, job.micro_batch)
         device = world.device(self.cfg.MODEL.DEVICE)
         torch.backends.cudnn.benchmark = self.cfg.CUDNN_BENCHMARK
         self.model = job.model.to(device).train()
@@ -48,6 +56,8 @@ class Trainer(TrainerBase):
         self.samples = TrainingSamples(job.train.records, task_of(self.cfg).mapper(self.cfg, True))
         self.stream = SampleStream(job.repeats, self.cfg.SEED)
         self.stop_request = StopRequest()
+        self.renorm_layers = renorm_layers(self.model)
+        self.epoch_scores = EpochScores(self.cfg, self.stream.epoch_size, job.state)
 
         state = job.state or {"steps_done": 0, "best": None, "failed": {}}
         self.steps_done: int = state["steps_done"]
@@ -66,6 +76,8 @@ class Trainer(TrainerBase):
         self.recorder = Recorder(self.folder, self.steps_done, end) if self.world.is_main else None
         try:
             with self.stop_request:
+                if self.steps_done < end and self._ends_scored_epoch():  # Where a lengthened run had ended.
+                    self._validate(periodic=False)
                 self.train(self.steps_done, end)
                 self._recompute_batch_statistics()
                 self._save(self.folder.final)
@@ -83,6 +95,7 @@ class Trainer(TrainerBase):
         failed = {name: why for batch in micro_batches for s in batch for name, why in s["failed"].items()}
         losses = self.stepper(self.iter, micro_batches)
         self.steps_done = self.iter + 1
+        share_statistics(self.renorm_layers, self.world)  # Or a resumed run would go another way.
 
         reports = self.world.all_gather((losses, failed, self.stop_request.signal))
         values = {name: sum(report[0][name] for report in reports) for name in losses}
@@ -95,8 +108,11 @@ class Trainer(TrainerBase):
         # The last step is followed by the final checkpoint and the final evaluation.
         unfinished = self.steps_done < self.max_iter
         period = self.cfg.TEST.EVAL_PERIOD
-        if unfinished and period and self.steps_done % period == 0 and self.job.validation:
-            values |= self._validate()
+        periodic = bool(period and self.steps_done % period == 0 and self.job.validation)
+        if unfinished and (periodic or self._ends_scored_epoch()):
+            scores = self._validate(periodic)
+            self.storage.put_scalars(**scores, smoothing_hint=False)
+            values |= scores
         if self.recorder is not None:
             self.recorder.record(self.iter, values)
         stopping = too_many_failed or (stop_signal and unfinished)
@@ -134,19 +150,27 @@ class Trainer(TrainerBase):
         allowed = max(self.cfg.DATALOADER.MAX_BAD_SHARE * len(self.job.repeats), 1)
         return bool(new) and len(self.failed) > allowed and not self.cfg.DATALOADER.SKIP_BAD
 
-    def _validate(self) -> dict[str, float]:
-        self._recompute_batch_statistics()
-        results = evaluate_model(self.cfg, self.model, self.job.validation[:1], self.world, None)[0].results
-        scores = {
-            f"{kind}/{name}": score
-            for kind in ("bbox", "segm", "classification")
-            for name, score in results.get(kind, {}).items()
-            if isinstance(score, float)
-        }
-        self.storage.put_scalars(**scores, smoothing_hint=False)
+    def _ends_scored_epoch(self) -> bool:
+        return bool(self.job.validation) and self.epoch_scores.lacks(self.steps_done)
+
+    def _validate(self, periodic: bool) -> dict[str, float]:
+        """The first validation set's scores. The others count only towards their medians."""
+        for_median = self._ends_scored_epoch()
+        datasets = self.job.validation if for_median else self.job.validation[:1]
+        with restoring_statistics(self.renorm_layers):
+            self._recompute_batch_statistics()
+            evaluations = evaluate_model(self.cfg, self.model, datasets, self.world, None)
+            results = evaluations[0].results
+            if periodic:
+                self.keep_if_best(results)
+        if for_median:
+            self.epoch_scores.add(self.steps_done, evaluations)
         logger.info(f"Step {self.steps_done}: validation score {headline(results) or 0:.1f}")
-        self.keep_if_best(results)
-        return scores
+        return {
+            f"{kind}/{name}": score
+            for kind, scores in scores_of(results).items()
+            for name, score in scores.items()
+        }
 
     def keep_if_best(self, results: dict[str, Any]) -> None:
         score = headline(results)
@@ -157,15 +181,16 @@ class Trainer(TrainerBase):
 
     def _recompute_batch_statistics(self) -> None:
         """Running averages lag behind the weights. Every process takes the same batches, so all agree."""
-        if not (self.cfg.TEST.PRECISE_BN.ENABLED and get_bn_modules(self.model)):
+        layers = get_bn_modules(self.model)
+        if not (self.cfg.TEST.PRECISE_BN.ENABLED and layers):
+            share_statistics(layers, self.world)
             return
         size = self.job.micro_batch
         count = min(
             self.cfg.TEST.PRECISE_BN.NUM_ITER, math.ceil(_PRECISE_BN_PASSES * len(self.job.repeats) / size)
         )
         torch.manual_seed(self.cfg.SEED)
-        with EventStorage():  # A detector's forward pass writes to one.
-            update_bn_stats(self.model, self._micro_batches(Split(size, size), range(count)), count)
+        recompute_statistics(self.model, self._micro_batches(Split(size, size), range(count)), count)
 
     def _weights(self) -> dict[str, Any]:
         tensors = self.model.state_dict()
@@ -185,6 +210,7 @@ class Trainer(TrainerBase):
             state = self.stepper.state_dict() | {
                 "steps_done": self.steps_done,
                 "best": self.best,
+                "epoch_scores": self.epoch_scores.by_step,
                 "failed": self.failed,
                 "data": self.job.fingerprint,
                 "settings": flatten(self.cfg),

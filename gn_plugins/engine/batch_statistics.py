@@ -1,0 +1,58 @@
+"""BN's and Batch Renorm's statistics during a run."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..layers.batch_norm import BatchRenorm, measuring_population
+from .distributed import World
+from .tasks import Samples
+
+
+def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
+    size, batch = cfg.MODEL.BN.BATCH, cfg.SOLVER.IMS_PER_BATCH
+    if size and batch % size:
+        raise InputError(f"SOLVER.IMS_PER_BATCH {batch} must be a multiple of MODEL.BN.BATCH {size}.")
+    if size and micro_batch % size:
+        raise InputError(
+            f"MODEL.BN.BATCH {size} does not divide the {micro_batch} samples that a process takes at once. "
+            "Set SOLVER.MICRO_BATCH to a multiple of it, with at least one micro-batch for each process."
+        )
+
+
+def renorm_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers whose running statistics take part in training."""
+    return [layer for layer in get_bn_modules(model) if isinstance(layer, BatchRenorm)]
+
+
+def share_statistics(layers: list[nn.Module], world: World) -> None:
+    """Give every process the running statistics of the first, which are the ones that are saved."""
+    tensors = _statistics(layers)
+    if world.size > 1 and tensors:
+        shared = world.from_main(lambda: torch.cat(tensors).cpu()).to(tensors[0].device)
+        for tensor, values in zip(tensors, shared.split([len(tensor) for tensor in tensors]), strict=True):
+            tensor.copy_(values)
+
+
+def recompute_statistics(model: nn.Module, batches: Iterable[Samples], count: int) -> None:
+    """Precise BN: the statistics of ``count`` batches at the present weights."""
+    with EventStorage(), measuring_population(model):  # A detector's forward pass writes to the storage.
+        update_bn_stats(model, batches, count)
+
+
+@contextmanager
+def restoring_statistics(layers: list[nn.Module]) -> Iterator[None]:
+    before = [tensor.clone() for tensor in _statistics(layers)]
+    yield
+    for tensor, values in zip(_statistics(layers), before, strict=True):
+        tensor.copy_(values)
+
+
+def _statistics(layers: list[nn.Module]) -> list[Tensor]:
+    return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
