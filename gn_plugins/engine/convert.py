@@ -21,6 +21,7 @@ from ..modeling import Classifier
 from ..modeling.norm_settings import GN_DEFAULTS
 from ..progress import progress
 from ..weights.calibrate import convert_to_group_norm
+from ..weights.contents import RESNET, backbone_kind
 from ..weights.load import load_weights
 from ..weights.provenance import describe
 from ..weights.read import Weights, read_weights
@@ -120,10 +121,13 @@ def _read_photos(cfg: CfgNode, folder: Path, skip_bad: bool) -> list[Tensor]:
 
 
 def _teacher(cfg: CfgNode, explicit: dict[str, str], weights: Weights) -> Classifier:
-    if weights.norm != "BN":
+    if weights.norm not in ("BN", "BR"):
         raise InputError(f"{weights.source} has no BN to convert: its norm is {weights.norm or 'none'}.")
-    if weights.tensors["stem.conv1.weight"].dim() != 4:
-        raise InputError(f"{weights.source} is a video network. Use gn_plugins.convert_to_group_norm on it.")
+    if backbone_kind(weights.tensors) != RESNET or weights.tensors["stem.conv1.weight"].dim() != 4:
+        kind = "a video network" if backbone_kind(weights.tensors) == RESNET else "not a ResNet"
+        raise InputError(f"{weights.source} is {kind}. Use gn_plugins.convert_to_group_norm on it.")
+    if weights.standardized or cfg.MODEL.WEIGHT_STANDARDIZATION:
+        raise InputError("convert refits the filters, so it cannot follow MODEL.WEIGHT_STANDARDIZATION.")
     if cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.RESNETS.NORM != "GN":
         raise InputError("convert makes GN with a number of groups: set only MODEL.GN.NUM_GROUPS.")
     for key, value in resnet_settings(weights).items():

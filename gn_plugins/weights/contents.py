@@ -15,6 +15,9 @@ STD = "MODEL.PIXEL_STD"
 STRIDE_IN_1X1 = "MODEL.RESNETS.STRIDE_IN_1X1"
 ADOPTED_KEYS = (FORMAT, MEAN, STD, STRIDE_IN_1X1)
 
+RESNET, VGG, MLP = "ResNet", "VGG", "MLP"
+_FIRST_LAYERS = {RESNET: "stem.conv1", VGG: "backbone.conv1_1", MLP: "backbone.layers.0.0"}
+
 DETECTRON_MEAN = (102.9801, 115.9465, 122.7717)
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
@@ -45,7 +48,7 @@ class Weights:
     source: str
     # By the canonical names of rename.py.
     tensors: dict[str, Tensor] = field(repr=False)
-    # The ResNet's norm: "BN" (frozen or not), "GN", "LN", "IN", or "" for none.
+    # The backbone's norm: "BN" (frozen or not), "BR", "GN", "LN", "IN", "WN", or "" for none.
     norm: str
     # The config values that the weights need, by dotted key, as far as the file tells.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -55,6 +58,10 @@ class Weights:
     category_ids: list[Any] = field(default_factory=list)
     # By canonical layer name. Layers that are not listed have the usual 32 groups and eps 1e-5.
     group_norms: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    # The canonical names of the layers that are WN's gains.
+    weight_norms: list[str] = field(default_factory=list, repr=False)
+    # Whether it was trained with weight standardization; None where the user's config must tell.
+    standardized: bool | None = False
     # BN's statistics are part of gamma and beta, as in Detectron's files.
     folded_statistics: bool = False
     # Why none of our models reproduces the file's own results, if none does.
@@ -77,8 +84,14 @@ def count_classes(tensors: dict[str, Tensor]) -> int | None:
     return len(tensors["linear.weight"]) if "linear.weight" in tensors else None
 
 
-def norm_kind(tensors: dict[str, Tensor], layer: str = "stem.conv1.norm") -> str:
-    """What its tensors show of a norm layer. LN and IN look like GN."""
+def backbone_kind(tensors: dict[str, Tensor]) -> str | None:
+    """RESNET (2D or 3D), VGG or MLP."""
+    return next((kind for kind, layer in _FIRST_LAYERS.items() if f"{layer}.weight" in tensors), None)
+
+
+def norm_kind(tensors: dict[str, Tensor]) -> str:
+    """What its tensors show of the backbone's norm. LN, IN and WN look like GN, and BR like BN."""
+    layer = f"{_FIRST_LAYERS[backbone_kind(tensors) or RESNET]}.norm"
     if f"{layer}.running_var" in tensors or f"{layer}.running_mean" in tensors:
         return "BN"
     return "GN" if f"{layer}.weight" in tensors or f"{layer}.bias" in tensors else ""

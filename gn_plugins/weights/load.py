@@ -7,17 +7,21 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..errors import InputError, capped
-from .contents import Weights, count_classes, norm_kind
+from ..modeling.norm_settings import backbone_norm, backbone_norm_key
+from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
+from .filters import require_same_standardization, require_same_weight_norms
 from .inflate import inflate
 from .provenance import group_norms
 from .rename import any_match, canonical_tensors, is_resnet
 
 Tensors = dict[str, Tensor]
 
-_RESNET, _FPN = "ResNet", "FPN"
+_FPN = "FPN"
 # Each part is loaded whole or not at all. The first pattern that matches names a tensor's part.
 _PARTS = {
-    _RESNET: r"(stem|res\d)\.",
+    RESNET: r"(stem|res\d)\.",
+    VGG: r"backbone\.(conv\d_\d|fc\d)\.",
+    MLP: r"backbone\.layers\.",
     _FPN: r"backbone\.",
     "classifier": r"linear\.",
     "RPN": r"proposal_generator\.",
@@ -29,14 +33,16 @@ _PARTS = {
     "other layers": "",
 }
 # Each predictor, and the part whose output it reads.
-_PREDICTORS = {"classifier": _RESNET, "box predictor": "box head", "mask predictor": "mask head"}
+_PREDICTORS = {"classifier": RESNET, "box predictor": "box head", "mask predictor": "mask head"}
 _USUAL_GROUP_NORM = {"groups": 32, "eps": 1e-5}
 
 
 def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating: bool) -> list[str]:
     """Copy the weights into the model, and return what to tell the user. A refusal changes nothing."""
     targets = canonical_tensors(model.state_dict())
+    _require_same_backbone(weights, targets)
     _require_same_norm(weights, targets, cfg)
+    require_same_standardization(weights, cfg)
     if not evaluating and not any_match("conv2_offset", weights.tensors):
         # Deformable convs start from zero offsets, with which they are the file's plain convs.
         targets = {name: tensor for name, tensor in targets.items() if "conv2_offset" not in name}
@@ -53,12 +59,13 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
         problem = _misfit(wanted[part], offered[part])
         if part in _PREDICTORS and other_classes:
             replaced.append(part)
-        elif problem and (evaluating or part in (_RESNET, _FPN)):
+        elif problem and (evaluating or part in (RESNET, VGG, MLP, _FPN)):
             raise InputError(f"{weights.source} does not fit the model's {part}: {problem}. {_remedy(part)}")
         elif problem or _PREDICTORS.get(part) in absent + unfit:
             unfit.append(part)
         else:
             chosen |= offered[part]
+    require_same_weight_norms(weights, model, chosen)
     _require_same_groups(weights, model, chosen, evaluating=evaluating)
     _require_finite(weights, chosen)
     for name, tensor in chosen.items():
@@ -124,25 +131,38 @@ def _misfit(wanted: Tensors, offered: Tensors) -> str:
 
 
 def _remedy(part: str) -> str:
-    if part == _RESNET:
+    if part == VGG:
+        return "Set MODEL.VGG's widths and INPUT.CROP_SIZE to those that it was trained with."
+    if part == RESNET:
         return "Set MODEL.RESNETS.DEPTH and the widths to the file's, or use weights of this architecture."
     return "Use the config that the weights were trained with."
 
 
+def _require_same_backbone(weights: Weights, targets: Tensors) -> None:
+    found, wanted = backbone_kind(weights.tensors), backbone_kind(targets)
+    if found != wanted:
+        raise InputError(
+            f"The backbone of {weights.source} is {found}, but the model's is {wanted or 'another'}. "
+            "Use the config that the weights were trained with, or other weights."
+        )
+
+
 def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None:
     found, wanted = norm_kind(weights.tensors), norm_kind(targets)
-    if found == wanted:
+    norm, is_wn = backbone_norm(cfg), weights.norm == "WN"
+    if found == wanted and is_wn == (norm == "WN"):
         return
-    setting = "FrozenBN" if weights.norm == "BN" else weights.norm or '""'
-    remedy = f"Set MODEL.RESNETS.NORM {setting}, or use other weights."
-    if (found, wanted) == ("BN", "GN"):
+    resnet = backbone_kind(targets) == RESNET
+    setting = "FrozenBN" if found == "BN" and resnet else weights.norm or '""'
+    remedy = f"Set {backbone_norm_key(cfg)} {setting}, or use other weights."
+    if (found, wanted) == ("BN", "GN") and resnet and norm != "WN":
         remedy = (
             f"Convert them with `gn-plugins convert {weights.source} --calibrate PHOTOS --out FILE`, "
             "or set MODEL.RESNETS.NORM FrozenBN."
         )
     raise InputError(
         f"{weights.source} holds {weights.norm or 'unnormalized'} weights, but the model has "
-        f"{cfg.MODEL.RESNETS.NORM or 'no norm'}. {remedy}"
+        f"{norm or 'no norm'}. {remedy}"
     )
 
 

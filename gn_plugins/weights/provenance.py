@@ -9,15 +9,19 @@ from torch import Tensor, nn
 from ..config import get_value
 from ..errors import InputError
 from ..modeling.i3d import takes_clips
-from ..modeling.norm_settings import GROUP_NORMS
+from ..modeling.norm_settings import GROUP_NORMS, MLP_BACKBONE, VGG_BACKBONE, backbone_norm
 from .contents import ADOPTED_KEYS, Weights, norm_kind
-from .rename import canonical_name, canonical_tensors
+from .filters import weight_norms
+from .rename import canonical_layer, canonical_tensors
 
-FORMAT_VERSION = 1
+# Version 2 adds weight standardization and WN. Only files that use either carry it, so that a reader
+# of version 1 refuses those and no others.
+FORMAT_VERSION = 2
 
 # These change a trained model's results without changing the shape of a tensor.
 _RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
 VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
+IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES")
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
 _MASK_KEYS = tuple(f"MODEL.ROI_MASK_HEAD.{name}" for name in _POOLER)
 _DETECTOR_KEYS = (
@@ -32,18 +36,25 @@ _DETECTOR_KEYS = (
     "MODEL.ROI_BOX_CASCADE_HEAD.BBOX_REG_WEIGHTS",
     *(f"MODEL.ROI_BOX_HEAD.{name}" for name in _POOLER),
 )
+_BACKBONE_KEYS = {
+    VGG_BACKBONE: ("MODEL.VGG.WIDTH", "MODEL.VGG.FC_DIM"),
+    MLP_BACKBONE: ("MODEL.MLP.DEPTH", "MODEL.MLP.WIDTH", "MODEL.MLP.ACTIVATION", "MODEL.MLP.INPUT_SIZE"),
+}
 RECORDED_KEYS = ADOPTED_KEYS + _RESNET_KEYS + VIDEO_KEYS + _DETECTOR_KEYS + _MASK_KEYS
 
 
 def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
     """What to save under ``"gn_plugins"``, beside the state dict under ``"model"``."""
     norm = norm_kind(canonical_tensors(model.state_dict()))
-    if norm == "GN" and cfg.MODEL.RESNETS.NORM in GROUP_NORMS:
-        norm = cfg.MODEL.RESNETS.NORM
+    if backbone_norm(cfg) in (*GROUP_NORMS, "BR", "WN"):  # The tensors cannot tell these apart.
+        norm = backbone_norm(cfg)
+    gains, standardized = weight_norms(model), cfg.MODEL.WEIGHT_STANDARDIZATION
     record = {
-        "version": FORMAT_VERSION,
+        "version": FORMAT_VERSION if gains or standardized else 1,
         "norm": norm,
         "group_norms": group_norms(model),
+        "weight_norms": gains,
+        "weight_standardization": standardized,
         "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + head_keys(cfg)},
         "class_names": cfg.MODEL.CLASS_NAMES,
         "category_ids": cfg.MODEL.CATEGORY_IDS,
@@ -54,13 +65,18 @@ def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
 def head_keys(cfg: CfgNode) -> tuple[str, ...]:
     """The keys besides ADOPTED_KEYS that a model of this kind must be evaluated with as it was trained."""
     if cfg.MODEL.META_ARCHITECTURE == "Classifier":
-        return VIDEO_KEYS if takes_clips(cfg) else _RESNET_KEYS
+        return VIDEO_KEYS if takes_clips(cfg) else (backbone_keys(cfg) or _RESNET_KEYS) + IMAGE_KEYS
     return _RESNET_KEYS + _DETECTOR_KEYS + (_MASK_KEYS if cfg.MODEL.MASK_ON else ())
+
+
+def backbone_keys(cfg: CfgNode) -> tuple[str, ...]:
+    """The keys that say which VGG or MLP this is. Fine-tuning must repeat them too."""
+    return _BACKBONE_KEYS.get(cfg.MODEL.BACKBONE.NAME, ())
 
 
 def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:
     return {
-        canonical_name(f"{name}.").removesuffix("."): {"groups": layer.num_groups, "eps": layer.eps}
+        canonical_layer(name): {"groups": layer.num_groups, "eps": layer.eps}
         for name, layer in model.named_modules()
         if isinstance(layer, nn.GroupNorm)
     }
@@ -87,6 +103,8 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
             class_names=list(record["class_names"]),
             category_ids=list(record["category_ids"]),
             group_norms=dict(record["group_norms"]),
+            weight_norms=[str(name) for name in record.get("weight_norms", [])],
+            standardized=bool(record.get("weight_standardization", False)),
         )
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{source} has a damaged gn_plugins record. Use another checkpoint.") from None

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, capped
-from .contents import Weights
+from .contents import Weights, backbone_kind
 from .decode import decode
 from .fetch import fetch
+from .filters import looks_standardized
 from .formats import caffe2, detectron2, mmdetection, pytorchvideo, torchvision
 from .provenance import from_record, require_known_version
 from .rename import any_match, canonical_name, canonical_tensors
@@ -40,6 +41,8 @@ def read_weights(source: str) -> Weights:
         return caffe2.read(source, stored, checkpoint.get("cfg"))
 
     tensors = canonical_tensors(stored)
+    if "gn_plugins" in checkpoint and backbone_kind(tensors):
+        return from_record(source, tensors, checkpoint["gn_plugins"])
     stem = next((name for name in stored if canonical_name(name) == "stem.conv1.weight"), None)
     if stem is None:
         raise InputError(
@@ -47,15 +50,21 @@ def read_weights(source: str) -> Weights:
             f"{capped([*stored] or ['no tensors'], 3)}. Use a ResNet, ResNeXt or I3D from gn-plugins, "
             "Detectron, detectron2, torchvision, timm, mmdetection or pytorchvideo."
         )
-    if "gn_plugins" in checkpoint:
-        return from_record(source, tensors, checkpoint["gn_plugins"])
     if stem.endswith("blocks.0.conv.weight"):
         return pytorchvideo.read(source, tensors, from_hub="model_state" in checkpoint)
     if stem.endswith("stem.conv1.weight") and checkpoint.get("__author__") != "torchvision":
-        return detectron2.read(source, tensors, path.parent)
-    if _is_mmdetection(checkpoint, stored):
-        return mmdetection.read(source, tensors, checkpoint.get("meta"))
-    return torchvision.read(source, tensors, path.parent, checkpoint)
+        weights = detectron2.read(source, tensors, path.parent)
+    elif _is_mmdetection(checkpoint, stored):
+        weights = mmdetection.read(source, tensors, checkpoint.get("meta"))
+    else:
+        weights = torchvision.read(source, tensors, path.parent, checkpoint)
+    if (
+        weights.standardized is None
+        and weights.norm == "GN"
+        and looks_standardized(Path(source).name, tensors)
+    ):
+        weights.standardized = True
+    return weights
 
 
 def _stored_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:

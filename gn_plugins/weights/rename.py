@@ -51,6 +51,10 @@ def canonical_name(name: str) -> str:
     return _apply(_NESTING + _TORCHVISION + _PYTORCHVIDEO, name)
 
 
+def canonical_layer(module_name: str) -> str:
+    return canonical_name(f"{module_name}.").removesuffix(".")
+
+
 def canonical_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that a model's results depend on, by canonical name."""
     renamed = {canonical_name(name): tensor for name, tensor in tensors.items()}

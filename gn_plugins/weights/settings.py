@@ -10,7 +10,7 @@ from ..config import get_value, set_value
 from ..errors import InputError
 from ..modeling.resnet import BLOCKS_PER_STAGE
 from .contents import ADOPTED_KEYS, DETECTRON_MEAN, IMAGENET_MEAN, MEAN, STRIDE_IN_1X1, Weights
-from .provenance import VIDEO_KEYS, head_keys
+from .provenance import IMAGE_KEYS, VIDEO_KEYS, backbone_keys, head_keys
 
 __all__ = ["ADOPTED_KEYS", "adopt_settings", "resnet_settings"]
 
@@ -30,8 +30,10 @@ def adopt_settings(
             "to the values that it was trained with."
         )
     if evaluating:
-        # Testing on other clips than the training's is a choice that the user may make.
-        keys += [key for key in head_keys(cfg) if not (key in VIDEO_KEYS and key in explicit)]
+        # Testing on other clips or sizes than the training's is a choice that the user may make.
+        keys += [key for key in head_keys(cfg) if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)]
+    else:
+        _require_same_backbone(cfg, weights)
 
     changes = {}
     for key in keys:
@@ -85,6 +87,14 @@ def resnet_settings(weights: Weights) -> dict[str, Any]:
     else:
         settings |= {"RES2_OUT_CHANNELS": width, "NUM_GROUPS": 1}
     return {f"MODEL.RESNETS.{name}": value for name, value in settings.items()}
+
+
+def _require_same_backbone(cfg: CfgNode, weights: Weights) -> None:
+    recorded = {key: weights.settings[key] for key in backbone_keys(cfg) if key in weights.settings}
+    if different := {key: value for key, value in recorded.items() if value != get_value(cfg, key)}:
+        raise InputError(
+            f"{weights.source} was trained with {_listed(different)}. Set that, or use other weights."
+        )
 
 
 def _same(first: Any, second: Any) -> bool:

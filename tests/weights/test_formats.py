@@ -5,6 +5,7 @@ import re
 import sys
 import types
 from functools import partial
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -326,7 +327,7 @@ def test_mmdetections_copies_of_caffe_backbones_are_not_taken_for_torchvisions(t
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("depth=50", "conv_cfg=dict(type='ConvWS')", "its own conv_cfg"),
+        ("depth=50", "conv_cfg=dict(type='ConvAWS')", "its own conv_cfg"),
         ("'ResNet'", "'TridentResNet'", "is a TridentResNet"),
         ("num_groups=32", "num_groups=16", "16 groups"),
     ],
@@ -363,3 +364,22 @@ def test_pytorchvideo(tmp_path):
     assert same_tensors(load(from_hub, cfg)[0], model)
     with pytest.raises(InputError, match="no time stride"):
         load(from_hub, cfg, evaluating=True)
+
+
+@pytest.mark.parametrize("sign", ["config", "name", "filters"])
+def test_foreign_standardized_weights_load_only_as_such(mmdetection_file, tmp_path, timm_gn, sign):
+    if sign == "config":
+        config_text = MMDETECTION_2.replace("depth=50", "conv_cfg=dict(type='ConvWS')")
+        source = mmdetection_file(meta={"config": config_text})
+    elif sign == "name":
+        source = str(Path(mmdetection_file()).rename(tmp_path / "resnet50_gn_ws-15beedd8.pth"))
+    else:
+        state = timm_gn.state_dict()
+        centred = {name: t - t.mean((1, 2, 3), keepdim=True) for name, t in state.items() if t.dim() == 4}
+        source = save(tmp_path / "a.pth", state | centred)
+    cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64})
+    explicit = ADOPTED_KEYS if sign == "name" else ()
+    with pytest.raises(InputError, match="WEIGHT_STANDARDIZATION True"):
+        load(source, cfg, explicit=explicit)
+    cfg.MODEL.WEIGHT_STANDARDIZATION = True
+    assert "afresh: FPN" in load(source, cfg, explicit=explicit)[1][0]

@@ -13,7 +13,7 @@ _VARIANT_OPTIONS = ("conv_cfg", "dcn", "plugins", "avg_down", "deep_stem")
 
 def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
     kept = {name: t for name, t in tensors.items() if is_resnet(name) or name.startswith("linear.")}
-    weights = Weights(source, kept, norm_kind(kept), needs_explicit_settings=True)
+    weights = Weights(source, kept, norm_kind(kept), needs_explicit_settings=True, standardized=None)
     if len(kept) < len(tensors):
         weights.fine_tuning_only = "only the ResNet of an mmdetection model is imported"
     meta = _section(meta)
@@ -24,6 +24,9 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
         return weights
 
     changes = [name for name in _VARIANT_OPTIONS if backbone.get(name)]
+    weights.standardized = backbone.get("conv_cfg") == {"type": "ConvWS"}
+    if weights.standardized:
+        changes.remove("conv_cfg")
     architecture = str(backbone.get("type")).rpartition(".")[2]
     if changes or architecture not in ("ResNet", "ResNeXt"):
         raise not_a_plain_resnet(source, architecture, changes)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, norm_kind, not_a_plain_resnet
+from ..filters import looks_standardized
 
 # Tensors cannot tell these from timm's variants with other pooling or activations.
 _PLAIN_ARCHITECTURE = r"((tv|ssl|swsl|ig)_)?(resnet\d+(_gn)?|wide_resnet\d+_2|resnext\d+_\d+x\d+d)"
@@ -18,6 +19,9 @@ _HARMLESS_ARGUMENT = r"layers|channels|base_width|cardinality|num_classes|zero_i
 
 def read(source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict[str, Any]) -> Weights:
     weights = Weights(source, tensors, norm_kind(tensors), input_settings("RGB", IMAGENET_MEAN, IMAGENET_STD))
+    if weights.norm == "GN":
+        # The authors of weight standardization keep torchvision's names.
+        weights.standardized = looks_standardized(Path(source).name, tensors)
     if isinstance(checkpoint.get("arch"), str):  # timm's training script saves it.
         _require_plain(source, {"architecture": checkpoint["arch"]})
     path = folder / "config.json"
