@@ -12,10 +12,12 @@ from torch import nn
 from ..errors import capped
 
 _DEAD_SHARE = 0.95
-# A healthy ReLU is silent for a few values in a row by chance.
-_VALUES_TO_CALL_DEAD = 16
-_SATURATED_SHARE = 0.75
+# The deep layers of a pre-trained net are selective, so a few examples leave most of their channels silent.
+_FEW_EXAMPLES, _DEAD_SHARE_FOR_FEW = 100, 0.99
+_SATURATED_SHARE = 0.9
 _GRADIENT_RATIO = 1e-5
+# Below a feature pyramid, the last stages rightly get little gradient from small objects.
+_GRADIENT_RATIO_IN_PYRAMID = 1e-7
 _CLOSED_GAMMA = 0.05
 
 # Each kind of finding, with what it means and what to try.
@@ -25,7 +27,7 @@ FINDINGS = {
         "Lower SOLVER.BASE_LR or lengthen SOLVER.WARMUP_ITERS.",
     ),
     "dead": (
-        f"{_DEAD_SHARE:.0%} or more of the channels are zero for the whole probe",
+        "all or nearly all channels are zero for the whole probe",
         "Lower SOLVER.BASE_LR, lengthen SOLVER.WARMUP_ITERS, or add a norm.",
     ),
     "saturated": (
@@ -39,7 +41,7 @@ FINDINGS = {
 }
 
 
-def diagnose(layers: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
+def diagnose(layers: Mapping[str, Mapping[str, Any]], examples: int) -> dict[str, list[str]]:
     """The layers of one probe that show each fault, in forward order."""
     forward = [name for name, layer in layers.items() if "activation" in layer.get("not_finite", ())]
     # One such value spreads to every gradient, and makes all other figures meaningless.
@@ -50,11 +52,17 @@ def diagnose(layers: Mapping[str, Mapping[str, Any]]) -> dict[str, list[str]]:
         for name, layer in layers.items()
         if "weight_gradient" in layer
     }
-    least = _GRADIENT_RATIO * max(sizes.values(), default=0)
+    largest = max(sizes.values(), default=0)
+    starved = [
+        name
+        for name, size in sizes.items()
+        if size <= largest * (_GRADIENT_RATIO_IN_PYRAMID if ".bottom_up." in name else _GRADIENT_RATIO)
+    ]
+    dead_share = _DEAD_SHARE_FOR_FEW if examples < _FEW_EXAMPLES else _DEAD_SHARE
     findings = {
-        "dead": [name for name, layer in layers.items() if _is_dead(layer)],
+        "dead": [name for name, layer in layers.items() if layer["dead"] >= dead_share],
         "saturated": [name for name, layer in layers.items() if layer["saturated"] >= _SATURATED_SHARE],
-        "no gradient": [name for name in sizes if sizes[name] <= least and "exempt" not in layers[name]],
+        "no gradient": [name for name in starved if "exempt" not in layers[name]],
     }
     return {kind: names for kind, names in findings.items() if names}
 
@@ -81,11 +89,6 @@ def exemptions(model: nn.Module) -> dict[nn.Module, str]:
         if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and not weight.requires_grad:
             exempt[module] = "frozen"
     return exempt
-
-
-def _is_dead(layer: Mapping[str, Any]) -> bool:
-    enough = layer["values_per_channel"] >= _VALUES_TO_CALL_DEAD
-    return layer["dead"] >= (_DEAD_SHARE if enough else 1)
 
 
 def _residual_branch(block: Any) -> tuple[list[nn.Module], Any]:

@@ -16,7 +16,7 @@ _LAYERS = (nn.modules.conv._ConvNd, nn.Linear, DeformConv, ModulatedDeformConv)
 _RANGES = {nn.Sigmoid: (0, 1), nn.Tanh: (-1, 1), nn.Softsign: (-1, 1)}
 _NON_LINEARITIES = (nn.ReLU, *_RANGES)
 # An output is saturated within this share of its range from either end.
-_SATURATION_MARGIN = 0.05
+_SATURATION_MARGIN = 0.1
 _JACOBIAN_EXAMPLES = 2
 
 
@@ -92,7 +92,9 @@ class LayerWatch(TorchFunctionMode):
     def _begin(self, name: str, module: nn.Module, output: Tensor) -> None:
         if not output.numel():  # A head without RoIs.
             return
-        layer = self.layers.setdefault(name, Layer(module))
+        if name not in self.layers:
+            self.layers[name] = Layer(module)
+        layer = self.layers[name]
         layer.pre_activation.add(output)
         if output.requires_grad:
             output.register_hook(layer.gradient.add)

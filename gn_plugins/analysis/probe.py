@@ -34,7 +34,7 @@ def probe(model: nn.Module, micro_batches: Sequence[list[dict[str, Any]]]) -> di
         for name, layer in watch.layers.items()
     }
     loss = rounded(total / examples) if math.isfinite(total) else None
-    return {"examples": examples, "loss": loss, "findings": diagnose(layers), "layers": layers}
+    return {"examples": examples, "loss": loss, "findings": diagnose(layers, examples), "layers": layers}
 
 
 def _forward_and_backward(model: nn.Module, watch: LayerWatch, samples: list[dict[str, Any]]) -> float:
@@ -61,7 +61,6 @@ def _summary(layer: Layer, examples: int) -> dict[str, Any]:
     entry |= {
         "saturated": rounded(layer.saturated / values),
         "dead": rounded(1 - int(layer.alive.sum()) / len(layer.alive)),
-        "values_per_channel": values // len(layer.alive),
     }
     if broken := [name for name, distribution in distributions.items() if distribution.not_finite]:
         entry["not_finite"] = broken

@@ -8,7 +8,7 @@ from ..errors import InputError
 from .console import print_evaluations
 
 _MARKER = ".gn_plugins_demo"
-_PARTS = ("data", "detection", "video")
+_PARTS = ("data", "detection", "video", "report.html")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from ..data.shapeset_files import write_motions, write_scenes
+    from ..engine.report import write_report
 
     out = arguments.out.expanduser()
     _clear_earlier_demo(out)
@@ -35,8 +36,10 @@ def run(arguments: Namespace) -> int:
     examples = sorted(unseen_videos.glob("*/*_000.mp4"))
     _show("quick/demo_video.yaml", videos, unseen_videos, examples, out / "video", arguments.options)
 
+    write_report([out / "detection", out / "video"], out / "report.html")
     print(
         f"\nThe pictures are in {out / 'detection/predictions'} and {out / 'video/predictions'}.\n"
+        f"The report of both runs is {out / 'report.html'}: open it in a browser.\n"
         "Next, your own data:\n"
         "  gn-plugins train quick/mask_rcnn_gn.yaml --train train.json --val val.json --out output/mine"
     )
@@ -67,6 +70,6 @@ def _clear_earlier_demo(out: Path) -> None:
     if present and not (out / _MARKER).exists():
         raise InputError(f"{present[0]} exists and is not from a demo. Choose another --out.")
     for path in present:
-        shutil.rmtree(path)
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()

@@ -67,7 +67,7 @@ def test_every_figure_of_a_perceptron_equals_its_float64_formula():
         assert_describes(layer["pre_activation"], before)
         assert_describes(layer["gradient"], before.grad * 30)
         assert_describes(layer["weight_gradient"], linear.weight.grad)
-        assert 0.1 < layer["saturated"] == pytest.approx((after.abs() > 0.9).double().mean().item(), 1e-5)
+        assert 0.1 < layer["saturated"] == pytest.approx((after.abs() > 0.8).double().mean().item(), 1e-5)
         jacobians = [torch.func.jacrev(nn.Sequential(linear, nn.Tanh()))(row) for row in inputs[:2]]
         expected = torch.linalg.svdvals(torch.stack(jacobians)).mean().item()
         assert layer["jacobian"] == pytest.approx(expected, 1e-3)

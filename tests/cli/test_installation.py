@@ -103,7 +103,10 @@ def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path)
         "TEST.NUM_CLIPS",
         "1",
     ]
-    cli("demo", "--out", tmp_path / "demo", *short)
+    printed = cli("demo", "--out", tmp_path / "demo", *short)
     assert set(results(tmp_path / "demo/detection")) == {"bbox", "segm"}
     assert results(tmp_path / "demo/video")["classification"]["scored"] == 32
+    page = (tmp_path / "demo/report.html").read_text()
+    assert str(tmp_path / "demo/report.html") in printed
+    assert page.count("data:image/jpeg") == 6 and page.count("Probes: 2,") == 2
     assert len(list(tmp_path.glob("demo/*/predictions/*_pred.png"))) == 10

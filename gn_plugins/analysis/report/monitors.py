@@ -1,0 +1,162 @@
+"""A run's monitor.json as findings, charts and a table."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..diagnosis import FINDINGS
+from ..monitor_file import FILE_NAME, probes_of
+from .charts import Chart, Line, colours, line_chart
+from .comparison import Table
+from .runs import expecting_our_format
+
+_FOLLOWED_LAYERS = 6
+_MOST_TICKS = 14
+_FIRST, _LAST = "#a0a0a0", "#1f77b4"
+_BY_DEPTH = {
+    "activation std": "Activations: standard deviation",
+    "gradient std": "Back-propagated gradients: standard deviation",
+    "weight gradient std": "Weight gradients: standard deviation",
+    "dead": "Share of dead channels",
+    "saturated": "Share of saturated outputs",
+}
+_BY_STEP = {
+    "activation mean": "Activations: mean",
+    "activation p98": "Activations: 98th percentile",
+    "jacobian": "Jacobian: mean singular value",
+}
+
+Figures = dict[str, dict[str, float]]  # By layer, and then by the figure's name.
+
+
+@dataclass
+class Finding:
+    kind: str
+    meaning: str
+    remedy: str
+    first_step: int
+    last_step: int = 0
+    # At the last step at which it was seen.
+    layers: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Monitors:
+    steps: list[int]
+    examples: int
+    findings: list[Finding]
+    charts: list[Chart]
+    layers: Table
+
+
+def read_monitors(folder: Path) -> Monitors | None:
+    history: dict[int, Figures] = {}
+    findings: dict[str, Finding] = {}
+    with expecting_our_format(folder / FILE_NAME):
+        for line in probes_of(folder):  # Only the last line's histograms are kept.
+            step = line["iteration"]
+            history[step] = {name: _figures(layer) for name, layer in line["layers"].items()}
+            for kind, names in line["findings"].items():
+                finding = findings.setdefault(kind, Finding(kind, *FINDINGS[kind], step))
+                finding.last_step, finding.layers = step, list(names)
+        if not history:
+            return None
+        names = list(dict.fromkeys(name for figures in history.values() for name in figures))
+        followed = _followed(history, names)
+        charts = _by_depth(history, names) + _by_step(history, followed) + _histograms(line, followed)
+        return Monitors(list(history), line["examples"], list(findings.values()), charts, _table(line))
+
+
+def _figures(layer: dict[str, Any]) -> dict[str, float]:
+    figures = {key: layer[key] for key in ("dead", "saturated", "jacobian") if key in layer}
+    for quantity in layer.keys() & {"activation", "gradient", "weight_gradient"}:
+        figures[f"{quantity.replace('_', ' ')} std"] = layer[quantity]["std"]
+    if activation := layer.get("activation"):
+        figures |= {"activation mean": activation["mean"], "activation p98": activation["percentiles"]["98"]}
+    return {key: float(value) for key, value in figures.items()}
+
+
+def _followed(history: dict[int, Figures], names: list[str]) -> dict[str, str]:
+    """A colour for each of a few layers, evenly spread in depth. Of an MLP, its hidden layers."""
+    first = next(iter(history.values()))
+    chosen = [name for name in names if "jacobian" in first.get(name, ())] or names[:-1] or names
+    places = np.unique(np.linspace(0, len(chosen) - 1, _FOLLOWED_LAYERS).round().astype(int))
+    return dict(zip([chosen[place] for place in places], colours(len(places)), strict=True))
+
+
+def _by_depth(history: dict[int, Figures], names: list[str]) -> list[Chart]:
+    ends = {min(history): _FIRST, max(history): _LAST}
+    charts = []
+    for key, title in _BY_DEPTH.items():
+        lines = [
+            Line(f"step {step:,}", colour, range(len(names)), [_get(history[step], n, key) for n in names])
+            for step, colour in ends.items()
+        ]
+        if any(np.nansum(line.y) for line in lines):
+            share = (-0.03, 1.03) if key in ("dead", "saturated") else None
+            charts.append(
+                line_chart(title, lines, "layers, in forward order", y_range=share, ticks=_ticks(names))
+            )
+    return charts
+
+
+def _by_step(history: dict[int, Figures], followed: dict[str, str]) -> list[Chart]:
+    charts = []
+    for key, title in _BY_STEP.items():
+        lines = [
+            Line(name, colour, list(history), [_get(figures, name, key) for figures in history.values()])
+            for name, colour in followed.items()
+        ]
+        if any(np.isfinite(line.y).any() for line in lines):
+            charts.append(line_chart(title, lines, "step"))
+    return charts
+
+
+def _histograms(line: dict[str, Any], followed: dict[str, str]) -> list[Chart]:
+    charts = []
+    for quantity in ("activation", "gradient"):
+        curves = []
+        for name, colour in followed.items():
+            if summary := line["layers"].get(name, {}).get(quantity):
+                edges, counts = (np.array(summary["histogram"][key], float) for key in ("edges", "counts"))
+                if summary["std"]:
+                    curves.append(Line(name, colour, (edges[1:] + edges[:-1]) / 2, counts / counts.max()))
+        if curves:
+            title = (
+                f"{quantity.capitalize()}s at step {line['iteration']:,}: histograms, each with its peak at 1"
+            )
+            charts.append(line_chart(title, curves, quantity, y_range=(0, 1.05), counts=False))
+    return charts
+
+
+def _table(line: dict[str, Any]) -> Table:
+    figures = {name: _figures(layer) for name, layer in line["layers"].items()}
+    keys = [key for key in _BY_STEP | _BY_DEPTH if any(key in layer for layer in figures.values())]
+    rows = []
+    for name, layer in line["layers"].items():
+        notes = [kind for kind, names in line["findings"].items() if name in names]
+        values = [f"{figures[name][key]:.3g}" if key in figures[name] else None for key in keys]
+        rows.append([name, *values, ", ".join(notes) or layer.get("exempt", "")])
+    return Table(f"Every layer at step {line['iteration']:,}", ["layer", *keys, "note"], rows)
+
+
+def _get(figures: Figures, name: str, key: str) -> float:
+    return figures.get(name, {}).get(key, np.nan)
+
+
+def _ticks(names: list[str]) -> dict[int, str]:
+    """Each layer's name if they are few, and otherwise where each stage or head begins."""
+    short = [re.sub(r"^(backbone\.(bottom_up\.)?|roi_heads\.|proposal_generator\.)", "", n) for n in names]
+    if len(names) <= _MOST_TICKS:
+        return dict(enumerate(short))
+    stages = [re.sub(r"^(fpn|conv\d|blocks\.\d+|[^.]+).*", r"\1", name) for name in short]
+    ticks = {0: stages[0]}
+    for place, stage in enumerate(stages):
+        if stage != stages[max(ticks)]:
+            if place - max(ticks) < len(names) / 20:  # The labels would overlap.
+                del ticks[max(ticks)]
+            ticks[place] = stage
+    return ticks

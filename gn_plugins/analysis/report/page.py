@@ -1,0 +1,73 @@
+"""Puts the parts of a report into its template."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from ... import __version__
+from ...errors import InputError, capped
+from ...files import replacing, require_folder
+from .charts import colours, picture_uri
+from .comparison import class_tables, curve_charts, differing_settings, score_tables
+from .confusion import read_confusion
+from .monitors import read_monitors
+from .runs import Run, Validation
+
+# A file's name, a caption and a picture for each example. Raises InputError to say why there are none.
+DrawExamples = Callable[[Run, Validation], list[tuple[str, str, Image.Image]]]
+
+_MARK = b'<meta name="generator" content="gn-plugins report'
+
+
+def require_report_path(out: Path) -> None:
+    """Only an earlier report is ever replaced."""
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise InputError(f"--out must name an .html file, and {out} does not.")
+    if out.exists():
+        with out.open("rb") as file:
+            head = file.read(500)
+        if head and _MARK not in head:
+            raise InputError(f"{out} exists and is not a report. Choose another --out.")
+    require_folder(out.parent)
+
+
+def write_page(runs: Sequence[Run], out: Path, draw_examples: DrawExamples) -> None:
+    colour_of = dict(zip([run.name for run in runs], colours(len(runs)), strict=True))
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html.j2").render(
+        version=__version__,
+        capped=capped,
+        runs=runs,
+        colour_of=colour_of,
+        scores=score_tables(runs),
+        class_scores=class_tables(runs),
+        curves=curve_charts(runs, colour_of),
+        predictions=[_predictions(run, v, draw_examples) for run in runs for v in run.validations],
+        monitors={run.name: found for run in runs if (found := read_monitors(run.folder))},
+        settings=differing_settings(runs),
+    )
+    with replacing(out) as file:
+        file.write(page.encode(errors="backslashreplace"))  # A file's name need not be valid Unicode.
+
+
+def _predictions(run: Run, validation: Validation, draw_examples: DrawExamples) -> dict[str, Any]:
+    part: dict[str, Any] = {"title": validation.title, "confusion": None, "examples": [], "absent": ""}
+    if not validation.predictions.exists():
+        return part | {"absent": f"The folder has no {validation.predictions.name}."}
+    if "classification" in validation.scores:
+        confusion = read_confusion(validation.predictions)
+        return part | ({"confusion": confusion} if confusion else {"absent": "No file was scored."})
+    try:
+        examples = draw_examples(run, validation)
+    except InputError as error:
+        return part | {"absent": f"No pictures. {error}"}
+    return part | {"examples": [(name, caption, picture_uri(p, "jpeg")) for name, caption, p in examples]}

@@ -1,0 +1,172 @@
+"""What a report needs from a run's folder. Every file is optional, and no checkpoint is opened."""
+
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...config.yaml_file import read_settings
+from ...errors import InputError, capped
+from ...files import read_json
+from ..json_lines import read_steps
+from ..monitor_file import FILE_NAME as MONITOR_FILE
+
+KINDS = {"bbox": "Boxes", "segm": "Masks", "classification": "Classification"}
+SCORE_CURVES = {"bbox/AP": "Box AP", "segm/AP": "Mask AP", "classification/top1": "Top-1"}
+_RUN_FILES = ("config.yaml", "metrics.json", "results.json", MONITOR_FILE)
+_MOST_POINTS = 100
+
+Scores = dict[str, float | None]
+
+
+@dataclass
+class Validation:
+    """One validation set's results. The scores are by kind, such as "bbox"."""
+
+    title: str
+    # The data that the predictions are probably of; `eval` may have replaced them since training.
+    source: str
+    scores: dict[str, Scores]
+    per_class: dict[str, Scores]
+    # By kind too, and over this many last epochs; see TEST.MEDIAN_EPOCHS.
+    medians: dict[str, Scores]
+    median_epochs: int
+    failed: list[str]
+    predictions: Path
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    settings: dict[str, Any]
+    steps_done: int
+    # Steps and values, averaged down to few enough points to read.
+    curves: dict[str, tuple[np.ndarray, np.ndarray]]
+    validations: list[Validation]
+
+    @property
+    def task(self) -> str:
+        if "MODEL.META_ARCHITECTURE" in self.settings:
+            classifies = self.settings["MODEL.META_ARCHITECTURE"] == "Classifier"
+        elif self.validations:
+            classifies = "classification" in self.validations[0].scores
+        else:
+            classifies = "loss_box_reg" not in self.curves
+        return "Classification" if classifies else "Detection"
+
+    @property
+    def progress(self) -> str:
+        planned = self.settings.get("SOLVER.MAX_ITER")
+        if not isinstance(planned, int):
+            return f"{self.steps_done:,} steps" if self.steps_done else "evaluation only"
+        if self.steps_done >= planned or (self.folder / "model_final.pth").exists():
+            return f"{planned:,} steps"
+        return f"unfinished: {self.steps_done:,} of {planned:,} steps"
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    for folder in folders:
+        _require_run(folder)
+    # Not resolved: a link's own name is the one that the user knows.
+    distinct = list(
+        {folder.resolve(): Path(os.path.normpath(folder.absolute())) for folder in folders}.values()
+    )
+    return [_read_run(folder, name) for folder, name in zip(distinct, _short_names(distinct), strict=True)]
+
+
+@contextmanager
+def expecting_our_format(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise InputError(f"{path} is not as gn-plugins writes it: {error!r:.120}") from None
+
+
+def _require_run(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the --out of a train or eval command.")
+    if not any((folder / name).is_file() for name in _RUN_FILES):
+        below = sorted({str(path.parent) for name in _RUN_FILES for path in folder.glob(f"*/{name}")})
+        hint = f" These below it do: {capped(below)}" if below else ""
+        raise InputError(f"{folder} holds no run: none of {', '.join(_RUN_FILES)}.{hint}")
+
+
+def _short_names(folders: list[Path]) -> list[str]:
+    """As few of the paths' last parts as tell them apart."""
+    length = 1
+    while len({folder.parts[-length:] for folder in folders}) < len(set(folders)):
+        length += 1
+    return [str(Path(*folder.parts[-length:])) for folder in folders]
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    settings = read_settings(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+    with expecting_our_format(folder / "metrics.json"):
+        steps_done, curves = _read_curves(folder / "metrics.json")
+    with expecting_our_format(folder / "results.json"):
+        validations = _read_validations(folder, name, settings)
+    return Run(name, folder, settings, steps_done, curves, validations)
+
+
+def _read_curves(path: Path) -> tuple[int, dict[str, tuple[np.ndarray, np.ndarray]]]:
+    pairs: dict[str, array] = defaultdict(lambda: array("d"))
+    steps_done = 0
+    for line in read_steps(path):
+        steps_done = line.pop("iteration") + 1
+        for key, value in line.items():
+            if isinstance(value, float | int):
+                pairs[key].extend((steps_done, value))
+    return steps_done, {key: _thinned(np.reshape(points, (-1, 2))) for key, points in pairs.items()}
+
+
+def _thinned(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    starts = np.arange(0, len(points), math.ceil(len(points) / _MOST_POINTS))
+    means = np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]
+    return means[:, 0], means[:, 1]
+
+
+def _read_validations(folder: Path, name: str, settings: dict[str, Any]) -> list[Validation]:
+    if not (folder / "results.json").exists():
+        return []
+    results = read_json(folder / "results.json")
+    if results.keys() & KINDS:
+        sources = settings.get("DATASETS.TEST") or [""]
+        return [_validation(name, str(sources[0]), results, folder, "")]
+    names = _short_names([Path(source) for source in results])
+    return [
+        _validation(f"{name} on {short}", source, results[source], folder, f"{number}_")
+        for number, (source, short) in enumerate(zip(results, names, strict=True), 1)
+    ]
+
+
+def _validation(title: str, source: str, results: dict[str, Any], folder: Path, prefix: str) -> Validation:
+    scores, per_class, failed = {}, {}, results.get("failed", [])
+    for kind in (kind for kind in KINDS if kind in results):
+        entries = dict(results[kind])
+        failed = entries.pop("failed", failed)
+        named = {key.removeprefix("AP-"): entries.pop(key) for key in list(entries) if key.startswith("AP-")}
+        per_class[kind] = _numbers(entries.pop("per_class", named))
+        scores[kind] = _numbers(entries)
+    if not scores:
+        raise KeyError(" or ".join(KINDS))
+    file_name = "predictions.json" if "classification" in scores else "coco_results.json"
+    median = results.get("median", {"steps": []})
+    medians = {kind: _numbers(median[kind]) for kind in scores if kind in median}
+    predictions = folder / f"{prefix}{file_name}"
+    return Validation(
+        title, source, scores, per_class, medians, len(median["steps"]), list(failed), predictions
+    )
+
+
+def _numbers(entries: dict[str, Any]) -> Scores:
+    return {key: None if value is None or math.isnan(value) else value for key, value in entries.items()}
