@@ -5,11 +5,13 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from ..errors import InputError
+from ..modeling.norm_settings import _OURS_FOR_STOCK, check_norm_settings
 
 
 def build_on_cpu(cfg: CfgNode) -> nn.Module:
     cfg = cfg.clone()
     cfg.MODEL.DEVICE = "cpu"
+    _prefer_our_builders(cfg)
     try:
         return build_model(cfg)
     except InputError:
@@ -17,6 +19,20 @@ def build_on_cpu(cfg: CfgNode) -> nn.Module:
     except (AssertionError, KeyError, ValueError) as error:
         # detectron2 checks its settings with assertions and lookups.
         raise InputError(f"detectron2 cannot build this config's model: {error!r}") from error
+
+
+def _prefer_our_builders(cfg: CfgNode) -> None:
+    """A detectron2 config with GN gets the same model at our cost."""
+    model = cfg.MODEL
+    if all(model[part].NORM != "GN" for part in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")):
+        return
+    check_norm_settings(cfg)  # What is refused must not depend on this.
+    # detectron2's C4 head is three plain bottlenecks, whatever these two say.
+    same_c4_head = model.RESNETS.DEPTH >= 50 and model.RESNETS.RES5_DILATION == 1
+    for part in ["BACKBONE", "ROI_BOX_HEAD", "ROI_MASK_HEAD"] + ["ROI_HEADS"] * same_c4_head:
+        model[part].NAME = _OURS_FOR_STOCK.get(model[part].NAME, model[part].NAME)
+    if model.META_ARCHITECTURE == "GeneralizedRCNN":
+        model.META_ARCHITECTURE, model.GN.IGNORE_PADDING = "GNGeneralizedRCNN", False
 
 
 def require_nothing_frozen(cfg: CfgNode) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import InputError, capped
-from ..modeling.rcnn import skip_unmasked_objects
+from ..modeling.rcnn import GNGeneralizedRCNN, pool_in_full_precision, skip_unmasked_objects
 from .devices import autocast_dtype, naming_memory_setting
 from .distributed import World
 from .tasks import Samples
@@ -33,7 +33,8 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         if isinstance(model, GeneralizedRCNN):
             skip_unmasked_objects(model)
-            model.backbone.register_forward_hook(_in_full_precision)
+            if not isinstance(model, GNGeneralizedRCNN):
+                pool_in_full_precision(model)
         self.model: Any = model if world.size == 1 else _replicated(model, device)
 
     def __call__(self, step: int, micro_batches: Sequence[Samples]) -> dict[str, float]:
@@ -124,11 +125,6 @@ def _replicated(model: nn.Module, device: torch.device) -> DistributedDataParall
         if isinstance(module, nn.SyncBatchNorm):
             module.process_group = group
     return DistributedDataParallel(model, [device.index], broadcast_buffers=False, process_group=group)
-
-
-def _in_full_precision(_: nn.Module, __: Any, features: dict[str, Tensor]) -> dict[str, Tensor]:
-    # RoIAlign casts box coordinates to the features' dtype, and bf16 would move them by up to 4 pixels.
-    return {name: level.float() for name, level in features.items()}
 
 
 def _remedy(samples: Samples) -> str:

@@ -1,6 +1,84 @@
+"""Convs that hand their residual and ReLU to GN, and that the backward pass may run again."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from detectron2.config import CfgNode
-from torch import nn
+from detectron2.layers import Conv2d
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..layers import GroupNorm
+from ..layers.filters import standardized, unit_length
+from ..ops.recompute import active_scope
+
+
+class NormedConv2d(Conv2d):
+    """detectron2's conv, norm and activation, with the same keys. ``filters`` reparametrises the weight."""
+
+    def __init__(self, *args: Any, filters: Callable[[Tensor], Tensor] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.filters = filters
+
+    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+        weight = self.weight if self.filters is None else self.filters(self.weight)
+        norm, activation = self.norm, self.activation
+        if isinstance(norm, GroupNorm):
+            if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
+                activation, relu = None, True
+            y = norm(_repeatable_conv(self, x, weight), residual, relu)
+        else:
+            y = norm(self._conv_forward(x, weight, self.bias))
+            y = y if residual is None else y + residual
+            y = y.relu() if relu else y
+        return y if activation is None else activation(y)
+
+
+class RepeatableConv3d(nn.Conv3d):
+    def forward(self, input: Tensor) -> Tensor:
+        return _repeatable_conv(self, input, self.weight)
+
+
+def _repeatable_conv(conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor) -> Tensor:
+    scope = active_scope()
+    if scope is None:
+        return conv._conv_forward(x, weight, conv.bias)
+    if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
+        x = x.to(torch.get_autocast_dtype(x.device.type))  # Or both this and autocast's copy would be kept.
+    y = conv._conv_forward(x, weight, conv.bias)
+    # These have the largest outputs for the least arithmetic.
+    if scope.all_convs or (math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels):
+        scope.forget(y, conv._conv_forward, x, weight, conv.bias)
+    return y
 
 
 def adopt_convs(part: nn.Module, cfg: CfgNode) -> None:
-    pass
+    replace_convs(part, cfg.MODEL.WEIGHT_STANDARDIZATION)
+
+
+def replace_convs(part: nn.Module, standardize: bool) -> None:
+    """Make a NormedConv2d of each conv in ``part`` that has GN or needs its filters changed."""
+    for parent in list(part.modules()):
+        for name, conv in list(parent.named_children()):
+            if type(conv) is not Conv2d or conv.norm is None:
+                continue
+            filters = standardized if standardize else None
+            filters = unit_length if getattr(conv.norm, "unit_filters", False) else filters
+            if filters is None and not isinstance(conv.norm, GroupNorm):
+                continue
+            ours = rebuilt(conv, NormedConv2d, norm=conv.norm, activation=conv.activation, filters=filters)
+            setattr(parent, name, ours)
+            # detectron2's FPN and heads also keep their convs in plain lists.
+            for listed in vars(parent).values():
+                if isinstance(listed, list) and conv in listed:
+                    listed[listed.index(conv)] = ours
+
+
+def rebuilt(conv: nn.Conv2d | nn.Conv3d, kind: Callable[..., nn.Module], **options: Any) -> nn.Module:
+    """A ``kind`` of conv with ``conv``'s own parameters. Draws no random numbers."""
+    sizes = (conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+    twin: Any = kind(*sizes, conv.groups, conv.bias is not None, conv.padding_mode, device="meta", **options)
+    twin.weight, twin.bias = conv.weight, conv.bias
+    return twin

@@ -5,6 +5,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 
+from .convs import adopt_convs
 from .norms import norm_2d, require_divisible
 from .resnet import build_gn_resnet_backbone
 
@@ -21,4 +22,5 @@ def build_gn_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
         fuse_type=settings.FUSE_TYPE,
     )
     require_divisible(backbone, "backbone")
+    adopt_convs(backbone, cfg)
     return backbone

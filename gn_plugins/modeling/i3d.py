@@ -6,11 +6,14 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
-from pytorchvideo.models.resnet import BottleneckBlock, create_bottleneck_block, create_resnet
+from pytorchvideo.models.resnet import BottleneckBlock, ResStage, create_bottleneck_block, create_resnet
 from pytorchvideo.models.stem import create_res_basic_stem
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .blocks import GNResBlock3d, GNStem3d
+from .convs import RepeatableConv3d, rebuilt
+from .norm_settings import GROUP_NORMS
 from .norms import has_batch_statistics, norm_3d, require_divisible
 
 _TEMPORAL, _POINTWISE = (3, 1, 1), (1, 1, 1)
@@ -66,6 +69,8 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
     for module in backbone.modules():
         if isinstance(module, BottleneckBlock):
             nn.init.zeros_(module.norm_c.weight)  # pytorchvideo does this for BN only.
+    if settings.NORM in GROUP_NORMS:
+        _fuse(backbone.blocks)
 
     frozen = backbone.blocks[: _BLOCKS_UP_TO_STAGE[min(cfg.MODEL.BACKBONE.FREEZE_AT, 5)]]
     if has_batch_statistics(frozen):
@@ -78,6 +83,17 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
 
 def takes_clips(cfg: CfgNode) -> bool:
     return build_i3d_backbone.__name__ == cfg.MODEL.BACKBONE.NAME
+
+
+def _fuse(blocks: nn.ModuleList) -> None:
+    for parent in list(blocks.modules()):
+        for name, conv in list(parent.named_children()):
+            if isinstance(conv, nn.Conv3d):
+                setattr(parent, name, rebuilt(conv, RepeatableConv3d))
+    blocks[0] = GNStem3d(blocks[0])
+    for stage in blocks:
+        if isinstance(stage, ResStage):
+            stage.res_blocks = nn.ModuleList(map(GNResBlock3d, stage.res_blocks))
 
 
 def _unpadded_stem(**kwargs: Any) -> nn.Module:

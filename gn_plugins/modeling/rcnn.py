@@ -11,6 +11,7 @@ from detectron2.structures import ImageList, Instances
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 
+from .economy import Economy
 from .norm_settings import check_norm_settings
 from .norms import has_batch_statistics
 
@@ -26,16 +27,27 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
     """
 
     @configurable
-    def __init__(self, *, ignore_padding: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *, ignore_padding: bool = True, economy: Economy = Economy(), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.ignore_padding = ignore_padding
+        self.economy = economy.suited_to(self)
+        pool_in_full_precision(self)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         check_norm_settings(cfg)
-        return super().from_config(cfg) | {"ignore_padding": cfg.MODEL.GN.IGNORE_PADDING}
+        ours = {"ignore_padding": cfg.MODEL.GN.IGNORE_PADDING, "economy": Economy.from_config(cfg)}
+        return super().from_config(cfg) | ours
 
     def forward(self, batched_inputs: Inputs) -> Any:
+        with self.economy.recomputing():
+            return self._forward(batched_inputs)
+
+    def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
+        images = super().preprocess_image(batched_inputs)
+        return ImageList(self.economy.arrange(images.tensor), images.image_sizes)
+
+    def _forward(self, batched_inputs: Inputs) -> Any:
         # Trainable BN needs the batch-mates for its statistics.
         if not (self.training and self.ignore_padding) or has_batch_statistics(self):
             return super().forward(batched_inputs)
@@ -84,6 +96,22 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         if self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0:
             self.visualize_training([sample], proposals)
         return detector_losses | proposal_losses
+
+
+def pool_in_full_precision(model: GeneralizedRCNN) -> None:
+    """RoIAlign casts box coordinates to the features' dtype, and bf16 would move them by up to 4 pixels."""
+    model.roi_heads.register_forward_pre_hook(_features_for_pooling)
+
+
+def _features_for_pooling(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(args) < 2:
+        return args
+    # Contiguous here, or each pooler would make its own copy.
+    features = {
+        name: level.to(torch.promote_types(level.dtype, torch.float32), memory_format=torch.contiguous_format)
+        for name, level in args[1].items()
+    }
+    return args[0], features, *args[2:]
 
 
 def skip_unmasked_objects(model: GeneralizedRCNN) -> None:

@@ -15,6 +15,9 @@ from detectron2.modeling.backbone.resnet import (
 from torch import nn
 
 from ..errors import InputError
+from .blocks import GNBasicBlock, GNBottleneckBlock, GNStem
+from .convs import adopt_convs
+from .norm_settings import GROUP_NORMS
 from .norms import norm_2d, require_divisible
 
 BLOCKS_PER_STAGE = {
@@ -29,8 +32,10 @@ BLOCKS_PER_STAGE = {
 @BACKBONE_REGISTRY.register()
 def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone") -> ResNet:
     settings = cfg.MODEL.RESNETS
-    stem = BasicStem(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM))
+    stem_class = GNStem if settings.NORM in GROUP_NORMS else BasicStem
+    stem = stem_class(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM))
     require_divisible(stem, f"{prefix}.stem")
+    adopt_convs(stem, cfg)
     last = max((number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2)
     stages = [build_stage(cfg, number, prefix) for number in range(2, last + 1)]
     return ResNet(stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT)
@@ -46,6 +51,8 @@ def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
     channels = settings.RES2_OUT_CHANNELS * 2**index
     dilation = settings.RES5_DILATION if number == 5 else 1
     block_class, options = _block_type(settings, index, dilation)
+    if block_class is DeformBottleneckBlock and (cfg.MODEL.WEIGHT_STANDARDIZATION or settings.NORM == "WN"):
+        raise InputError("Deformable convs take neither MODEL.WEIGHT_STANDARDIZATION nor NORM WN.")
     blocks = ResNet.make_stage(
         block_class,
         count,
@@ -56,20 +63,21 @@ def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
         **options,
     )
     require_divisible(nn.Sequential(*blocks), f"{prefix}.res{number}")
+    adopt_convs(nn.Sequential(*blocks), cfg)
     if settings.ZERO_LAST_GAMMA and settings.NORM:
         for block in blocks:
-            nn.init.zeros_((block.conv2 if block_class is BasicBlock else block.conv3).norm.weight)
+            nn.init.zeros_((block.conv2 if isinstance(block, BasicBlock) else block.conv3).norm.weight)
     return blocks
 
 
 def _block_type(settings: CfgNode, index: int, dilation: int) -> tuple[type, dict[str, Any]]:
-    deformable = settings.DEFORM_ON_PER_STAGE[index]
+    deformable, fused = settings.DEFORM_ON_PER_STAGE[index], settings.NORM in GROUP_NORMS
     if settings.DEPTH < 50:
         if deformable or dilation > 1 or settings.NUM_GROUPS > 1:
             raise InputError(
                 "MODEL.RESNETS.DEFORM_ON_PER_STAGE, RES5_DILATION and NUM_GROUPS need a DEPTH of 50 or more."
             )
-        return BasicBlock, {}
+        return GNBasicBlock if fused else BasicBlock, {}
     options = {
         "bottleneck_channels": settings.NUM_GROUPS * settings.WIDTH_PER_GROUP * 2**index,
         "num_groups": settings.NUM_GROUPS,
@@ -77,6 +85,6 @@ def _block_type(settings: CfgNode, index: int, dilation: int) -> tuple[type, dic
         "dilation": dilation,
     }
     if not deformable:
-        return BottleneckBlock, options
+        return GNBottleneckBlock if fused else BottleneckBlock, options
     options.update(deform_modulated=settings.DEFORM_MODULATED, deform_num_groups=settings.DEFORM_NUM_GROUPS)
     return DeformBottleneckBlock, options

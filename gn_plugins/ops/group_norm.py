@@ -1,7 +1,14 @@
 """Group Normalization with an optional residual and ReLU."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
+
+from .backends import is_fused
+from .fused import FusedGroupNorm, forward_again, group_norm_op
+from .plain import plain_group_norm
+from .recompute import active_scope
 
 
 def group_norm(
@@ -14,11 +21,62 @@ def group_norm(
     relu: bool = False,
 ) -> Tensor:
     """``relu(GN(x) + residual)`` for ``x`` of shape (N, C, *). Statistics are in at least fp32."""
-    if x.device.type == "cpu":
-        # torch's CPU kernel for channels_last loses the variance when the mean is large.
-        x = x.contiguous()
-    # F.group_norm would refuse a group of one value, which is well defined: it gives beta.
-    y = torch.group_norm(x, num_groups, weight, bias, eps)
-    if residual is not None:
-        y = y + residual
-    return y.relu_() if relu else y
+    if not torch.jit.is_scripting():
+        if not _is_transformed():
+            return _fastest(x, weight, bias, residual, num_groups, float(eps), relu)
+    return plain_group_norm(x, weight, bias, residual, num_groups, eps, relu)
+
+
+def _is_transformed() -> bool:
+    """Tracing, export and torch.func need ops that torch knows."""
+    exporting = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+    return exporting or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def _fastest(
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    relu: bool,
+) -> Tensor:
+    fused = is_fused(x) and _well_formed(x, gamma, beta, groups)
+    if not fused:
+        y = plain_group_norm(x, gamma, beta, residual, groups, eps, relu)
+    elif residual is not None and not _alike(x, residual):
+        y = _fastest(x, gamma, beta, None, groups, eps, False) + residual
+        return y.relu_() if relu else y
+    else:
+        if gamma is None or beta is None:
+            gamma, beta = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
+        if torch.compiler.is_compiling():
+            return group_norm_op(x, gamma, beta, residual, groups, eps, relu)[0]
+        y = FusedGroupNorm.apply(x, gamma, beta, residual, groups, eps, relu)
+
+    scope = active_scope()
+    # Along a chain of residuals every other sum is kept, or the first to be needed would bring back all.
+    if scope is not None and y.grad_fn is not None and (residual is None or scope.keeps(residual)):
+        if fused:
+            again = partial(forward_again, y.grad_fn.stats, relu)  # type: ignore[attr-defined]
+        else:
+            again = partial(plain_group_norm, groups=groups, eps=eps, relu=relu)
+        scope.forget(y, again, x, gamma, beta, residual)
+    return y
+
+
+def _well_formed(x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int) -> bool:
+    """The kernels check nothing, so anything unusual goes to torch, which takes it or says what is wrong."""
+    if groups < 1 or x.shape[1] % groups:
+        return False
+    if gamma is None or beta is None:
+        return gamma is beta
+    fits = (
+        gamma.shape == (x.shape[1],) and gamma.device == x.device and gamma.dtype in (x.dtype, torch.float32)
+    )
+    return fits and _alike(gamma, beta) and gamma.is_contiguous() and beta.is_contiguous()
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype and first.device == second.device

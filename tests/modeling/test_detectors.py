@@ -15,6 +15,8 @@ from gn_plugins.modeling.rcnn import skip_unmasked_objects
 from ..support import DETECTOR, SLIM, config, detection_sample
 
 FPN, C4 = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml", "coco/mask_rcnn_R_50_C4_gn_2x.yaml"
+# channels_last sums in another order; test_economy.py compares it.
+STOCK_LAYOUT = ("MODEL.GN.CHANNELS_LAST", "False")
 STOCK_NAMES = {
     "GNGeneralizedRCNN": "GeneralizedRCNN",
     "build_gn_resnet_backbone": "build_resnet_backbone",
@@ -56,7 +58,7 @@ def detect(model, samples):
 @pytest.fixture(scope="module", params=[FPN, C4])
 def pair(request):
     torch.manual_seed(0)
-    cfg = config(request.param, *SLIM)
+    cfg = config(request.param, *SLIM, *STOCK_LAYOUT)
     model = build_model(cfg)
     return model, stock_twin(cfg, model)
 
@@ -151,7 +153,7 @@ def test_a_trained_checkpoint_runs_in_stock_detectron2(cli, scenes, tmp_path):
     short = ["SOLVER.IMS_PER_BATCH", "1", "SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "64"]
     name = "coco/scratch_mask_rcnn_R_50_FPN_gn_3x.yaml"
     cli("train", name, "--train", scenes, "--out", tmp_path, *SLIM, *short, "DATALOADER.NUM_WORKERS", "0")
-    cfg = config(tmp_path / "config.yaml")
+    cfg = config(tmp_path / "config.yaml", *STOCK_LAYOUT)
     model = build_model(cfg)
     stock = stock_twin(cfg, model)
     DetectionCheckpointer(stock).load(str(tmp_path / "model_final.pth"), checkpointables=[])

@@ -1,0 +1,112 @@
+"""GN of channels_last input on a CPU, from torch's vectorised ops, with launch.py's three functions.
+
+torch's own kernel for this layout takes the variance as E[x²] - E[x]² and loses it when the mean is
+large. Here the values are centred first, a piece at a time so that no temporary leaves the cache.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+_PIECE = 2**19  # values
+
+
+def forward(
+    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, groups: int, eps: float, relu: bool
+) -> tuple[Tensor, Tensor]:
+    rows = _rows(x)
+    samples, positions, channels = rows.shape
+    # Sums about each piece's own mean, merged in float64, where E[x²] - E[x]² is safe.
+    sums = x.new_zeros((2, samples, channels), dtype=torch.float64)
+    for batch, span in _pieces(rows):
+        piece = rows[batch, span].to(_working_dtype(x))
+        mean = piece.mean(1, keepdim=True)
+        centred = piece - mean
+        rest, mean = centred.sum(1), mean[:, 0].double()
+        sums[0, batch] += mean * piece.shape[1] + rest
+        sums[1, batch] += mean * (mean * piece.shape[1] + 2 * rest) + centred.square_().sum(1)
+    mean, square = sums.view(2, samples, groups, -1).mean(3) / positions
+    rstd = ((square - mean * mean).clamp_(min=0) + eps).rsqrt_()
+    stats = torch.stack([mean, rstd], dim=2).to(_working_dtype(x))
+    return normalize(x, gamma, beta, residual, stats, relu), stats
+
+
+def normalize(
+    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, stats: Tensor, relu: bool
+) -> Tensor:
+    y = torch.empty_like(x)
+    rows, out, added = _rows(x), _rows(y), None if residual is None else _rows(residual)
+    scale, shift = _affine(stats, gamma, beta)
+    for batch, span in _pieces(rows):
+        target = out[batch, span]
+        same = target.dtype == scale.dtype
+        piece = torch.addcmul(shift[batch], rows[batch, span], scale[batch], out=target if same else None)
+        if added is not None:
+            piece += added[batch, span]
+        if relu:
+            piece.relu_()
+        if not same:
+            target.copy_(piece)
+    return y
+
+
+def backward(
+    dy: Tensor, x: Tensor, y: Tensor | None, gamma: Tensor, beta: Tensor, stats: Tensor, relu: bool
+) -> list[Tensor]:
+    dx = torch.empty_like(x)
+    # Without a residual to hand it to, the gradient before the ReLU waits in dx.
+    gated = torch.empty_like(x) if y is not None else dx if relu else dy
+    rows, upstream, before_relu, out = _rows(x), _rows(dy), _rows(gated), _rows(dx)
+    samples, positions, channels = rows.shape
+    mean, rstd = _per_channel(stats, channels)
+    scale, shift = _affine(stats, gamma, beta)
+
+    sums = stats.new_zeros((samples, channels, 2))
+    for batch, span in _pieces(rows):
+        piece, gradient = rows[batch, span].to(stats.dtype), upstream[batch, span]
+        if relu:
+            gate = torch.addcmul(shift[batch], piece, scale[batch]) if y is None else _rows(y)[batch, span]
+            gradient = torch.ops.aten.threshold_backward(gradient.to(gate.dtype), gate, 0)
+            before_relu[batch, span] = gradient
+        gradient = gradient.to(stats.dtype)
+        sums[batch, :, 0] += gradient.sum(1)
+        sums[batch, :, 1] += (piece - mean[batch]).mul_(gradient).sum(1)
+    sums[..., 1] *= rstd[:, 0]
+    means = (sums * gamma[:, None]).view(samples, stats.shape[1], -1, 2).mean(2) / -positions
+    plain, weighted = _per_channel(means, channels)
+    plain, weighted = plain * rstd, weighted * rstd * rstd
+    for batch, span in _pieces(rows):
+        piece = torch.addcmul(plain[batch], rows[batch, span] - mean[batch], weighted[batch])
+        torch.addcmul(piece, before_relu[batch, span], scale[batch], out=out[batch, span])
+    gradients = [dx, sums[..., 1].sum(0).to(gamma.dtype), sums[..., 0].sum(0).to(beta.dtype)]
+    return gradients if y is None else [*gradients, gated]
+
+
+def _rows(x: Tensor) -> Tensor:
+    """A view of shape (N, positions, C)."""
+    return x.flatten(2).transpose(1, 2)
+
+
+def _pieces(rows: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Slices of samples and of positions that cover ``rows``."""
+    samples, positions, channels = rows.shape
+    together, length = max(_PIECE // (positions * channels), 1), max(_PIECE // channels, 1)
+    for first in range(0, samples, together):
+        for start in range(0, positions, length):
+            yield slice(first, first + together), slice(start, start + length)
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def _per_channel(pairs: Tensor, channels: int) -> tuple[Tensor, ...]:
+    """From (N, groups, 2) to two tensors of shape (N, 1, C)."""
+    return pairs.permute(2, 0, 1).repeat_interleave(channels // pairs.shape[1], dim=2)[:, :, None].unbind()
+
+
+def _affine(stats: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    mean, rstd = _per_channel(stats, len(gamma))
+    scale = rstd * gamma
+    return scale, beta - mean * scale

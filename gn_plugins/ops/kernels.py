@@ -1,0 +1,283 @@
+"""Triton kernels for relu(GN(x) + residual) and its gradients. launch.py plans and starts them.
+
+A program works on tiles of BC channels by BS positions of one sample, in either layout. Large maps
+are split along the positions: each program leaves partial sums per channel, a small kernel merges
+them in a fixed order, and a second pass writes the result. No atomics, so results are repeatable.
+Groups that fit in one tile are done in one pass.
+
+Loops are ``while`` loops because Triton's interpreter cannot take ``range`` over an argument.
+"""
+
+import triton
+import triton.language as tl
+
+# Sizes are never specialised on, so a new image size compiles nothing. ALIGN says what vector loads need.
+_kernel = triton.jit(
+    do_not_specialize=["N", "C", "S", "D", "splits", "span", "group_programs"],
+    do_not_specialize_on_alignment=["Gamma", "Beta", "Stats"],
+)
+
+
+@triton.jit
+def _place(
+    program, C, S, splits, LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr
+):
+    """A program's sample, split and channels, and the addresses of its sample's first tile."""
+    blocks = tl.cdiv(C, BC)
+    first = program % blocks * BC
+    split = program // blocks % splits
+    n = (program // blocks // splits).to(tl.int64)
+    channel, position = tl.arange(0, BC), tl.arange(0, BS)
+    # Only the scalar part of an address needs 64 bits.
+    if LAST:
+        C = C // ALIGN * ALIGN
+        origin, step = n * S * C + first, C.to(tl.int64) * BS
+        within = channel[:, None] + position[None, :] * C
+    else:
+        S = S // ALIGN * ALIGN
+        origin, step = (n * C + first) * S, tl.full([], BS, tl.int64)
+        within = channel[:, None] * S + position[None, :]
+    return n, split, first + channel, origin, step, within, C, S
+
+
+@triton.jit
+def _inside(c, tile, C, S, BS: tl.constexpr):
+    return (c < C)[:, None] & (tile * BS + tl.arange(0, BS) < S)[None, :]
+
+
+@triton.jit
+def _of_group(Pairs, n, c, C, D):
+    """Two values per (sample, group), as columns over the channels."""
+    at = Pairs + 2 * (n * (C // D) + c // D)
+    return tl.load(at, c < C, 0.0)[:, None], tl.load(at + 1, c < C, 0.0)[:, None]
+
+
+@triton.jit
+def _of_channel(Values, c, C):
+    return tl.load(Values + c, c < C, 0.0).to(tl.float32)[:, None]
+
+
+@triton.jit
+def _read(Values, at, within, mask):
+    return tl.load(Values + at + within, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _write_output(Y, Residual, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr, RELU: tl.constexpr):
+    y = tl.fma(xhat, gamma, beta)
+    if ADD:
+        y += _read(Residual, at, within, mask)
+    if RELU:
+        y = tl.where(y < 0, 0.0, y)  # tl.maximum would hide a NaN.
+    tl.store(Y + at + within, y, mask)
+
+
+@triton.jit
+def _through_relu(DY, Y, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr, RELU: tl.constexpr):
+    """The gradient before the ReLU. Without a residual its gate follows from x, which saves a read."""
+    dy = _read(DY, at, within, mask)
+    if RELU:
+        y = _read(Y, at, within, mask) if ADD else tl.fma(xhat, gamma, beta)
+        dy = tl.where(y <= 0, 0.0, dy)
+    return dy
+
+
+@triton.jit
+def _store_partials(Partials, row, c, C, first, second):
+    tl.store(Partials + row * 2 * C + c, first, c < C)
+    tl.store(Partials + row * 2 * C + C + c, second, c < C)
+
+
+@triton.jit
+def _group_sum(per_channel, BC: tl.constexpr, GROUP: tl.constexpr):
+    sums = tl.sum(tl.reshape(per_channel, [BC // GROUP, GROUP]), 1)
+    return tl.reshape(tl.broadcast_to(sums[:, None], [BC // GROUP, GROUP]), [BC])
+
+
+@_kernel
+def partial_moments(
+    X, Partials, C, S, splits, span,
+    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
+):  # fmt: skip
+    """Each channel's mean and summed squared deviation over one split, by Welford's update."""
+    n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
+    length = tl.minimum(S - split * span * BS, span * BS)
+    mean, m2 = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
+    done = 0
+    while done * BS < length:
+        tile = split * span + done
+        mask = _inside(c, tile, C, S, BS)
+        x = _read(X, origin + tile * step, within, mask)
+        done += 1
+        delta = tl.where(mask, x - mean, 0.0)
+        mean += delta * (1.0 / done)
+        m2 += delta * (x - mean)
+    count = tl.cdiv(length - tl.arange(0, BS), BS).to(tl.float32)[None, :]
+    overall = tl.sum(mean * count, 1) / length
+    apart = mean - overall[:, None]
+    _store_partials(Partials, n * splits + split, c, C, overall, tl.sum(m2 + apart * apart * count, 1))
+
+
+@triton.jit
+def _group_entries(Partials, start, C, D, splits, BLOCK: tl.constexpr):
+    """BLOCK of the partial pairs that belong to this program's (sample, group)."""
+    n, group = tl.program_id(0) // (C // D), tl.program_id(0) % (C // D)
+    entry = start + tl.arange(0, BLOCK)
+    split, c, mask = entry // D, group * D + entry % D, entry < splits * D
+    at = Partials + (n.to(tl.int64) * splits + split) * 2 * C + c
+    return tl.load(at, mask, 0.0), tl.load(at + C, mask, 0.0), split, c, mask
+
+
+@_kernel
+def merge_moments(Partials, Stats, C, S, D, splits, span, eps, BS: tl.constexpr, BLOCK: tl.constexpr):
+    """The mean and 1/std of one (sample, group), by Chan's formula."""
+    total, mean, m2 = 0.0, 0.0, 0.0
+    start = 0
+    while start < splits * D:
+        means, m2s, split, _, mask = _group_entries(Partials, start, C, D, splits, BLOCK)
+        counts = tl.where(mask, tl.minimum(S - split * span * BS, span * BS), 0).to(tl.float32)
+        count = tl.sum(counts)
+        own = tl.sum(means * counts) / count
+        share = count / (total + count)
+        m2 += tl.sum(m2s + (means - own) * counts * (means - own)) + total * share * (own - mean) * (
+            own - mean
+        )
+        mean += (own - mean) * share
+        total += count
+        start += BLOCK
+    tl.store(Stats + 2 * tl.program_id(0), mean)
+    tl.store(Stats + 2 * tl.program_id(0) + 1, 1.0 / tl.sqrt_rn(m2 / total + eps))
+
+
+@_kernel
+def normalize(
+    X, Residual, Gamma, Beta, Stats, Y, C, S, D, splits, span,
+    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
+    ADD: tl.constexpr, RELU: tl.constexpr,
+):  # fmt: skip
+    # Backwards, because the cache still holds what the first pass read last.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
+    mean, rstd = _of_group(Stats, n, c, C, D)
+    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    tile = tl.minimum((split + 1) * span, tl.cdiv(S, BS))
+    while tile > split * span:
+        tile -= 1
+        at, mask = origin + tile * step, _inside(c, tile, C, S, BS)
+        xhat = (_read(X, at, within, mask) - mean) * rstd
+        _write_output(Y, Residual, at, within, mask, xhat, gamma, beta, ADD, RELU)
+
+
+@_kernel
+def forward_whole(
+    X, Residual, Gamma, Beta, Stats, Y, C, S, eps,
+    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
+    ADD: tl.constexpr, RELU: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
+    mask = _inside(c, 0, C, S, BS)
+    x = _read(X, origin, within, mask)
+    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    mean = _group_sum(tl.sum(x, 1), BC, GROUP) / (S * GROUP)
+    centred = tl.where(mask, x - mean[:, None], 0.0)
+    rstd = 1.0 / tl.sqrt_rn(_group_sum(tl.sum(centred * centred, 1), BC, GROUP) / (S * GROUP) + eps)
+    at, leads = Stats + 2 * (n * (C // GROUP) + c // GROUP), (c < C) & (c % GROUP == 0)
+    tl.store(at, mean, leads)
+    tl.store(at + 1, rstd, leads)
+    _write_output(Y, Residual, origin, within, mask, centred * rstd[:, None], gamma, beta, ADD, RELU)
+
+
+@_kernel
+def partial_gradients(
+    DY, X, Y, Gamma, Beta, Stats, Partials, DResidual, C, S, D, splits, span,
+    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
+    ADD: tl.constexpr, RELU: tl.constexpr,
+):  # fmt: skip
+    """Each channel's share of beta's and gamma's gradients over one split, and the residual's gradient."""
+    n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
+    mean, rstd = _of_group(Stats, n, c, C, D)
+    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    dbeta, dgamma = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
+    tile = split * span
+    while tile < tl.minimum((split + 1) * span, tl.cdiv(S, BS)):
+        at, mask = origin + tile * step, _inside(c, tile, C, S, BS)
+        xhat = (_read(X, at, within, mask) - mean) * rstd
+        dy = _through_relu(DY, Y, at, within, mask, xhat, gamma, beta, ADD, RELU)
+        if ADD:
+            tl.store(DResidual + at + within, dy, mask)
+        dbeta += dy
+        dgamma += dy * xhat
+        tile += 1
+    _store_partials(Partials, n * splits + split, c, C, tl.sum(dbeta, 1), tl.sum(dgamma, 1))
+
+
+@_kernel
+def merge_gradients(
+    Partials, Gamma, DGamma, DBeta, N, C, S, D, splits, group_programs,
+    BLOCK: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
+    """The first programs leave two means per (sample, group) behind the partials; the rest sum per channel."""
+    program = tl.program_id(0)
+    start = 0
+    if program < group_programs:
+        plain, weighted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        while start < splits * D:
+            dbetas, dgammas, _, channels, valid = _group_entries(Partials, start, C, D, splits, BLOCK)
+            gamma = tl.load(Gamma + channels, valid, 0.0).to(tl.float32)
+            plain += gamma * dbetas
+            weighted += gamma * dgammas
+            start += BLOCK
+        means = Partials + N.to(tl.int64) * splits * 2 * C + 2 * program
+        tl.store(means, tl.sum(plain) / S / D)
+        tl.store(means + 1, tl.sum(weighted) / S / D)
+    else:
+        c = (program - group_programs) * BC + tl.arange(0, BC)
+        dbeta, dgamma = tl.zeros([BLOCK // BC, BC], tl.float32), tl.zeros([BLOCK // BC, BC], tl.float32)
+        while start < N * splits:
+            row = (start + tl.arange(0, BLOCK // BC)).to(tl.int64)[:, None]
+            at, mask = Partials + row * 2 * C + c[None, :], (row < N * splits) & (c < C)[None, :]
+            dbeta += tl.load(at, mask, 0.0)
+            dgamma += tl.load(at + C, mask, 0.0)
+            start += BLOCK // BC
+        tl.store(DBeta + c, tl.sum(dbeta, 0), c < C)
+        tl.store(DGamma + c, tl.sum(dgamma, 0), c < C)
+
+
+@_kernel
+def input_gradient(
+    DY, X, Gamma, Beta, Stats, Partials, DX, N, C, S, D, splits, span,
+    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr, RELU: tl.constexpr,
+):  # fmt: skip
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
+    mean, rstd = _of_group(Stats, n, c, C, D)
+    plain, weighted = _of_group(Partials + N.to(tl.int64) * splits * 2 * C, n, c, C, D)
+    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    tile = tl.minimum((split + 1) * span, tl.cdiv(S, BS))
+    while tile > split * span:
+        tile -= 1
+        at, mask = origin + tile * step, _inside(c, tile, C, S, BS)
+        xhat = (_read(X, at, within, mask) - mean) * rstd
+        dy = _through_relu(DY, DY, at, within, mask, xhat, gamma, beta, False, RELU)
+        tl.store(DX + at + within, (dy * gamma - plain - xhat * weighted) * rstd, mask)
+
+
+@_kernel
+def backward_whole(
+    DY, X, Y, Gamma, Beta, Stats, Partials, DResidual, DX, C, S,
+    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
+    ADD: tl.constexpr, RELU: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
+    mask = _inside(c, 0, C, S, BS)
+    mean, rstd = _of_group(Stats, n, c, C, GROUP)
+    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    xhat = (_read(X, origin, within, mask) - mean) * rstd
+    dy = _through_relu(DY, Y, origin, within, mask, xhat, gamma, beta, ADD, RELU)
+    if ADD:
+        tl.store(DResidual + origin + within, dy, mask)
+    dbeta, dgamma = tl.sum(dy, 1), tl.sum(dy * xhat, 1)
+    _store_partials(Partials, n, c, C, dbeta, dgamma)
+    scale = tl.reshape(gamma, [BC]) / (S * GROUP)
+    plain, weighted = _group_sum(dbeta * scale, BC, GROUP), _group_sum(dgamma * scale, BC, GROUP)
+    tl.store(DX + origin + within, (dy * gamma - plain[:, None] - xhat * weighted[:, None]) * rstd, mask)

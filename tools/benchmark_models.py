@@ -1,0 +1,104 @@
+"""The models and inputs that benchmark.py compares."""
+
+from typing import Any
+
+import torch
+from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances, PolygonMasks
+from torch import nn
+
+from gn_plugins.config import flatten, load_config, set_value
+from gn_plugins.modeling.norm_settings import _OURS_FOR_STOCK as OURS_FOR_STOCK
+from gn_plugins.modeling.rcnn import pool_in_full_precision
+
+CONFIGS = {
+    "FPN": "coco/mask_rcnn_R_50_FPN_gn_2x.yaml",
+    "C4": "coco/mask_rcnn_R_50_C4_gn_2x.yaml",
+    "I3D": "kinetics/i3d_R_50_gn_64x1.yaml",
+}
+FROZEN, STOCK, OURS = "stock BN*", "stock GN", "ours"
+VARIANTS = {
+    "frozen": FROZEN,
+    "stock": STOCK,
+    "cheap": OURS,
+    "all": "ours, RECOMPUTE all",
+    "none": "ours, RECOMPUTE none",
+}
+_STOCK_FOR_OURS = {ours: stock for stock, ours in OURS_FOR_STOCK.items()}
+_STOCK_FOR_OURS["GNGeneralizedRCNN"] = "GeneralizedRCNN"
+_NORMS_AFTER_THE_BODY = ("MODEL.FPN.NORM", "MODEL.ROI_BOX_HEAD.NORM", "MODEL.ROI_MASK_HEAD.NORM")
+
+Samples = list[dict[str, Any]]
+
+
+def build(name: str, variant: str, share: float, device: str) -> nn.Module:
+    """With random weights and the same heads in every variant. ``share`` scales the RoIs."""
+    cfg = load_config(CONFIGS[name], ["MODEL.DEVICE", device])[0]
+    cfg.MODEL.PIXEL_STD = [57.0] * 3
+    cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = round(512 * share)
+    cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.0125  # About what 81 untrained classes score.
+    cfg.TEST.DETECTIONS_PER_IMAGE = round(100 * share)
+    if variant in ("frozen", "stock"):
+        for key, value in flatten(cfg).items():
+            set_value(cfg, key, _STOCK_FOR_OURS.get(str(value), value))
+    else:
+        cfg.MODEL.GN.RECOMPUTE = variant
+    if variant == "frozen":
+        for key in _NORMS_AFTER_THE_BODY:
+            set_value(cfg, key, "")
+    if variant == "frozen" or (variant == "stock" and name == "I3D"):
+        cfg.MODEL.RESNETS.NORM = "FrozenBN"
+    torch.manual_seed(0)
+    model = build_model(cfg)
+
+    for parent in list(model.modules()):
+        for key, norm in list(parent.named_children()):
+            if "FrozenBatchNorm" not in type(norm).__name__:
+                continue
+            if variant == "stock":  # pytorchvideo's own blocks around torch's own GN
+                setattr(parent, key, nn.GroupNorm(32, len(norm.weight), device=device))
+            else:
+                norm.weight.fill_(0.7)  # Untrained, frozen BN would let the activations grow and grow.
+    if name != "I3D":
+        _fix_proposals(model, round(1000 * share))
+        if variant in ("frozen", "stock"):
+            pool_in_full_precision(model)
+    return model
+
+
+def _fix_proposals(model: Any, count: int) -> None:
+    """The RPN still runs, but every variant's heads get the same boxes and so the same work."""
+
+    def replace(_: nn.Module, __: Any, output: tuple[list[Instances], Any]) -> tuple[list[Instances], Any]:
+        fixed = []
+        for own in output[0]:
+            boxes = Boxes(_random_boxes(count, own.image_size, seed=1)).to(model.device)
+            logits = torch.zeros(count, device=model.device)
+            fixed.append(Instances(own.image_size, proposal_boxes=boxes, objectness_logits=logits))
+        return fixed, output[1]
+
+    model.proposal_generator.register_forward_hook(replace)
+
+
+def inputs(name: str, share: float, batch: int) -> Samples:
+    """800x1333 images with 32 objects or 64x224x224 clips, at ``share`` of the pixels and objects."""
+    side = share**0.5
+    if name == "I3D":
+        clip = torch.randint(256, (3, 64, round(224 * side), round(224 * side)), dtype=torch.uint8)
+        return [{"image": clip, "label": 0}] * batch
+    size = round(800 * side), round(1333 * side)
+    boxes = _random_boxes(round(32 * share), size, seed=0)
+    objects = Instances(
+        size,
+        gt_boxes=Boxes(boxes),
+        gt_classes=torch.arange(len(boxes)) % 80,
+        gt_masks=PolygonMasks([[box[[0, 1, 2, 1, 2, 3]].numpy()] for box in boxes]),
+    )
+    return [{"image": torch.randint(256, (3, *size), dtype=torch.uint8), "instances": objects}] * batch
+
+
+def _random_boxes(count: int, size: tuple[int, int], seed: int) -> torch.Tensor:
+    draws = torch.rand(2, count, 2, generator=torch.Generator().manual_seed(seed))
+    extent = 0.03 + 0.5 * draws[0] ** 2
+    corner = draws[1] * (1 - extent)
+    return torch.cat([corner, corner + extent], dim=1) * torch.tensor(size[::-1] * 2)
