@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
+from ..errors import InputError
 from .arguments import DATA_HELP, add_root
 from .console import print_table
 
@@ -35,6 +36,8 @@ def run(arguments: Namespace) -> int:
     if dataset.findings.notes:
         print("Notes:", *describe(dataset.findings.notes), sep="\n")
     if arguments.out is not None and dataset.records:
+        if dataset.in_memory:
+            raise InputError(f"{arguments.data} has no image files for a contact sheet. Leave out --out.")
         print(f"Wrote {write_contact_sheet(dataset, arguments.out.expanduser())}")
     dataset.findings.require_sound()
     if dataset.kind == "coco":
@@ -45,7 +48,7 @@ def run(arguments: Namespace) -> int:
 
 def _print_summary(dataset: "Dataset") -> None:
     records, objects = dataset.records, dataset.objects()
-    noun = "videos" if dataset.kind == "video" else "images"
+    noun = {"video": "videos", "vector": "vectors"}.get(dataset.kind, "images")
     print(f"{len(records)} {noun} of {len(dataset.classes)} classes, and {len(dataset.skipped)} bad files\n")
     if dataset.kind == "coco":
         counts = Counter(item["category_id"] for item in objects)
@@ -63,6 +66,7 @@ def _print_summary(dataset: "Dataset") -> None:
     sizes = {
         key: [record[key] for record in records if key in record] for key in ("width", "height", "frames")
     }
+    sizes["values"] = [record["values"].size for record in records if "values" in record]
     sizes["object size"] = [round((item["bbox"][2] * item["bbox"][3]) ** 0.5) for item in objects]
     if rows := [
         [name, min(values), round(median(values)), max(values)] for name, values in sizes.items() if values

@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 
 from .dataset import Record
 from .image import read_image
+from .memory_mappers import grey_view, small_view
 from .video import read_clips, read_random_clip
 
 # The principal components of ImageNet's RGB values in 0-1 (Krizhevsky et al., 2012), as columns.
@@ -46,7 +47,15 @@ class _Mapper:
 class ImageMapper(_Mapper):
     """The GN paper's ImageNet augmentation, and its centre crop for testing."""
 
+    def __call__(self, record: Record) -> dict[str, Any]:
+        if "values" not in record:
+            return super().__call__(record)
+        pixels = grey_view(record["values"], self.cfg.INPUT.CROP_SIZE)
+        return {"image": pixels, "label": record["label"]} if self.training else {"views": pixels[None]}
+
     def training_view(self, path: str) -> Tensor:
+        if self.cfg.INPUT.SMALL_IMAGES:
+            return self._small_view(path)
         jitter = self.cfg.INPUT.COLOR_JITTER
         image = v2.RandomResizedCrop(self.cfg.INPUT.CROP_SIZE)(Image.fromarray(read_image(path)))
         pixels = v2.functional.pil_to_tensor(v2.ColorJitter(jitter, jitter, jitter)(image))
@@ -54,8 +63,13 @@ class ImageMapper(_Mapper):
         return (pixels + 255 * lighting[:, None, None]).round().clamp(0, 255).to(torch.uint8)
 
     def test_views(self, path: str) -> Tensor:
+        if self.cfg.INPUT.SMALL_IMAGES:
+            return self._small_view(path)[None]
         image = v2.functional.resize(Image.fromarray(read_image(path)), self.cfg.INPUT.MIN_SIZE_TEST)
         return v2.functional.pil_to_tensor(v2.functional.center_crop(image, self.cfg.INPUT.CROP_SIZE))[None]
+
+    def _small_view(self, path: str) -> Tensor:
+        return small_view(path, self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.CROP_SIZE, self.training)
 
 
 class VideoMapper(_Mapper):

@@ -2,17 +2,26 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .findings import Findings
 
 # Every record has "file_name" (absolute) and "name" (as the user listed it). A labelled file adds
 # "label"; a COCO image is in detectron2's format, with "category_id" as an index into the classes.
+# A sample of a table or of Shapeset has its array under "values", and its "file_name" is only its name.
 Record = dict[str, Any]
 
-KIND_NAMES = {"coco": "COCO annotations", "image": "labelled images", "video": "labelled videos"}
+KIND_NAMES = {
+    "coco": "COCO annotations",
+    "image": "labelled images",
+    "video": "labelled videos",
+    "vector": "a table of vectors",
+}
 
 
 @dataclass
@@ -28,6 +37,26 @@ class Dataset:
     numbered: bool = False
     # (name, reason) of each file that was listed but is not among the records.
     skipped: list[tuple[str, str]] = field(default_factory=list)
+
+    @property
+    def in_memory(self) -> bool:
+        return bool(self.records) and "values" in self.records[0]
+
+    def values(self) -> np.ndarray:
+        return np.stack([record["values"] for record in self.records])
+
+    def split(self, share: float) -> tuple["Dataset", "Dataset"]:
+        """What remains, and ``share`` of each class, drawn the same way every time. No class is emptied."""
+        members = defaultdict(list)
+        for position in np.random.default_rng(0).permutation(len(self.records)).tolist():
+            members[self.records[position]["label"]].append(position)
+        held = {
+            p for group in members.values() for p in group[: min(round(share * len(group)), len(group) - 1)]
+        }
+        return (
+            replace(self, records=[r for position, r in enumerate(self.records) if position not in held]),
+            replace(self, records=[self.records[position] for position in sorted(held)], skipped=[]),
+        )
 
     def set_aside(self, reasons: dict[int, str]) -> None:
         """Move the records at these positions to ``skipped``."""
@@ -46,4 +75,6 @@ class Dataset:
         for record in self.records:
             objects = [(item["category_id"], item["bbox"]) for item in record.get("annotations", ())]
             digest.update(json.dumps([Path(record["file_name"]).name, record.get("label"), objects]).encode())
+            if "values" in record:
+                digest.update(record["values"].tobytes())
         return digest.hexdigest()

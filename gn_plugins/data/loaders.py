@@ -16,17 +16,20 @@ from torch.utils.data import DataLoader, Dataset
 from ..errors import UnreadableFile
 from .dataset import Record
 from .sampling import Draw
+from .shapeset_stream import stream_record
 
 Mapper = Callable[[Record], dict[str, Any]]
 
 _MAX_SUBSTITUTES = 100
+# Puts the sample seeds of neighbouring streams far apart.
+_SEED_STRIDE = 2_654_435_761
 
 
 def seed_everything(seed: int) -> None:
     """detectron2's augmentations draw from numpy, torchvision's from torch, and ours from random."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every device, at 50 times the cost.
 
 
 class TrainingSamples(Dataset):
@@ -38,32 +41,36 @@ class TrainingSamples(Dataset):
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
         # Kept as bytes, or each forked worker would end up with its own copy of the records.
         self.records = DatasetFromList(list(records), copy=False, serialize=True)
+        self.stream = records[0].get("stream") if records else None
         self.mapper = mapper
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
-        index, substitutes = draw.record, random.Random(draw.seed)
+        if self.stream is not None:
+            record = stream_record(self.stream, draw.place)
+            return self._sample(record, (self.stream * _SEED_STRIDE + draw.place) % 2**32, {})
+        index, seed = draw.record, draw.seed
+        substitutes = random.Random(seed)
         failed: dict[str, str] = {}
         for _ in range(_MAX_SUBSTITUTES):
             record = self.records[index]
-            seed_everything(draw.seed)
+            seed_everything(seed)
             try:
-                # The model gets another seed than the augmentation, so that their draws are unrelated.
-                return self.mapper(record) | {
-                    "name": record["name"],
-                    "seed": draw.seed + 2**32,
-                    "failed": failed,
-                }
+                return self._sample(record, seed, failed)
             except UnreadableFile as error:
                 failed[record["name"]] = error.reason
                 index = substitutes.randrange(len(self.records))
         return {"failed": failed}
+
+    def _sample(self, record: Record, seed: int, failed: dict[str, str]) -> dict[str, Any]:
+        # The model gets another seed than the augmentation, so that their draws are unrelated.
+        return self.mapper(record) | {"name": record["name"], "seed": seed + 2**32, "failed": failed}
 
 
 class InferenceSamples(Dataset):
     """Maps a position to its sample, or to ``{"error": reason}``; either way with its "index"."""
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
-        kept = ("file_name", "height", "width")
+        kept = ("file_name", "height", "width", "values")
         self.records = [{key: record[key] for key in kept if key in record} for record in records]
         self.mapper = mapper
 

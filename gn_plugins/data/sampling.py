@@ -15,7 +15,13 @@ _ORDER, _SAMPLE = 0, 1
 
 class Draw(NamedTuple):
     record: int
-    seed: int
+    place: int
+    run_seed: int
+
+    @property
+    def seed(self) -> int:
+        """Worked out on demand, since it costs about as much as a small net's step on the sample."""
+        return int(np.random.SeedSequence([self.run_seed, _SAMPLE, self.place]).generate_state(1)[0])
 
 
 class SampleStream:
@@ -35,8 +41,7 @@ class SampleStream:
             # Evenly spaced points with one random shift keep every epoch the same length.
             points = np.arange(self.epoch_size) + generator.uniform(0.001, 0.999)
             self._epoch, self._order = epoch, generator.permutation(np.searchsorted(self._bounds, points))
-        seed = np.random.SeedSequence([self.seed, _SAMPLE, place]).generate_state(1)[0]
-        return Draw(int(self._order[offset]), int(seed))
+        return Draw(int(self._order[offset]), place, self.seed)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,13 @@ from PIL import Image, ImageDraw
 SHAPES = ("triangle", "parallelogram", "ellipse")
 # Shapeset-3x2's nine classes: each set of one or two shapes.
 SHAPE_SETS = [kinds for count in (1, 2) for kinds in combinations_with_replacement(range(3), count)]
+SIDE = 32
+# The least and the most that a shape measures across, as a share of the side.
+SCALES = (0.2, 0.8)
 MOTIONS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
 
 _ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
-_OUTLINES = (
+OUTLINES = (
     np.stack([np.cos(_ANGLES[::16]), np.sin(_ANGLES[::16])], axis=1),
     np.array([[1, 1], [-1, 1], [-1, -1], [1, -1]], float),
     np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1),
@@ -30,7 +33,7 @@ class Scene:
 
 
 def draw_scene(
-    rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float] = (0.2, 0.8)
+    rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float] = SCALES
 ) -> Scene:
     """Shapes of random form, scale, rotation, position and shade; none hides over half of another.
 
@@ -50,10 +53,10 @@ def draw_scene(
 
 
 def shapeset_example(seed: int, index: int) -> tuple[np.ndarray, int]:
-    """Example ``index`` of the endless Shapeset-3x2: a 32x32 grey image and its class in SHAPE_SETS."""
+    """One 32x32 grey image of Shapeset-3x2 and its class in SHAPE_SETS. shapeset_stream draws in bulk."""
     rng = np.random.default_rng([seed, index])
     label = int(rng.integers(len(SHAPE_SETS)))
-    return draw_scene(rng, rng.permutation(SHAPE_SETS[label]).tolist(), (32, 32)).image, label
+    return draw_scene(rng, rng.permutation(SHAPE_SETS[label]).tolist(), (SIDE, SIDE)).image, label
 
 
 def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.ndarray:
@@ -93,7 +96,7 @@ def _coverage(rng: Generator, kind: int, size: tuple[int, int], scales: tuple[fl
     """The share of each pixel that one random shape covers."""
     squeeze, shear, angle = rng.uniform(0.55, 1), rng.uniform(-0.5, 0.5), rng.uniform(0, 2 * np.pi)
     rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-    points = _OUTLINES[kind] @ np.array([[1, 0], [shear * squeeze, squeeze]]) @ rotation
+    points = OUTLINES[kind] @ np.array([[1, 0], [shear * squeeze, squeeze]]) @ rotation
     points *= rng.uniform(*scales) * min(size) / 2 / np.linalg.norm(points, axis=1).max()
     points += rng.uniform(-points.min(axis=0), np.array(size[::-1]) - points.max(axis=0))
     canvas = Image.new("L", (size[1] * _SUPERSAMPLING, size[0] * _SUPERSAMPLING))

@@ -23,6 +23,8 @@ _CHUNK = 512
 
 def verify_files(dataset: Dataset) -> None:
     """Decode every file, set the bad ones aside, and give each record of a labelled file its size."""
+    if dataset.in_memory:
+        return
     outcomes = _inspect_all(dataset)
     bad = {}
     for index, record in enumerate(dataset.records):

@@ -9,9 +9,11 @@ from detectron2.config import CfgNode
 from ..config import get_value, set_value
 from ..config.load import COMMAND_LINE
 from ..data.dataset import KIND_NAMES, Dataset
+from ..data.shapeset_stream import SHAPESET, stream_start
 from ..data.sources import read_dataset
 from ..data.verify import report_skipped, verify_files
 from ..errors import InputError, capped
+from .array_data import adopt_input, fitted_to, require_input_size
 from .tasks import task_of
 
 logger = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ _QUICK_TO_DECODE = 200
 def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
     """Read and check ``source`` for this config, all but what needs its files decoded."""
     task = task_of(cfg)
-    dataset = read_dataset(source, cfg.DATASETS.ROOT, classes)
+    dataset = fitted_to(task, read_dataset(source, cfg.DATASETS.ROOT, classes))
     if dataset.kind != task.kind:
         raise InputError(
             f"The config is for {task.model_name} and needs {KIND_NAMES[task.kind]}, "
@@ -35,6 +37,20 @@ def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Da
         if cfg.MODEL.MASK_ON and not dataset.has_masks():
             raise InputError(f"{source} has no masks. For boxes alone, add: MODEL.MASK_ON False")
     return dataset
+
+
+def open_validation(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
+    """With DATASETS.HOLD_OUT, a training set stands for the part of it that training leaves out."""
+    dataset = open_dataset(cfg, source, classes)
+    require_input_size(cfg, dataset)
+    if not cfg.DATASETS.HOLD_OUT or source not in cfg.DATASETS.TRAIN:
+        return dataset
+    held = dataset.split(cfg.DATASETS.HOLD_OUT)[1]
+    if not held.records:
+        raise InputError(
+            f"{source} is too small to hold out {cfg.DATASETS.HOLD_OUT:g} of a class. Give --val."
+        )
+    return held
 
 
 def require_objects(dataset: Dataset) -> None:
@@ -67,8 +83,28 @@ def open_run_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[list[Datas
     if classes != first.classes:
         first = open_dataset(cfg, cfg.DATASETS.TRAIN[0], classes)
     adopt_classes(cfg, classes, first.category_ids)
-    others = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TRAIN[1:]]
-    return [first, *others], [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TEST]
+    training = [first, *(open_dataset(cfg, source, classes) for source in cfg.DATASETS.TRAIN[1:])]
+    if SHAPESET in cfg.DATASETS.TRAIN:
+        training = [_training_stream(cfg, first)]
+    if cfg.DATASETS.HOLD_OUT:
+        training = [dataset.split(cfg.DATASETS.HOLD_OUT)[0] for dataset in training]
+    adopt_input(cfg, training[0], explicit)
+    for dataset in training:
+        require_input_size(cfg, dataset)
+    return training, [open_validation(cfg, source, classes) for source in cfg.DATASETS.TEST]
+
+
+def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:
+    if (
+        len(cfg.DATASETS.TRAIN) > 1
+        or cfg.DATASETS.HOLD_OUT
+        or cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler"
+    ):
+        raise InputError(
+            f"{SHAPESET} is an endless stream, so it takes no other training set, no DATASETS.HOLD_OUT "
+            f"and no DATALOADER.SAMPLER_TRAIN. Its test set is --val {SHAPESET}."
+        )
+    return replace(test_set, records=stream_start(cfg.SEED))
 
 
 def join_for_training(cfg: CfgNode, datasets: Sequence[Dataset]) -> Dataset:

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..evaluation.coco_results import read_results
 from ..evaluation.coco_scores import coco_scores
 from ..files import require_folder, write_json
-from .datasets import check_files, open_dataset, require_objects
+from .datasets import check_files, open_dataset, open_validation, require_objects
 from .distributed import World
 from .inference import Evaluation, evaluate_model
 from .request import Request
@@ -52,7 +52,7 @@ def _prepare(request: Request) -> tuple[CfgNode, nn.Module, list[Dataset]]:
     if not cfg.DATASETS.TEST:
         raise InputError("There is no data to evaluate on: give --val DATA.")
     classes = trained.class_names or trained.classes_for(open_dataset(cfg, cfg.DATASETS.TEST[0], None))
-    datasets = [open_dataset(cfg, source, classes) for source in cfg.DATASETS.TEST]
+    datasets = [open_validation(cfg, source, classes) for source in cfg.DATASETS.TEST]
     model = trained.build(classes)
     for dataset in datasets:
         check_files(dataset, cfg.DATALOADER.SKIP_BAD)

@@ -13,11 +13,13 @@ from ..data.dataset import Dataset, Record
 from ..data.findings import Findings
 from ..data.image import read_image
 from ..data.labelled import IMAGE_SUFFIXES, VIDEO_SUFFIXES, media_files
+from ..data.shapeset_stream import SHAPESET
 from ..data.sources import read_dataset
 from ..errors import InputError
 from ..evaluation.classification import top_classes
 from ..evaluation.pictures import draw_objects, draw_strip, with_caption, worth_drawing
 from ..files import require_folder, write_json
+from .array_data import fitted_to, require_input_size
 from .datasets import check_files
 from .distributed import World
 from .inference import predict_dataset
@@ -28,7 +30,7 @@ from .trained import Trained
 logger = logging.getLogger(__name__)
 
 _PICTURE_ENDING = "_pred.png"
-_LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt")
+_LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".gz")
 
 
 def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float) -> list[tuple[str, str]]:
@@ -37,6 +39,7 @@ def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float
     cfg, task = trained.cfg, task_of(trained.cfg)
     classes = trained.class_names or _unnamed_classes(trained)
     dataset = _gather(inputs, task, request.root or "", out)
+    require_input_size(cfg, dataset)
     check_files(dataset, request.skip_bad)
     _label_with(dataset, classes, trained.weights.category_ids)
     dataset.kind = task.kind
@@ -46,6 +49,9 @@ def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float
 
     dataset, predictions = predict_dataset(cfg, model, dataset, world)
     write_json(out / task.predictions_file, task.entries(dataset, predictions))
+    if dataset.in_memory:  # Rows by the thousand, and no files to draw.
+        logger.info(f"Wrote {out / task.predictions_file}.")
+        return dataset.skipped
     targets = _picture_paths(dataset.records, out)
     for record, prediction, target in zip(dataset.records, predictions, targets, strict=True):
         picture, summary = _depict(dataset, record, prediction, threshold)
@@ -68,13 +74,16 @@ def _unnamed_classes(trained: Trained) -> list[str]:
 def _gather(inputs: Sequence[str], task: Task, root: str, out: Path) -> Dataset:
     """Files and folders of files, or one dataset, whose image ids then carry over to the results."""
     wanted, suffixes = ("videos", VIDEO_SUFFIXES) if task.kind == "video" else ("images", IMAGE_SUFFIXES)
-    if any(name in DatasetCatalog or name.lower().endswith(_LIST_SUFFIXES) for name in inputs):
+    if any(
+        name == SHAPESET or name in DatasetCatalog or name.lower().endswith(_LIST_SUFFIXES) for name in inputs
+    ):
         if len(inputs) > 1:
             raise InputError("Give one dataset, or any number of files and folders, but not both.")
-        dataset = read_dataset(inputs[0], root)
+        dataset = fitted_to(task, read_dataset(inputs[0], root))
         dataset.findings.require_sound()
         dataset.findings.notes.clear()  # They are about annotations, which are not used here.
-        if (dataset.kind == "video") != (task.kind == "video"):
+        unfit = dataset.in_memory and dataset.kind != task.kind
+        if unfit or (dataset.kind == "video") != (task.kind == "video"):
             raise InputError(f"The model is {task.model_name}, but {inputs[0]} lists no {wanted}.")
         records = dataset.records
     else:

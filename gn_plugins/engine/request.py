@@ -35,6 +35,8 @@ def configure(request: Request) -> tuple[CfgNode, dict[str, str]]:
             cfg.DATASETS.TEST = ()  # The config's validation set belongs to the config's training set.
     if request.val is not None:
         cfg.DATASETS.TEST = (locate(request.val),)
+    if cfg.DATASETS.HOLD_OUT and not cfg.DATASETS.TEST:
+        cfg.DATASETS.TEST = cfg.DATASETS.TRAIN
     if request.root is not None:
         cfg.DATASETS.ROOT = str(Path(request.root).expanduser().absolute())
     if request.weights is not None:

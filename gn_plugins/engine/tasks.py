@@ -1,4 +1,4 @@
-"""The table of tasks: all that differs between detection, video and image classification."""
+"""The table of tasks: all that differs between detection and classifying videos, images or vectors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +14,12 @@ from ..data.classification_mappers import ImageMapper, VideoMapper
 from ..data.dataset import Dataset, Record
 from ..data.detection_mapper import DetectionMapper
 from ..data.loaders import Mapper
+from ..data.memory_mappers import VectorMapper
 from ..evaluation.classification import as_predictions, classification_scores
 from ..evaluation.coco_results import as_results, detections_of
 from ..evaluation.coco_scores import Detections, coco_scores
 from ..modeling.i3d import takes_clips
+from ..modeling.mlp import takes_vectors
 
 Samples = list[dict[str, Any]]
 
@@ -38,6 +40,8 @@ class Task:
 def task_of(cfg: CfgNode) -> Task:
     if cfg.MODEL.META_ARCHITECTURE != "Classifier":
         return DETECTION
+    if takes_vectors(cfg):
+        return VECTOR
     return VIDEO if takes_clips(cfg) else IMAGE
 
 
@@ -92,3 +96,5 @@ VIDEO = Task(
 IMAGE = replace(
     VIDEO, kind="image", model_name="an image classifier", mapper=ImageMapper, batches_in_testing=True
 )
+# It takes images too, as one long vector.
+VECTOR = replace(IMAGE, kind="vector", model_name="an MLP", mapper=VectorMapper)

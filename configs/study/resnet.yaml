@@ -1,0 +1,39 @@
+# The small ResNet of the studies batch-size, norms and groups: the first stages of a slim ResNet-18.
+# As in the paper, a step takes 8 x 32 images, and BN takes its statistics over each 32.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: Classifier
+  PIXEL_MEAN: [127.5, 127.5, 127.5]
+  PIXEL_STD: [64.0, 64.0, 64.0]
+  BACKBONE:
+    NAME: build_gn_resnet_backbone
+    FREEZE_AT: 0
+  RESNETS:
+    DEPTH: 18
+    NORM: GN
+    STEM_OUT_CHANNELS: 16
+    RES2_OUT_CHANNELS: 16
+    ZERO_LAST_GAMMA: True
+    OUT_FEATURES: [res3]
+  GN:
+    NUM_GROUPS: 4
+DATASETS:
+  TRAIN: [shapeset]
+  TEST: [shapeset]
+INPUT:
+  FORMAT: RGB
+  SMALL_IMAGES: True
+  CROP_SIZE: 32
+  MIN_SIZE_TEST: 36
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  IMS_PER_BATCH: 256
+  MICRO_BATCH: 256
+  BASE_LR: 0.1
+  NESTEROV: True
+  WEIGHT_DECAY_NORM: 0.0001
+  WARMUP_ITERS: 20
+  STEPS: [300, 370]
+  MAX_ITER: 400
+  KEEP_CHECKPOINTS: 1

@@ -1,0 +1,24 @@
+# The slim VGG-16 of the study features.
+_BASE_: resnet.yaml
+MODEL:
+  BACKBONE:
+    NAME: build_vgg_backbone
+  RESNETS:
+    NORM: ""
+  VGG:
+    WIDTH: 8
+    FC_DIM: 64
+  CLASSIFIER:
+    INIT: default
+SOLVER:
+  IMS_PER_BATCH: 32
+  MICRO_BATCH: 32
+  BASE_LR: 0.01
+  WEIGHT_DECAY: 0.0005
+  WEIGHT_DECAY_NORM: 0.0005
+  WARMUP_ITERS: 50
+  STEPS: [900, 1120]
+  MAX_ITER: 1200
+MONITOR:
+  PERIOD: 60
+  PROBE_SIZE: 128

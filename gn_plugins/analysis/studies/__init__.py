@@ -1,0 +1,1 @@
+"""The studies: what each compares, and its tables and plots. engine.study runs them."""
