@@ -16,8 +16,8 @@ _DEAD_SHARE = 0.95
 _FEW_EXAMPLES, _DEAD_SHARE_FOR_FEW = 100, 0.99
 _SATURATED_SHARE = 0.9
 _GRADIENT_RATIO = 1e-5
-# Below a feature pyramid, the last stages rightly get little gradient from small objects.
-_GRADIENT_RATIO_IN_PYRAMID = 1e-7
+# A detector's predictors start near zero, and small objects send little gradient to its last stage.
+_DETECTOR_GRADIENT_RATIO = 1e-7
 _CLOSED_GAMMA = 0.05
 
 # Each kind of finding, with what it means and what to try.
@@ -52,17 +52,13 @@ def diagnose(layers: Mapping[str, Mapping[str, Any]], examples: int) -> dict[str
         for name, layer in layers.items()
         if "weight_gradient" in layer
     }
-    largest = max(sizes.values(), default=0)
-    starved = [
-        name
-        for name, size in sizes.items()
-        if size <= largest * (_GRADIENT_RATIO_IN_PYRAMID if ".bottom_up." in name else _GRADIENT_RATIO)
-    ]
+    detects = any(name.startswith("roi_heads.") for name in layers)
+    least = max(sizes.values(), default=0) * (_DETECTOR_GRADIENT_RATIO if detects else _GRADIENT_RATIO)
     dead_share = _DEAD_SHARE_FOR_FEW if examples < _FEW_EXAMPLES else _DEAD_SHARE
     findings = {
         "dead": [name for name, layer in layers.items() if layer["dead"] >= dead_share],
         "saturated": [name for name, layer in layers.items() if layer["saturated"] >= _SATURATED_SHARE],
-        "no gradient": [name for name in starved if "exempt" not in layers[name]],
+        "no gradient": [name for name in sizes if sizes[name] <= least and "exempt" not in layers[name]],
     }
     return {kind: names for kind, names in findings.items() if names}
 

@@ -52,7 +52,9 @@ def class_tables(runs: Sequence[Run]) -> list[Table]:
         for group in groups.values():
             rows = [[name, *(v.per_class[kind][name] for v in group)] for name in group[0].per_class[kind]]
             rows.sort(key=lambda row: (row[1] is None, row[1] or 0))
-            tables.append(Table(title, ["class", *(v.title for v in group)], rows))
+            tables.append(
+                Table(f"{title} of {len(rows):,} classes", ["class", *(v.title for v in group)], rows)
+            )
     return tables
 
 

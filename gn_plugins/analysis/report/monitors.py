@@ -65,7 +65,7 @@ def read_monitors(folder: Path) -> Monitors | None:
         if not history:
             return None
         names = list(dict.fromkeys(name for figures in history.values() for name in figures))
-        followed = _followed(history, names)
+        followed = _followed(names)
         charts = _by_depth(history, names) + _by_step(history, followed) + _histograms(line, followed)
         return Monitors(list(history), line["examples"], list(findings.values()), charts, _table(line))
 
@@ -79,10 +79,9 @@ def _figures(layer: dict[str, Any]) -> dict[str, float]:
     return {key: float(value) for key, value in figures.items()}
 
 
-def _followed(history: dict[int, Figures], names: list[str]) -> dict[str, str]:
-    """A colour for each of a few layers, evenly spread in depth. Of an MLP, its hidden layers."""
-    first = next(iter(history.values()))
-    chosen = [name for name in names if "jacobian" in first.get(name, ())] or names[:-1] or names
+def _followed(names: list[str]) -> dict[str, str]:
+    """A colour for each of a few layers, evenly spread over the backbone."""
+    chosen = [name for name in names if name.startswith("backbone.")] or names
     places = np.unique(np.linspace(0, len(chosen) - 1, _FOLLOWED_LAYERS).round().astype(int))
     return dict(zip([chosen[place] for place in places], colours(len(places)), strict=True))
 
@@ -116,6 +115,8 @@ def _by_step(history: dict[int, Figures], followed: dict[str, str]) -> list[Char
 
 
 def _histograms(line: dict[str, Any], followed: dict[str, str]) -> list[Chart]:
+    # Beside the peak that ReLUs make at zero, the rest shows only on a log scale.
+    y_range = (0, 1.05) if any("jacobian" in layer for layer in line["layers"].values()) else None
     charts = []
     for quantity in ("activation", "gradient"):
         curves = []
@@ -125,10 +126,8 @@ def _histograms(line: dict[str, Any], followed: dict[str, str]) -> list[Chart]:
                 if summary["std"]:
                     curves.append(Line(name, colour, (edges[1:] + edges[:-1]) / 2, counts / counts.max()))
         if curves:
-            title = (
-                f"{quantity.capitalize()}s at step {line['iteration']:,}: histograms, each with its peak at 1"
-            )
-            charts.append(line_chart(title, curves, quantity, y_range=(0, 1.05), counts=False))
+            title = f"Histograms of {quantity}s at step {line['iteration']:,}"
+            charts.append(line_chart(title, curves, quantity, y_range=y_range, counts=False))
     return charts
 
 
