@@ -89,6 +89,8 @@ def line_chart(
         elif counts:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(4))
         return Chart(title, _svg(axes), list({line.name: line.colour for line in lines}.items()))
 
 
