@@ -11,7 +11,9 @@ demo: $(READY)
 	@$(BIN)/gn-plugins demo
 	@echo "To have gn-plugins on your PATH: export PATH=\"$(CURDIR)/$(BIN):\$$PATH\""
 
+# conda-forge's Triton needs CUDA. PyPI's interprets and compiles the kernels without a GPU.
 test: $(READY)
+	$(BIN)/python -m pip install --quiet --root-user-action=ignore 'triton==3.6.*; sys_platform == "linux"'
 	$(BIN)/python -m pytest
 
 lint: $(READY)

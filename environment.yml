@@ -17,6 +17,7 @@ dependencies:
   - huggingface_hub
   - tensorboard
   - matplotlib-base
+  - jinja2
   - tqdm
   - pip
   # For development

@@ -16,8 +16,15 @@ setup(
         *(f"gn_plugins.configs.{name}" for name in CONFIG_FOLDERS),
     ],
     package_dir={"gn_plugins.configs": "configs"},
-    package_data={"": ["*.yaml"]},
-    # detectron2 is not on PyPI. It brings the rest, such as torchvision, pycocotools and TensorBoard.
-    install_requires=["torch>=2.4", "pytorchvideo>=0.1.5", "av>=17", "safetensors", "huggingface_hub"],
+    package_data={"": ["*.yaml", "*.j2"]},
+    # detectron2 is not on PyPI. It brings the rest, such as pycocotools, matplotlib and TensorBoard.
+    install_requires=[
+        "torch>=2.4",
+        "pytorchvideo>=0.1.5",
+        "av>=17",
+        "safetensors",
+        "huggingface_hub",
+        "jinja2",
+    ],
     entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
 )
