@@ -8,7 +8,7 @@ from detectron2.structures import Boxes, Instances, PolygonMasks
 from torch import nn
 
 from gn_plugins.config import flatten, load_config, set_value
-from gn_plugins.modeling.norm_settings import _OURS_FOR_STOCK as OURS_FOR_STOCK
+from gn_plugins.modeling.norm_settings import OURS_FOR_STOCK
 from gn_plugins.modeling.rcnn import pool_in_full_precision
 
 CONFIGS = {

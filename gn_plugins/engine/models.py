@@ -5,7 +5,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from ..errors import InputError
-from ..modeling.norm_settings import _OURS_FOR_STOCK, check_norm_settings
+from ..modeling.norm_settings import OURS_FOR_STOCK, backbone_norm, backbone_norm_key, check_norm_settings
 
 
 def build_on_cpu(cfg: CfgNode) -> nn.Module:
@@ -30,7 +30,7 @@ def _prefer_our_builders(cfg: CfgNode) -> None:
     # detectron2's C4 head is three plain bottlenecks, whatever these two say.
     same_c4_head = model.RESNETS.DEPTH >= 50 and model.RESNETS.RES5_DILATION == 1
     for part in ["BACKBONE", "ROI_BOX_HEAD", "ROI_MASK_HEAD"] + ["ROI_HEADS"] * same_c4_head:
-        model[part].NAME = _OURS_FOR_STOCK.get(model[part].NAME, model[part].NAME)
+        model[part].NAME = OURS_FOR_STOCK.get(model[part].NAME, model[part].NAME)
     if model.META_ARCHITECTURE == "GeneralizedRCNN":
         model.META_ARCHITECTURE, model.GN.IGNORE_PADDING = "GNGeneralizedRCNN", False
 
@@ -38,10 +38,11 @@ def _prefer_our_builders(cfg: CfgNode) -> None:
 def require_nothing_frozen(cfg: CfgNode) -> None:
     """For a run without weights: what is frozen would stay random."""
     remedy = "Give --weights, or train from scratch with"
-    if cfg.MODEL.RESNETS.NORM == "FrozenBN":
+    if backbone_norm(cfg) == "FrozenBN":
+        key = backbone_norm_key(cfg)
         raise InputError(
-            "MODEL.WEIGHTS is empty, so MODEL.RESNETS.NORM FrozenBN would normalise nothing. "
-            f"{remedy}: MODEL.RESNETS.NORM GN MODEL.BACKBONE.FREEZE_AT 0"
+            f"MODEL.WEIGHTS is empty, so {key} FrozenBN would normalise nothing. "
+            f"{remedy}: {key} GN MODEL.BACKBONE.FREEZE_AT 0"
         )
     if cfg.MODEL.BACKBONE.FREEZE_AT:
         raise InputError(

@@ -31,9 +31,14 @@ class GroupNorm(nn.GroupNorm):
         groups = count_groups(num_channels, num_groups, channels_per_group)
         super().__init__(groups, num_channels, eps, affine, device, dtype)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        """``GN(input)``, plus ``residual`` if given, through a ReLU if asked."""
-        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, residual, relu)
+    def forward(
+        self, input: Tensor, residual: Tensor | None = None, relu: bool = False, inplace: bool = False
+    ) -> Tensor:
+        """``GN(input)``, plus ``residual`` if given, through a ReLU if asked.
+
+        With ``inplace``, ``input`` may be overwritten where that is faster and no gradient needs it.
+        """
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, residual, relu, inplace)
 
 
 def count_groups(channels: int, num_groups: int | None, channels_per_group: int | None) -> int:

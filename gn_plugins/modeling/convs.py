@@ -28,7 +28,9 @@ class NormedConv2d(Conv2d):
         if isinstance(norm, GroupNorm):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
                 activation, relu = None, True
-            y = norm(_repeatable_conv(self, x, weight), residual, relu)
+            y = _repeatable_conv(self, x, weight)
+            watched = norm._forward_hooks or norm._forward_pre_hooks  # A hook must see the true input.
+            y = norm(y, residual, relu) if watched else norm(y, residual, relu, inplace=True)
         else:
             y = norm(self._conv_forward(x, weight, self.bias))
             y = y if residual is None else y + residual

@@ -14,6 +14,8 @@ from ..ops import recomputing
 from ..ops.backends import has_kernels
 
 RECOMPUTE_LEVELS = ("none", "cheap", "all")
+# Below this, GN in channels_last loses more in Python than the convs gain.
+_FEWEST_VALUES_ON_A_CPU = 2**19
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ def _minds_layout(module: nn.Module) -> bool:
 def _last_is_faster(x: Tensor) -> bool:
     if x.is_cuda:
         return has_kernels(x.get_device())
+    if not x.is_cpu or x.numel() < _FEWEST_VALUES_ON_A_CPU:
+        return False
     if torch.is_autocast_enabled("cpu") and torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return True
     # With AVX2, oneDNN's weight gradients take up to five times as long in channels_last.
-    return x.is_cpu and x.dim() == 4 and not torch.is_grad_enabled()
+    return x.dim() == 4 and not torch.is_grad_enabled()

@@ -17,7 +17,7 @@ VGG_BACKBONE, MLP_BACKBONE, I3D_BACKBONE = "build_vgg_backbone", "build_mlp_back
 _ONLY_OURS = ("LN", "IN", "BR", "WN")
 
 # detectron2's builders fix GN at 32 groups and eps 1e-5, and have no LN or IN in the paper's sense.
-_OURS_FOR_STOCK = {
+OURS_FOR_STOCK = {
     "build_resnet_backbone": "build_gn_resnet_backbone",
     "build_resnet_fpn_backbone": "build_gn_resnet_fpn_backbone",
     "Res5ROIHeads": "GNRes5ROIHeads",
@@ -133,10 +133,10 @@ def _check_filters(cfg: CfgNode, parts: list[_Part]) -> None:
 
 
 def _require_our_builder(part: _Part, setting: str) -> None:
-    if part.builder in _OURS_FOR_STOCK:
+    if part.builder in OURS_FOR_STOCK:
         raise InputError(
             f"detectron2's {part.builder} would not follow {setting}. "
-            f"Set {part.builder_key} {_OURS_FOR_STOCK[part.builder]}."
+            f"Set {part.builder_key} {OURS_FOR_STOCK[part.builder]}."
         )
 
 

@@ -64,9 +64,10 @@ def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
     )
     require_divisible(nn.Sequential(*blocks), f"{prefix}.res{number}")
     adopt_convs(nn.Sequential(*blocks), cfg)
-    if settings.ZERO_LAST_GAMMA and settings.NORM:
+    if settings.ZERO_LAST_GAMMA:
         for block in blocks:
-            nn.init.zeros_((block.conv2 if isinstance(block, BasicBlock) else block.conv3).norm.weight)
+            last = block.conv2 if isinstance(block, BasicBlock) else block.conv3
+            nn.init.zeros_(last.weight if last.norm is None else last.norm.weight)
     return blocks
 
 

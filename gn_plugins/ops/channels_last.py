@@ -9,33 +9,46 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-_PIECE = 2**19  # values
+_PIECE = 2**20  # values
 
 
 def forward(
     x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, groups: int, eps: float, relu: bool
 ) -> tuple[Tensor, Tensor]:
-    rows = _rows(x)
-    samples, positions, channels = rows.shape
-    # Sums about each piece's own mean, merged in float64, where E[x²] - E[x]² is safe.
-    sums = x.new_zeros((2, samples, channels), dtype=torch.float64)
-    for batch, span in _pieces(rows):
-        piece = rows[batch, span].to(_working_dtype(x))
-        mean = piece.mean(1, keepdim=True)
-        centred = piece - mean
-        rest, mean = centred.sum(1), mean[:, 0].double()
-        sums[0, batch] += mean * piece.shape[1] + rest
-        sums[1, batch] += mean * (mean * piece.shape[1] + 2 * rest) + centred.square_().sum(1)
-    mean, square = sums.view(2, samples, groups, -1).mean(3) / positions
-    rstd = ((square - mean * mean).clamp_(min=0) + eps).rsqrt_()
-    stats = torch.stack([mean, rstd], dim=2).to(_working_dtype(x))
+    stats = statistics(x, groups, eps)
     return normalize(x, gamma, beta, residual, stats, relu), stats
 
 
+def statistics(x: Tensor, groups: int, eps: float) -> Tensor:
+    rows = _rows(x)
+    samples, positions, channels = rows.shape
+    sums = []
+    for batch, span in _pieces(rows):
+        piece = rows[batch, span].to(_working_dtype(x))
+        # The mean of every 16th value lies within four deviations of the true one, which is near enough.
+        pivot = piece[:, ::16].mean(1, keepdim=True)
+        centred = piece - pivot
+        count = torch.full_like(pivot, piece.shape[1])
+        sums.append(torch.cat([count, pivot, centred.sum(1, True), centred.square_().sum(1, True)], dim=1))
+    # The pieces are merged in float64, where E[x²] - E[x]² is safe.
+    count, pivot, first, second = torch.cat(sums).double().view(samples, -1, 4, channels).unbind(2)
+    total = torch.addcmul(first, pivot, count)
+    moments = torch.stack([total, second.addcmul(pivot, total + first)]).sum(2)
+    mean, square = moments.view(2, samples, groups, -1).mean(3) / positions
+    rstd = ((square - mean * mean).clamp_(min=0) + eps).rsqrt_()
+    return torch.stack([mean, rstd], dim=2).to(_working_dtype(x))
+
+
 def normalize(
-    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, stats: Tensor, relu: bool
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor | None,
+    stats: Tensor,
+    relu: bool,
+    inplace: bool = False,
 ) -> Tensor:
-    y = torch.empty_like(x)
+    y = x if inplace else torch.empty_like(x)
     rows, out, added = _rows(x), _rows(y), None if residual is None else _rows(residual)
     scale, shift = _affine(stats, gamma, beta)
     for batch, span in _pieces(rows):

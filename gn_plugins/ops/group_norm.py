@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from . import channels_last
 from .backends import is_fused
 from .fused import FusedGroupNorm, forward_again, group_norm_op
 from .plain import plain_group_norm
@@ -19,11 +20,15 @@ def group_norm(
     eps: float = 1e-5,
     residual: Tensor | None = None,
     relu: bool = False,
+    inplace: bool = False,
 ) -> Tensor:
-    """``relu(GN(x) + residual)`` for ``x`` of shape (N, C, *). Statistics are in at least fp32."""
-    if not torch.jit.is_scripting():
+    """``relu(GN(x) + residual)`` for ``x`` of shape (N, C, *). Statistics are in at least fp32.
+
+    With ``inplace``, ``x`` may be overwritten where that is faster and no gradient needs it.
+    """
+    if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only a branch of this very form.
         if not _is_transformed():
-            return _fastest(x, weight, bias, residual, num_groups, float(eps), relu)
+            return _fastest(x, weight, bias, residual, num_groups, float(eps), relu, inplace)
     return plain_group_norm(x, weight, bias, residual, num_groups, eps, relu)
 
 
@@ -41,6 +46,7 @@ def _fastest(
     groups: int,
     eps: float,
     relu: bool,
+    inplace: bool = False,
 ) -> Tensor:
     fused = is_fused(x) and _well_formed(x, gamma, beta, groups)
     if not fused:
@@ -53,6 +59,11 @@ def _fastest(
             gamma, beta = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
         if torch.compiler.is_compiling():
             return group_norm_op(x, gamma, beta, residual, groups, eps, relu)[0]
+        if (
+            inplace and x.is_cpu and not torch.is_grad_enabled()
+        ):  # Fresh memory costs a CPU more than GN does.
+            stats = channels_last.statistics(x, groups, eps)
+            return channels_last.normalize(x, gamma, beta, residual, stats, relu, inplace=True)
         y = FusedGroupNorm.apply(x, gamma, beta, residual, groups, eps, relu)
 
     scope = active_scope()

@@ -216,7 +216,7 @@ def merge_gradients(
     Partials, Gamma, DGamma, DBeta, N, C, S, D, splits, group_programs,
     BLOCK: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
-    """The first programs leave two means per (sample, group) behind the partials; the rest sum per channel."""
+    """The first programs put two means per (sample, group) after the partials; the rest sum by channel."""
     program = tl.program_id(0)
     start = 0
     if program < group_programs:

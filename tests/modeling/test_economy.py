@@ -16,8 +16,17 @@ from gn_plugins.layers import GroupNorm
 from ..support import SLIM, VIDEO_MODEL, config, detection_sample
 from .test_detectors import C4, FPN, STOCK_NAMES, detect, step, stock_twin
 
-THIN = [*SLIM, "MODEL.GN.NUM_GROUPS", "4", "MODEL.RESNETS.WIDTH_PER_GROUP", "4"]
-THIN += ["MODEL.RESNETS.RES2_OUT_CHANNELS", "16", "MODEL.FPN.OUT_CHANNELS", "16"]
+# An eighth of the paper's widths.
+THIN = [*SLIM, "MODEL.GN.NUM_GROUPS", "4", "MODEL.RESNETS.STEM_OUT_CHANNELS", "8"]
+THIN += ["MODEL.RESNETS.WIDTH_PER_GROUP", "8", "MODEL.RESNETS.RES2_OUT_CHANNELS", "32"]
+THIN += [
+    "MODEL.FPN.OUT_CHANNELS",
+    "32",
+    "MODEL.ROI_BOX_HEAD.CONV_DIM",
+    "32",
+    "MODEL.ROI_MASK_HEAD.CONV_DIM",
+    "32",
+]
 MODELS = {"FPN": [FPN, *THIN], "C4": [C4, *THIN], "I3D": VIDEO_MODEL}
 
 
@@ -122,7 +131,7 @@ def layouts_seen(model):
 def test_detections_in_channels_last_equal_stock(name):
     torch.manual_seed(0)
     cfg = config(name, *SLIM)
-    model, samples = build_model(cfg), [detection_sample(256, 288)]
+    model, samples = build_model(cfg), [detection_sample(416, 448)]
     seen = layouts_seen(model)
     ours, expected = detect(model, samples)[0], detect(stock_twin(cfg, model), samples)[0]
     assert True in seen
@@ -133,7 +142,7 @@ def test_detections_in_channels_last_equal_stock(name):
 def test_torchs_own_group_norm_never_gets_channels_last():
     model = build_model(config(FPN, *SLIM, "MODEL.BACKBONE.NAME", "build_resnet_fpn_backbone"))
     seen = layouts_seen(model.backbone)
-    detect(model, [detection_sample(256, 288)])
+    detect(model, [detection_sample(416, 448)])
     assert seen == {False}
 
 

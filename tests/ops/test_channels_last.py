@@ -41,7 +41,7 @@ def both(norm, x, residual, relu):
 
 
 # The last two take several pieces of one sample, and several samples a piece.
-@pytest.mark.parametrize("shape", [(2, 12, 4, 5), (2, 12, 3, 4, 5), (2, 12, 220, 230), (900, 12, 7, 7)])
+@pytest.mark.parametrize("shape", [(2, 12, 4, 5), (2, 12, 3, 4, 5), (2, 12, 300, 310), (1900, 12, 7, 7)])
 @pytest.mark.parametrize(("groups", "add", "relu"), [(1, 0, 0), (3, 0, 1), (12, 1, 0), (3, 1, 1)])
 def test_values_and_gradients_equal_the_formula(shape, groups, add, relu):
     norm = random_norm(groups, 12).double()
@@ -92,10 +92,11 @@ def test_it_compiles_whole_and_once_for_every_size():
     compiled = torch.compile(norm, backend=backend, fullgraph=True, dynamic=True)
     for side in (5, 6, 9):
         inputs = [last(3, 4, side, side + 2, dtype=torch.float32) for _ in range(2)]
-        outputs = [layer(*inputs, True) for layer in (compiled, norm)]
+        with torch.compiler.set_stance("fail_on_recompile" if graphs else "default"):
+            outputs = [layer(*inputs, True) for layer in (compiled, norm)]
         gradients = [torch.autograd.grad(y.square().sum(), [*inputs, *norm.parameters()]) for y in outputs]
         assert_close((outputs[0], gradients[0]), (outputs[1], gradients[1]), rtol=0, atol=0)
-    assert len(graphs) == 1 and "gn_plugins.group_norm" in graphs[0]
+    assert "gn_plugins.group_norm" in graphs[-1]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
