@@ -1,5 +1,6 @@
 # The small ResNet of the studies batch-size, norms and groups: the first stages of a slim ResNet-18.
-# As in the paper, a step takes 8 x 32 images, and BN takes its statistics over each 32.
+# A step takes 32 images on each of 4 imagined devices, and the studies give BN its statistics over each 32.
+# In so few steps, it learns faster with the standard initialisation and without a zero last gamma.
 VERSION: 2
 MODEL:
   META_ARCHITECTURE: Classifier
@@ -11,12 +12,14 @@ MODEL:
   RESNETS:
     DEPTH: 18
     NORM: GN
-    STEM_OUT_CHANNELS: 16
-    RES2_OUT_CHANNELS: 16
-    ZERO_LAST_GAMMA: True
+    STEM_OUT_CHANNELS: 8
+    RES2_OUT_CHANNELS: 8
     OUT_FEATURES: [res3]
   GN:
     NUM_GROUPS: 4
+    RECOMPUTE: none
+  CLASSIFIER:
+    INIT: standard
 DATASETS:
   TRAIN: [shapeset]
   TEST: [shapeset]
@@ -28,12 +31,12 @@ INPUT:
 DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
-  IMS_PER_BATCH: 256
+  IMS_PER_BATCH: 128
   MICRO_BATCH: 256
-  BASE_LR: 0.1
+  BASE_LR: 0.05
   NESTEROV: True
   WEIGHT_DECAY_NORM: 0.0001
   WARMUP_ITERS: 20
-  STEPS: [300, 370]
-  MAX_ITER: 400
+  STEPS: [400, 470]
+  MAX_ITER: 500
   KEEP_CHECKPOINTS: 1

@@ -37,6 +37,8 @@ class Dataset:
     numbered: bool = False
     # (name, reason) of each file that was listed but is not among the records.
     skipped: list[tuple[str, str]] = field(default_factory=list)
+    # A table's names for its values, if it has a header.
+    columns: list[str] = field(default_factory=list)
 
     @property
     def in_memory(self) -> bool:

@@ -21,7 +21,7 @@ from .shapeset_stream import stream_record
 Mapper = Callable[[Record], dict[str, Any]]
 
 _MAX_SUBSTITUTES = 100
-# Puts the sample seeds of neighbouring streams far apart.
+# Puts the sample seeds of runs with neighbouring seeds far apart.
 _SEED_STRIDE = 2_654_435_761
 
 
@@ -39,15 +39,20 @@ class TrainingSamples(Dataset):
     """
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
+        self.in_memory = bool(records) and "values" in records[0]
         # Kept as bytes, or each forked worker would end up with its own copy of the records.
-        self.records = DatasetFromList(list(records), copy=False, serialize=True)
+        self.records = (
+            records if self.in_memory else DatasetFromList(list(records), copy=False, serialize=True)
+        )
         self.stream = records[0].get("stream") if records else None
         self.mapper = mapper
 
     def __getitem__(self, draw: Draw) -> dict[str, Any]:
-        if self.stream is not None:
-            record = stream_record(self.stream, draw.place)
-            return self._sample(record, (self.stream * _SEED_STRIDE + draw.place) % 2**32, {})
+        if self.in_memory:  # Nothing can fail or is augmented, and seeding would outlast a small net's step.
+            record = (
+                self.records[draw.record] if self.stream is None else stream_record(self.stream, draw.place)
+            )
+            return self._sample(record, (draw.run_seed * _SEED_STRIDE + draw.place) % 2**32, {})
         index, seed = draw.record, draw.seed
         substitutes = random.Random(seed)
         failed: dict[str, str] = {}

@@ -98,7 +98,7 @@ def _covers(rng: Generator, kinds: np.ndarray) -> np.ndarray:
     """(N, 1024): the share of each pixel that a random shape of each kind covers."""
     covers = np.empty((len(kinds), SIDE**2), np.float32)
     for kind, outline in enumerate(OUTLINES):
-        if count := np.count_nonzero(kinds == kind):
+        if count := int((kinds == kind).sum()):
             matrices, centres = _poses(rng, outline, count)
             if kind == _ELLIPSE:
                 depths = _depth_in_ellipse(matrices, centres)

@@ -26,6 +26,7 @@ MAX_LINE_LENGTH = 5_000_000
 
 _DELIMITERS = ",;\t"
 _SAMPLE_LINES = 20
+_USUAL_SHARE = 0.9
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _ROW_NUMBER_COLUMNS = ("", "id", "index", "unnamed0")
 _Line = tuple[int, list[str]]
@@ -40,12 +41,13 @@ def is_vector_table(path: Path, root: Path | None) -> bool:
     with suppress(InputError):  # The list reader says what is wrong with it.
         rows = [cells for _, cells in _first_lines(path, _delimiter(path))]
         ends = [cell for cells in rows for cell in (cells[0], cells[-1])]
+        headings = {_plain(cell) for cells in rows if not _holds_a_vector(cells) for cell in cells}
         return (
             any(_holds_a_vector(cells) for cells in rows)
             and not any(
                 names_a_file(str(root or path.parent), cell) for cell in ends if cell and _is_text(cell)
             )
-            and not (PATH_COLUMNS | {KINETICS_COLUMN}) & {_plain(cell) for cell in rows[0]}
+            and not (PATH_COLUMNS | {KINETICS_COLUMN}) & headings
         )
     return False
 
@@ -56,7 +58,8 @@ def read_vector_table(path: Path, classes: Sequence[str] | None) -> Dataset:
     label_column, first_column = _columns(path, header)
     if first_column:
         findings.note("a column of row numbers: left out", header[0])
-    rows, vectors = [], []
+    rows: list[Row] = []
+    vectors = []
     width = len(header)
     for number, cells in _lines(path, delimiter):
         if number < start or cells == header:
@@ -70,6 +73,8 @@ def read_vector_table(path: Path, classes: Sequence[str] | None) -> Dataset:
         rows.append(Row(number, f"{path.name} line {number}", "", True, cells.pop(label_column)))
         vectors.append(_vector(cells[first_column:], delimiter, number, problems))
     problems.raise_if_any()
+    if not header:
+        _require_labels_last(path, rows)
 
     names, indices, numbered = list_classes(rows, problems)
     labelled = LabelledFiles(path, "image", [], [], [indices[row.label] for row in rows], names, numbered, [])
@@ -80,12 +85,20 @@ def read_vector_table(path: Path, classes: Sequence[str] | None) -> Dataset:
         {"file_name": row.name, "name": row.name, "label": label, "values": vector}
         for row, label, vector in zip(rows, labelled.labels, vectors, strict=True)
     ]
-    if not header and len(set(labelled.labels)) == 1 < len(records):
+    columns = [name for column, name in enumerate(header) if column != label_column % width][first_column:]
+    return Dataset(
+        str(path), "vector", records, labelled.classes, findings, numbered=labelled.numbered, columns=columns
+    )
+
+
+def _require_labels_last(path: Path, rows: list[Row]) -> None:
+    """Where a table of pictures has its labels first, a corner pixel would pass for them."""
+    ((label, count),) = Counter(row.label for row in rows).most_common(1)
+    if count > max(_USUAL_SHARE * len(rows), 1) and not _is_text(label):
         raise InputError(
-            f"{path}: the last column is {rows[0].label!r} on every row. If the label is in another column, "
-            "add a header that names it 'label'."
+            f"{path}: the last column is {label} on {count} of {len(rows)} rows, so it may not be the label. "
+            "Add a header that names the right column 'label'."
         )
-    return Dataset(str(path), "vector", records, labelled.classes, findings, numbered=labelled.numbered)
 
 
 def _vector(cells: list[str], delimiter: str, line: int, problems: Problems) -> np.ndarray:

@@ -52,6 +52,7 @@ def adopt_input(cfg: CfgNode, dataset: Dataset, explicit: Mapping[str, str]) -> 
         return
     size = dataset.records[0]["values"].size if dataset.in_memory else 3 * cfg.INPUT.CROP_SIZE**2
     _adopt(cfg, "MODEL.MLP.INPUT_SIZE", size, explicit, f"{dataset.source} gives {size} values a sample")
+    cfg.MODEL.MLP.INPUT_NAMES = list(dataset.columns)
     if dataset.in_memory and not explicit.keys() & {"MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD"}:
         values = dataset.values()
         if not _are_pixels(values):
@@ -60,11 +61,17 @@ def adopt_input(cfg: CfgNode, dataset: Dataset, explicit: Mapping[str, str]) -> 
             logger.info(f"{dataset.source}: scaling by its mean {mean:.4g} and std {std:.4g}.")
 
 
-def require_input_size(cfg: CfgNode, dataset: Dataset) -> None:
+def require_same_input(cfg: CfgNode, dataset: Dataset) -> None:
     if takes_vectors(cfg) and dataset.in_memory:
         size, expected = dataset.records[0]["values"].size, cfg.MODEL.MLP.INPUT_SIZE
         if size != expected:
             raise InputError(f"{dataset.source} has {size} values a sample, but the model takes {expected}.")
+        for found, known in zip(dataset.columns, cfg.MODEL.MLP.INPUT_NAMES, strict=False):
+            if found.casefold() != str(known).casefold():
+                raise InputError(
+                    f"{dataset.source} has the column {found!r} where the training table has {known!r}. "
+                    "Give both the same columns in the same order."
+                )
 
 
 def _are_pixels(values: np.ndarray) -> bool:

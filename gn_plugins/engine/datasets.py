@@ -13,7 +13,7 @@ from ..data.shapeset_stream import SHAPESET, stream_start
 from ..data.sources import read_dataset
 from ..data.verify import report_skipped, verify_files
 from ..errors import InputError, capped
-from .array_data import adopt_input, fitted_to, require_input_size
+from .array_data import adopt_input, fitted_to, require_same_input
 from .tasks import task_of
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Da
 def open_validation(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
     """With DATASETS.HOLD_OUT, a training set stands for the part of it that training leaves out."""
     dataset = open_dataset(cfg, source, classes)
-    require_input_size(cfg, dataset)
+    require_same_input(cfg, dataset)
     if not cfg.DATASETS.HOLD_OUT or source not in cfg.DATASETS.TRAIN:
         return dataset
     held = dataset.split(cfg.DATASETS.HOLD_OUT)[1]
@@ -90,7 +90,7 @@ def open_run_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[list[Datas
         training = [dataset.split(cfg.DATASETS.HOLD_OUT)[0] for dataset in training]
     adopt_input(cfg, training[0], explicit)
     for dataset in training:
-        require_input_size(cfg, dataset)
+        require_same_input(cfg, dataset)
     return training, [open_validation(cfg, source, classes) for source in cfg.DATASETS.TEST]
 
 

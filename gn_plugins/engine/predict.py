@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..evaluation.classification import top_classes
 from ..evaluation.pictures import draw_objects, draw_strip, with_caption, worth_drawing
 from ..files import require_folder, write_json
-from .array_data import fitted_to, require_input_size
+from .array_data import fitted_to, require_same_input
 from .datasets import check_files
 from .distributed import World
 from .inference import predict_dataset
@@ -39,7 +39,7 @@ def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float
     cfg, task = trained.cfg, task_of(trained.cfg)
     classes = trained.class_names or _unnamed_classes(trained)
     dataset = _gather(inputs, task, request.root or "", out)
-    require_input_size(cfg, dataset)
+    require_same_input(cfg, dataset)
     check_files(dataset, request.skip_bad)
     _label_with(dataset, classes, trained.weights.category_ids)
     dataset.kind = task.kind

@@ -1,7 +1,7 @@
 """One classifier for images, clips and vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def quadratic_cost(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.softmax(dim=1) - F.one_hot(labels, logits.shape[1])).square().sum(dim=1).mean() / 2
 
 
-LOSSES = {"log": F.cross_entropy, "quadratic": quadratic_cost}
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"log": F.cross_entropy, "quadratic": quadratic_cost}
 
 
 @META_ARCH_REGISTRY.register()

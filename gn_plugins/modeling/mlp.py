@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..layers.init import initialize
 
 ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "softsign": nn.Softsign}
-MLP_DEFAULTS = {"DEPTH": 5, "WIDTH": 1000, "ACTIVATION": "tanh", "INPUT_SIZE": 1024}
+MLP_DEFAULTS = {"DEPTH": 5, "WIDTH": 1000, "ACTIVATION": "tanh", "INPUT_SIZE": 1024, "INPUT_NAMES": []}
 
 
 class MLP(Backbone):

@@ -48,7 +48,7 @@ def test_forms_of_one_table(tmp_path, text, name):
         ("?,?,3,dog\n" + PLAIN, "finite number.*line 1"),
         ("1;2;3;cat\n1,234;2;3;dog\n", "finite number.*1,234"),
         ("1,2,0.5\n3,4,0.7\n", "whole number"),
-        ("1,9,9,0\n2,8,8,0\n", "names it 'label'"),
+        ("1,9,9,0\n2,8,8,0\n", "may not be the label"),
         ("label,a,b,class\n1,2,3,4\n", "label or class"),
     ],
 )

@@ -133,6 +133,13 @@ def test_a_run_on_the_stream_resumes_exactly(cli, tmp_path):
     assert len(json.loads((tmp_path / "pictures/predictions.json").read_text())[0]["top"]) == 5
 
 
+def test_tables_must_have_the_same_columns(cli, tmp_path):
+    (tmp_path / "train.csv").write_text("label,width,height\ncat,1,2\ndog,3,4\n")
+    (tmp_path / "val.csv").write_text("height,width,label\n2,1,cat\n")
+    data = ["--train", tmp_path / "train.csv", "--val", tmp_path / "val.csv", "--out", tmp_path / "run"]
+    assert "'height' where the training table has 'width'" in cli("train", "study/mlp.yaml", *data, status=1)
+
+
 def test_a_conv_net_takes_a_table_only_of_pixels(cli, table, tmp_path):
     command = [
         "train",

@@ -14,7 +14,7 @@ from . import monitors
 
 _BATCH = 32
 _GN_TABLE_1 = {"BN": 23.6, "LN": 25.3, "IN": 28.4, "GN": 24.1, "BR": None, "WN": 28.2, "": None}
-_GN_TABLE_2 = {
+_GN_TABLE_2: dict[str, dict[int, float | None]] = {
     "BN": {32: 23.6, 16: 23.7, 8: 24.8, 4: 27.3, 2: 34.7},
     "BR": {32: None, 16: None, 8: None, 4: 26.3, 2: None},
     "GN": {32: 24.1, 16: 24.2, 8: 24.0, 4: 24.2, 2: 24.1},

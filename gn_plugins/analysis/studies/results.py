@@ -146,7 +146,12 @@ def _draw_runs(axes: Axes, rows: dict[int, Row], style: dict[str, Any], shift: f
             [x + shift] * len(row.errors), row.errors, "x-", color=style["color"], alpha=0.6, linewidth=0.8
         )
         if row.diverged:
-            place = {"transform": axes.get_xaxis_transform(), "rotation": 90, "ha": "center", "va": "top"}
+            place: dict[str, Any] = {
+                "transform": axes.get_xaxis_transform(),
+                "rotation": 90,
+                "ha": "center",
+                "va": "top",
+            }
             axes.text(
                 x + 3 * shift, 0.98, f"{row.diverged} diverged", color=style["color"], fontsize=8, **place
             )
