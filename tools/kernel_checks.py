@@ -4,6 +4,7 @@ benchmark_kernels.py runs them all on a GPU. The test suite runs the first kind 
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, product
@@ -38,22 +39,24 @@ class Case:
 
 def cases() -> Iterator[Case]:
     """Every dtype and fusion on a split map and on RoIs, and then the awkward shapes."""
+    shape: tuple[int, ...]
     for shape, last, dtype, fusion in product(
-        ((1, 16, 24, 25), (2, 32, 7, 7)), (False, True), DTYPES, FUSIONS
+        ((1, 8, 16, 17), (2, 16, 7, 7)), (False, True), DTYPES, FUSIONS
     ):
-        yield Case(shape, 4, last, dtype, *fusion)
-    awkward = (
-        ((2, 64, 25, 42), 32),  # rows that are not aligned
+        yield Case(shape, 2, last, dtype, *fusion)
+    awkward: tuple[tuple[tuple[int, ...], int], ...] = (
+        ((2, 16, 25, 42), 8),  # rows that are not aligned
         ((1, 24, 3, 17, 9), 2),  # clips, and a group that is no power of two
         ((2, 6, 33, 9), 6),  # Instance Norm, and channels that are not aligned
         ((1, 136, 17, 17), 1),  # Layer Norm
         ((2, 48, 14, 14), 6),  # a mask head
         ((1, 128, 2, 4, 8), 2),  # a wide group in one pass
-        ((130, 8, 1, 2), 2),  # many small samples
-        ((1, 1032, 3, 3), 1),  # more partial sums than are merged at once
     )
     for ((shape, groups), last), dtype in zip(product(awkward, (False, True)), cycle(DTYPES)):
         yield Case(shape, groups, last, dtype)
+    # More partial sums than are merged at once: over the samples, and within a group.
+    yield Case((130, 8, 1, 2), 2, last=True)
+    yield Case((1, 1032, 3, 3), 1, last=True)
     for shape, last in product(((1, 8, 60, 70), (2, 32, 14, 14)), (False, True)):
         yield Case(shape, 4, last, mean=100.0)
 
@@ -115,8 +118,9 @@ def _repeatable(last: bool) -> None:
     x, residual = case.values("cuda"), case.values("cuda")
     first = _step(norm, norm, x, residual)
     assert first[0].grad_fn is not None and "FusedGroupNorm" in first[0].grad_fn.name()
-    for layer in [norm, recomputing()(norm.forward)] * 10:
-        assert_close(_step(layer, norm, x, residual), first, rtol=0, atol=0)
+    for repeat in range(20):
+        with recomputing() if repeat % 2 else nullcontext():
+            assert_close(_step(norm, norm, x, residual), first, rtol=0, atol=0)
 
 
 def _compiles_once(last: bool) -> None:

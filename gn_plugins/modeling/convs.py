@@ -64,7 +64,7 @@ def replace_convs(part: nn.Module, standardize: bool) -> None:
     """Make a NormedConv2d of each conv in ``part`` that has GN or needs its filters changed."""
     for parent in list(part.modules()):
         for name, conv in list(parent.named_children()):
-            if type(conv) is not Conv2d or conv.norm is None:
+            if not isinstance(conv, nn.Conv2d) or type(conv) is not Conv2d or conv.norm is None:
                 continue
             filters = standardized if standardize else None
             filters = unit_length if getattr(conv.norm, "unit_filters", False) else filters

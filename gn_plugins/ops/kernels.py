@@ -10,6 +10,7 @@ Loops are ``while`` loops because Triton's interpreter cannot take ``range`` ove
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 # Sizes are never specialised on, so a new image size compiles nothing. ALIGN says what vector loads need.
 _kernel = triton.jit(
@@ -20,8 +21,9 @@ _kernel = triton.jit(
 
 @triton.jit
 def _place(
-    program, C, S, splits, LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr
-):
+    program: tensor, C: tensor, S: tensor, splits: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
     """A program's sample, split and channels, and the addresses of its sample's first tile."""
     blocks = tl.cdiv(C, BC)
     first = program % blocks * BC
@@ -41,29 +43,33 @@ def _place(
 
 
 @triton.jit
-def _inside(c, tile, C, S, BS: tl.constexpr):
+def _inside(c: tensor, tile: tensor, C: tensor, S: tensor, BS: constexpr) -> tensor:
     return (c < C)[:, None] & (tile * BS + tl.arange(0, BS) < S)[None, :]
 
 
 @triton.jit
-def _of_group(Pairs, n, c, C, D):
+def _of_group(Pairs: tensor, n: tensor, c: tensor, C: tensor, D: tensor) -> tuple[tensor, ...]:
     """Two values per (sample, group), as columns over the channels."""
     at = Pairs + 2 * (n * (C // D) + c // D)
     return tl.load(at, c < C, 0.0)[:, None], tl.load(at + 1, c < C, 0.0)[:, None]
 
 
 @triton.jit
-def _of_channel(Values, c, C):
+def _of_channel(Values: tensor, c: tensor, C: tensor) -> tensor:
     return tl.load(Values + c, c < C, 0.0).to(tl.float32)[:, None]
 
 
 @triton.jit
-def _read(Values, at, within, mask):
+def _read(Values: tensor, at: tensor, within: tensor, mask: tensor) -> tensor:
     return tl.load(Values + at + within, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _write_output(Y, Residual, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr, RELU: tl.constexpr):
+def _write_output(
+    Y: tensor, Residual: tensor, at: tensor, within: tensor, mask: tensor, xhat: tensor, gamma: tensor,
+    beta: tensor,
+    ADD: constexpr, RELU: constexpr,
+) -> None:  # fmt: skip
     y = tl.fma(xhat, gamma, beta)
     if ADD:
         y += _read(Residual, at, within, mask)
@@ -73,7 +79,11 @@ def _write_output(Y, Residual, at, within, mask, xhat, gamma, beta, ADD: tl.cons
 
 
 @triton.jit
-def _through_relu(DY, Y, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr, RELU: tl.constexpr):
+def _through_relu(
+    DY: tensor, Y: tensor, at: tensor, within: tensor, mask: tensor, xhat: tensor, gamma: tensor,
+    beta: tensor,
+    ADD: constexpr, RELU: constexpr,
+) -> tensor:  # fmt: skip
     """The gradient before the ReLU. Without a residual its gate follows from x, which saves a read."""
     dy = _read(DY, at, within, mask)
     if RELU:
@@ -83,22 +93,24 @@ def _through_relu(DY, Y, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr,
 
 
 @triton.jit
-def _store_partials(Partials, row, c, C, first, second):
+def _store_partials(
+    Partials: tensor, row: tensor, c: tensor, C: tensor, first: tensor, second: tensor,
+) -> None:  # fmt: skip
     tl.store(Partials + row * 2 * C + c, first, c < C)
     tl.store(Partials + row * 2 * C + C + c, second, c < C)
 
 
 @triton.jit
-def _group_sum(per_channel, BC: tl.constexpr, GROUP: tl.constexpr):
+def _group_sum(per_channel: tensor, BC: constexpr, GROUP: constexpr) -> tensor:
     sums = tl.sum(tl.reshape(per_channel, [BC // GROUP, GROUP]), 1)
     return tl.reshape(tl.broadcast_to(sums[:, None], [BC // GROUP, GROUP]), [BC])
 
 
 @_kernel
 def partial_moments(
-    X, Partials, C, S, splits, span,
-    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
-):  # fmt: skip
+    X: tensor, Partials: tensor, C: tensor, S: tensor, splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr,
+) -> None:  # fmt: skip
     """Each channel's mean and summed squared deviation over one split, by Welford's update."""
     n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
     length = tl.minimum(S - split * span * BS, span * BS)
@@ -119,7 +131,10 @@ def partial_moments(
 
 
 @triton.jit
-def _group_entries(Partials, start, C, D, splits, BLOCK: tl.constexpr):
+def _group_entries(
+    Partials: tensor, start: tensor, C: tensor, D: tensor, splits: tensor,
+    BLOCK: constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
     """BLOCK of the partial pairs that belong to this program's (sample, group)."""
     n, group = tl.program_id(0) // (C // D), tl.program_id(0) % (C // D)
     entry = start + tl.arange(0, BLOCK)
@@ -129,7 +144,11 @@ def _group_entries(Partials, start, C, D, splits, BLOCK: tl.constexpr):
 
 
 @_kernel
-def merge_moments(Partials, Stats, C, S, D, splits, span, eps, BS: tl.constexpr, BLOCK: tl.constexpr):
+def merge_moments(
+    Partials: tensor, Stats: tensor, C: tensor, S: tensor, D: tensor, splits: tensor, span: tensor,
+    eps: tensor,
+    BS: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
     """The mean and 1/std of one (sample, group), by Chan's formula."""
     total, mean, m2 = 0.0, 0.0, 0.0
     start = 0
@@ -151,10 +170,10 @@ def merge_moments(Partials, Stats, C, S, D, splits, span, eps, BS: tl.constexpr,
 
 @_kernel
 def normalize(
-    X, Residual, Gamma, Beta, Stats, Y, C, S, D, splits, span,
-    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
-    ADD: tl.constexpr, RELU: tl.constexpr,
-):  # fmt: skip
+    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, C: tensor, S: tensor,
+    D: tensor, splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
+) -> None:  # fmt: skip
     # Backwards, because the cache still holds what the first pass read last.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
@@ -170,10 +189,11 @@ def normalize(
 
 @_kernel
 def forward_whole(
-    X, Residual, Gamma, Beta, Stats, Y, C, S, eps,
-    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
-    ADD: tl.constexpr, RELU: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
+    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, C: tensor, S: tensor,
+    eps: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
+    GROUP: constexpr,
+) -> None:  # fmt: skip
     n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
     mask = _inside(c, 0, C, S, BS)
     x = _read(X, origin, within, mask)
@@ -189,10 +209,10 @@ def forward_whole(
 
 @_kernel
 def partial_gradients(
-    DY, X, Y, Gamma, Beta, Stats, Partials, DResidual, C, S, D, splits, span,
-    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
-    ADD: tl.constexpr, RELU: tl.constexpr,
-):  # fmt: skip
+    DY: tensor, X: tensor, Y: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor,
+    DResidual: tensor, C: tensor, S: tensor, D: tensor, splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
+) -> None:  # fmt: skip
     """Each channel's share of beta's and gamma's gradients over one split, and the residual's gradient."""
     n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
     mean, rstd = _of_group(Stats, n, c, C, D)
@@ -213,9 +233,10 @@ def partial_gradients(
 
 @_kernel
 def merge_gradients(
-    Partials, Gamma, DGamma, DBeta, N, C, S, D, splits, group_programs,
-    BLOCK: tl.constexpr, BC: tl.constexpr,
-):  # fmt: skip
+    Partials: tensor, Gamma: tensor, DGamma: tensor, DBeta: tensor, N: tensor, C: tensor, S: tensor,
+    D: tensor, splits: tensor, group_programs: tensor,
+    BLOCK: constexpr, BC: constexpr,
+) -> None:  # fmt: skip
     """The first programs put two means per (sample, group) after the partials; the rest sum by channel."""
     program = tl.program_id(0)
     start = 0
@@ -245,9 +266,10 @@ def merge_gradients(
 
 @_kernel
 def input_gradient(
-    DY, X, Gamma, Beta, Stats, Partials, DX, N, C, S, D, splits, span,
-    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr, RELU: tl.constexpr,
-):  # fmt: skip
+    DY: tensor, X: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor, DX: tensor,
+    N: tensor, C: tensor, S: tensor, D: tensor, splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RELU: constexpr,
+) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
     mean, rstd = _of_group(Stats, n, c, C, D)
@@ -264,10 +286,11 @@ def input_gradient(
 
 @_kernel
 def backward_whole(
-    DY, X, Y, Gamma, Beta, Stats, Partials, DResidual, DX, C, S,
-    LAST: tl.constexpr, ALIGN: tl.constexpr, BC: tl.constexpr, BS: tl.constexpr,
-    ADD: tl.constexpr, RELU: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
+    DY: tensor, X: tensor, Y: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor,
+    DResidual: tensor, DX: tensor, C: tensor, S: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
+    GROUP: constexpr,
+) -> None:  # fmt: skip
     n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
     mask = _inside(c, 0, C, S, BS)
     mean, rstd = _of_group(Stats, n, c, C, GROUP)
