@@ -1,4 +1,4 @@
-# The small ResNet of the studies batch-size, norms and groups: the first stages of a slim ResNet-18.
+# The small ResNet of the study batch-size: the first stages of a slim ResNet-18.
 # A step takes 32 images on each of 4 imagined devices, and the studies give BN its statistics over each 32.
 # In so few steps, it learns faster with the standard initialisation and without a zero last gamma.
 VERSION: 2
@@ -33,10 +33,10 @@ DATALOADER:
 SOLVER:
   IMS_PER_BATCH: 128
   MICRO_BATCH: 256
-  BASE_LR: 0.05
+  BASE_LR: 0.035
   NESTEROV: True
   WEIGHT_DECAY_NORM: 0.0001
   WARMUP_ITERS: 20
-  STEPS: [400, 470]
-  MAX_ITER: 500
+  STEPS: [340, 385]
+  MAX_ITER: 400
   KEEP_CHECKPOINTS: 1

@@ -130,14 +130,14 @@ STUDIES = {
         lambda _: "ResNet-50 on ImageNet (Wu & He, Table 2)",
     ),
     "norms": Study(
-        "study/resnet.yaml",
+        "study/resnet_long.yaml",
         "norm",
         ("MODEL.RESNETS.NORM", "MODEL.BN.BATCH"),
         lambda cfg: _norm_arms(cfg, _GN_TABLE_1),
         lambda _: "ResNet-50 on ImageNet (Wu & He, Table 1)",
     ),
     "groups": Study(
-        "study/resnet.yaml",
+        "study/resnet_long.yaml",
         "groups",
         ("MODEL.RESNETS.NORM", "MODEL.GN.NUM_GROUPS", "MODEL.GN.CHANNELS_PER_GROUP"),
         _group_arms,
