@@ -4,6 +4,7 @@ Needs torch and Triton alone: PYTHONPATH=. python tools/benchmark_kernels.py
 """
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gn_plugins.ops import group_norm
-from gn_plugins.ops.backends import backend_of, has_kernels
+from gn_plugins.ops.backends import SWITCH, backend_of, has_kernels
 
 Work = Callable[[], Any]
 # (dtype, channels_last): torch's default, and the usual choice for speed.
@@ -170,6 +171,7 @@ def main() -> None:
     parts = ["checks", "bandwidth", "layers", "resnet", COMPILED, "Liger"]
     parser.add_argument("--skip", nargs="+", choices=parts, default=[])
     skip, began = parser.parse_args().skip, time.perf_counter()
+    os.environ[SWITCH] = "1"
     if not (torch.cuda.is_available() and has_kernels(torch.cuda.current_device())):
         sys.exit("This needs an NVIDIA GPU of compute capability 8.0 or later, and Triton 3.6 or later.")
     import triton

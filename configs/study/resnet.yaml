@@ -1,5 +1,5 @@
 # The small ResNet of the study batch-size: the first stages of a slim ResNet-18.
-# A step takes 32 images on each of 4 imagined devices, and the studies give BN its statistics over each 32.
+# A step takes 32 images on each of 2 imagined devices, and the studies give BN its statistics over each 32.
 # In so few steps, it learns faster with the standard initialisation and without a zero last gamma.
 VERSION: 2
 MODEL:
@@ -31,12 +31,12 @@ INPUT:
 DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
-  IMS_PER_BATCH: 128
+  IMS_PER_BATCH: 64
   MICRO_BATCH: 256
-  BASE_LR: 0.035
+  BASE_LR: 0.025
   NESTEROV: True
   WEIGHT_DECAY_NORM: 0.0001
-  WARMUP_ITERS: 20
-  STEPS: [340, 385]
-  MAX_ITER: 400
+  WARMUP_ITERS: 35
+  STEPS: [595, 672]
+  MAX_ITER: 700
   KEEP_CHECKPOINTS: 1

@@ -1,5 +1,5 @@
 # For the studies norms and groups. They have no small batches, so the same time buys more examples.
 _BASE_: resnet.yaml
 SOLVER:
-  STEPS: [850, 960]
-  MAX_ITER: 1000
+  STEPS: [2550, 2880]
+  MAX_ITER: 3000

@@ -52,7 +52,8 @@ def _launch() -> ModuleType:
 
 @cache
 def _try_kernels(device: int) -> bool:
-    if os.environ.get(SWITCH) == "0" or torch.version.hip or find_spec("triton") is None:
+    # Opt-in until tools/benchmark_kernels.py has passed on a GPU.
+    if os.environ.get(SWITCH) != "1" or torch.version.hip or find_spec("triton") is None:
         return False
     if torch.cuda.get_device_capability(device) < (8, 0):
         return False
