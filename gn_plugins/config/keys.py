@@ -7,8 +7,8 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..modeling.mlp import MLP_DEFAULTS
-from ..modeling.norm_settings import GN_DEFAULTS  # Importing the package registers the builders.
+from ..modeling.mlp import MLP_DEFAULTS  # Importing the package registers the builders.
+from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, VGG_DEFAULTS
 
 
 def add_gn_config(cfg: CfgNode) -> None:
@@ -18,9 +18,9 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.GN = CfgNode(dict(GN_DEFAULTS))
     cfg.MODEL.GN.RECOMPUTE = "cheap"
     cfg.MODEL.GN.CHANNELS_LAST = True
-    cfg.MODEL.BN = CfgNode({"BATCH": 0, "RENORM_R_MAX": 1.5, "RENORM_D_MAX": 0.5})
+    cfg.MODEL.BN = CfgNode({"BATCH": 0, **RENORM_DEFAULTS})
     cfg.MODEL.WEIGHT_STANDARDIZATION = False
-    cfg.MODEL.VGG = CfgNode({"NORM": "GN", "WIDTH": 64, "FC_DIM": 4096})
+    cfg.MODEL.VGG = CfgNode(dict(VGG_DEFAULTS))
     cfg.MODEL.RESNETS.ZERO_LAST_GAMMA = False
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"})

@@ -48,7 +48,7 @@ def _repeatable_conv(conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor) -> 
     if scope is None:
         return conv._conv_forward(x, weight, conv.bias)
     if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
-        x = x.to(torch.get_autocast_dtype(x.device.type))  # Or both this and autocast's copy would be kept.
+        x = scope.cast(x, torch.get_autocast_dtype(x.device.type))
     y = conv._conv_forward(x, weight, conv.bias)
     # These have the largest outputs for the least arithmetic.
     if scope.all_convs or (math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels):

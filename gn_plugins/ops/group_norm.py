@@ -48,8 +48,10 @@ def _fastest(
     relu: bool,
     inplace: bool = False,
 ) -> Tensor:
-    fused = is_fused(x) and _well_formed(x, gamma, beta, groups)
+    fused, scope = is_fused(x) and _well_formed(x, gamma, beta, groups), active_scope()
     if not fused:
+        if scope is not None and x.is_cuda and torch.is_autocast_enabled("cuda"):
+            x = scope.cast(x, torch.promote_types(x.dtype, torch.float32))  # As autocast is about to.
         y = plain_group_norm(x, gamma, beta, residual, groups, eps, relu)
     elif residual is not None and not _alike(x, residual):
         y = _fastest(x, gamma, beta, None, groups, eps, False) + residual
@@ -59,14 +61,12 @@ def _fastest(
             gamma, beta = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
         if torch.compiler.is_compiling():
             return group_norm_op(x, gamma, beta, residual, groups, eps, relu)[0]
-        if (
-            inplace and x.is_cpu and not torch.is_grad_enabled()
-        ):  # Fresh memory costs a CPU more than GN does.
+        # Fresh memory costs a CPU more than GN does.
+        if inplace and x.is_cpu and not torch.is_grad_enabled():
             stats = channels_last.statistics(x, groups, eps)
             return channels_last.normalize(x, gamma, beta, residual, stats, relu, inplace=True)
         y = FusedGroupNorm.apply(x, gamma, beta, residual, groups, eps, relu)
 
-    scope = active_scope()
     # Along a chain of residuals every other sum is kept, or the first to be needed would bring back all.
     if scope is not None and y.grad_fn is not None and (residual is None or scope.keeps(residual)):
         if fused:

@@ -64,6 +64,13 @@ class _Scope:
         saved.inputs = [None if value is None else self.saved(value) for value in inputs]
         saved.tensor, saved.compute = None, _under_this_autocast(compute, tensor.device.type)
 
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Autocast's own copy would be kept beside a tensor that is saved anyway. This one is not."""
+        copy = tensor.to(dtype)
+        if copy is not tensor and (tensor in self._saved or copy.itemsize > tensor.itemsize):
+            self.forget(copy, lambda original: original.to(dtype), tensor)
+        return copy
+
     def keeps(self, tensor: Tensor) -> bool:
         return self.saved(tensor).tensor is not None
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gn_plugins.layers import GroupNorm
 from gn_plugins.ops import recomputing
+from gn_plugins.ops.recompute import active_scope
 
 
 class Net(nn.Module):
@@ -49,6 +50,22 @@ def test_outputs_are_freed_and_gradients_keep_every_bit(layout, residual, kept):
     assert_close(net.gradients(loss, retain_graph=True), expected, rtol=0, atol=0)
     assert_close(net.gradients(loss), expected, rtol=0, atol=0)
     assert not any(net.alive())
+
+
+def test_casts_are_freed_and_repeated():
+    norm, results = GroupNorm(2, 4), []
+    x = torch.randn(2, 4, 3, 3, dtype=torch.bfloat16, requires_grad=True)
+    for recompute in (False, True):
+        with recomputing() if recompute else nullcontext():
+            cast = active_scope().cast if recompute else torch.Tensor.to
+            wide = cast(x, torch.float32)
+            narrow = cast(norm(wide, relu=True), torch.bfloat16)
+            loss = narrow.sin().sum()
+        copies = [StorageWeakRef(tensor.untyped_storage()) for tensor in (wide, narrow)]
+        del wide, narrow
+        assert [copy.expired() for copy in copies] == [recompute] * 2
+        results.append(torch.autograd.grad(loss, [x, *norm.parameters()]))
+    assert_close(*results, rtol=0, atol=0)
 
 
 def test_a_dropped_graph_leaves_nothing_behind():
