@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .config import add_gn_config
     from .weights.calibrate import convert_to_group_norm
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["add_gn_config", "convert_to_group_norm"]
 
 # Imported on first use, so that the torch-only parts work without detectron2.
