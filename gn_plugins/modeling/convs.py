@@ -20,7 +20,7 @@ class NormedConv2d(Conv2d):
 
     def __init__(self, *args: Any, filters: Callable[[Tensor], Tensor] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.filters = filters
+        self.filters, self.cheap = filters, _is_cheap(self)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
         weight = self.weight if self.filters is None else self.filters(self.weight)
@@ -28,7 +28,7 @@ class NormedConv2d(Conv2d):
         if isinstance(norm, GroupNorm):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
                 activation, relu = None, True
-            y = _repeatable_conv(self, x, weight)
+            y = _repeatable_conv(self, x, weight, self.cheap)
             watched = norm._forward_hooks or norm._forward_pre_hooks  # A hook must see the true input.
             y = norm(y, residual, relu) if watched else norm(y, residual, relu, inplace=True)
         else:
@@ -40,18 +40,22 @@ class NormedConv2d(Conv2d):
 
 class RepeatableConv3d(nn.Conv3d):
     def forward(self, input: Tensor) -> Tensor:
-        return _repeatable_conv(self, input, self.weight)
+        return _repeatable_conv(self, input, self.weight, _is_cheap(self))
 
 
-def _repeatable_conv(conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor) -> Tensor:
+def _is_cheap(conv: nn.Conv2d | nn.Conv3d) -> bool:
+    """These have the largest outputs for the least arithmetic."""
+    return math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels
+
+
+def _repeatable_conv(conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor, cheap: bool) -> Tensor:
     scope = active_scope()
     if scope is None:
         return conv._conv_forward(x, weight, conv.bias)
     if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
         x = scope.cast(x, torch.get_autocast_dtype(x.device.type))
     y = conv._conv_forward(x, weight, conv.bias)
-    # These have the largest outputs for the least arithmetic.
-    if scope.all_convs or (math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels):
+    if scope.all_convs or cheap:
         scope.forget(y, conv._conv_forward, x, weight, conv.bias)
     return y
 

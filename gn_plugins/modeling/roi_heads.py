@@ -11,7 +11,7 @@ from detectron2.modeling.roi_heads import FastRCNNConvFCHead, MaskRCNNConvUpsamp
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from .convs import replace_convs
+from .convs import NormedConv2d, replace_convs
 from .economy import Economy
 from .norms import norm_2d, require_divisible
 from .resnet import build_stage
@@ -101,6 +101,8 @@ class GNRes5ROIHeads(Res5ROIHeads):
     @classmethod
     def _build_res5_block(cls, cfg: CfgNode) -> tuple[nn.Sequential, int]:
         blocks = build_stage(cfg, 5, "roi_heads")
+        if isinstance(last := getattr(blocks[-1], "conv3", None), NormedConv2d):
+            last.cheap = False  # The backward pass starts here, so forgetting it would not lower the peak.
         return nn.Sequential(*blocks), blocks[-1].out_channels
 
 
