@@ -62,6 +62,7 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     if not 1 <= seeds <= MAX_SEEDS or (jobs is not None and jobs < 1):
         raise InputError(f"--seeds must be from 1 to {MAX_SEEDS}, and --jobs at least 1.")
     study = STUDIES[name]
+    trained = " ".join([study.config, *request.options])
     request, cfg, data = _settle(study, replace(request, config=study.config, resume=True))
     arms = study.arms(cfg)
     settings = {arm.name: _checked_settings(_with_settings(request, arm.settings)) for arm in arms}
@@ -86,7 +87,7 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     ]
     examples = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
     source = capped([Path(source).name for source in cfg.DATASETS.TRAIN])
-    ours = f"{study.config} on {source}, {examples:,} examples a run, {seeds} seed{'s' * (seeds > 1)}"
+    ours = f"{trained} on {source}, {examples:,} examples a run, {seeds} seed{'s' * (seeds > 1)}"
     return Results(study, rows, ours, study.source(cfg))
 
 

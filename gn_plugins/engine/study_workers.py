@@ -36,27 +36,28 @@ def side_by_side(
     gpus = torch.cuda.device_count() if device == "cuda" else 0
     jobs = jobs or gpus or min(_cores(), _MOST_BY_DEFAULT)
     waiting, workers = list(tasks), {}
+    busy: dict[Any, T] = {}
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         for number in range(min(jobs, len(tasks))):
             pipe, process = _start(work, World(local_rank=number % max(gpus, 1)))
             workers[pipe] = process
-        busy: dict[Any, T] = {}
         while waiting or busy:
             for pipe in [pipe for pipe in workers if pipe not in busy][: len(waiting)]:
                 busy[pipe] = waiting.pop(0)
                 pipe.send(busy[pipe])
             for ready in wait(list(busy)):
+                task = busy.pop(ready)
                 _require_success(ready)
-                yield busy.pop(ready)
+                yield task
     except KeyboardInterrupt as stop:
         number = stop.args[0] if stop.args else signal.SIGINT
         raise Stopped(number, "Stopped. Repeat the command to go on.") from None
     finally:
-        for process in workers.values():
-            process.terminate()  # A trainer takes this as the request to save and stop.
+        for pipe in busy:
+            workers[pipe].terminate()  # A trainer takes this as the request to save and stop.
         for pipe, process in workers.items():
-            pipe.close()
+            pipe.close()  # An idle process ends on this, and so cleans up after itself.
             process.join()
         signal.signal(signal.SIGTERM, previous)
 

@@ -56,7 +56,8 @@ def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
     first = out / "runs/Softsign_seed0/log.txt"
     written = first.stat().st_mtime_ns
 
-    assert "Holding out 8 samples" in cli(*command)
+    printed, complaints = finish(start(*command))
+    assert "Holding out 8 samples" in printed + complaints and "Warning" not in complaints
     assert first.stat().st_mtime_ns == written
     assert [line["iteration"] for line in metrics(out / "runs/Softsign_N_seed0")] == list(range(60))
     rows = list(csv.DictReader((out / "results.csv").read_text().splitlines()))
