@@ -70,10 +70,10 @@ def _measure_init(probes: Probes) -> dict[str, float]:
 
 def _plot_init(arms: Mapping[str, Sequence[Probes]]) -> Figure:
     rows = {
-        "activations: mean": ("activation", "mean"),
-        "activations: 98th percentile": ("activation", "percentiles", "98"),
-        "back-propagated gradients: std": ("gradient", "std"),
-        "weight gradients: std": ("weight_gradient", "std"),
+        "activations:\nmean": ("activation", "mean"),
+        "activations:\n98th percentile": ("activation", "percentiles", "98"),
+        "back-propagated\ngradients: std": ("gradient", "std"),
+        "weight\ngradients: std": ("weight_gradient", "std"),
     }
     figure = Figure(figsize=(12, 9), layout="constrained")
     grid = figure.subplots(len(rows), len(arms), sharex=True, sharey="row", squeeze=False)
