@@ -4,6 +4,7 @@ SEED: 0
 MODEL:
   GN:
     NUM_GROUPS: 16
+    RECOMPUTE: none  # There is no memory to save.
   RESNETS:
     OUT_FEATURES: [res2, res3, res4]
   FPN:

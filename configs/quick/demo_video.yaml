@@ -1,6 +1,9 @@
 # The demo's video model: the quick preset on short clips of moving shapes.
 _BASE_: i3d_gn.yaml
 SEED: 0
+MODEL:
+  GN:
+    RECOMPUTE: none  # There is no memory to save.
 INPUT:
   RANDOM_FLIP: none  # It would turn left into right.
   MIN_SIZE_TRAIN: [64, 64]

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gn_plugins.config import flatten, set_value
 from gn_plugins.engine.models import build_on_cpu
 from gn_plugins.layers import GroupNorm
+from gn_plugins.modeling import economy
 
 from ..support import SLIM, VIDEO_MODEL, config, detection_sample
 from .test_detectors import C4, FPN, STOCK_NAMES, detect, step, stock_twin
@@ -137,6 +138,23 @@ def test_detections_in_channels_last_equal_stock(name):
     assert True in seen
     assert_close(ours[:3], expected[:3], rtol=1e-4, atol=1e-4)
     assert (ours[3] != expected[3]).float().mean() < 1e-5
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_training_in_channels_last_gives_the_same_gradients(name, monkeypatch):
+    """As on a GPU with the kernels, or a CPU with bf16 instructions."""
+    monkeypatch.setattr(economy, "_last_is_faster", lambda _: True)
+    results = []
+    for last in (False, True):
+        model = built(name, "MODEL.GN.CHANNELS_LAST", str(last))
+        seen = layouts_seen(model)
+        torch.manual_seed(0)
+        with EventStorage():
+            sum(model(samples_for(name)).values()).backward()
+        assert (True in seen) == last  # On one thread, torch's 1x1x1 conv drops the layout.
+        results.append([p.grad for p in model.parameters() if p.requires_grad])
+    for expected, ours in zip(*results, strict=True):
+        assert ours.is_contiguous() and (ours - expected).norm() <= 1e-3 * expected.norm()
 
 
 def test_torchs_own_group_norm_never_gets_channels_last():
