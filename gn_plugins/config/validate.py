@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from ..errors import InputError
 from ..layers.init import INITIALIZATIONS
 from ..modeling.classifier import LOSSES
+from ..modeling.economy import RECOMPUTE_LEVELS
 from ..modeling.i3d import takes_clips
 from ..modeling.mlp import ACTIVATIONS, MLP_DEFAULTS, takes_vectors
 from ..modeling.norm_settings import check_norm_settings
@@ -31,7 +32,7 @@ _CHOICES = {
     "MODEL.CLASSIFIER.INIT": ("default", *INITIALIZATIONS),
     "MODEL.CLASSIFIER.LOSS": tuple(LOSSES),
     "MODEL.MLP.ACTIVATION": tuple(ACTIVATIONS),
-    "MODEL.GN.RECOMPUTE": ("none", "cheap", "all"),
+    "MODEL.GN.RECOMPUTE": RECOMPUTE_LEVELS,
 }
 _AT_LEAST = {
     "SOLVER.BASE_LR": 0,

@@ -73,8 +73,10 @@ def evaluate_model(
             name = task.predictions_file if len(datasets) == 1 else f"{number}_{task.predictions_file}"
             write_json(out / name, task.entries(scored, predictions))
     if out is not None and world.is_main and evaluations:
-        by_source = {source: e.results for source, e in zip(cfg.DATASETS.TEST, evaluations, strict=True)}
-        write_json(
-            out / "results.json", evaluations[0].results if len(datasets) == 1 else by_source, indent=2
-        )
+        write_results(cfg, evaluations, out)
     return evaluations
+
+
+def write_results(cfg: CfgNode, evaluations: list[Evaluation], out: Path) -> None:
+    by_source = {source: e.results for source, e in zip(cfg.DATASETS.TEST, evaluations, strict=True)}
+    write_json(out / "results.json", evaluations[0].results if len(evaluations) == 1 else by_source, indent=2)

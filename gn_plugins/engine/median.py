@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 
 from ..config import flatten
 from .inference import Evaluation
+from .resume import as_lists
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +74,7 @@ class EpochScores:
 
 
 def _tested_alike(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
-    def plain(value: Any) -> Any:
-        return list(value) if isinstance(value, tuple) else value
-
     keys = [key for key in settings if "TEST" in key]
     return all(
-        plain(settings[key]) == plain(saved.get(key)) for key in keys if key not in _NO_EFFECT_ON_SCORES
+        as_lists(settings[key]) == as_lists(saved.get(key)) for key in keys if key not in _NO_EFFECT_ON_SCORES
     )

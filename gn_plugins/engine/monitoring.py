@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 
 from ..analysis.diagnosis import describe
@@ -32,10 +31,6 @@ logger = logging.getLogger(__name__)
 _MOST_EXAMPLES, _SMALL_IMAGE = 300, 32 * 32
 _FEWEST_EXAMPLES = 4
 _PIXELS_AT_A_TIME = 50 * _SMALL_IMAGE
-
-
-def monitor_hooks(cfg: CfgNode) -> list[HookBase]:
-    return [Monitor(cfg.MONITOR.PERIOD)]
 
 
 class Monitor(HookBase):

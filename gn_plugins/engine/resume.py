@@ -52,7 +52,7 @@ def require_same_run(cfg: CfgNode, fingerprint: str, state: Mapping[str, Any]) -
     """Say which changed settings apply from here on, and refuse the others by name."""
     saved = _defaults() | state["settings"]  # A key that came after the run began was at its default.
     changed = [
-        key for key, value in flatten(cfg).items() if key in saved and _plain(value) != _plain(saved[key])
+        key for key, value in flatten(cfg).items() if key in saved and as_lists(value) != as_lists(saved[key])
     ]
     lines = {key: f"{key} ({saved[key]!r:.60} -> {get_value(cfg, key)!r:.60})" for key in changed}
     refused = [lines[key] for key in changed if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)]
@@ -78,5 +78,6 @@ def _defaults() -> dict[str, Any]:
     return flatten(cfg)
 
 
-def _plain(value: Any) -> Any:
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+def as_lists(value: Any) -> Any:
+    """So that a setting equals its saved self, whether either is a tuple or a list."""
+    return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value

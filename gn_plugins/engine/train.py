@@ -5,10 +5,9 @@ from contextlib import ExitStack
 
 from ..config.schedule import recipe_micro_batch
 from ..errors import capped
-from ..files import write_json
 from .batch_statistics import require_whole_sub_batches
 from .distributed import World
-from .inference import Evaluation, evaluate_model
+from .inference import Evaluation, evaluate_model, write_results
 from .job import Job, prepare_job
 from .request import Request, configure
 from .run_folder import RunFolder
@@ -45,7 +44,5 @@ def train(request: Request, world: World) -> list[Evaluation]:
         if evaluations and cfg.TEST.MEDIAN_EPOCHS:
             trainer.epoch_scores.add_medians(evaluations)
             if world.is_main:
-                results = [evaluation.results for evaluation in evaluations]
-                nested = len(results) > 1 and dict(zip(cfg.DATASETS.TEST, results, strict=True))
-                write_json(folder.results, nested or results[0], indent=2)
+                write_results(cfg, evaluations, folder.path)
         return evaluations

@@ -28,7 +28,7 @@ from .inference import evaluate_model
 from .job import Job
 from .median import EpochScores, scores_of
 from .metrics import Recorder
-from .monitoring import monitor_hooks
+from .monitoring import Monitor
 from .run_folder import RunFolder
 from .step import Stepper
 from .stopping import Stopped, StopRequest
@@ -65,7 +65,7 @@ class Trainer(TrainerBase):
         self.failed: dict[str, str] = state["failed"]
         if job.state is not None:
             self.stepper.load_state_dict(job.state)
-        self.register_hooks(monitor_hooks(self.cfg))
+        self.register_hooks([Monitor(self.cfg.MONITOR.PERIOD)])
 
     def run(self) -> None:
         """Raises Stopped, after saving, on Ctrl-C or SIGTERM."""

@@ -10,6 +10,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, Backbone, build_backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..layers.dropout import seeded_dropout
 from ..layers.init import initialize
 from .economy import Economy
 from .mlp import MLP
@@ -91,9 +92,7 @@ class Classifier(nn.Module):
         features = self._features(x, seeds)
         pooled = features if features.dim() == 2 else features.flatten(2).mean(dim=2)
         if self.dropout:
-            pooled = pooled * torch.stack([self._dropout_mask(sample) for sample in batched_inputs]).to(
-                pooled
-            )
+            pooled = seeded_dropout(pooled, self.dropout, seeds)
         labels = torch.tensor([sample["label"] for sample in batched_inputs], device=self.device)
         return {"loss_cls": self.loss(self.linear(pooled).float(), labels)}
 
@@ -115,8 +114,3 @@ class Classifier(nn.Module):
         extra = (seeds,) if self.training and getattr(self.backbone, "takes_seeds", False) else ()
         with self.economy.recomputing():
             return self.backbone(self.economy.arrange(x), *extra)[self.feature]
-
-    def _dropout_mask(self, sample: dict[str, Any]) -> Tensor:
-        # Drawn from the sample's own seed, so that it does not depend on how the batch is split.
-        generator = torch.Generator().manual_seed(sample["seed"]) if "seed" in sample else None
-        return (torch.rand(self.linear.in_features, generator=generator) >= self.dropout) / (1 - self.dropout)

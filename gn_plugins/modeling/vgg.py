@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, ShapeSpec, get_norm
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import InputError
+from ..layers.dropout import seeded_dropout
 from .convs import adopt_convs
 from .norms import NormFactory, norm_2d, require_divisible
 
@@ -49,7 +48,7 @@ class VGG(Backbone):
         self._out_feature_channels = {"fc7": fc_dim}
         self._out_feature_strides = {"fc7": size}
 
-    def forward(self, x: Tensor, seeds: Sequence[Any] | None = None) -> dict[str, Tensor]:
+    def forward(self, x: Tensor, seeds: Sequence[int] | None = None) -> dict[str, Tensor]:
         if any(side // _STRIDE != self.size // _STRIDE for side in x.shape[-2:]):
             raise InputError(
                 f"This VGG takes {self.size}x{self.size} crops, not {x.shape[-1]}x{x.shape[-2]}."
@@ -60,18 +59,14 @@ class VGG(Backbone):
             x = F.max_pool2d(x, 2)
         x = F.relu(self.fc6(x.flatten(1)))
         if self.training and self.dropout:
-            x = x * torch.stack([self._dropout_mask(seed) for seed in seeds or [None] * len(x)]).to(x)
+            # The sample's own seed would repeat the classifier's mask.
+            x = seeded_dropout(x, self.dropout, [seed + 1 for seed in seeds] if seeds else None)
         return {"fc7": F.relu(self.fc7(x))}
 
     def freeze(self, stages: int) -> None:
         for names in self.stages[:stages]:
             for name in names:
                 FrozenBatchNorm2d.convert_frozen_batchnorm(self.get_submodule(name)).requires_grad_(False)
-
-    def _dropout_mask(self, seed: int | None) -> Tensor:
-        # The sample's own seed would repeat the classifier's mask.
-        generator = None if seed is None else torch.Generator().manual_seed(seed + 1)
-        return (torch.rand(self.fc6.out_features, generator=generator) >= self.dropout) / (1 - self.dropout)
 
 
 @BACKBONE_REGISTRY.register()
