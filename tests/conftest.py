@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from gn_plugins.cli import main
 from gn_plugins.data.shapeset_files import write_motions, write_scenes
+from gn_plugins.ops.backends import BACKENDS
 
 from .support import DETECTOR, VIDEO_MODEL
 
@@ -20,6 +21,22 @@ def real_data():
     if not os.environ.get("GN_TEST_DATA"):
         pytest.skip("GN_TEST_DATA is not set")
     return Path(os.environ["GN_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def device(request):
+    """Every kind of device that is present. TF32 is off, so that fp32 results can be compared closely."""
+    torch.backends.cudnn.allow_tf32 = False
+    yield request.param
+    if request.param == "cuda" and "kernels" in BACKENDS:
+        assert not BACKENDS["kernels"].given_up, "a kernel was wrong, and torch stood in for it"
+
+
+@pytest.fixture
+def on_device(device):
+    """Makes each device in turn the one that new tensors and layers are on."""
+    with torch.device(device):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,7 +4,6 @@ Needs torch and Triton alone: PYTHONPATH=. python tools/benchmark_kernels.py
 """
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gn_plugins.ops import group_norm
-from gn_plugins.ops.backends import SWITCH, backend_of, has_kernels
+from gn_plugins.ops.backends import BACKENDS, has_kernels
 
 Work = Callable[[], Any]
 # (dtype, channels_last): torch's default, and the usual choice for speed.
@@ -134,7 +133,7 @@ def _shares(shape: tuple[int, ...], dtype: torch.dtype, last: bool) -> str:
     # Several tensors in rotation, so that none is still in the cache when its turn comes.
     ring = [values(shape, dtype, last) for _ in range(12)]
     triples = [ring[start : start + 3] for start in range(0, len(ring), 3)] * 5
-    gamma, kernels = torch.randn(shape[1], device="cuda"), backend_of(ring[0])
+    gamma, kernels = torch.randn(shape[1], device="cuda"), BACKENDS["kernels"]
     stats = kernels.forward(ring[0], gamma, gamma, None, GROUPS, 1e-5, True)[1]
     # The tensors that must be read or written, the passes that are made over them, and the work.
     kinds: dict[str, tuple[int, int, Callable[..., Any]]] = {
@@ -171,7 +170,6 @@ def main() -> None:
     parts = ["checks", "bandwidth", "layers", "resnet", COMPILED, "Liger"]
     parser.add_argument("--skip", nargs="+", choices=parts, default=[])
     skip, began = parser.parse_args().skip, time.perf_counter()
-    os.environ[SWITCH] = "1"
     if not (torch.cuda.is_available() and has_kernels(torch.cuda.current_device())):
         sys.exit("This needs an NVIDIA GPU of compute capability 8.0 or later, and Triton 3.6 or later.")
     import triton

@@ -1,20 +1,23 @@
 """Checks of the Triton kernels against float64. Needs torch and Triton alone.
 
-benchmark_kernels.py runs them all on a GPU. The test suite runs the first kind in Triton's interpreter.
+python tools/kernel_checks.py DEVICE SHARE SHARES runs one share of them, and prints how many passed.
+On the CPU, set TRITON_INTERPRET=1.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, product
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.testing import assert_close
 
 from gn_plugins.layers import GroupNorm
-from gn_plugins.ops import kernels, launch, recomputing
+from gn_plugins.ops import guard, kernels, recomputing
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Error as a share of the largest value. Half precision gets one rounding of the result.
@@ -31,6 +34,7 @@ class Case:
     add: bool = True
     relu: bool = True
     mean: float = 0.5
+    extents: tuple[tuple[int, ...], ...] | None = None
 
     def values(self, device: str, mean: float = 0.0) -> Tensor:
         x = (torch.randn(self.shape, device=device) + mean).to(self.dtype)
@@ -43,7 +47,7 @@ def cases() -> Iterator[Case]:
     for shape, last, dtype, fusion in product(
         ((1, 8, 16, 17), (2, 16, 7, 7)), (False, True), DTYPES, FUSIONS
     ):
-        yield Case(shape, 2, last, dtype, *fusion)
+        yield Case(shape, 2, last, dtype, fusion[0], fusion[1])
     awkward: tuple[tuple[tuple[int, ...], int], ...] = (
         ((2, 16, 25, 42), 8),  # rows that are not aligned
         ((1, 24, 3, 17, 9), 2),  # clips, and a group that is no power of two
@@ -59,6 +63,20 @@ def cases() -> Iterator[Case]:
     yield Case((1, 1032, 3, 3), 1, last=True)
     for shape, last in product(((1, 8, 60, 70), (2, 32, 14, 14)), (False, True)):
         yield Case(shape, 4, last, mean=100.0)
+    yield from _padded_cases()
+
+
+def _padded_cases() -> Iterator[Case]:
+    sizes: tuple[tuple[tuple[int, ...], tuple[tuple[int, ...], ...]], ...] = (
+        ((2, 8, 24, 25), ((24, 9), (3, 25))),  # split, with splits that hold only padding
+        ((2, 16, 7, 8), ((7, 3), (2, 8))),  # in one pass
+    )
+    for ((shape, extents), last, fusion), dtype in zip(product(sizes, (False, True), FUSIONS), cycle(DTYPES)):
+        yield Case(shape, 2, last, dtype, fusion[0], fusion[1], extents=extents)
+    for last in (False, True):
+        yield Case((2, 8, 4, 9, 10), 2, last, extents=((2, 9, 4), (4, 5, 10)))
+        yield Case((2, 8, 300), 2, last, mean=100.0, extents=((300,), (41,)))
+        yield Case((3, 8, 17, 17), 2, last, extents=((0, 5), (99, 99), (1, 2)))  # empty, too large, tiny
 
 
 def formula(x: Tensor, gamma: Tensor, beta: Tensor, groups: int) -> Tensor:
@@ -69,21 +87,38 @@ def formula(x: Tensor, gamma: Tensor, beta: Tensor, groups: int) -> Tensor:
     return normalized * gamma.view(per_channel) + beta.view(per_channel)
 
 
-def check_against_float64(case: Case, device: str) -> None:
+def each_alone(case: Case, x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor) -> Tensor:
+    """The formula on each sample's own corner, before the ReLU, with zeros around it."""
+    if case.extents is None:
+        return formula(x, gamma, beta, case.groups) + residual * case.add
+    y = torch.zeros_like(x)
+    for index, extent in enumerate(case.extents):
+        own = (slice(index, index + 1), slice(None), *map(slice, extent))
+        if min(extent):
+            y[own] = formula(x[own], gamma, beta, case.groups) + residual[own] * case.add
+    return y
+
+
+def check_against_float64(case: Case, device: str, backend: ModuleType = guard) -> None:
     torch.manual_seed(0)
     x, residual, dy = case.values(device, case.mean), case.values(device), case.values(device)
     gamma, beta = torch.randn(2, case.shape[1], device=device)
     inputs = [tensor.double().requires_grad_() for tensor in (x, gamma, beta, residual)]
-    expected = formula(inputs[0], inputs[1], inputs[2], case.groups) + inputs[3] * case.add
-    dy[expected.abs() < 1e-3] = 0  # At the ReLU's kink either gradient is right.
+    expected = each_alone(case, *inputs)
+    dy[(expected.abs() < 1e-3) & (expected != 0)] = 0  # At the ReLU's kink either gradient is right.
+    extents = None if case.extents is None else torch.tensor(case.extents, device=device)
+    x.masked_fill_(expected == 0, torch.nan)  # Whatever the padding holds must not matter.
     expected = expected.relu() if case.relu else expected
     wanted = [expected, *torch.autograd.grad(expected, inputs, dy.double())]
 
     added = residual if case.add else None
-    y, stats = launch.forward(x, gamma, beta, added, case.groups, 1e-5, case.relu)
-    gradients = launch.backward(dy, x, y if case.add and case.relu else None, gamma, beta, stats, case.relu)
+    y, stats = backend.forward(x, gamma, beta, added, case.groups, 1e-5, case.relu, extents)
+    gate = y if case.add and case.relu else None
+    gradients = backend.backward(dy, x, gate, gamma, beta, stats, case.relu, extents)
     assert y.dtype == x.dtype == gradients[0].dtype and y.stride() == x.stride() == gradients[0].stride()
-    assert torch.equal(launch.normalize(x, gamma, beta, added, stats, case.relu), y), f"{case}: recomputed"
+    again = backend.normalize(x, gamma, beta, added, stats, case.relu, extents)
+    assert torch.equal(again, y), f"{case}: recomputed"
+    assert not guard.given_up, f"{case}: fell back to torch"
     for name, ours, exact in zip(
         ("y", "dx", "dgamma", "dbeta", "dresidual"), [y, *gradients], wanted, strict=False
     ):
@@ -99,6 +134,7 @@ def gpu_checks() -> Iterator[Callable[[], None]]:
         ((512, 2048, 7, 7), 32),
     ]
     large = [Case(*sizes, last, mean=100.0) for sizes, last in product(real, (False, True))]
+    large += [Case((2, 256, 200, 336), 32, last, extents=((200, 272), (168, 336))) for last in (False, True)]
     for case in (*cases(), *large):
         yield partial(check_against_float64, case, "cuda")
     for last in (False, True):
@@ -152,7 +188,7 @@ def _under_compile(last: bool) -> None:
 def _beyond_32_bits(last: bool) -> None:
     """One sample of over 2**31 values, made of copies of a small one, must give copies of its result."""
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        print("Skipped 64-bit offsets, which need 24 GB.")
+        print("Skipped 64-bit offsets, which need 24 GB.", file=sys.stderr)
         return
     norm, small = GroupNorm(32, 256).cuda(), Case((1, 256, 8, 1024), 32, last, torch.float16).values("cuda")
     layout = torch.channels_last if last else torch.contiguous_format
@@ -188,3 +224,13 @@ def _odd_inputs(last: bool) -> None:
         (first,) = torch.autograd.grad(layer(leaf).sin().sum(), leaf, create_graph=True)
         seconds.append(torch.autograd.grad(first.square().sum(), leaf))
     assert_close(seconds[0], seconds[1], rtol=1e-3, atol=1e-4)
+
+
+if __name__ == "__main__":
+    device, share, shares = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    on_a_cpu = (partial(check_against_float64, case, "cpu") for case in cases())
+    checks = list(gpu_checks() if device == "cuda" else on_a_cpu)[share::shares]
+    for check in checks:
+        check()
+    assert not guard.given_up
+    print(len(checks))

@@ -32,13 +32,22 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(groups, num_channels, eps, affine, device, dtype)
 
     def forward(
-        self, input: Tensor, residual: Tensor | None = None, relu: bool = False, inplace: bool = False
+        self,
+        input: Tensor,
+        residual: Tensor | None = None,
+        relu: bool = False,
+        extents: Tensor | None = None,
+        inplace: bool = False,
     ) -> Tensor:
         """``GN(input)``, plus ``residual`` if given, through a ReLU if asked.
 
+        ``extents``, an int tensor of shape (N, spatial dims), gives each sample's own size within a padded
+        batch. The statistics then leave out the padding, and the output there is zero.
         With ``inplace``, ``input`` may be overwritten where that is faster and no gradient needs it.
         """
-        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps, residual, relu, inplace)
+        return group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, residual, relu, inplace, extents
+        )
 
 
 def count_groups(channels: int, num_groups: int | None, channels_per_group: int | None) -> int:

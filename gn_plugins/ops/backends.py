@@ -1,18 +1,18 @@
 """Which fused implementation takes a tensor, if any does."""
 
 import os
-import warnings
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from . import channels_last
+from . import channels_last, masked
 
+# Modules with the same three functions. "kernels" joins them where Triton works.
+BACKENDS: dict[str, Any] = {"channels_last": channels_last, "masked": masked}
 SWITCH = "GN_PLUGINS_KERNELS"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Offsets within a tile are 32-bit.
@@ -27,42 +27,35 @@ def layout_of(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def is_fused(x: Tensor) -> bool:
-    if x.dim() < 3 or not x.numel():
-        return False
-    if x.is_cuda:
+def backend_for(x: Tensor, extents: Tensor | None) -> str | None:
+    """A name in BACKENDS, or None where torch's own GN is best."""
+    if x.dim() < 3 or not x.numel() or not x.is_floating_point():
+        return None
+    if x.is_cuda and x.dtype in _KERNEL_DTYPES and (extents is None or x.dim() <= 5):
         fits = x.numel() // (x.shape[0] * x.shape[1]) < _MOST_POSITIONS and x.shape[1] < _MOST_CHANNELS
-        return fits and x.dtype in _KERNEL_DTYPES and has_kernels(x.get_device())
-    return x.is_cpu and x.is_floating_point() and layout_of(x) != torch.contiguous_format
-
-
-def backend_of(x: Tensor) -> ModuleType:
-    return _launch() if x.is_cuda else channels_last
+        if fits and has_kernels(x.get_device()):
+            return "kernels"
+    if extents is not None:
+        return "masked"
+    return "channels_last" if x.is_cpu and layout_of(x) != torch.contiguous_format else None
 
 
 @torch.compiler.assume_constant_result
 def has_kernels(device: int) -> bool:
-    return _try_kernels(device)
+    return obstacle_to_kernels(device) is None and not BACKENDS["kernels"].given_up
 
 
 @cache
-def _launch() -> ModuleType:
-    return import_module(".launch", __package__)  # Only here, because Triton is optional.
-
-
-@cache
-def _try_kernels(device: int) -> bool:
-    # Opt-in until tools/benchmark_kernels.py has passed on a GPU.
-    if os.environ.get(SWITCH) != "1" or torch.version.hip or find_spec("triton") is None:
-        return False
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return False
+def obstacle_to_kernels(device: int) -> str | None:
+    """Why this GPU cannot use the Triton kernels, if it cannot."""
+    if os.environ.get(SWITCH) == "0":
+        return f"{SWITCH} is 0"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "ours need an NVIDIA GPU of compute capability 8.0 or later"
     try:
         if TorchVersion(import_module("triton").__version__) < "3.6":
-            return False
-        ones = torch.ones(1, 8, 8, device=device, dtype=torch.float32)
-        _launch().forward(ones, ones[0, 0], ones[0, 0], None, 1, 1e-5, False)
-    except Exception as error:  # Triton needs a C compiler and a cache folder, and has no one error type.
-        warnings.warn(f"Triton does not work here, so GN uses torch's slower kernels: {error}", stacklevel=1)
-        return False
-    return True
+            return "ours need Triton 3.6 or later"
+        BACKENDS["kernels"] = import_module(".guard", __package__)
+    except Exception as error:  # A broken Triton has no one error type.
+        return f"Triton does not import: {error}"
+    return None

@@ -2,6 +2,7 @@
 
 torch's own kernel for this layout takes the variance as E[x²] - E[x]² and loses it when the mean is
 large. Here the values are centred first, a piece at a time so that no temporary leaves the cache.
+It takes no extents: masked.py does.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,14 @@ _PIECE = 2**20  # values
 
 
 def forward(
-    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, groups: int, eps: float, relu: bool
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    relu: bool,
+    extents: None = None,
 ) -> tuple[Tensor, Tensor]:
     stats = statistics(x, groups, eps)
     return normalize(x, gamma, beta, residual, stats, relu), stats
@@ -46,6 +54,7 @@ def normalize(
     residual: Tensor | None,
     stats: Tensor,
     relu: bool,
+    extents: None = None,
     inplace: bool = False,
 ) -> Tensor:
     y = x if inplace else torch.empty_like(x)
@@ -65,7 +74,14 @@ def normalize(
 
 
 def backward(
-    dy: Tensor, x: Tensor, y: Tensor | None, gamma: Tensor, beta: Tensor, stats: Tensor, relu: bool
+    dy: Tensor,
+    x: Tensor,
+    y: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    stats: Tensor,
+    relu: bool,
+    extents: None = None,
 ) -> list[Tensor]:
     dx = torch.empty_like(x)
     # Without a residual to hand it to, the gradient before the ReLU waits in dx.

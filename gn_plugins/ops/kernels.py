@@ -5,6 +5,9 @@ are split along the positions: each program leaves partial sums per channel, a s
 them in a fixed order, and a second pass writes the result. No atomics, so results are repeatable.
 Groups that fit in one tile are done in one pass.
 
+With RANK above 0 each sample has extents over its last RANK dimensions, whose sizes end in H and W.
+Positions outside them are read as zeros, are not counted, and are written as zeros.
+
 Loops are ``while`` loops because Triton's interpreter cannot take ``range`` over an argument.
 """
 
@@ -14,8 +17,8 @@ from triton.language import constexpr, tensor
 
 # Sizes are never specialised on, so a new image size compiles nothing. ALIGN says what vector loads need.
 _kernel = triton.jit(
-    do_not_specialize=["N", "C", "S", "D", "splits", "span", "group_programs"],
-    do_not_specialize_on_alignment=["Gamma", "Beta", "Stats"],
+    do_not_specialize=["N", "C", "S", "H", "W", "D", "splits", "span", "group_programs"],
+    do_not_specialize_on_alignment=["Gamma", "Beta", "Stats", "Extents"],
 )
 
 
@@ -43,8 +46,43 @@ def _place(
 
 
 @triton.jit
-def _inside(c: tensor, tile: tensor, C: tensor, S: tensor, BS: constexpr) -> tensor:
-    return (c < C)[:, None] & (tile * BS + tl.arange(0, BS) < S)[None, :]
+def _limit(Extent: tensor, size: tensor) -> tensor:
+    return tl.minimum(tl.maximum(tl.load(Extent), 0), size).to(tl.int32)
+
+
+@triton.jit
+def _extent(
+    Extents: tensor, n: tensor, S: tensor, H: tensor, W: tensor, RANK: constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
+    """Sample n's depth, height and width."""
+    depth, height, width = S // (H * W), H, W
+    if RANK > 0:
+        width = _limit(Extents + n * RANK + RANK - 1, width)
+    if RANK > 1:
+        height = _limit(Extents + n * RANK + RANK - 2, height)
+    if RANK > 2:
+        depth = _limit(Extents + n * RANK, depth)
+    return depth, height, width
+
+
+@triton.jit
+def _masks(
+    c: tensor, tile: tensor, C: tensor, S: tensor, H: tensor, W: tensor, depth: tensor, height: tensor,
+    width: tensor,
+    BS: constexpr, RANK: constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
+    """A tile's values that lie in the map, those that lie in the extents, and the latter's positions."""
+    position = tile * BS + tl.arange(0, BS)
+    counted = position < S
+    stored = (c < C)[:, None] & counted[None, :]
+    if RANK > 0:
+        row = position // W
+        counted = counted & (position - row * W < width)
+        if RANK == 2:
+            counted = counted & (row < height)
+        if RANK == 3:
+            counted = counted & (row % H < height) & (row // H < depth)
+    return stored, (c < C)[:, None] & counted[None, :], counted
 
 
 @triton.jit
@@ -66,8 +104,8 @@ def _read(Values: tensor, at: tensor, within: tensor, mask: tensor) -> tensor:
 
 @triton.jit
 def _write_output(
-    Y: tensor, Residual: tensor, at: tensor, within: tensor, mask: tensor, xhat: tensor, gamma: tensor,
-    beta: tensor,
+    Y: tensor, Residual: tensor, at: tensor, within: tensor, stored: tensor, mask: tensor, xhat: tensor,
+    gamma: tensor, beta: tensor,
     ADD: constexpr, RELU: constexpr,
 ) -> None:  # fmt: skip
     y = tl.fma(xhat, gamma, beta)
@@ -75,7 +113,7 @@ def _write_output(
         y += _read(Residual, at, within, mask)
     if RELU:
         y = tl.where(y < 0, 0.0, y)  # tl.maximum would hide a NaN.
-    tl.store(Y + at + within, y, mask)
+    tl.store(Y + at + within, tl.where(mask, y, 0.0), stored)
 
 
 @triton.jit
@@ -108,26 +146,32 @@ def _group_sum(per_channel: tensor, BC: constexpr, GROUP: constexpr) -> tensor:
 
 @_kernel
 def partial_moments(
-    X: tensor, Partials: tensor, C: tensor, S: tensor, splits: tensor, span: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr,
+    X: tensor, Partials: tensor, Extents: tensor, N: tensor, C: tensor, S: tensor, H: tensor, W: tensor,
+    splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
-    """Each channel's mean and summed squared deviation over one split, by Welford's update."""
+    """Each channel's mean and summed squared deviation over one split, by Welford's update.
+
+    The splits' counts follow the partials.
+    """
     n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
-    length = tl.minimum(S - split * span * BS, span * BS)
+    depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, m2 = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
-    done = 0
-    while done * BS < length:
-        tile = split * span + done
-        mask = _inside(c, tile, C, S, BS)
+    count = tl.zeros([1, BS], tl.float32)
+    tile = split * span
+    while tile < tl.minimum((split + 1) * span, tl.cdiv(S, BS)):
+        _stored, mask, counted = _masks(c, tile, C, S, H, W, depth, height, width, BS, RANK)
         x = _read(X, origin + tile * step, within, mask)
-        done += 1
+        count += counted[None, :].to(tl.float32)
         delta = tl.where(mask, x - mean, 0.0)
-        mean += delta * (1.0 / done)
+        mean += delta * (1.0 / tl.maximum(count, 1.0))
         m2 += delta * (x - mean)
-    count = tl.cdiv(length - tl.arange(0, BS), BS).to(tl.float32)[None, :]
-    overall = tl.sum(mean * count, 1) / length
+        tile += 1
+    length = tl.sum(count)
+    overall = tl.sum(mean * count, 1) / tl.maximum(length, 1.0)
     apart = mean - overall[:, None]
     _store_partials(Partials, n * splits + split, c, C, overall, tl.sum(m2 + apart * apart * count, 1))
+    tl.store(Partials + N.to(tl.int64) * splits * 2 * C + n * splits + split, length)
 
 
 @triton.jit
@@ -145,19 +189,19 @@ def _group_entries(
 
 @_kernel
 def merge_moments(
-    Partials: tensor, Stats: tensor, C: tensor, S: tensor, D: tensor, splits: tensor, span: tensor,
-    eps: tensor,
-    BS: constexpr, BLOCK: constexpr,
+    Partials: tensor, Stats: tensor, N: tensor, C: tensor, D: tensor, splits: tensor, eps: tensor,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """The mean and 1/std of one (sample, group), by Chan's formula."""
+    Counts = Partials + N.to(tl.int64) * splits * 2 * C + tl.program_id(0) // (C // D) * splits
     total, mean, m2 = 0.0, 0.0, 0.0
     start = 0
     while start < splits * D:
         means, m2s, split, _, mask = _group_entries(Partials, start, C, D, splits, BLOCK)
-        counts = tl.where(mask, tl.minimum(S - split * span * BS, span * BS), 0).to(tl.float32)
+        counts = tl.load(Counts + split, mask, 0.0)
         count = tl.sum(counts)
-        own = tl.sum(means * counts) / count
-        share = count / (total + count)
+        own = tl.sum(means * counts) / tl.maximum(count, 1.0)
+        share = count / tl.maximum(total + count, 1.0)
         m2 += tl.sum(m2s + (means - own) * counts * (means - own)) + total * share * (own - mean) * (
             own - mean
         )
@@ -165,66 +209,76 @@ def merge_moments(
         total += count
         start += BLOCK
     tl.store(Stats + 2 * tl.program_id(0), mean)
-    tl.store(Stats + 2 * tl.program_id(0) + 1, 1.0 / tl.sqrt_rn(m2 / total + eps))
+    tl.store(Stats + 2 * tl.program_id(0) + 1, 1.0 / tl.sqrt_rn(m2 / tl.maximum(total, 1.0) + eps))
 
 
 @_kernel
 def normalize(
-    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, C: tensor, S: tensor,
-    D: tensor, splits: tensor, span: tensor,
+    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, Extents: tensor,
+    C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor, span: tensor,
     LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
+    RANK: constexpr,
 ) -> None:  # fmt: skip
     # Backwards, because the cache still holds what the first pass read last.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
+    depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
     gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
     tile = tl.minimum((split + 1) * span, tl.cdiv(S, BS))
     while tile > split * span:
         tile -= 1
-        at, mask = origin + tile * step, _inside(c, tile, C, S, BS)
+        at = origin + tile * step
+        stored, mask, _counted = _masks(c, tile, C, S, H, W, depth, height, width, BS, RANK)
         xhat = (_read(X, at, within, mask) - mean) * rstd
-        _write_output(Y, Residual, at, within, mask, xhat, gamma, beta, ADD, RELU)
+        _write_output(Y, Residual, at, within, stored, mask, xhat, gamma, beta, ADD, RELU)
 
 
 @_kernel
 def forward_whole(
-    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, C: tensor, S: tensor,
-    eps: tensor,
+    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, Extents: tensor,
+    C: tensor, S: tensor, H: tensor, W: tensor, eps: tensor,
     LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
-    GROUP: constexpr,
+    GROUP: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
-    mask = _inside(c, 0, C, S, BS)
+    depth, height, width = _extent(Extents, n, S, H, W, RANK)
+    stored, mask, _counted = _masks(c, 0, C, S, H, W, depth, height, width, BS, RANK)
+    count = tl.maximum(depth * height * width, 1) * GROUP
     x = _read(X, origin, within, mask)
     gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
-    mean = _group_sum(tl.sum(x, 1), BC, GROUP) / (S * GROUP)
+    mean = _group_sum(tl.sum(x, 1), BC, GROUP) / count
     centred = tl.where(mask, x - mean[:, None], 0.0)
-    rstd = 1.0 / tl.sqrt_rn(_group_sum(tl.sum(centred * centred, 1), BC, GROUP) / (S * GROUP) + eps)
+    rstd = 1.0 / tl.sqrt_rn(_group_sum(tl.sum(centred * centred, 1), BC, GROUP) / count + eps)
     at, leads = Stats + 2 * (n * (C // GROUP) + c // GROUP), (c < C) & (c % GROUP == 0)
     tl.store(at, mean, leads)
     tl.store(at + 1, rstd, leads)
-    _write_output(Y, Residual, origin, within, mask, centred * rstd[:, None], gamma, beta, ADD, RELU)
+    xhat = centred * rstd[:, None]
+    _write_output(Y, Residual, origin, within, stored, mask, xhat, gamma, beta, ADD, RELU)
 
 
 @_kernel
 def partial_gradients(
     DY: tensor, X: tensor, Y: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor,
-    DResidual: tensor, C: tensor, S: tensor, D: tensor, splits: tensor, span: tensor,
+    DResidual: tensor, Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor,
+    span: tensor,
     LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
+    RANK: constexpr,
 ) -> None:  # fmt: skip
     """Each channel's share of beta's and gamma's gradients over one split, and the residual's gradient."""
     n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
+    depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
     gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
     dbeta, dgamma = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
     tile = split * span
     while tile < tl.minimum((split + 1) * span, tl.cdiv(S, BS)):
-        at, mask = origin + tile * step, _inside(c, tile, C, S, BS)
+        at = origin + tile * step
+        stored, mask, _counted = _masks(c, tile, C, S, H, W, depth, height, width, BS, RANK)
         xhat = (_read(X, at, within, mask) - mean) * rstd
         dy = _through_relu(DY, Y, at, within, mask, xhat, gamma, beta, ADD, RELU)
         if ADD:
-            tl.store(DResidual + at + within, dy, mask)
+            tl.store(DResidual + at + within, dy, stored)
         dbeta += dy
         dgamma += dy * xhat
         tile += 1
@@ -233,9 +287,9 @@ def partial_gradients(
 
 @_kernel
 def merge_gradients(
-    Partials: tensor, Gamma: tensor, DGamma: tensor, DBeta: tensor, N: tensor, C: tensor, S: tensor,
-    D: tensor, splits: tensor, group_programs: tensor,
-    BLOCK: constexpr, BC: constexpr,
+    Partials: tensor, Gamma: tensor, DGamma: tensor, DBeta: tensor, Extents: tensor, N: tensor, C: tensor,
+    S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor, group_programs: tensor,
+    BLOCK: constexpr, BC: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     """The first programs put two means per (sample, group) after the partials; the rest sum by channel."""
     program = tl.program_id(0)
@@ -249,8 +303,10 @@ def merge_gradients(
             weighted += gamma * dgammas
             start += BLOCK
         means = Partials + N.to(tl.int64) * splits * 2 * C + 2 * program
-        tl.store(means, tl.sum(plain) / S / D)
-        tl.store(means + 1, tl.sum(weighted) / S / D)
+        depth, height, width = _extent(Extents, program // (C // D), S, H, W, RANK)
+        positions = tl.maximum(depth * height * width, 1)
+        tl.store(means, tl.sum(plain) / positions / D)
+        tl.store(means + 1, tl.sum(weighted) / positions / D)
     else:
         c = (program - group_programs) * BC + tl.arange(0, BC)
         dbeta, dgamma = tl.zeros([BLOCK // BC, BC], tl.float32), tl.zeros([BLOCK // BC, BC], tl.float32)
@@ -267,40 +323,47 @@ def merge_gradients(
 @_kernel
 def input_gradient(
     DY: tensor, X: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor, DX: tensor,
-    N: tensor, C: tensor, S: tensor, D: tensor, splits: tensor, span: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RELU: constexpr,
+    Extents: tensor, N: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor,
+    span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RELU: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
+    depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
     plain, weighted = _of_group(Partials + N.to(tl.int64) * splits * 2 * C, n, c, C, D)
     gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
     tile = tl.minimum((split + 1) * span, tl.cdiv(S, BS))
     while tile > split * span:
         tile -= 1
-        at, mask = origin + tile * step, _inside(c, tile, C, S, BS)
+        at = origin + tile * step
+        stored, mask, _counted = _masks(c, tile, C, S, H, W, depth, height, width, BS, RANK)
         xhat = (_read(X, at, within, mask) - mean) * rstd
         dy = _through_relu(DY, DY, at, within, mask, xhat, gamma, beta, False, RELU)
-        tl.store(DX + at + within, (dy * gamma - plain - xhat * weighted) * rstd, mask)
+        dx = (dy * gamma - plain - xhat * weighted) * rstd
+        tl.store(DX + at + within, tl.where(mask, dx, 0.0), stored)
 
 
 @_kernel
 def backward_whole(
     DY: tensor, X: tensor, Y: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor,
-    DResidual: tensor, DX: tensor, C: tensor, S: tensor,
+    DResidual: tensor, DX: tensor, Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor,
     LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
-    GROUP: constexpr,
+    GROUP: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
-    mask = _inside(c, 0, C, S, BS)
+    depth, height, width = _extent(Extents, n, S, H, W, RANK)
+    stored, mask, _counted = _masks(c, 0, C, S, H, W, depth, height, width, BS, RANK)
+    count = tl.maximum(depth * height * width, 1) * GROUP
     mean, rstd = _of_group(Stats, n, c, C, GROUP)
     gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
     xhat = (_read(X, origin, within, mask) - mean) * rstd
     dy = _through_relu(DY, Y, origin, within, mask, xhat, gamma, beta, ADD, RELU)
     if ADD:
-        tl.store(DResidual + origin + within, dy, mask)
+        tl.store(DResidual + origin + within, dy, stored)
     dbeta, dgamma = tl.sum(dy, 1), tl.sum(dy * xhat, 1)
     _store_partials(Partials, n, c, C, dbeta, dgamma)
-    scale = tl.reshape(gamma, [BC]) / (S * GROUP)
+    scale = tl.reshape(gamma, [BC]) / count
     plain, weighted = _group_sum(dbeta * scale, BC, GROUP), _group_sum(dgamma * scale, BC, GROUP)
-    tl.store(DX + origin + within, (dy * gamma - plain[:, None] - xhat * weighted[:, None]) * rstd, mask)
+    dx = (dy * gamma - plain[:, None] - xhat * weighted[:, None]) * rstd
+    tl.store(DX + origin + within, tl.where(mask, dx, 0.0), stored)

@@ -38,7 +38,15 @@ class _Plan:
     """The launches for one shape, layout and set of dtypes."""
 
     def __init__(
-        self, shape: torch.Size, last: bool, groups: int, eps: float, add: bool, relu: bool, device: int
+        self,
+        shape: torch.Size,
+        last: bool,
+        groups: int,
+        eps: float,
+        add: bool,
+        relu: bool,
+        device: int,
+        padded: bool = False,
     ) -> None:
         samples, channels, positions = shape[0], shape[1], math.prod(shape[2:])
         group = channels // groups
@@ -48,11 +56,15 @@ class _Plan:
         blocks, tiles = samples * cdiv(channels, block), cdiv(positions, length)
         span = cdiv(tiles, max(_processors(device) * _PROGRAMS_PER_PROCESSOR // blocks, 1))
         splits = cdiv(tiles, span)
-        self.partials = 2 * samples * (splits * channels + groups)
+        self.partials = samples * (2 * splits * channels + max(2 * groups, splits))
 
         settings = {"N": samples, "C": channels, "S": positions, "D": group, "splits": splits, "span": span}
         settings |= {"LAST": last, "BC": block, "BS": length, "ADD": add, "RELU": relu, "GROUP": group}
         settings |= {"ALIGN": 1 if (channels if last else positions) % _VECTOR else _VECTOR}
+        rank = len(shape) - 2 if padded else 0
+        settings |= {"RANK": rank, "H": shape[-2] if rank > 1 else 1, "W": shape[-1] if rank else positions}
+        # What tells one set of compiled kernels from another, dtypes apart.
+        self.variant = (last, whole_tile, self.whole and group, settings["ALIGN"], add, relu, rank)
         every: dict[str, Any] = {**settings, "eps": eps, "BLOCK": _MERGE_BLOCK}
 
         def tiled(kernel: Any, **changes: Any) -> _Launch:
@@ -96,9 +108,18 @@ def _cached_plan(dtypes: tuple[torch.dtype, ...], *description: Any) -> _Plan:
     return _Plan(*description)
 
 
-def _plan(x: Tensor, gamma: Tensor, groups: int, eps: float, add: bool, relu: bool) -> _Plan:
-    last = not x.is_contiguous()
-    return _cached_plan((x.dtype, gamma.dtype), x.shape, last, groups, eps, add, relu, x.get_device())
+def _plan(
+    x: Tensor, gamma: Tensor, groups: int, eps: float, add: bool, relu: bool, extents: Tensor | None
+) -> _Plan:
+    last, dtypes = not x.is_contiguous(), (x.dtype, gamma.dtype)
+    return _cached_plan(dtypes, x.shape, last, groups, eps, add, relu, x.get_device(), extents is not None)
+
+
+def variant(
+    x: Tensor, gamma: Tensor, groups: int, eps: float, add: bool, relu: bool, extents: Tensor | None
+) -> tuple[Any, ...]:
+    """Equal for two calls that run the same compiled kernels on the same device."""
+    return x.get_device(), x.dtype, gamma.dtype, _plan(x, gamma, groups, eps, add, relu, extents).variant
 
 
 def _aligned(values: Tensor) -> Tensor:
@@ -107,50 +128,73 @@ def _aligned(values: Tensor) -> Tensor:
 
 
 def forward(
-    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, groups: int, eps: float, relu: bool
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    relu: bool,
+    extents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and (N, groups, 2) means and 1/stds."""
-    plan = _plan(x, gamma, groups, eps, residual is not None, relu)
+    plan = _plan(x, gamma, groups, eps, residual is not None, relu, extents)
+    limits = gamma if extents is None else extents
     x, y = _aligned(x), torch.empty_like(x)
     added = x if residual is None else _aligned(residual)
     stats = x.new_empty((x.shape[0], groups, 2), dtype=torch.float32)
     with torch.cuda.device(x.get_device()):
         if plan.whole:
-            plan.forward_whole(x, added, gamma, beta, stats, y)
+            plan.forward_whole(x, added, gamma, beta, stats, y, limits)
         else:
             partials = stats.new_empty(plan.partials)
-            plan.partial_moments(x, partials)
+            plan.partial_moments(x, partials, limits)
             plan.merge_moments(partials, stats)
-            plan.normalize(x, added, gamma, beta, stats, y)
+            plan.normalize(x, added, gamma, beta, stats, y, limits)
     return y, stats
 
 
 def normalize(
-    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, stats: Tensor, relu: bool
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor | None,
+    stats: Tensor,
+    relu: bool,
+    extents: Tensor | None = None,
 ) -> Tensor:
     """``forward``'s output again, from its statistics."""
-    plan = _plan(x, gamma, stats.shape[1], 0.0, residual is not None, relu)
+    plan = _plan(x, gamma, stats.shape[1], 0.0, residual is not None, relu, extents)
+    limits = gamma if extents is None else extents
     x, y = _aligned(x), torch.empty_like(x)
     with torch.cuda.device(x.get_device()):
-        plan.normalize(x, x if residual is None else _aligned(residual), gamma, beta, stats, y)
+        plan.normalize(x, x if residual is None else _aligned(residual), gamma, beta, stats, y, limits)
     return y
 
 
 def backward(
-    dy: Tensor, x: Tensor, y: Tensor | None, gamma: Tensor, beta: Tensor, stats: Tensor, relu: bool
+    dy: Tensor,
+    x: Tensor,
+    y: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    stats: Tensor,
+    relu: bool,
+    extents: Tensor | None = None,
 ) -> list[Tensor]:
     """The gradients of x, gamma and beta; and of the residual, if a ReLU followed one and ``y`` is given."""
-    plan = _plan(x, gamma, stats.shape[1], 0.0, y is not None, relu)
+    plan = _plan(x, gamma, stats.shape[1], 0.0, y is not None, relu, extents)
+    limits = gamma if extents is None else extents
     x, dy = _aligned(x), _aligned(dy)
     dx, dgamma, dbeta = torch.empty_like(x), torch.empty_like(gamma), torch.empty_like(beta)
     gate, gated = (x, dy) if y is None else (y, torch.empty_like(x))
     partials = stats.new_empty(plan.partials)
     with torch.cuda.device(x.get_device()):
         if plan.whole:
-            plan.backward_whole(dy, x, gate, gamma, beta, stats, partials, gated, dx)
-            plan.merge_gradients(partials, gamma, dgamma, dbeta)
+            plan.backward_whole(dy, x, gate, gamma, beta, stats, partials, gated, dx, limits)
+            plan.merge_gradients(partials, gamma, dgamma, dbeta, limits)
         else:
-            plan.partial_gradients(dy, x, gate, gamma, beta, stats, partials, gated)
-            plan.merge_gradients(partials, gamma, dgamma, dbeta)
-            plan.input_gradient(gated, x, gamma, beta, stats, partials, dx)
+            plan.partial_gradients(dy, x, gate, gamma, beta, stats, partials, gated, limits)
+            plan.merge_gradients(partials, gamma, dgamma, dbeta, limits)
+            plan.input_gradient(gated, x, gamma, beta, stats, partials, dx, limits)
     return [dx, dgamma, dbeta] if y is None else [dx, dgamma, dbeta, gated]

@@ -8,74 +8,88 @@ hooks, random numbers and BN's statistics are as they would be without it.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 
 class _Saved:
-    __slots__ = ("compute", "inputs", "tensor", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        # Detached, or an op that saves its own output would keep itself alive.
-        self.tensor: Tensor | None = tensor if tensor.grad_fn is None else tensor.detach()
-        self.version = tensor._version
-        self.compute: Any = None
-        self.inputs: list[_Saved | None] = []
+    # Defaults in place of __init__, since a step makes hundreds of these.
+    tensor: Tensor | None
+    version: int
+    compute: Any = None
+    inputs: Sequence[Any] = ()  # Each a _Saved or None.
+    original: Any = None  # A weak reference to the tensor.
 
     def get(self) -> Tensor:
-        if self.tensor is None:
-            inputs = [saved and saved.get() for saved in self.inputs]
-            with torch.no_grad():
-                # Kept until the last op that needs it has run and lets go of this object.
-                self.tensor = tensor = self.compute(*inputs)
-            self.version, self.compute, self.inputs = tensor._version, None, []
-            return tensor
-        if self.tensor._version != self.version:  # Autograd leaves this check to whoever hooks in.
+        tensor = self.tensor
+        if tensor is None:
+            inputs = []
+            for saved in self.inputs:  # Most are at hand, and a call would cost more than the check.
+                value = saved and saved.tensor
+                at_hand = saved is None or (value is not None and value._version == saved.version)
+                inputs.append(value if at_hand else saved.get())
+            compute = torch.no_grad()(self.compute) if torch.is_grad_enabled() else self.compute
+            # Kept until the last op that needs it has run and lets go of this object.
+            self.tensor = tensor = compute(*inputs)
+            self.version, self.compute, self.inputs = tensor._version, None, ()
+        elif tensor._version != self.version:  # Autograd leaves this check to whoever hooks in.
             raise RuntimeError(
-                f"A tensor of shape {list(self.tensor.shape)} that is needed for gradient computation "
+                f"A tensor of shape {list(tensor.shape)} that is needed for gradient computation "
                 "has been modified by an inplace operation."
             )
-        return self.tensor
+        return tensor
 
 
 class _Scope:
     def __init__(self, all_convs: bool) -> None:
         self.all_convs = all_convs
-        self._saved = WeakIdKeyDictionary()
+        self._saved: dict[int, _Saved] = {}  # By the id of a tensor that is alive.
 
     def saved(self, tensor: Tensor) -> _Saved:
-        if tensor.grad_fn is None:
-            return _Saved(tensor)
-        saved = self._saved.get(tensor)
+        key = id(tensor)
+        saved = self._saved.get(key)
         if saved is None or saved.version != tensor._version:
-            saved = self._saved[tensor] = _Saved(tensor)
+            saved = _Saved()
+            # Detached, or an op that saves its own output would keep itself alive.
+            saved.tensor = tensor if tensor.grad_fn is None else tensor.detach()
+            saved.version = tensor._version
+            saved.original = weakref.ref(tensor, partial(self._saved.pop, key))
+            self._saved[key] = saved
         return saved
 
     def forget(self, tensor: Tensor, compute: Callable[..., Tensor], *inputs: Tensor | None) -> None:
         """``compute(*inputs)`` gives ``tensor`` again, in the same layout."""
         if tensor.grad_fn is None:
             return
-        saved = self.saved(tensor)
-        saved.inputs = [None if value is None else self.saved(value) for value in inputs]
-        saved.tensor, saved.compute = None, _under_this_autocast(compute, tensor.device.type)
+        records: list[Any] = []
+        for value in (tensor, *inputs):  # The op has just saved most of them.
+            known = self._saved.get(id(value))
+            if value is not None and (known is None or known.version != value._version):
+                known = self.saved(value)
+            records.append(known)
+        saved, *saved.inputs = records
+        saved.tensor, saved.compute = None, compute
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """Autocast's own copy would be kept beside a tensor that is saved anyway. This one is not."""
         copy = tensor.to(dtype)
-        if copy is not tensor and (tensor in self._saved or copy.itemsize > tensor.itemsize):
-            self.forget(copy, lambda original: original.to(dtype), tensor)
+        known = tensor.grad_fn is not None and id(tensor) in self._saved
+        if copy is not tensor and (known or copy.itemsize > tensor.itemsize):
+            self.forget(copy, partial(Tensor.to, dtype=dtype), tensor)
         return copy
 
     def keeps(self, tensor: Tensor) -> bool:
         return self.saved(tensor).tensor is not None
 
 
-def _under_this_autocast(compute: Callable[..., Tensor], device: str) -> Callable[..., Tensor]:
+def under_this_autocast(compute: Callable[..., Tensor], device: str) -> Callable[..., Tensor]:
+    """For a ``compute`` that autocast affects, since the backward pass runs outside it."""
     enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
 
     def run(*inputs: Tensor | None) -> Tensor:
@@ -91,11 +105,7 @@ class _Current(threading.local):
     scope: _Scope | None = None
 
 
-_current = _Current()
-
-
-def active_scope() -> _Scope | None:
-    return None if torch.compiler.is_compiling() else _current.scope
+current = _Current()
 
 
 @contextmanager
@@ -105,11 +115,11 @@ def recomputing(all_convs: bool = False) -> Iterator[None]:
     The gradients are the same. The models of gn_plugins also repeat their widening 1x1 convs, or
     with ``all_convs`` every conv that GN follows.
     """
-    outer, scope = _current.scope, _Scope(all_convs)
-    _current.scope = scope
+    outer, scope = current.scope, _Scope(all_convs)
+    current.scope = scope
     try:
         with torch.autograd.graph.saved_tensors_hooks(scope.saved, _Saved.get):
             yield
     finally:
-        _current.scope = outer
+        current.scope = outer
         scope._saved.clear()  # The hooks live as long as the graph, and a kept output must not pin it.

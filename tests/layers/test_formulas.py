@@ -16,6 +16,8 @@ from gn_plugins.modeling.norms import norm_2d, norm_3d
 
 from ..support import config
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 EPS, CHANNELS = 1e-5, 64
 SHAPES = [(6, CHANNELS, 3, 5), (6, CHANNELS, 2, 3, 2)]
 

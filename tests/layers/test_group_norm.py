@@ -6,6 +6,8 @@ from torch.nn import functional as F
 from gn_plugins.errors import InputError
 from gn_plugins.layers import FrozenBatchNorm, GroupNorm
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 def formula(x, groups, weight, bias, eps=1e-5):
     grouped = x.double().reshape(len(x), groups, -1)
@@ -34,22 +36,26 @@ def test_values_and_gradients_equal_the_formula(shape, groups, fused):
 
 
 def test_the_extremes_are_layer_norm_and_instance_norm():
-    x = torch.randn(2, 8, 5, 6, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(2, 8, 5, 6, generator=torch.Generator(torch.get_default_device()).manual_seed(0))
     torch.testing.assert_close(GroupNorm(1, 8)(x), F.layer_norm(x, x.shape[1:]))
     torch.testing.assert_close(GroupNorm(num_channels=8, channels_per_group=1)(x), F.instance_norm(x))
 
 
 def test_channels_last_input_with_a_large_mean_stays_accurate():
-    x = 100 + torch.randn(1, 64, 200, 336, generator=torch.Generator().manual_seed(0))
+    x = 100 + torch.randn(
+        1, 64, 200, 336, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
+    )
     layer = GroupNorm(32, 64)
     error = layer(x.contiguous(memory_format=torch.channels_last)) - formula(x, 32, layer.weight, layer.bias)
     assert error.abs().max() < 1e-3
 
 
-def test_statistics_of_bf16_input_are_in_fp32():
-    x = (20 + torch.randn(2, 8, 40, 40, generator=torch.Generator().manual_seed(0))).bfloat16()
+def test_statistics_of_bf16_input_are_in_fp32(device):
+    x = (
+        20 + torch.randn(2, 8, 40, 40, generator=torch.Generator(torch.get_default_device()).manual_seed(0))
+    ).bfloat16()
     layer = GroupNorm(2, 8)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         y = layer(x)
     # One rounding of the output; a mean in bf16 would be off by up to 0.06.
     torch.testing.assert_close(y.double(), formula(x, 2, layer.weight, layer.bias), rtol=2**-8, atol=1e-4)

@@ -1,5 +1,6 @@
-"""The Triton kernels without a GPU. tools/benchmark_kernels.py checks them on one."""
+"""The Triton kernels, in the interpreter and on a GPU if there is one. tools/benchmark_gpu.py checks more."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,27 +8,41 @@ import sys
 import pytest
 import torch
 
+from gn_plugins.ops.backends import obstacle_to_kernels
+
 from ..support import ROOT
 
 triton = pytest.importorskip("triton")
 
 MAPS = {"X", "Y", "DX", "DY", "Residual", "DResidual"}
-INTERPRET = """
-from kernel_checks import cases, check_against_float64
-for case in cases():
-    check_against_float64(case, "cpu")
-    print(case)
-"""
+
+
+def printed_by(device, *words):
+    # Triton reads the variable when it is imported, hence a process of its own.
+    settings = {"TRITON_INTERPRET": str(int(device == "cpu")), "PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, *words], env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
 
 
 def test_interpreted_kernels_equal_the_formula():
-    # Triton reads the variable when it is imported, hence a process of its own.
-    settings = {"TRITON_INTERPRET": "1", "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tools'}"}
-    done = subprocess.run(
-        [sys.executable, "-c", INTERPRET], env=os.environ | settings, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Case(") > 60
+    assert printed_by("cpu", ROOT / "tools/kernel_checks.py", "cpu", "0", "1")[0] > 80
+
+
+@pytest.mark.parametrize("fault", ["none", "forward", "backward", "extents", "error"])
+def test_a_wrong_kernel_gives_way_to_torch_with_one_message(fault, device):
+    found, messages = printed_by(device, ROOT / "tests/ops/wrong_kernels.py", device, fault)
+    assert found["error"] < 1e-5
+    assert found["given_up"] == messages.count("MESSAGE GN uses torch's") == (fault != "none")
+    assert found["passed"] == {"none": 6, "backward": 2}.get(fault, 0)
+
+
+def test_the_kernels_are_the_default_on_a_gpu_and_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
+    monkeypatch.delenv("GN_PLUGINS_KERNELS", raising=False)
+    assert obstacle_to_kernels.__wrapped__(0) is None
+    monkeypatch.setenv("GN_PLUGINS_KERNELS", "0")
+    assert obstacle_to_kernels.__wrapped__(0) == "GN_PLUGINS_KERNELS is 0"
 
 
 def compiled(start, dtype, architecture):
@@ -36,6 +51,7 @@ def compiled(start, dtype, architecture):
     names = start.kernel.arg_names
     tensors = len(names) - len(start.settings)
     signature = {name: f"*{dtype if name in MAPS else 'fp32'}" for name in names[:tensors]}
+    signature |= {"Extents": "*i64"} if "Extents" in names else {}
     constants = {}
     for parameter, value in zip(start.kernel.params[tensors:], start.settings, strict=True):
         signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
@@ -46,10 +62,10 @@ def compiled(start, dtype, architecture):
     return triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": start.warps})
 
 
-def launches(shape, last):
+def launches(shape, last, padded):
     from gn_plugins.ops.launch import _Launch, _Plan
 
-    plan = _Plan(torch.Size(shape), last, 32, 1e-5, True, True, -1)
+    plan = _Plan(torch.Size(shape), last, 32, 1e-5, True, True, -1, padded)
     return {name: start for name, start in vars(plan).items() if isinstance(start, _Launch)}
 
 
@@ -59,7 +75,7 @@ def launches(shape, last):
 )
 def test_kernels_compile_with_wide_loads_and_no_atomics(architecture, dtype, last, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    starts = launches((512, 256, 8, 8), last) | launches((2, 256, 200, 336), last)
+    starts = launches((512, 256, 8, 8), last, last) | launches((2, 256, 200, 336), last, last)
     assert len(starts) == 8
     for name, start in starts.items():
         kernel = compiled(start, dtype, architecture)

@@ -9,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from gn_plugins.layers import GroupNorm
 from gn_plugins.ops import recomputing
-from gn_plugins.ops.recompute import active_scope
+from gn_plugins.ops.recompute import current
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 class Net(nn.Module):
@@ -57,7 +59,7 @@ def test_casts_are_freed_and_repeated():
     x = torch.randn(2, 4, 3, 3, dtype=torch.bfloat16, requires_grad=True)
     for recompute in (False, True):
         with recomputing() if recompute else nullcontext():
-            cast = active_scope().cast if recompute else torch.Tensor.to
+            cast = current.scope.cast if recompute else torch.Tensor.to
             wide = cast(x, torch.float32)
             narrow = cast(norm(wide, relu=True), torch.bfloat16)
             loss = narrow.sin().sum()
@@ -87,7 +89,9 @@ def test_second_derivatives_and_torchs_checkpoints_still_work():
 
 def test_an_output_changed_in_place_is_kept_as_changed():
     norm, results = GroupNorm(2, 4), []
-    x = torch.randn(2, 4, 3, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    x = torch.randn(
+        2, 4, 3, 3, generator=torch.Generator(torch.get_default_device()).manual_seed(0), requires_grad=True
+    )
     for context in (nullcontext, recomputing):
         with context():
             loss = norm(x).add_(1).sin().sum()
