@@ -18,6 +18,8 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.GN = CfgNode(dict(GN_DEFAULTS))
     cfg.MODEL.GN.RECOMPUTE = "cheap"
     cfg.MODEL.GN.CHANNELS_LAST = True
+    cfg.MODEL.GN.BATCHING = "auto"
+    cfg.MODEL.GN.COMPILE = False
     cfg.MODEL.BN = CfgNode({"BATCH": 0, **RENORM_DEFAULTS})
     cfg.MODEL.WEIGHT_STANDARDIZATION = False
     cfg.MODEL.VGG = CfgNode(dict(VGG_DEFAULTS))

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 
 from ..errors import InputError
 from ..layers.init import INITIALIZATIONS
+from ..modeling.batching import BATCHING_MODES
 from ..modeling.classifier import LOSSES
 from ..modeling.economy import RECOMPUTE_LEVELS
 from ..modeling.i3d import takes_clips
@@ -33,6 +34,7 @@ _CHOICES = {
     "MODEL.CLASSIFIER.LOSS": tuple(LOSSES),
     "MODEL.MLP.ACTIVATION": tuple(ACTIVATIONS),
     "MODEL.GN.RECOMPUTE": RECOMPUTE_LEVELS,
+    "MODEL.GN.BATCHING": BATCHING_MODES,
 }
 _AT_LEAST = {
     "SOLVER.BASE_LR": 0,

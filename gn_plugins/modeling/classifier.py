@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ..layers.dropout import seeded_dropout
 from ..layers.init import initialize
+from ..transfer import upload, upload_stack
 from .economy import Economy
 from .mlp import MLP
 
@@ -85,7 +86,7 @@ class Classifier(nn.Module):
         return self.pixel_mean.device
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> dict[str, Tensor] | Tensor:
-        x = self.normalize(torch.stack([sample["image"] for sample in batched_inputs]))
+        x = self.normalize(upload_stack([sample["image"] for sample in batched_inputs], self.device))
         if not self.training:
             return self.logits(x).float().softmax(dim=-1).mean(dim=1)
         seeds = [sample["seed"] for sample in batched_inputs] if "seed" in batched_inputs[0] else None
@@ -93,7 +94,7 @@ class Classifier(nn.Module):
         pooled = features if features.dim() == 2 else features.flatten(2).mean(dim=2)
         if self.dropout:
             pooled = seeded_dropout(pooled, self.dropout, seeds)
-        labels = torch.tensor([sample["label"] for sample in batched_inputs], device=self.device)
+        labels = upload([sample["label"] for sample in batched_inputs], self.device)
         return {"loss_cls": self.loss(self.linear(pooled).float(), labels)}
 
     def normalize(self, pixels: Tensor) -> Tensor:

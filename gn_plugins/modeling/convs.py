@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch.nn import functional as F
 
 from ..layers import GroupNorm
 from ..layers.filters import standardized, unit_length
-from ..ops.recompute import active_scope
+from ..ops.extents import zero_outside
+from ..ops.recompute import current, under_this_autocast
 
 
 class NormedConv2d(Conv2d):
@@ -22,25 +24,28 @@ class NormedConv2d(Conv2d):
         super().__init__(*args, **kwargs)
         self.filters, self.cheap = filters, _is_cheap(self)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, relu: bool = False, extents: Tensor | None = None
+    ) -> Tensor:
+        """``extents`` are those of the output."""
         weight = self.weight if self.filters is None else self.filters(self.weight)
         norm, activation = self.norm, self.activation
         if isinstance(norm, GroupNorm):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
                 activation, relu = None, True
-            y = _repeatable_conv(self, x, weight, self.cheap)
+            y = _repeatable_conv(F.conv2d, self, x, weight, self.cheap)
             watched = norm._forward_hooks or norm._forward_pre_hooks  # A hook must see the true input.
-            y = norm(y, residual, relu) if watched else norm(y, residual, relu, inplace=True)
+            y = norm(y, residual, relu, extents=extents, inplace=not watched)
         else:
             y = norm(self._conv_forward(x, weight, self.bias))
             y = y if residual is None else y + residual
-            y = y.relu() if relu else y
+            y = zero_outside(y.relu() if relu else y, extents)
         return y if activation is None else activation(y)
 
 
 class RepeatableConv3d(nn.Conv3d):
     def forward(self, input: Tensor) -> Tensor:
-        return _repeatable_conv(self, input, self.weight, _is_cheap(self))
+        return _repeatable_conv(F.conv3d, self, input, self.weight, _is_cheap(self))
 
 
 def _is_cheap(conv: nn.Conv2d | nn.Conv3d) -> bool:
@@ -48,15 +53,21 @@ def _is_cheap(conv: nn.Conv2d | nn.Conv3d) -> bool:
     return math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels
 
 
-def _repeatable_conv(conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor, cheap: bool) -> Tensor:
-    scope = active_scope()
+def _repeatable_conv(
+    function: Callable[..., Tensor], conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor, cheap: bool
+) -> Tensor:
+    scope, bias = None if torch.compiler.is_dynamo_compiling() else current.scope, conv.bias
+    convolve = partial(
+        function, stride=conv.stride, padding=conv.padding, dilation=conv.dilation, groups=conv.groups
+    )
     if scope is None:
-        return conv._conv_forward(x, weight, conv.bias)
-    if torch.is_autocast_enabled(x.device.type) and x.dtype == torch.float32:
-        x = scope.cast(x, torch.get_autocast_dtype(x.device.type))
-    y = conv._conv_forward(x, weight, conv.bias)
+        return convolve(x, weight, bias)
+    device = x.device.type
+    if torch.is_autocast_enabled(device) and x.dtype == torch.float32:
+        x = scope.cast(x, torch.get_autocast_dtype(device))
+    y = convolve(x, weight, bias)
     if scope.all_convs or cheap:
-        scope.forget(y, conv._conv_forward, x, weight, conv.bias)
+        scope.forget(y, under_this_autocast(convolve, device), x, weight, bias)
     return y
 
 

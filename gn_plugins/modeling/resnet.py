@@ -12,10 +12,11 @@ from detectron2.modeling.backbone.resnet import (
     DeformBottleneckBlock,
     ResNet,
 )
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import InputError
-from .blocks import GNBasicBlock, GNBottleneckBlock, GNStem
+from ..ops.extents import at_stride
+from .blocks import GNBasicBlock, GNBottleneckBlock, GNStage, GNStem
 from .convs import adopt_convs
 from .norm_settings import GROUP_NORMS
 from .norms import norm_2d, require_divisible
@@ -29,6 +30,26 @@ BLOCKS_PER_STAGE = {
 }
 
 
+class GNResNet(ResNet):
+    """With our blocks, it also takes the extents of the images in a padded batch."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.stages: list[nn.Module] = [GNStage(*getattr(self, name)) for name in self.stage_names]
+        for name, stage in zip(self.stage_names, self.stages, strict=True):
+            setattr(self, name, stage)
+
+    def forward(self, x: Tensor, extents: Tensor | None = None) -> dict[str, Tensor]:
+        if extents is None:
+            return super().forward(x)
+        outputs, stride = {}, 1
+        for name, part in zip(["stem", *self.stage_names], [self.stem, *self.stages], strict=True):
+            x, stride = part(x, extents=at_stride(extents, stride)), self._out_feature_strides[name]
+            if name in self._out_features:
+                outputs[name] = x
+        return outputs
+
+
 @BACKBONE_REGISTRY.register()
 def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone") -> ResNet:
     settings = cfg.MODEL.RESNETS
@@ -38,7 +59,7 @@ def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec, prefix: str =
     adopt_convs(stem, cfg)
     last = max((number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2)
     stages = [build_stage(cfg, number, prefix) for number in range(2, last + 1)]
-    return ResNet(stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT)
+    return GNResNet(stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT)
 
 
 def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:

@@ -92,7 +92,10 @@ class GNRes5ROIHeads(Res5ROIHeads):
         return super().from_config(cfg, input_shape) | {"economy": Economy.from_config(cfg)}
 
     def _shared_roi_transform(self, features: list[Tensor], boxes: list[Boxes]) -> Tensor:
-        pooled = self.economy.arrange(self.pooler(features, boxes))
+        return self.transform(self.pooler(features, boxes))
+
+    def transform(self, pooled: Tensor) -> Tensor:
+        pooled = self.economy.arrange(pooled)
         if not (self.in_pieces and self.training):
             return self.res5(pooled)
         # The backward pass then brings back one piece's activations at a time.

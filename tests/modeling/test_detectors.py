@@ -10,7 +10,7 @@ from torch import nn
 
 from gn_plugins.config import flatten, set_value
 from gn_plugins.errors import InputError
-from gn_plugins.modeling.rcnn import skip_unmasked_objects
+from gn_plugins.modeling.roi_hooks import skip_unmasked_objects
 
 from ..support import DETECTOR, SLIM, config, detection_sample
 
@@ -52,7 +52,7 @@ def detect(model, samples):
     with torch.no_grad():
         found = [output["instances"] for output in model.eval()(samples)]
     assert all(len(instances) for instances in found)
-    return [(i.pred_boxes.tensor, i.scores, i.pred_classes, i.pred_masks) for i in found]
+    return [(i.pred_boxes.tensor, i.scores, i.pred_classes, i.get_fields().get("pred_masks")) for i in found]
 
 
 @pytest.fixture(scope="module", params=[FPN, C4])

@@ -13,6 +13,7 @@ from gn_plugins.config import flatten, set_value
 from gn_plugins.engine.models import build_on_cpu
 from gn_plugins.layers import GroupNorm
 from gn_plugins.modeling import economy
+from gn_plugins.modeling.economy import RECOMPUTE_LEVELS as LEVELS
 
 from ..support import SLIM, VIDEO_MODEL, config, detection_sample
 from .test_detectors import C4, FPN, STOCK_NAMES, detect, step, stock_twin
@@ -63,6 +64,26 @@ def test_every_level_gives_the_same_gradients(name, bf16):
     elif not bf16:  # Its RoIs go in pieces, which are summed in another order.
         for ours, expected in zip(results["all"], results["none"], strict=True):
             assert (ours - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_device_and_level_gives_the_cpus_features_and_gradients(name, device):
+    x, results = torch.randn(2, *samples_for(name)[0]["image"].shape), []
+    for where, dtype, level in [
+        ("cpu", torch.float64, "none"),
+        *((device, torch.float32, k) for k in LEVELS),
+    ]:
+        model = built(name, "MODEL.GN.RECOMPUTE", level).to(where, dtype)
+        with model.economy.recomputing():
+            features = next(iter(model.backbone(model.economy.arrange(x.to(where, dtype))).values()))
+        (gradient,) = torch.autograd.grad(
+            features.sin().sum(), [p for p in model.parameters() if p.requires_grad][:1]
+        )
+        results.append((features.cpu(), gradient.cpu()))
+    for features, gradient in results[1:]:
+        assert (features - results[0][0]).norm() < 1e-4 * results[0][0].norm()
+        # Rounding moves a few values across a ReLU's kink, and each changes the gradient by its whole share.
+        assert (gradient - results[0][1]).norm() < 0.03 * results[0][1].norm()
 
 
 class Ledger(TorchDispatchMode):

@@ -1,0 +1,49 @@
+"""The diagnostics that detectron2's heads put in the EventStorage, on one step in twenty.
+
+Reading them makes the host wait for the device, and detectron2's writers run only that often.
+"""
+
+from statistics import fmean
+
+import torch
+from detectron2.utils.events import get_event_storage
+from torch import Tensor
+
+from .sampling import Sample
+
+LOG_PERIOD = 20
+
+
+def log_anchors(chosen: Sample) -> None:
+    if _is_due():
+        _put("rpn", num_pos_anchors=fmean(chosen.positives), num_neg_anchors=fmean(chosen.negatives))
+
+
+def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
+    if not (_is_due() and len(classes)):
+        return
+    _put("roi_head", num_fg_samples=fmean(chosen.positives), num_bg_samples=fmean(chosen.negatives))
+    predicted, count = scores.argmax(dim=1), sum(chosen.positives)
+    right, missed = (predicted == classes).float(), (predicted == scores.shape[1] - 1).float()
+    _put("fast_rcnn", cls_accuracy=right.mean())
+    if count:
+        _put("fast_rcnn", fg_cls_accuracy=right[:count].mean(), false_negative=missed[:count].mean())
+
+
+def log_masks(logits: Tensor, wanted: Tensor) -> None:
+    if _is_due():
+        wrong = (logits > 0) != wanted
+        false_positive, false_negative = (
+            (wrong & side).sum() / torch.count_nonzero(side).clamp(min=1) for side in (~wanted, wanted)
+        )
+        accuracy = 1 - wrong.float().mean()
+        _put("mask_rcnn", accuracy=accuracy, false_positive=false_positive, false_negative=false_negative)
+
+
+def _is_due() -> bool:
+    return (get_event_storage().iter + 1) % LOG_PERIOD == 0
+
+
+def _put(prefix: str, **values: Tensor | float) -> None:
+    for name, value in values.items():
+        get_event_storage().put_scalar(f"{prefix}/{name}", float(value), smoothing_hint=False)

@@ -1,0 +1,258 @@
+"""MODEL.GN.BATCHING: one batch, and each image still gets what stock detectron2 gives it alone."""
+
+import numpy as np
+import pytest
+import torch
+from detectron2.modeling import build_model
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers
+from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
+from detectron2.utils.events import EventStorage
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from gn_plugins.engine.models import build_on_cpu
+from gn_plugins.errors import InputError
+from gn_plugins.modeling import batching
+from gn_plugins.modeling.batched import has_known_heads, matching
+from gn_plugins.modeling.roi_hooks import skip_unmasked_objects
+
+from ..support import DETECTOR, SLIM, config
+from .test_detectors import C4, FPN, detect, step, stock_twin
+
+ALONE = [
+    "MODEL.GN.IGNORE_PADDING=True",
+    "MODEL.BACKBONE.FREEZE_AT=0",
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=12",
+]
+# Few proposals, so that the images end up with different numbers of RoIs.
+ALONE += ["MODEL.RPN.POST_NMS_TOPK_TRAIN=10", "MODEL.RPN.PRE_NMS_TOPK_TRAIN=60"]
+R18 = ["MODEL.RESNETS.DEPTH=18"]
+CASCADE = ["MODEL.ROI_HEADS.NAME=CascadeROIHeads", "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG=True"]
+VARIANTS = {
+    "FPN": [FPN],
+    "C4": [C4],
+    "C4, stride in the 1x1, aligned": [
+        C4,
+        "MODEL.RESNETS.STRIDE_IN_1X1=True",
+        "MODEL.ROI_BOX_HEAD.POOLER_TYPE=ROIAlignV2",
+    ],
+    "R18, detectron2's recipe": ["coco/d2_mask_rcnn_R_50_FPN_gn_3x.yaml", *R18],
+    "FPN without a norm": [FPN, *R18, "MODEL.FPN.NORM=", "MODEL.FPN.FUSE_TYPE=avg", "MODEL.MASK_ON=False"],
+    "GIoU": [FPN, *R18, "MODEL.RPN.BBOX_REG_LOSS_TYPE=giou", "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=giou"],
+    "unknown RoI heads": [FPN, *R18, *CASCADE],
+    "two RPN convs": [FPN, *R18, "MODEL.RPN.CONV_DIMS=[-1,-1]"],
+    "unknown backbone": [FPN, *R18, "MODEL.BACKBONE.NAME=build_resnet_fpn_backbone"],
+}
+
+
+def scene(height, width, objects, seed, polygons=True):
+    """Noise with triangles. The first is a sliver in the corner, where RoIAlign reaches past the map."""
+    generator = np.random.default_rng(seed)
+    starts = generator.uniform(0, 0.5, (objects, 2)) * (width, height)
+    boxes = np.hstack([starts, starts + generator.uniform(0.2, 0.5, (objects, 2)) * (width, height)])
+    boxes[:1] = width - 2, height - 3, width, height
+    masks = PolygonMasks([[box[[0, 1, 2, 1, 2, 3]]] for box in boxes])
+    instances = Instances(
+        (height, width),
+        gt_boxes=Boxes(torch.tensor(boxes).float()),
+        gt_classes=torch.tensor(generator.integers(3, size=objects)),
+        gt_masks=masks if polygons else BitMasks.from_polygon_masks(masks, height, width),
+    )
+    image = torch.tensor(generator.integers(256, size=(3, height, width), dtype=np.uint8))
+    return {"image": image, "instances": instances, "seed": seed}
+
+
+def scenes(polygons=True):
+    return [
+        scene(*sizes, seed, polygons) for seed, sizes in enumerate([(64, 96, 4), (131, 70, 1), (45, 50, 0)])
+    ]
+
+
+def built(device, name, *options):
+    """In float64, where no rounding changes which proposals come first."""
+    torch.manual_seed(0)
+    cfg = config(name, *SLIM, *ALONE, "MODEL.DEVICE", device, *options)
+    model = build_model(cfg)
+    for key, parameter in model.named_parameters():
+        if key.endswith("bias"):  # With zeros, padding would stay zero by itself.
+            torch.nn.init.normal_(parameter, std=0.1)
+    return in_float64(model), in_float64(stock_twin(cfg, model))
+
+
+def in_float64(model):
+    for module in model.modules():  # detectron2's NMS and mask pasting take only fp32.
+        if module is model.proposal_generator.rpn_head or isinstance(module, FastRCNNOutputLayers):
+            module.register_forward_hook(lambda _, __, output: tree_map(torch.Tensor.float, output))
+    if model.roi_heads.mask_on:
+        model.roi_heads.mask_head.predictor.register_forward_hook(lambda _, __, output: output.float())
+    return model.double()
+
+
+def mean_of_each_alone(stock, samples):
+    alone = [step(stock, [sample], sample["seed"]) for sample in samples]
+    return [
+        {key: sum(own[key] for own in part) / len(part) for key in part[0]}
+        for part in zip(*alone, strict=True)
+    ]
+
+
+def require_close(ours, expected, tolerance=1e-5):
+    for actual, wanted in zip(ours, expected, strict=True):
+        assert list(actual) == list(wanted)
+        assert sum(bool(value.any()) for value in wanted.values()) > 0.8 * len(wanted)
+        for key, value in wanted.items():
+            assert (actual[key] - value).norm() <= tolerance * value.norm() + 1e-12, key
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("mode", ["together", "apart"])
+def test_losses_gradients_and_detections_are_stocks_on_each_image_alone(variant, mode, device):
+    model, stock = built(device, *VARIANTS[variant], "MODEL.GN.BATCHING", mode)
+    samples = scenes(polygons="C4" not in variant)
+    assert has_known_heads(model) == (variant not in ("unknown RoI heads", "two RPN convs"))
+    require_close(step(model, samples), mean_of_each_alone(stock, samples))
+    alone = [detect(stock, [sample])[0] for sample in samples]
+    assert_close(detect(model, samples), alone, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [FPN, C4])
+def test_together_runs_each_part_once(name, device):
+    model, _ = built(device, name, "MODEL.GN.BATCHING=together")
+    heads, calls = model.roi_heads, []
+    for part in (
+        model.backbone,
+        model.proposal_generator.rpn_head,
+        heads.box_predictor,
+        heads.mask_head.deconv,
+    ):
+        part.register_forward_hook(lambda part, *_: calls.append(part))
+    for run in (step, detect):
+        calls.clear()
+        run(model, scenes())
+        assert len(calls) == len(set(calls)) == 4
+
+
+def test_auto_is_together_only_on_a_gpu(device):
+    assert build_model(config(*DETECTOR, "MODEL.DEVICE", device)).is_together == (device == "cuda")
+
+
+@pytest.mark.parametrize("options", [[FPN], [C4], [FPN, *R18, *CASCADE], [FPN, *R18, "MODEL.FPN.NORM=BN"]])
+def test_counting_the_padding_together_equals_stock_on_the_batch(options, device):
+    model, stock = built(device, *options, "MODEL.GN.BATCHING=together", "MODEL.GN.IGNORE_PADDING=False")
+    require_close(step(model, scenes()), step(stock, scenes()))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.1)])
+def test_features_in_lower_precision_are_each_images_own(dtype, tolerance, device):
+    """On a GPU this takes the kernels, which float64 does not."""
+    model, stock = built(device, FPN, *R18)
+    images = model.float().preprocess_image(scenes())
+    extents = torch.tensor([[64, 96], [160, 96], [64, 64]], device=device)
+    with torch.no_grad(), torch.autocast(device, dtype, enabled=dtype is not None):
+        levels = model.backbone(images.tensor, extents=extents)
+    for index, sample in enumerate(scenes()):
+        for name, expected in stock.backbone(stock.preprocess_image([sample]).tensor).items():
+            ours = levels[name][index, :, : expected.shape[2], : expected.shape[3]]
+            assert (ours - expected[0]).norm() < tolerance * expected.norm()
+
+
+def test_objects_without_masks_and_matching_in_pieces(monkeypatch, device):
+    monkeypatch.setattr(matching, "_PAIRS", 1)
+    model, stock = built(device, FPN, *R18, "MODEL.GN.BATCHING=together")
+    skip_unmasked_objects(stock)
+    samples = scenes()
+    samples[0]["instances"].gt_has_mask = torch.tensor([True, False, True, False])
+    require_close(step(model, samples), mean_of_each_alone(stock, samples))
+
+
+@pytest.mark.parametrize("options", [[], CASCADE])
+def test_seeds_come_from_the_samples_and_leave_torchs_generator_alone(options, device):
+    losses = {}
+    for mode in ("together", "apart"):
+        model, _ = built(device, FPN, *R18, *options, "MODEL.GN.BATCHING", mode)
+        before = torch.get_rng_state()
+        with EventStorage():
+            seeded = model(scenes())
+        assert torch.equal(torch.get_rng_state(), before)
+        unseeded = [{key: value for key, value in sample.items() if key != "seed"} for sample in scenes()]
+        losses[mode] = [seeded, step(model, unseeded, 1)[0], step(model, unseeded, 2)[0]]
+    require_close(losses["together"], losses["apart"])
+    assert len({own["loss_rpn_cls"].item() for own in losses["together"]}) == 3
+
+
+def test_a_hook_on_the_heads_is_not_passed_over():
+    model, stock = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
+    seen = []
+    model.proposal_generator.register_forward_hook(lambda _, __, output: seen.append(output[0][0].image_size))
+    require_close(step(model, scenes()), mean_of_each_alone(stock, scenes()))
+    assert seen == [(64, 96), (131, 70), (45, 50)]
+
+
+def test_detectron2s_diagnostics_are_logged_on_every_twentieth_step():
+    logged = []
+    for model in built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together", "MODEL.GN.IGNORE_PADDING=False"):
+        torch.manual_seed(0)
+        with EventStorage(19) as storage:
+            model(scenes())
+        logged.append({name: value for name, (value, _) in storage.latest().items()})
+    assert len(logged[1]) == 10
+    assert logged[0] == pytest.approx(logged[1])
+
+
+def test_proposals_that_are_not_finite_spoil_the_loss():
+    model, _ = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
+    model.proposal_generator.rpn_head.anchor_deltas.bias.detach()[0] = torch.nan
+    assert step(model, scenes()[2:])[0]["loss_rpn_loc"].isnan()  # With no object, no anchor's box is trained.
+
+
+class HostWork(TorchDispatchMode):
+    ops = waits = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops += not op.is_view
+        self.waits += op.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "nms")
+        return op(*args, **kwargs or {})
+
+
+def test_together_takes_fewer_ops_than_stock_and_half_its_waits():
+    counts = []
+    for model in built("cpu", FPN, "MODEL.GN.BATCHING=together"):
+        with EventStorage(), HostWork() as work:
+            sum(model(scenes()[:2]).values()).backward()
+        counts.append(work)
+    assert counts[0].ops < counts[1].ops
+    assert 0 < counts[0].waits < counts[1].waits / 2
+
+
+def test_the_backbone_compiles_whole_and_once_for_each_fixed_size(monkeypatch, device):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(batching._run, backend=backend, fullgraph=True, dynamic=False)
+    monkeypatch.setattr("gn_plugins.modeling.rcnn.compiled_backbone", lambda: compiled)
+    sizes = ["INPUT.MIN_SIZE_TRAIN=[96]", "INPUT.MAX_SIZE_TRAIN=160"]
+    model, stock = built(device, FPN, *R18, *sizes, "MODEL.GN.COMPILE=True")
+    # The last is larger than any fixed size, so it is not compiled.
+    for first, second in [((64, 96), (40, 130)), ((90, 100), (33, 33)), ((64, 64), (170, 64))]:
+        samples = [scene(*first, 2, 0), scene(*second, 3, 1)]
+        require_close(step(model, samples), mean_of_each_alone(stock, samples))
+    assert len(graphs) == 1 and "gn_plugins.group_norm" in graphs[0].code
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [FPN, "MODEL.GN.BATCHING=apart"],
+        [FPN, "MODEL.FPN.NORM=BN"],
+        ["coco/mask_rcnn_R_50_FPN_frozenbn_2x.yaml"],
+        ["quick/resnet_gn.yaml"],
+    ],
+)
+def test_compiling_is_refused_where_it_would_not_happen(options):
+    with pytest.raises(InputError, match=r"MODEL\.GN\.COMPILE"):
+        build_on_cpu(config(*options, *SLIM, "MODEL.GN.COMPILE=True"))
