@@ -10,6 +10,7 @@ from detectron2.layers import NaiveSyncBatchNorm
 from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 
+from ..seeding import seeded
 from .diagnosis import diagnose, exemptions
 from .distribution import Distribution, rounded
 from .layer_watch import Layer, LayerWatch
@@ -23,11 +24,10 @@ def probe(model: nn.Module, micro_batches: Sequence[list[dict[str, Any]]]) -> di
     watch = LayerWatch(twin)
     examples, total = sum(map(len, micro_batches)), 0.0
     device = next(twin.parameters()).device
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.enable_grad(), EventStorage():
+    with torch.compiler.set_stance("force_eager"), torch.enable_grad(), EventStorage():
         for samples in micro_batches:
-            torch.manual_seed(samples[0].get("seed", 0))
-            total += _forward_and_backward(twin, watch, samples)
+            with seeded(samples[0].get("seed", 0), device):
+                total += _forward_and_backward(twin, watch, samples)
     exempt = exemptions(twin)
     layers = {
         name: _summary(layer, examples) | ({"exempt": exempt[layer.module]} if layer.module in exempt else {})

@@ -5,7 +5,8 @@ import random
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,19 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every device, at 50 times the cost.
+
+
+@contextmanager
+def _seeded_augmentation(seed: int) -> Iterator[None]:
+    """Without workers this is the caller's process, whose generators then go on from where they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    seed_everything(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 class TrainingSamples(Dataset):
@@ -58,9 +72,9 @@ class TrainingSamples(Dataset):
         failed: dict[str, str] = {}
         for _ in range(_MAX_SUBSTITUTES):
             record = self.records[index]
-            seed_everything(seed)
             try:
-                return self._sample(record, seed, failed)
+                with _seeded_augmentation(seed):
+                    return self._sample(record, seed, failed)
             except UnreadableFile as error:
                 failed[record["name"]] = error.reason
                 index = substitutes.randrange(len(self.records))
@@ -86,12 +100,13 @@ class InferenceSamples(Dataset):
             return {"index": index, "error": error.reason}
 
 
-def build_loader(samples: Dataset, batches: Iterable[Any], workers: int) -> DataLoader:
+def build_loader(samples: Dataset, batches: Iterable[Any], workers: int, device: torch.device) -> DataLoader:
     return DataLoader(
         samples,
         batch_sampler=batches,
         num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=list,
+        pin_memory=device.type == "cuda" and workers > 0,  # Without workers it would not run alongside.
         worker_init_fn=_outlast_stop_signals,
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers.batch_norm import BatchRenorm, measuring_population
-from .distributed import World
 from .tasks import Samples
 
 
@@ -31,11 +31,12 @@ def renorm_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in get_bn_modules(model) if isinstance(layer, BatchRenorm)]
 
 
-def share_statistics(layers: list[nn.Module], world: World) -> None:
+def share_statistics(layers: list[nn.Module], group: dist.ProcessGroup | None) -> None:
     """Give every process the running statistics of the first, which are the ones that are saved."""
     tensors = _statistics(layers)
-    if world.size > 1 and tensors:
-        shared = world.from_main(lambda: torch.cat(tensors).cpu()).to(tensors[0].device)
+    if group is not None and tensors:
+        shared = torch.cat(tensors)
+        dist.broadcast(shared, 0, group)
         for tensor, values in zip(tensors, shared.split([len(tensor) for tensor in tensors]), strict=True):
             tensor.copy_(values)
 

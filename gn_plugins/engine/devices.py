@@ -9,23 +9,55 @@ from detectron2.config import CfgNode
 
 from ..config.load import COMMAND_LINE
 from ..errors import InputError
+from ..ops.backends import obstacle_to_kernels
+from .gpu_check import gpu_problem
 
 logger = logging.getLogger(__name__)
 
 
-def choose_device(cfg: CfgNode, explicit: Mapping[str, str]) -> None:
+def choose_device(cfg: CfgNode, explicit: Mapping[str, str], training: bool) -> None:
     """Settle MODEL.DEVICE. Without a GPU, a file's "cuda" gives way and the command line's does not."""
     name = cfg.MODEL.DEVICE
     kind = name.partition(":")[0]
     if kind not in ("auto", "cpu", "cuda"):
         raise InputError(f"MODEL.DEVICE is {name!r}; use auto, cpu or cuda.")
-    if kind == "cuda" and not torch.cuda.is_available():
-        if explicit.get("MODEL.DEVICE") == COMMAND_LINE:
-            raise InputError("MODEL.DEVICE is cuda, but torch finds no GPU here.")
+    if kind == "cpu":
+        return
+    gpu = "cuda" if kind == "auto" else name
+    insists = kind == "cuda" and explicit.get("MODEL.DEVICE") == COMMAND_LINE
+    if problem := gpu_problem(gpu):
+        message = f"This machine has a GPU that torch cannot use: {problem}"
+        if training or insists:
+            raise InputError(f"{message} To use the CPU instead, add MODEL.DEVICE cpu.")
+        logger.warning(f"{message} Using the CPU.")
+    elif torch.cuda.is_available():
+        cfg.MODEL.DEVICE = gpu
+        return
+    elif insists:
+        raise InputError("MODEL.DEVICE is cuda, but torch finds no GPU here.")
+    elif kind == "cuda":
         logger.info("There is no GPU here: using the CPU.")
-        cfg.MODEL.DEVICE = "cpu"
-    elif kind == "auto":
-        cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    cfg.MODEL.DEVICE = "cpu"
+
+
+def log_hardware(cfg: CfgNode, device: torch.device) -> None:
+    """Names the device, the precision and GN's kernels."""
+    dtype = autocast_dtype(cfg, device)
+    precision = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}[dtype]
+    if device.type == "cuda":
+        name, obstacle = f"{torch.cuda.get_device_name(device)} ({device})", obstacle_to_kernels(device.index)
+        kernels = "Triton" if obstacle is None else f"torch ({obstacle})"
+        if (
+            dtype is None
+            and torch.backends.cudnn.allow_tf32
+            and torch.cuda.get_device_capability(device)[0] >= 8
+        ):
+            precision += ", with TF32 convolutions"
+    else:
+        name, kernels = f"CPU, {torch.get_num_threads()} threads", "torch"
+    logger.info(f"Device: {name}. Precision: {precision}. GN kernels: {kernels}.")
+    if device.type == "cpu" and dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        logger.warning("This CPU has no bf16 instructions, so mixed precision is slower here than fp32.")
 
 
 def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
@@ -37,8 +69,6 @@ def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
         return getattr(torch, amp.DTYPE)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        logger.warning("This CPU has no bf16 instructions, so mixed precision is slower here than fp32.")
     return torch.bfloat16
 
 

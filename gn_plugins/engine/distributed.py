@@ -68,7 +68,10 @@ class World:
 
     def device(self, name: str) -> torch.device:
         if name != "cuda":
-            return torch.device(name)
+            device = torch.device(name)
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            return device
         if self.local_rank >= torch.cuda.device_count():
             raise InputError(
                 f"There are more processes than this machine's {torch.cuda.device_count()} GPUs."

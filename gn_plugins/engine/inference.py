@@ -34,11 +34,14 @@ def predict_dataset(
 ) -> tuple[Dataset, list[Any]]:
     """The dataset with its unreadable files set aside, and a prediction for each remaining record."""
     task = task_of(cfg)
-    share = range(world.rank, len(dataset.records), world.size)
-    size = recipe_micro_batch(cfg) if task.batches_in_testing else 1
-    batches = [list(share[start : start + size]) for start in range(0, len(share), size)]
+    # Like shapes meet, so that padding is least.
+    ratios = [record.get("width", 1) / record.get("height", 1) for record in dataset.records]
+    share = sorted(range(len(ratios)), key=ratios.__getitem__)[world.rank :: world.size]
+    size = recipe_micro_batch(cfg) if task.batches_in_testing(model) else 1
+    batches = [share[start : start + size] for start in range(0, len(share), size)]
     samples = InferenceSamples(dataset.records, task.mapper(cfg, False))
-    loader = build_loader(samples, batches, min(cfg.DATALOADER.NUM_WORKERS, max(len(batches) - 1, 0)))
+    workers = min(cfg.DATALOADER.NUM_WORKERS, max(len(batches) - 1, 0))
+    loader = build_loader(samples, batches, workers, next(model.parameters()).device)
 
     predictions, failures = {}, {}
     remedy = "Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."

@@ -9,12 +9,11 @@ from statistics import fmean
 from detectron2.utils.events import TensorboardXWriter
 
 from ..files import replacing
+from ..modeling.batched.statistics import LOG_PERIOD
 from ..progress import progress
 from .run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
-
-_PERIOD = 20
 
 
 class Recorder:
@@ -22,9 +21,12 @@ class Recorder:
         self.end = end
         _drop_steps_from(folder, start)
         self.file = folder.metrics.open("a")
-        self.board = TensorboardXWriter(str(folder.path), _PERIOD, purge_step=start)
+        self.board = TensorboardXWriter(str(folder.path), LOG_PERIOD, purge_step=start)
         self.bar = progress(None, "Training", initial=start, total=end, unit="step", delay=0, leave=True)
-        self.losses: deque[float] = deque(maxlen=_PERIOD)
+        self.losses: deque[float] = deque(maxlen=LOG_PERIOD)
+
+    def advance(self) -> None:
+        self.bar.update()
 
     def record(self, step: int, values: dict[str, float]) -> None:
         """``values`` are this step's own; TensorBoard also gets what the model put in the EventStorage."""
@@ -32,8 +34,7 @@ class Recorder:
         self.file.flush()
         self.losses.append(values["total_loss"])
         self.bar.set_postfix_str(f"loss {fmean(self.losses):.3f}", refresh=False)
-        self.bar.update()
-        if (step + 1) % _PERIOD == 0 or step + 1 == self.end:
+        if (step + 1) % LOG_PERIOD == 0 or step + 1 == self.end:
             self.board.write()
             logger.debug(
                 f"step {step}  " + "  ".join(f"{name} {value:.4g}" for name, value in values.items())

@@ -12,6 +12,10 @@ def build_on_cpu(cfg: CfgNode) -> nn.Module:
     cfg = cfg.clone()
     cfg.MODEL.DEVICE = "cpu"
     _prefer_our_builders(cfg)
+    if cfg.MODEL.GN.COMPILE and cfg.MODEL.META_ARCHITECTURE != "GNGeneralizedRCNN":
+        raise InputError(
+            f"MODEL.GN.COMPILE would be ignored by {cfg.MODEL.META_ARCHITECTURE}. Set it to False."
+        )
     try:
         return build_model(cfg)
     except InputError:

@@ -2,14 +2,12 @@
 
 import logging
 import math
-import random
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from detectron2.engine import HookBase
 
 from ..analysis.diagnosis import describe
@@ -101,22 +99,16 @@ def probe_batches(job: Job) -> list[Samples]:
     samples = TrainingSamples(records, task_of(cfg).mapper(cfg, True))
     stream = SampleStream([1.0] * len(records), seed=0)
 
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            first = samples[stream[0]]
-            if "image" not in first:
-                return []
-            pixels = math.prod(first["image"].shape[1:])
-            automatic = np.clip(_MOST_EXAMPLES * _SMALL_IMAGE // pixels, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
-            count = min(cfg.MONITOR.PROBE_SIZE or int(automatic), len(records))
-            size = 1 if job.train.kind == "coco" else min(max(_PIXELS_AT_A_TIME // pixels, 1), _MOST_EXAMPLES)
-            if has_batch_statistics(job.model):  # They must be as noisy as in training.
-                size, count = job.micro_batch, math.ceil(count / job.micro_batch) * job.micro_batch
-            drawn = [first, *(samples[stream[place]] for place in range(1, count))]
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+    first = samples[stream[0]]
+    if "image" not in first:
+        return []
+    pixels = math.prod(first["image"].shape[1:])
+    automatic = np.clip(_MOST_EXAMPLES * _SMALL_IMAGE // pixels, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
+    count = min(cfg.MONITOR.PROBE_SIZE or int(automatic), len(records))
+    size = 1 if job.train.kind == "coco" else min(max(_PIXELS_AT_A_TIME // pixels, 1), _MOST_EXAMPLES)
+    if has_batch_statistics(job.model):  # They must be as noisy as in training.
+        size, count = job.micro_batch, math.ceil(count / job.micro_batch) * job.micro_batch
+    drawn = [first, *(samples[stream[place]] for place in range(1, count))]
     readable = [sample if "image" in sample else first for sample in drawn]
     return [readable[start : start + size] for start in range(0, count, size)]
 

@@ -26,7 +26,7 @@ class Request:
     skip_bad: bool = False
 
 
-def configure(request: Request) -> tuple[CfgNode, dict[str, str]]:
+def configure(request: Request, training: bool = False) -> tuple[CfgNode, dict[str, str]]:
     """The checked config with the request's flags applied, and where the user set each key."""
     cfg, explicit = load_config(request.config, request.options)
     if request.train is not None:
@@ -48,5 +48,5 @@ def configure(request: Request) -> tuple[CfgNode, dict[str, str]]:
     validate(cfg, explicit)
     if cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN":
         cfg.MODEL.GN.IGNORE_PADDING = False  # So that the run's config says what is done.
-    choose_device(cfg, explicit)
+    choose_device(cfg, explicit, training)
     return cfg, explicit

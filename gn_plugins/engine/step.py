@@ -1,7 +1,5 @@
 """One optimizer step over a global batch, on any number of devices."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,20 +8,26 @@ import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
-from detectron2.solver import build_lr_scheduler, build_optimizer, get_default_optimizer_params
+from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import InputError, capped
-from ..modeling.rcnn import GNGeneralizedRCNN, pool_in_full_precision, skip_unmasked_objects
+from ..errors import InputError
+from ..modeling.rcnn import GNGeneralizedRCNN
+from ..modeling.roi_hooks import pool_in_full_precision, skip_unmasked_objects
+from ..seeding import seeded
 from .devices import autocast_dtype, naming_memory_setting
 from .distributed import World
+from .step_log import NonFiniteLoss
 from .tasks import Samples
 
 
 class Stepper:
-    """Accumulates this process's micro-batches and synchronises gradients once, on the last."""
+    """Accumulates this process's micro-batches and synchronises gradients once, on the last.
+
+    Nothing is read back from the device, which itself skips the update after a loss that is not finite.
+    """
 
     def __init__(self, cfg: CfgNode, model: nn.Module, device: torch.device, world: World) -> None:
         self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, world.size, device
@@ -36,28 +40,41 @@ class Stepper:
             if not isinstance(model, GNGeneralizedRCNN):
                 pool_in_full_precision(model)
         self.model: Any = model if world.size == 1 else _replicated(model, device)
+        self.gradient_group: Any = None if world.size == 1 else self.model.process_group
+        self.diverged = torch.zeros((), device=device)
+        _start_momentum(self.optimizer)
 
-    def __call__(self, step: int, micro_batches: Sequence[Samples]) -> dict[str, float]:
-        """Returns this process's share of each loss: summed over processes, it is the batch's mean."""
+    def __call__(self, step: int, micro_batches: Sequence[Samples]) -> dict[str, Tensor]:
+        """Each micro-batch's share of each loss: summed, over processes too, they are the batch's mean."""
         # The rate is a function of the step alone, so a resumed run has no schedule state to get wrong.
         self.scheduler.last_epoch = step
         for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
             group["lr"] = rate
         self.optimizer.zero_grad()
-        totals: dict[str, float] = defaultdict(float)
+        rows = []
         for samples in micro_batches:
             waits = isinstance(self.model, DistributedDataParallel) and samples is not micro_batches[-1]
             with self.model.no_sync() if waits else nullcontext(), naming_memory_setting(_remedy(samples)):
                 losses = self._losses(step, samples)
-                share = len(samples) / self.batch
+                shares = torch.stack([*losses.values()]) * (len(samples) / self.batch)
                 # DDP averages over processes, and the shares already add up to one.
-                self.scaler.scale(torch.stack([*losses.values()]).sum() * share * self.processes).backward()
-            for name, loss in losses.items():
-                totals[name] += loss.item() * share
+                self.scaler.scale(shares.sum() * self.processes).backward()
+            rows.append(dict(zip(losses, shares.detach(), strict=True)))
+        zero = torch.zeros_like(self.diverged)
+        names = dict.fromkeys(name for row in rows for name in row)
+        table = torch.stack([row.get(name, zero) for name in names for row in rows]).view(len(names), -1)
+        self._update(table)
+        return dict(zip(names, table, strict=True))
+
+    def _update(self, losses: Tensor) -> None:
+        self.diverged += ~losses.sum().isfinite()
+        if self.gradient_group is not None:
+            dist.all_reduce(self.diverged, dist.ReduceOp.MAX, self.gradient_group)
+        # A fused optimizer skips its step where this is 1. The loss scaler sets its own.
+        self.optimizer.found_inf = self.diverged.clamp_(max=1)  # type: ignore[attr-defined]
         self.scaler.unscale_(self.optimizer)  # Clipping, inside the step, must see true gradients.
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return dict(totals)
 
     @property
     def rate(self) -> float:
@@ -78,30 +95,22 @@ class Stepper:
         grouped = [moments[p] for group in self.optimizer.param_groups for p in group["params"]]
         state = {index: entry for index, entry in enumerate(grouped) if entry is not None}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        _start_momentum(self.optimizer)
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
 
     def _losses(self, step: int, samples: Samples) -> dict[str, Tensor]:
-        torch.manual_seed(samples[0]["seed"])
+        # Our models draw from generators of their own. The seed is for parts that use torch's.
+        autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
         try:
-            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
-                losses = {name: loss.float() for name, loss in self.model(samples).items()}
-            broken = [name for name, loss in losses.items() if not math.isfinite(loss.item())]
+            with seeded(samples[0]["seed"], self.device), autocast:
+                return {name: loss.float() for name, loss in self.model(samples).items()}
         except FloatingPointError:  # detectron2's RPN raises this before any loss is computed.
-            broken = ["proposals"]
-        if broken:
-            raise InputError(
-                f"The loss is not finite at step {step} ({', '.join(broken)}), on "
-                f"{capped([sample['name'] for sample in samples], 16)}. Earlier checkpoints are intact: "
-                "check these samples, or lower SOLVER.BASE_LR and add --resume."
-            )
-        return losses
+            raise NonFiniteLoss.of(step, ["proposals"], [sample["name"] for sample in samples]) from None
 
 
 def _build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
-    if solver.OPTIMIZER == "SGD":
-        return build_optimizer(cfg, model)
     groups = get_default_optimizer_params(
         model,
         base_lr=solver.BASE_LR,
@@ -109,10 +118,20 @@ def _build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
-    adamw = maybe_add_gradient_clipping(cfg, torch.optim.AdamW)
-    return adamw(
-        groups, solver.BASE_LR, (solver.MOMENTUM, 0.99), weight_decay=solver.WEIGHT_DECAY, fused=True
-    )
+    if solver.OPTIMIZER == "SGD":
+        kind, options = torch.optim.SGD, {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
+    else:
+        kind, options = torch.optim.AdamW, {"betas": (solver.MOMENTUM, 0.99)}  # type: ignore[assignment]
+    clipped = maybe_add_gradient_clipping(cfg, kind)
+    return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)
+
+
+def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD would leave its buffers uninitialised if it skipped its first step."""
+    for group in optimizer.param_groups:
+        for p in group["params"] if group.get("momentum") else ():
+            if "momentum_buffer" not in optimizer.state[p]:
+                optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
 
 
 def _replicated(model: nn.Module, device: torch.device) -> DistributedDataParallel:

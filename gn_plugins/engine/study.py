@@ -96,7 +96,7 @@ def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]
     _, given = load_config(request.config, request.options)
     if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in given]:
         raise InputError(f"The study itself sets {' and '.join(taken)}. Leave that out.")
-    cfg, explicit = configure(request)
+    cfg, explicit = configure(request, training=True)
     if study.monitored and not cfg.MONITOR.PERIOD:
         raise InputError("This study reads the monitors, so MONITOR.PERIOD must be above 0.")
     if not cfg.DATASETS.TEST:

@@ -20,6 +20,7 @@ from ..evaluation.coco_results import as_results, detections_of
 from ..evaluation.coco_scores import Detections, coco_scores
 from ..modeling.i3d import takes_clips
 from ..modeling.mlp import takes_vectors
+from ..modeling.rcnn import GNGeneralizedRCNN
 
 Samples = list[dict[str, Any]]
 
@@ -34,7 +35,8 @@ class Task:
     score: Callable[[CfgNode, Dataset, Sequence[Any]], dict[str, Any]]
     entries: Callable[[Dataset, Sequence[Any]], list[Record]]
     predictions_file: str
-    batches_in_testing: bool = False
+    # Whether a model is tested on micro-batches, and not on one file at a time.
+    batches_in_testing: Callable[[nn.Module], bool] = lambda _: False
 
 
 def task_of(cfg: CfgNode) -> Task:
@@ -82,6 +84,8 @@ DETECTION = Task(
     score=_score_detections,
     entries=as_results,
     predictions_file="coco_results.json",
+    # In a stock model, an image's detections would depend on its batch-mates.
+    batches_in_testing=lambda model: isinstance(model, GNGeneralizedRCNN) and model.is_together,
 )
 VIDEO = Task(
     kind="video",
@@ -94,7 +98,11 @@ VIDEO = Task(
     predictions_file="predictions.json",
 )
 IMAGE = replace(
-    VIDEO, kind="image", model_name="an image classifier", mapper=ImageMapper, batches_in_testing=True
+    VIDEO,
+    kind="image",
+    model_name="an image classifier",
+    mapper=ImageMapper,
+    batches_in_testing=lambda _: True,
 )
 # It takes images too, as one long vector.
 VECTOR = replace(IMAGE, kind="vector", model_name="an MLP", mapper=VectorMapper)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from ..config.schedule import recipe_micro_batch
 from ..errors import capped
 from .batch_statistics import require_whole_sub_batches
+from .devices import log_hardware
 from .distributed import World
 from .inference import Evaluation, evaluate_model, write_results
 from .job import Job, prepare_job
@@ -21,10 +22,11 @@ def train(request: Request, world: World) -> list[Evaluation]:
     with ExitStack() as held:
 
         def prepare() -> Job:
-            cfg, explicit = configure(request)
+            cfg, explicit = configure(request, training=True)
             require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
             folder = RunFolder(cfg.OUTPUT_DIR)
             held.enter_context(folder.claimed(request.resume))
+            log_hardware(cfg, world.device(cfg.MODEL.DEVICE))
             return prepare_job(cfg, explicit, folder, request.epochs, world.size)
 
         job = world.from_main(prepare)

@@ -15,6 +15,7 @@ from ..config import flatten
 from ..data.loaders import TrainingSamples, build_loader
 from ..data.sampling import MicroBatches, SampleStream, Split
 from ..errors import InputError, capped
+from ..seeding import seeded
 from ..weights.provenance import describe
 from .batch_statistics import (
     recompute_statistics,
@@ -27,10 +28,11 @@ from .distributed import World
 from .inference import evaluate_model
 from .job import Job
 from .median import EpochScores, scores_of
-from .metrics import Recorder
+from .metrics import LOG_PERIOD, Recorder
 from .monitoring import Monitor
 from .run_folder import RunFolder
 from .step import Stepper
+from .step_log import NonFiniteLoss, StepLog
 from .stopping import Stopped, StopRequest
 from .tasks import Samples, headline, task_of
 
@@ -55,7 +57,7 @@ class Trainer(TrainerBase):
         self.split = Split(self.cfg.SOLVER.IMS_PER_BATCH, job.micro_batch, world.rank, world.size)
         self.samples = TrainingSamples(job.train.records, task_of(self.cfg).mapper(self.cfg, True))
         self.stream = SampleStream(job.repeats, self.cfg.SEED)
-        self.stop_request = StopRequest()
+        self.stop_request, self.step_log = StopRequest(), StepLog()
         self.renorm_layers = renorm_layers(self.model)
         self.epoch_scores = EpochScores(self.cfg, self.stream.epoch_size, job.state)
 
@@ -93,30 +95,33 @@ class Trainer(TrainerBase):
         micro_batches = [next(self.batches) for _ in self.split.starts]
         data_time = time.perf_counter() - began
         failed = {name: why for batch in micro_batches for s in batch for name, why in s["failed"].items()}
-        losses = self.stepper(self.iter, micro_batches)
+        try:
+            losses = self.stepper(self.iter, micro_batches)
+        except NonFiniteLoss:
+            if self.world.size == 1:  # The other processes are in the middle of the step.
+                self._log_steps(validates=False)
+            raise
         self.steps_done = self.iter + 1
-        share_statistics(self.renorm_layers, self.world)  # Or a resumed run would go another way.
-
-        reports = self.world.all_gather((losses, failed, self.stop_request.signal))
-        values = {name: sum(report[0][name] for report in reports) for name in losses}
-        values |= {"total_loss": sum(values.values()), "lr": self.stepper.rate}
-        values |= {"time": time.perf_counter() - began, "data_time": data_time}
-        self.storage.put_scalars(**values)
-        stop_signal = max(report[2] for report in reports)
-        too_many_failed = self._count_failures({name: why for r in reports for name, why in r[1].items()})
+        # Or a resumed run would go another way.
+        share_statistics(self.renorm_layers, self.stepper.gradient_group)
+        reports = self.world.all_gather((failed, self.stop_request.signal, self.step_log.overdue))
+        times = {"time": time.perf_counter() - began, "data_time": data_time}
+        self.step_log.add(self.iter, losses, micro_batches, lr=self.stepper.rate, **times)
+        if self.recorder is not None:
+            self.recorder.advance()
+        failures, signals, overdue = zip(*reports, strict=True)
+        stop_signal = max(signals)
+        too_many_failed = self._count_failures({name: why for own in failures for name, why in own.items()})
 
         # The last step is followed by the final checkpoint and the final evaluation.
         unfinished = self.steps_done < self.max_iter
-        period = self.cfg.TEST.EVAL_PERIOD
-        periodic = bool(period and self.steps_done % period == 0 and self.job.validation)
-        if unfinished and (periodic or self._ends_scored_epoch()):
-            scores = self._validate(periodic)
-            self.storage.put_scalars(**scores, smoothing_hint=False)
-            values |= scores
-        if self.recorder is not None:
-            self.recorder.record(self.iter, values)
+        validates = unfinished and (self._ends_eval_period() or self._ends_scored_epoch())
         stopping = too_many_failed or (stop_signal and unfinished)
-        if stopping or (unfinished and self.steps_done % self.cfg.SOLVER.CHECKPOINT_PERIOD == 0):
+        saves = stopping or (unfinished and self._ends(self.cfg.SOLVER.CHECKPOINT_PERIOD))
+        logs = self._ends(LOG_PERIOD) or self._ends(self.cfg.MONITOR.PERIOD) or any(overdue)
+        if logs or validates or saves or not unfinished:
+            self._log_steps(validates)
+        if saves:
             self._save(self.folder.checkpoint(self.iter))
         if too_many_failed:
             raise InputError(
@@ -128,13 +133,35 @@ class Trainer(TrainerBase):
                 stop_signal, f"Stopped and saved after {self.steps_done} steps. Add --resume to go on."
             )
 
+    def _ends(self, period: int) -> bool:
+        return period > 0 and self.steps_done % period == 0
+
+    def _ends_eval_period(self) -> bool:
+        return bool(self.job.validation) and self._ends(self.cfg.TEST.EVAL_PERIOD)
+
+    def _log_steps(self, validates: bool) -> None:
+        """Reads the steps since the last call. Nothing is saved or scored past a loss that is not finite."""
+        last = self.steps_done - 1
+        self.steps_done -= len(self.step_log)  # The weights have stood still since any such loss.
+        for step, values in self.step_log.read(self.world):
+            self.storage.iter, self.steps_done = step, step + 1
+            self.storage.put_scalars(**values)
+            if validates and step == last:
+                scores = self._validate(self._ends_eval_period())
+                self.storage.put_scalars(**scores, smoothing_hint=False)
+                values |= scores
+            if self.recorder is not None:
+                self.recorder.record(step, values)
+
     def _micro_batches(self, split: Split, steps: range) -> Iterator[Samples]:
         grouped = self.job.train.kind == "coco" and self.cfg.DATALOADER.ASPECT_RATIO_GROUPING
         ratios = (
             [record["width"] / record["height"] for record in self.job.train.records] if grouped else None
         )
         sampler = MicroBatches(self.stream, split, steps, ratios)
-        for batch in build_loader(self.samples, sampler, self.cfg.DATALOADER.NUM_WORKERS):
+        for batch in build_loader(
+            self.samples, sampler, self.cfg.DATALOADER.NUM_WORKERS, self.stepper.device
+        ):
             for sample in batch:
                 if "image" not in sample:
                     reasons = [f"{name} ({why})" for name, why in sample["failed"].items()]
@@ -183,24 +210,24 @@ class Trainer(TrainerBase):
         """Running averages lag behind the weights. Every process takes the same batches, so all agree."""
         layers = get_bn_modules(self.model)
         if not (self.cfg.TEST.PRECISE_BN.ENABLED and layers):
-            share_statistics(layers, self.world)
+            share_statistics(layers, self.stepper.gradient_group)
             return
         size = self.job.micro_batch
         count = min(
             self.cfg.TEST.PRECISE_BN.NUM_ITER, math.ceil(_PRECISE_BN_PASSES * len(self.job.repeats) / size)
         )
-        torch.manual_seed(self.cfg.SEED)
-        recompute_statistics(self.model, self._micro_batches(Split(size, size), range(count)), count)
+        with seeded(self.cfg.SEED, self.stepper.device):
+            recompute_statistics(self.model, self._micro_batches(Split(size, size), range(count)), count)
 
     def _weights(self) -> dict[str, Any]:
         tensors = self.model.state_dict()
         for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
+            tensors[name] = tensor.cpu()
+            if not tensors[name].isfinite().all():
                 raise InputError(
                     f"{name} is not finite after step {self.steps_done - 1}, so it was not saved. "
                     "Earlier checkpoints are intact: lower SOLVER.BASE_LR and add --resume."
                 )
-            tensors[name] = tensor.cpu()
         return {"model": tensors, "gn_plugins": describe(self.cfg, self.model)}
 
     def _save(self, path: Path) -> None:

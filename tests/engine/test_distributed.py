@@ -36,8 +36,11 @@ def require_close(first, second):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
-def test_two_processes_equal_one_accumulating_and_resume_on_one(cli, scenes, tmp_path):
-    command = ["train", *DETECTOR, *SGD, "SOLVER.MICRO_BATCH", "1", "SOLVER.CHECKPOINT_PERIOD", "2"]
+@pytest.mark.parametrize(
+    "batching", [["apart", "SOLVER.MICRO_BATCH=1"], ["together", "SOLVER.MICRO_BATCH=4"]]
+)
+def test_two_processes_equal_one_and_resume_on_one(batching, cli, scenes, tmp_path):
+    command = ["train", *DETECTOR, *SGD, "MODEL.GN.BATCHING", *batching, "SOLVER.CHECKPOINT_PERIOD", "2"]
     command += ["--train", scenes, "--val", scenes]
     out, _ = finish(start(*command, "--out", tmp_path / "two", "--num-gpus", "2"))
     cli(*command, "--out", tmp_path / "one")
@@ -64,9 +67,11 @@ def test_torchrun_equals_one_process_and_scores_five_videos_five_times(cli, moti
     assert [entry["file_name"] for entry in scored] == [str(path) for path in videos]
 
 
-@pytest.mark.parametrize("task", ["detection", "video"])
+@pytest.mark.parametrize("task", ["apart", "together", "video"])
 def test_the_micro_batch_does_not_change_a_gn_run(task, cli, scenes, motions, tmp_path):
-    model, data = (DETECTOR, scenes) if task == "detection" else (VIDEO_MODEL, motions)
+    model, data = (
+        (VIDEO_MODEL, motions) if task == "video" else ([*DETECTOR, "MODEL.GN.BATCHING", task], scenes)
+    )
     for size in ("3", "4"):
         cli("train", *model, *SGD, "--train", data, "--out", tmp_path / size, "SOLVER.MICRO_BATCH", size)
     require_close(tmp_path / "3", tmp_path / "4")

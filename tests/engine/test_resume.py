@@ -73,7 +73,7 @@ def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(number, cli, c
     process = start(
         *command, "--out", tmp_path, "DATALOADER.NUM_WORKERS", "1", "SOLVER.CHECKPOINT_PERIOD", "99"
     )
-    wait_for_steps(process, tmp_path, 2)
+    wait_for_steps(process, tmp_path, 1)
     process.send_signal(signal.SIGSTOP)
     assert "Another run is training" in cli(*command, "--out", tmp_path, "--resume", status=1)
     assert psutil.Process(process.pid).children()

@@ -62,7 +62,7 @@ def test_bf16_keeps_rois_exact_and_the_loss_close():
         model.backbone.fpn_output2.register_forward_hook(lambda *args: seen.add(("conv", args[2].dtype)))
         with EventStorage():
             stepper = Stepper(cfg, model, torch.device("cpu"), World())
-            losses.append(stepper(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"])
+            losses.append(stepper(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item())
     assert seen == {("pooled", torch.float32), ("conv", torch.float32), ("conv", torch.bfloat16)}
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
 

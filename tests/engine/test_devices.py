@@ -1,0 +1,106 @@
+"""A run uses the GPU that is there, or says why it cannot."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ..support import DETECTOR, ROOT, VIDEO_MODEL, final_weights, metrics, results
+
+ANY_DEVICE = [*DETECTOR, "MODEL.DEVICE", "auto", "SOLVER.MAX_ITER", "1"]
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """An nvidia-smi that reports one GPU."""
+    program = tmp_path / "bin/nvidia-smi"
+    program.parent.mkdir()
+    program.write_text(
+        "#!/bin/sh\necho 'GPU 0: NVIDIA A10'\necho '| Driver Version: 570.1   CUDA Version: 12.8  |'\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_training_stops_beside_a_gpu_that_torch_cannot_use(driver, cli, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    command = ["train", *ANY_DEVICE, "--train", scenes, "--val", scenes]
+    message = cli(*command, "--out", tmp_path / "run", status=1)
+    assert "built without CUDA" in message and "make env CUDA=yes" in message
+    assert not (tmp_path / "run").exists()
+    assert "add MODEL.DEVICE cpu" in message
+    assert cli(*command, "--out", tmp_path / "run", "MODEL.DEVICE", "cpu").startswith("Device: CPU")
+    assert "built without CUDA" in cli("eval", tmp_path / "run")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    cli(*command, "--out", tmp_path / "hidden")
+
+
+def test_a_driver_that_is_too_old_is_named(driver, cli, scenes, tmp_path, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+
+    monkeypatch.setattr(torch.version, "cuda", "12.9")
+    monkeypatch.setattr(torch.cuda, "init", init)
+    message = cli("train", *ANY_DEVICE, "--train", scenes, "--out", tmp_path / "run", status=1)
+    assert "too old" in message and "CUDA 12.9 or later" in message
+
+
+@pytest.mark.parametrize(("words", "asked"), [([], "12.8"), (["CUDA=13.0"], "13.0"), (["CUDA=no"], "")])
+def test_make_asks_for_cuda_builds_and_checks_what_it_got(words, asked, driver, tmp_path):
+    for name in ("Makefile", "environment.yml", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    # A conda client whose environment has a Python that fails the check of its builds.
+    client = tmp_path / "bin/micromamba"
+    client.write_text(
+        '#!/bin/sh\necho "asked for [$CONDA_OVERRIDE_CUDA]"; cat build/environment.yml; mkdir -p .conda/bin\n'
+        "echo '#!/bin/sh\n[ \"$1\" != tools/check_cuda_builds.py ]' > .conda/bin/python\n"
+        "chmod +x .conda/bin/python\n"
+    )
+    client.chmod(0o755)
+    clean = {"PATH": os.environ["PATH"]}
+    done = subprocess.run(["make", "env", *words], cwd=tmp_path, env=clean, capture_output=True, text=True)
+    assert f"asked for [{asked}]" in done.stdout
+    assert done.stdout.count(".*=*cuda*") == (2 if asked else 0)
+    assert (done.returncode == 0) == (tmp_path / ".conda/.ready").exists() == (not asked)
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="needs CPU builds")
+def test_cpu_builds_fail_the_check():
+    done = subprocess.run(
+        [sys.executable, ROOT / "tools/check_cuda_builds.py"], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "torch, torchvision, detectron2" in done.stderr
+
+
+@pytest.mark.parametrize("task", ["detection", "video"])
+@pytest.mark.parametrize("precision", ["fp32", "bfloat16", "float16"])
+def test_a_run_trains_resumes_and_scores_on_every_device(
+    task, precision, device, cli, scenes, motions, tmp_path
+):
+    if device == "cpu" and precision != "fp32" and task == "video":
+        pytest.skip("a CPU may only emulate this precision, which is slow")
+    model, data = (DETECTOR, scenes) if task == "detection" else (VIDEO_MODEL, motions)
+    command = ["train", *model, "--train", data, "--val", data, "MODEL.DEVICE", device, "SOLVER.MAX_ITER=5"]
+    command += ["SOLVER.OPTIMIZER=SGD", "SOLVER.CHECKPOINT_PERIOD=4", "MODEL.GN.BATCHING=together"]
+    command += [] if precision == "fp32" else ["SOLVER.AMP.ENABLED=True", "SOLVER.AMP.DTYPE", precision]
+    run, resumed = tmp_path / "run", tmp_path / "resumed"
+    first = cli(*command, "--out", run, "DATALOADER.NUM_WORKERS", 1).splitlines()[0]
+    assert ("CPU" in first) == (device == "cpu") and precision[-2:] in first and "GN kernels" in first
+
+    shutil.copytree(run, resumed)
+    (resumed / "model_final.pth").unlink()
+    assert "with 4 of 5 steps done" in cli(*command, "--out", resumed, "--resume")
+    # A GPU sums the gradients of RoIAlign and of convs in no fixed order.
+    exact = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 1e-4, "atol": 1e-5}
+    torch.testing.assert_close(final_weights(resumed), final_weights(run), **exact)
+    assert metrics(resumed)[-1]["total_loss"] == pytest.approx(
+        metrics(run)[-1]["total_loss"], rel=exact["rtol"]
+    )
+
+    cli("eval", run, "--out", tmp_path / "scores", "MODEL.DEVICE", device)
+    assert results(tmp_path / "scores") == results(run)

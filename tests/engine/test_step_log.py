@@ -1,0 +1,105 @@
+"""The trainer reads losses back only on logging steps, and still stops at the one that is not finite."""
+
+import pytest
+import torch
+from detectron2.engine import HookBase
+from torch.overrides import TorchFunctionMode
+
+from gn_plugins.engine import step_log
+from gn_plugins.engine.distributed import World
+from gn_plugins.engine.job import prepare_job
+from gn_plugins.engine.request import Request, configure
+from gn_plugins.engine.run_folder import RunFolder
+from gn_plugins.engine.trainer import Trainer
+from gn_plugins.errors import InputError
+
+from ..classifiers import RESNET, write_tinted_noise
+from ..support import metrics
+
+
+@pytest.fixture
+def trainer_with(tmp_path, monkeypatch, device):
+    monkeypatch.setattr(step_log, "_MOST_SECONDS", 10**6)
+
+    def build(*options):
+        settings = [
+            *RESNET[1:],
+            "MODEL.DEVICE",
+            device,
+            "SOLVER.MICRO_BATCH=2",
+            "SOLVER.MAX_ITER=45",
+            *options,
+        ]
+        data, run = write_tinted_noise(tmp_path / "data", 4), tmp_path / "run"
+        cfg, explicit = configure(Request(RESNET[0], settings, train=str(data), out=str(run)))
+        folder = RunFolder(cfg.OUTPUT_DIR)
+        run.mkdir()
+        return Trainer(prepare_job(cfg, explicit, folder, None, 1), folder, World())
+
+    return build
+
+
+class Reads(TorchFunctionMode, HookBase):
+    """The steps in which a value of the model's is read. On a GPU, any wait between them is an error."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.loading = set(), False
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if not self.loading and func.__name__ in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__"):
+            self.steps.add(self.trainer.iter)
+        return func(*args, **kwargs or {})
+
+    def before_train(self):
+        self.loading = True
+        self.trainer.batches, self.loading = iter(list(self.trainer.batches)), False
+
+    def before_step(self):
+        if self.trainer.stepper.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error" if 21 <= self.trainer.iter < 39 else "default")
+
+    def after_train(self):
+        if self.trainer.stepper.device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+def test_nothing_is_read_between_logging_steps(optimizer, trainer_with):
+    trainer, reads = trainer_with("SOLVER.OPTIMIZER", optimizer, "MODEL.CLASSIFIER.DROPOUT=0.1"), Reads()
+    trainer.register_hooks([reads])
+    with reads:
+        trainer.run()
+    assert reads.steps - {45} == {0, 19, 39, 44}
+    lines = metrics(trainer.folder.path)
+    assert [line["iteration"] for line in lines] == list(range(45))
+    assert len({line["total_loss"] for line in lines}) == 45
+    assert trainer.storage.history("total_loss").values() == [
+        (m["total_loss"], m["iteration"]) for m in lines
+    ]
+
+
+class Spoiler(HookBase):
+    """Makes one pixel of step 7's second micro-batch NaN."""
+
+    def before_step(self):
+        trainer = self.trainer
+        if trainer.iter == 7:
+            self.weights = {name: value.clone() for name, value in trainer.model.state_dict().items()}
+            batches = list(trainer.batches)
+            self.names = [[sample["name"] for sample in batch] for batch in batches[:2]]
+            batches[1][0]["image"] = batches[1][0]["image"].float()
+            batches[1][0]["image"][0, 0, 0] = torch.nan
+            trainer.batches = iter(batches)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+def test_a_bad_loss_between_logging_steps_is_named_and_changes_no_weight(optimizer, trainer_with):
+    trainer, spoiler = trainer_with("SOLVER.OPTIMIZER", optimizer, "SOLVER.CHECKPOINT_PERIOD=6"), Spoiler()
+    trainer.register_hooks([spoiler])
+    with pytest.raises(InputError, match=r"not finite at step 7 \(loss_cls\)") as raised:
+        trainer.run()
+    assert f"on {', '.join(spoiler.names[1])}." in str(raised.value)
+    assert trainer.iter == 11 and len(metrics(trainer.folder.path)) == 7
+    assert [path.name for path in trainer.folder.path.glob("*.pth")] == ["model_0000005.pth"]
+    torch.testing.assert_close(trainer.model.state_dict(), spoiler.weights, rtol=0, atol=0)
