@@ -1,7 +1,15 @@
 # Every target first builds ./.conda from environment.yml, with the first conda client on PATH.
 CONDA := $(firstword $(foreach client,micromamba mamba conda,$(shell command -v $(client))))
 BIN := .conda/bin
-READY := .conda/.ready
+
+# CUDA builds are asked for where there is a driver. On a login node, say CUDA=yes or a version such as
+# CUDA=12.9. CUDA=no asks for CPU builds.
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9.]*\).*/\1/p')
+CUDA := $(or $(CONDA_OVERRIDE_CUDA),$(DRIVER),no)
+CUDA_WANTED := $(if $(filter yes 1,$(CUDA)),$(or $(DRIVER),12.9),$(filter-out no 0,$(CUDA)))
+# A CUDA environment has both marks, so it also serves on a machine without a GPU.
+READY := .conda/.ready$(if $(CUDA_WANTED),-cuda)
+
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
@@ -28,8 +36,13 @@ env: $(READY)
 $(READY): environment.yml setup.py
 	@test -n "$(CONDA)" || { echo "This needs micromamba, mamba or conda on PATH." \
 		"Install Miniforge (https://github.com/conda-forge/miniforge) and run make again." >&2; exit 1; }
-	@echo "Building the environment in .conda with $(notdir $(CONDA)). It takes about 3 GB."
+	@echo "Building the environment in .conda with $(notdir $(CONDA)):" \
+		"$(if $(CUDA_WANTED),builds for a driver of CUDA $(CUDA_WANTED),CPU builds of about 3 GB. For a GPU add CUDA=yes)."
+	@mkdir -p build
+	@sed -E '$(if $(CUDA_WANTED),s/^(  - (pytorch|detectron2)=[0-9.]+)$$/\1.*=*cuda*/)' environment.yml > build/environment.yml
 	@rm -rf .conda
-	@CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env create --quiet --prefix "$(CURDIR)/.conda" --file environment.yml
+	@CONDA_OVERRIDE_CUDA="$(CUDA_WANTED)" CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+		"$(CONDA)" env create --quiet --prefix "$(CURDIR)/.conda" --file build/environment.yml
 	@$(BIN)/python -m pip install --quiet --root-user-action=ignore --no-deps --no-build-isolation --editable .
-	@touch $@
+	@$(if $(CUDA_WANTED),$(BIN)/python tools/check_cuda_builds.py)
+	@touch .conda/.ready $@
