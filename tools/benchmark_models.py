@@ -3,13 +3,15 @@
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from torch import nn
 
 from gn_plugins.config import flatten, load_config, set_value
+from gn_plugins.layers import FrozenBatchNorm
 from gn_plugins.modeling.norm_settings import OURS_FOR_STOCK
-from gn_plugins.modeling.rcnn import pool_in_full_precision
+from gn_plugins.modeling.roi_hooks import pool_in_full_precision
 
 CONFIGS = {
     "FPN": "coco/mask_rcnn_R_50_FPN_gn_2x.yaml",
@@ -31,6 +33,26 @@ _NORMS_AFTER_THE_BODY = ("MODEL.FPN.NORM", "MODEL.ROI_BOX_HEAD.NORM", "MODEL.ROI
 Samples = list[dict[str, Any]]
 
 
+def as_stock(cfg: CfgNode, frozen: bool) -> CfgNode:
+    """The same model from detectron2's builders: with GN, or with BN* in the body and no norm after it."""
+    cfg = cfg.clone()
+    for key, value in flatten(cfg).items():
+        set_value(cfg, key, _STOCK_FOR_OURS.get(str(value), value))
+    if frozen:
+        cfg.MODEL.RESNETS.NORM = "FrozenBN"
+        for key in _NORMS_AFTER_THE_BODY:
+            set_value(cfg, key, "")
+    return cfg
+
+
+def tame_frozen_bn(model: Any) -> Any:
+    """Untrained, frozen BN would let the activations grow and grow."""
+    for norm in model.modules():
+        if "FrozenBatchNorm" in type(norm).__name__:
+            norm.weight.fill_(0.7)
+    return model
+
+
 def build(name: str, variant: str, share: float, device: str) -> nn.Module:
     """With random weights and the same heads in every variant. ``share`` scales the RoIs."""
     cfg = load_config(CONFIGS[name], ["MODEL.DEVICE", device])[0]
@@ -39,26 +61,17 @@ def build(name: str, variant: str, share: float, device: str) -> nn.Module:
     cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.0125  # About what 81 untrained classes score.
     cfg.TEST.DETECTIONS_PER_IMAGE = round(100 * share)
     if variant in ("frozen", "stock"):
-        for key, value in flatten(cfg).items():
-            set_value(cfg, key, _STOCK_FOR_OURS.get(str(value), value))
+        cfg = as_stock(cfg, frozen=variant == "frozen" or name == "I3D")
     else:
         cfg.MODEL.GN.RECOMPUTE = variant
-    if variant == "frozen":
-        for key in _NORMS_AFTER_THE_BODY:
-            set_value(cfg, key, "")
-    if variant == "frozen" or (variant == "stock" and name == "I3D"):
-        cfg.MODEL.RESNETS.NORM = "FrozenBN"
     torch.manual_seed(0)
-    model = build_model(cfg)
+    model = tame_frozen_bn(build_model(cfg))
 
-    for parent in list(model.modules()):
-        for key, norm in list(parent.named_children()):
-            if "FrozenBatchNorm" not in type(norm).__name__:
-                continue
-            if variant == "stock":  # pytorchvideo's own blocks around torch's own GN
-                setattr(parent, key, nn.GroupNorm(32, len(norm.weight), device=device))
-            else:
-                norm.weight.fill_(0.7)  # Untrained, frozen BN would let the activations grow and grow.
+    if variant == "stock":  # pytorchvideo's own blocks around torch's own GN
+        for parent in list(model.modules()):
+            for key, norm in list(parent.named_children()):
+                if isinstance(norm, FrozenBatchNorm):
+                    setattr(parent, key, nn.GroupNorm(32, len(norm.weight), device=device))
     if name != "I3D":
         _fix_proposals(model, round(1000 * share))
         if variant in ("frozen", "stock"):

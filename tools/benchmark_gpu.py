@@ -1,0 +1,191 @@
+"""Checks the kernels, trains both quick models, and times Mask R-CNN beside detectron2. Writes one table.
+
+python tools/benchmark_gpu.py --out gpu.md
+
+Without a GPU it goes through the same steps at a tiny size, and its figures mean nothing.
+"""
+
+import argparse
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+
+import torch
+from benchmark import hardware
+from benchmark_models import FROZEN, OURS, STOCK
+from benchmark_trainers import CONFIG, Figures, Setting, measure
+from tabulate import tabulate
+
+from gn_plugins.data.shapeset_files import write_motions, write_scenes
+from gn_plugins.ops.backends import BACKENDS, obstacle_to_kernels
+
+COMPILED = "ours, compiled"
+_COCO = "coco/annotations/instances_train2017.json"
+_COCO_SIZES = [(480, 640), (427, 640), (640, 480), (375, 500), (640, 427), (612, 612)]
+_TINY = """MODEL.RESNETS.DEPTH=18 MODEL.RESNETS.STEM_OUT_CHANNELS=32 MODEL.RESNETS.RES2_OUT_CHANNELS=64
+MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.CONV_DIM=32 MODEL.ROI_BOX_HEAD.FC_DIM=32
+MODEL.ROI_MASK_HEAD.CONV_DIM=32 MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=8 MODEL.RPN.POST_NMS_TOPK_TEST=8
+INPUT.MIN_SIZE_TRAIN=[48,64] INPUT.MIN_SIZE_TEST=64 MODEL.GN.BATCHING=together DATALOADER.NUM_WORKERS=0"""
+
+
+def run(*words: object, **variables: str) -> str:
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], env=os.environ | variables, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"This failed: python {' '.join(map(str, words))}\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def check_kernels(on_gpu: bool) -> str:
+    checks = partial(run, Path(__file__).with_name("kernel_checks.py"))
+    if not on_gpu:
+        if find_spec("triton") is None:
+            return "Kernels: not checked, because Triton is not installed."
+        count = int(checks("cpu", 0, 16, TRITON_INTERPRET="1"))
+        return f"Kernels: {count} checks passed in Triton's interpreter."
+    if obstacle := obstacle_to_kernels(0):
+        return f"Kernels: not used, because {obstacle}."
+    # Nearly all the time goes to compiling, so the cores share it.
+    shares = min(max(len(os.sched_getaffinity(0)) - 4, 2), 10)
+    with ThreadPoolExecutor(shares) as pool:
+        count = sum(map(int, pool.map(lambda share: checks("cuda", share, shares), range(shares))))
+    return f"Kernels: {count} checks passed."
+
+
+def train_detector(data: Path | None, folder: Path, options: list[str]) -> str:
+    if data is None:
+        count = 4 if options else 200
+        sets = [write_scenes(folder / f"scenes/{seed}.json", count, seed) for seed in (0, 1)]
+    else:
+        sets = [data / "fruits_nuts/train.json", data / "fruits_nuts/val.json"]
+    scores = _train("quick/mask_rcnn_gn.yaml", sets, folder / "detector", options)
+    source = "generated scenes" if data is None else "fruits_nuts"
+    return (
+        f"Quick detector on {source}: box AP {scores['bbox']['AP']:.1f}, mask AP {scores['segm']['AP']:.1f}."
+    )
+
+
+def train_video_model(data: Path | None, folder: Path, options: list[str]) -> str:
+    if data is None:
+        sets = [write_motions(folder / f"motions/{seed}", 1 if options else 20, seed) for seed in (0, 1)]
+        options = [*options, "INPUT.RANDOM_FLIP=none"]
+    else:
+        sets = [data / "weizmann/train", data / "weizmann/val"]
+    scores = _train("quick/i3d_gn.yaml", sets, folder / "video", options)["classification"]
+    source = "generated clips" if data is None else "weizmann"
+    return f"Quick video model on {source}: top-1 {scores['top1']:.1f}."
+
+
+def _train(config: str, sets: list[Path], out: Path, options: list[str]) -> dict[str, dict[str, float]]:
+    run(
+        "-m",
+        "gn_plugins",
+        "train",
+        config,
+        "--train",
+        sets[0],
+        "--val",
+        sets[1],
+        "--out",
+        out,
+        "SEED=0",
+        *options,
+    )
+    return json.loads((out / "results.json").read_text())
+
+
+def rows_of(setting: Setting, figures: dict[str, Figures]) -> list[list[str]]:
+    def cell(own: Figures, field: str, digits: int) -> str:
+        value = getattr(own, field)
+        return "" if value is None else f"{value:.{digits}f} ({value / getattr(figures[STOCK], field):.2f})"
+
+    columns = (("training", 1), ("training_peak", 0), ("inference", 1), ("inference_peak", 0))
+    lead = [str(setting.batch), "bf16" if setting.bf16 else "fp32"]
+    return [
+        [*lead, name.replace("*", "\\*"), *(cell(own, *c) for c in columns)] for name, own in figures.items()
+    ]
+
+
+def time_models(photos: Path, arguments: argparse.Namespace, on_gpu: bool) -> str:
+    workers = f"DATALOADER.NUM_WORKERS={min(len(os.sched_getaffinity(0)), 8)}"
+    rows = []
+    for batch, precision in product(arguments.batches or ((2, 16) if on_gpu else (2,)), arguments.precisions):
+        steps = max(96 // batch, 20) if on_gpu else 2
+        options = (*([workers] if on_gpu else _TINY.split()), *arguments.options)
+        setting = Setting(str(photos), batch, precision == "bf16", steps, options)
+        figures = {variant: measure(variant, setting) for variant in (STOCK, FROZEN, OURS)}
+        if arguments.compile:
+            figures[COMPILED] = measure(OURS, replace(setting, options=(*options, "MODEL.GN.COMPILE=True")))
+        rows += rows_of(setting, figures)
+        print(*(" | ".join(row) for row in rows[-len(figures) :]), sep="\n", flush=True)
+    if "kernels" in BACKENDS and BACKENDS["kernels"].given_up:
+        sys.exit("A kernel differed from torch or failed, so these figures are not the kernels'.")
+    header = [
+        "Batch",
+        "Precision",
+        "Model",
+        "Training, images/s",
+        "Peak, MB",
+        "Inference, images/s",
+        "Peak, MB",
+    ]
+    return tabulate(rows, header, "github")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, help="a Markdown file for the table")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("GN_TEST_DATA") or None,
+        help="the folder of real data in docs/measurements.md; default: GN_TEST_DATA, or else generated data",
+    )
+    parser.add_argument("--photos", type=Path, help="a COCO file with masks, to time on in place of --data's")
+    parser.add_argument("--batches", nargs="+", type=int, help="default: 2 and 16")
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
+    parser.add_argument("--compile", action="store_true", help="also time MODEL.GN.COMPILE; adds minutes")
+    parser.add_argument("--skip", nargs="+", choices=["kernels", "quick", "timing"], default=[])
+    parser.add_argument(
+        "options", nargs="*", metavar="KEY VALUE", help="config settings for the timed models"
+    )
+    arguments, began, on_gpu = parser.parse_args(), time.perf_counter(), torch.cuda.is_available()
+    data = arguments.data
+    logging.getLogger("detectron2").setLevel(logging.INFO)  # Or DefaultTrainer sets up a log on the terminal.
+
+    lines = [f"{hardware('cuda' if on_gpu else 'cpu')}, torch {torch.__version__}."]
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(3 if on_gpu else 1) as pool:
+        folder, short = Path(name), [] if on_gpu else ["SOLVER.MAX_ITER=2", "TEST.NUM_CLIPS=1"]
+        # These are not timed, so they run side by side.
+        jobs = [] if "kernels" in arguments.skip else [pool.submit(check_kernels, on_gpu)]
+        if "quick" not in arguments.skip:
+            jobs += [pool.submit(train, data, folder, short) for train in (train_detector, train_video_model)]
+        for job in jobs:
+            lines.append(job.result())
+            print(lines[-1], flush=True)
+        if "timing" not in arguments.skip:
+            photos = arguments.photos or (data and data / _COCO)
+            source = "generated scenes" if photos is None else photos.name
+            sizes = _COCO_SIZES if on_gpu else [(48, 64), (96, 64)]
+            photos = photos or write_scenes(folder / "photos.json", 48 if on_gpu else 4, 0, sizes)
+            lines.append(f"{CONFIG} on {source}. In brackets are the ratios to stock GN.")
+            lines.append(time_models(photos, arguments, on_gpu))
+    report = "\n\n".join([*lines, f"All this took {time.perf_counter() - began:.0f} s.\n"])
+    print(f"\n{report}")
+    if arguments.out:
+        arguments.out.write_text(report)
+
+
+if __name__ == "__main__":
+    main()
