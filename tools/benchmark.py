@@ -16,7 +16,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from benchmark_models import CONFIGS, FROZEN, STOCK, VARIANTS, Samples, build, inputs
+from benchmark_models import CONFIGS, FROZEN, STOCK, VARIANTS, Samples, build, inputs, mixed_inputs
 from detectron2.utils.events import EventStorage
 from tabulate import tabulate
 
@@ -84,9 +84,14 @@ def run(options: argparse.Namespace) -> list[dict[str, Any]]:
         # A true peak needs every tensor given back. Inference gets the limit that glibc settles on by itself.
         return_blocks_from(2**16 if work is step and not on_gpu else 2**25)
         for name, share in ((name, share) for name in options.models for share in options.sizes):
-            samples = inputs(name, share, _GPU_BATCH[name] if on_gpu else 1)
+            together = options.together and name != "I3D"
+            samples = (
+                mixed_inputs(share) if together else inputs(name, share, _GPU_BATCH[name] if on_gpu else 1)
+            )
             variants = [v for v in options.variants if work is step or v not in ("all", "none")]
-            models = {v: build(name, v, share, options.device).train(work is step) for v in variants}
+            models = {
+                v: build(name, v, share, options.device, together).train(work is step) for v in variants
+            }
             figures = defaultdict(list)
             for _ in range(options.repeats or (21 if on_gpu else 3)):
                 for variant, model in models.items():
@@ -129,6 +134,7 @@ def main() -> None:
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--bf16", action="store_true", help="every variant under autocast")
+    parser.add_argument("--together", action="store_true", help="detectors take two sizes in one batch")
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument(
         "--variants", nargs="+", choices=VARIANTS, default=["frozen", "stock", "cheap", "all"]

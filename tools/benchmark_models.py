@@ -53,13 +53,17 @@ def tame_frozen_bn(model: Any) -> Any:
     return model
 
 
-def build(name: str, variant: str, share: float, device: str) -> nn.Module:
+def build(name: str, variant: str, share: float, device: str, together: bool = False) -> nn.Module:
     """With random weights and the same heads in every variant. ``share`` scales the RoIs."""
     cfg = load_config(CONFIGS[name], ["MODEL.DEVICE", device])[0]
     cfg.MODEL.PIXEL_STD = [57.0] * 3
     cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = round(512 * share)
     cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.0125  # About what 81 untrained classes score.
     cfg.TEST.DETECTIONS_PER_IMAGE = round(100 * share)
+    if together:
+        cfg.MODEL.GN.BATCHING, cfg.MODEL.GN.IGNORE_PADDING = "together", True
+        # Fixing the proposals would turn the batched heads off. This fills every mask head's quota instead.
+        cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS = [0.01]
     if variant in ("frozen", "stock"):
         cfg = as_stock(cfg, frozen=variant == "frozen" or name == "I3D")
     else:
@@ -73,7 +77,8 @@ def build(name: str, variant: str, share: float, device: str) -> nn.Module:
                 if isinstance(norm, FrozenBatchNorm):
                     setattr(parent, key, nn.GroupNorm(32, len(norm.weight), device=device))
     if name != "I3D":
-        _fix_proposals(model, round(1000 * share))
+        if not together:
+            _fix_proposals(model, round(1000 * share))
         if variant in ("frozen", "stock"):
             pool_in_full_precision(model)
     return model
@@ -99,7 +104,16 @@ def inputs(name: str, share: float, batch: int) -> Samples:
     if name == "I3D":
         clip = torch.randint(256, (3, 64, round(224 * side), round(224 * side)), dtype=torch.uint8)
         return [{"image": clip, "label": 0}] * batch
-    size = round(800 * side), round(1333 * side)
+    return [_photo((round(800 * side), round(1333 * side)), share)] * batch
+
+
+def mixed_inputs(share: float) -> Samples:
+    """Images of 800x1333 and 640x853, so that half of the second one's place in the batch is padding."""
+    side = share**0.5
+    return [_photo((round(h * side), round(w * side)), share) for h, w in ((800, 1333), (640, 853))]
+
+
+def _photo(size: tuple[int, int], share: float) -> dict[str, Any]:
     boxes = _random_boxes(round(32 * share), size, seed=0)
     objects = Instances(
         size,
@@ -107,7 +121,7 @@ def inputs(name: str, share: float, batch: int) -> Samples:
         gt_classes=torch.arange(len(boxes)) % 80,
         gt_masks=PolygonMasks([[box[[0, 1, 2, 1, 2, 3]].numpy()] for box in boxes]),
     )
-    return [{"image": torch.randint(256, (3, *size), dtype=torch.uint8), "instances": objects}] * batch
+    return {"image": torch.randint(256, (3, *size), dtype=torch.uint8), "instances": objects}
 
 
 def _random_boxes(count: int, size: tuple[int, int], seed: int) -> torch.Tensor:
