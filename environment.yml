@@ -2,7 +2,7 @@ name: gn-plugins
 channels:
   - conda-forge
   - nodefaults
-# No build string is named for pytorch or detectron2, so a machine with a GPU gets CUDA builds.
+# For a GPU, the Makefile adds CUDA build strings to pytorch and detectron2.
 dependencies:
   - python=3.12
   - pytorch=2.10

@@ -19,7 +19,7 @@ setup(
     package_data={"": ["*.yaml", "*.j2"]},
     # detectron2 is not on PyPI. It brings the rest, such as pycocotools, matplotlib and TensorBoard.
     install_requires=[
-        "torch>=2.4",
+        "torch>=2.6",
         "pytorchvideo>=0.1.5",
         "av>=17",
         "safetensors",
