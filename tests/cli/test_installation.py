@@ -66,7 +66,9 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
     )
     assert (tmp_path / "run/model_final.pth").exists()
     assert all(
-        line.startswith(("Training", "Saved")) for line in (done.stdout + done.stderr).splitlines() if line
+        line.startswith(("Device", "Training", "Saved"))
+        for line in (done.stdout + done.stderr).splitlines()
+        if line
     )
 
 
