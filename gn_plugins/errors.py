@@ -18,6 +18,14 @@ class UnreadableFile(InputError):
         return f"{self.path}: {self.reason}"
 
 
+class DamagedFile(InputError):
+    """A weights file whose bytes are cut short or changed."""
+
+
+class Diverged(InputError):
+    """Training gave a loss or weights that are not finite."""
+
+
 def capped(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
     """The first few items for a message, and how many were left out."""
     shown = separator.join(str(item) for item in items[:limit])

@@ -132,6 +132,7 @@ def _teacher(cfg: CfgNode, explicit: dict[str, str], weights: Weights) -> Classi
         raise InputError("convert makes GN with a number of groups: set only MODEL.GN.NUM_GROUPS.")
     for key, value in resnet_settings(weights).items():
         set_value(cfg, key, value)
+    weights.needs_explicit_settings = True  # The config here is ours, and says nothing about these weights.
     lines = adopt_settings(cfg, weights, explicit, evaluating=False)
     if "linear.weight" in weights.tensors:
         cfg.MODEL.CLASSIFIER.NUM_CLASSES = weights.num_classes

@@ -45,6 +45,11 @@ def backbone_norm(cfg: CfgNode) -> str:
     return by_backbone.get(cfg.MODEL.BACKBONE.NAME, cfg.MODEL.RESNETS.NORM)
 
 
+def heads_use_gn(cfg: CfgNode) -> bool:
+    """Whether GN would remain if the backbone had another norm."""
+    return any(part.norm == "GN" and part.norm_key != backbone_norm_key(cfg) for part in _parts(cfg))
+
+
 def check_norm_settings(cfg: CfgNode) -> None:
     _check_backbone(cfg)
     parts = list(_parts(cfg))

@@ -89,6 +89,11 @@ def backbone_kind(tensors: dict[str, Tensor]) -> str | None:
     return next((kind for kind, layer in _FIRST_LAYERS.items() if f"{layer}.weight" in tensors), None)
 
 
+def is_resnext(tensors: dict[str, Tensor]) -> bool:
+    conv = tensors.get("res2.0.conv2.weight")
+    return conv is not None and conv.shape[0] != conv.shape[1]
+
+
 def norm_kind(tensors: dict[str, Tensor]) -> str:
     """What its tensors show of the backbone's norm. LN, IN and WN look like GN, and BR like BN."""
     layer = f"{_FIRST_LAYERS[backbone_kind(tensors) or RESNET]}.norm"

@@ -7,14 +7,16 @@ import tarfile
 import warnings
 import zipfile
 from collections import OrderedDict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch.torch_version import TorchVersion
 
-from ..errors import InputError
+from ..errors import DamagedFile, InputError
 
 # The first pickle of a torch file from before the zip format holds this number.
 _OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -45,7 +47,11 @@ _ARRAY_GLOBALS: dict[str, Any] = {
         }.items()
     },
 }
-_IGNORED_GLOBALS = ("argparse.Namespace", "mmengine.logging.history_buffer.HistoryBuffer", "builtins.getattr")
+_IGNORED_GLOBALS = (
+    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
+    *(f"pathlib.{module}{system}Path" for module in ("", "_local.") for system in ("Posix", "Windows")),
+    *("mmengine.logging.history_buffer.HistoryBuffer", "builtins.getattr"),
+)
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -76,10 +82,21 @@ def decode(path: Path) -> Any:
                 f"{path} holds a Python object ({code[1]}), and loading that could run code. "
                 "Save the tensors alone, as with torch.save(model.state_dict(), FILE)."
             ) from None
-        raise InputError(
+        if _is_whole_archive(path):
+            raise InputError(
+                f"{path} is a whole zip archive, but torch {torch.__version__} cannot read it. "
+                "Unpack it, or if torch saved it, use a torch at least as new as that one."
+            ) from None
+        raise DamagedFile(
             f"{path} is truncated, damaged or not a weights file. Delete it and fetch it again, "
             "or use an earlier checkpoint."
         ) from None
+
+
+def _is_whole_archive(path: Path) -> bool:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        return archive.testzip() is None
+    return False
 
 
 def _decode(path: Path, start: bytes) -> Any:
@@ -106,6 +123,6 @@ def _decode(path: Path, start: bytes) -> Any:
 def _load_torch(path: Path) -> Any:
     allowed: list[Any] = [(value, name) for name, value in _ARRAY_GLOBALS.items()]
     allowed += [(_Ignored, name) for name in _IGNORED_GLOBALS]
-    allowed += [type(np.dtype(code)) for code in "?bBhilqefdU"]
+    allowed += [type(np.dtype(code)) for code in "?bBhilqefdU"] + [TorchVersion]
     with torch.serialization.safe_globals(allowed), path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=True)

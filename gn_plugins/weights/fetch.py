@@ -3,15 +3,12 @@
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlparse
 from urllib.request import urlopen
 
-import huggingface_hub as hub
 from detectron2.checkpoint.catalog import ModelCatalog
 from detectron2.utils.file_io import Detectron2Handler
 from iopath.common.file_io import get_cache_dir
@@ -19,10 +16,7 @@ from tqdm import tqdm
 
 from ..errors import InputError
 from ..files import cache_folder
-
-TIMEOUT_SECONDS = 15
-_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-_OFFLINE_REMEDY = "Check the connection, or download it on another machine and give its path instead."
+from .hub import OFFLINE_REMEDY, TIMEOUT_SECONDS, WEIGHTS_FILES, from_hub
 
 
 def fetch(source: str) -> Path:
@@ -31,7 +25,7 @@ def fetch(source: str) -> Path:
     if not separator:
         return _local(Path(source).expanduser())
     if scheme == "hf":
-        return _from_hub(name)
+        return from_hub(name)
     if scheme == "catalog":
         return _download(_catalog_url(name))
     if scheme == "detectron2":
@@ -46,7 +40,7 @@ def fetch(source: str) -> Path:
 
 def _local(path: Path) -> Path:
     if path.is_dir():
-        for name in ("model_final.pth", *_HUB_FILES):
+        for name in ("model_final.pth", *WEIGHTS_FILES):
             if (path / name).is_file():
                 return path / name
         raise InputError(f"{path} holds no model_final.pth. Finish the run, or name one of its checkpoints.")
@@ -74,7 +68,7 @@ def _download(url: str) -> Path:
         raise InputError(f"Cannot download {url}: HTTP {error.code}. Check the name.") from None
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
-        raise InputError(f"Cannot download {url}: {reason}. {_OFFLINE_REMEDY}") from None
+        raise InputError(f"Cannot download {url}: {reason}. {OFFLINE_REMEDY}") from None
     return path
 
 
@@ -100,47 +94,3 @@ def _save(url: str, path: Path) -> None:
             if size is not None and partial.stat().st_size != size:
                 raise ConnectionError("the transfer broke off")
             partial.replace(path)
-
-
-def _from_hub(name: str) -> Path:
-    """Fetch the weights, and beside them the config.json that describes a timm model."""
-    parts = name.strip("/").split("/", 2)
-    if len(parts) < 2:
-        raise InputError(f"hf://{name} is not a hub name. Write hf://org/name or hf://org/name/file.")
-    repository, candidates = "/".join(parts[:2]), parts[2:] or _HUB_FILES
-    try:
-        _hub_file(repository, str(Path(candidates[0]).with_name("config.json")))
-        path = _cached_weights(repository, candidates)
-        path = path or next(filter(None, (_hub_file(repository, file) for file in candidates)), None)
-    except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
-        raise InputError(
-            f"The hub has no model {repository} that you may read. Check the name, or run `hf auth login`."
-        ) from None
-    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
-        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        raise InputError(f"Cannot download hf://{name}: {reason}. {_OFFLINE_REMEDY}") from None
-    if path is None:
-        raise InputError(
-            f"hf://{repository} has no {' or '.join(candidates)}. Name its weights as hf://{repository}/FILE."
-        )
-    return path
-
-
-def _cached_weights(repository: str, candidates: Sequence[str]) -> Path | None:
-    found = (hub.try_to_load_from_cache(repository, file) for file in candidates)
-    return next((Path(path) for path in found if isinstance(path, str)), None)
-
-
-def _hub_file(repository: str, file: str) -> Path | None:
-    cached = hub.try_to_load_from_cache(repository, file)
-    if cached is not None:
-        return Path(cached) if isinstance(cached, str) else None  # The cache also remembers absence.
-    # hf_hub_download retries for long, and lets the environment override its timeout.
-    with suppress(hub.errors.EntryNotFoundError):
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json"), timeout=TIMEOUT_SECONDS)
-    try:
-        return Path(hub.hf_hub_download(repository, file))
-    except hub.errors.LocalEntryNotFoundError:
-        raise
-    except hub.errors.EntryNotFoundError:
-        return None

@@ -7,7 +7,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..errors import InputError, capped
-from ..modeling.norm_settings import backbone_norm, backbone_norm_key
+from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key, heads_use_gn
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
 from .filters import require_same_standardization, require_same_weight_norms
 from .inflate import inflate
@@ -41,7 +41,7 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
     """Copy the weights into the model, and return what to tell the user. A refusal changes nothing."""
     targets = canonical_tensors(model.state_dict())
     _require_same_backbone(weights, targets)
-    _require_same_norm(weights, targets, cfg)
+    _require_same_norm(weights, targets, cfg, evaluating)
     require_same_standardization(weights, cfg)
     if not evaluating and not any_match("conv2_offset", weights.tensors):
         # Deformable convs start from zero offsets, with which they are the file's plain convs.
@@ -147,19 +147,29 @@ def _require_same_backbone(weights: Weights, targets: Tensors) -> None:
         )
 
 
-def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None:
+def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode, evaluating: bool) -> None:
     found, wanted = norm_kind(weights.tensors), norm_kind(targets)
     norm, is_wn = backbone_norm(cfg), weights.norm == "WN"
     if found == wanted and is_wn == (norm == "WN"):
         return
     resnet = backbone_kind(targets) == RESNET
     setting = "FrozenBN" if found == "BN" and resnet else weights.norm or '""'
-    remedy = f"Set {backbone_norm_key(cfg)} {setting}, or use other weights."
-    if (found, wanted) == ("BN", "GN") and resnet and norm != "WN":
-        remedy = (
-            f"Convert them with `gn-plugins convert {weights.source} --calibrate PHOTOS --out FILE`, "
-            "or set MODEL.RESNETS.NORM FrozenBN."
+    if found != "GN":  # These would be refused next.
+        grouping = (
+            key for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP") if cfg.MODEL.GN[key] != GN_DEFAULTS[key]
         )
+        setting += "".join(f" MODEL.GN.{key} {GN_DEFAULTS[key]}" for key in grouping if not heads_use_gn(cfg))
+    change = f"{backbone_norm_key(cfg)} {setting}"
+    remedy = f"Set {change}, or use other weights."
+    # convert takes 2D ResNets, keeps no detector's heads, and makes plain GN with a number of groups.
+    convertible = found == "BN" and resnet and weights.tensors["stem.conv1.weight"].dim() == 4
+    keeps_enough = not evaluating or "linear.weight" in weights.tensors
+    plain = norm == "GN" and not (cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.WEIGHT_STANDARDIZATION)
+    if convertible and keeps_enough and plain:
+        count = cfg.MODEL.GN.NUM_GROUPS
+        groups = "" if count == _USUAL_GROUP_NORM["groups"] else f" MODEL.GN.NUM_GROUPS {count}"
+        command = f"gn-plugins convert {weights.source} --calibrate PHOTOS --out FILE.pth{groups}"
+        remedy = f"Convert them with `{command}`, or set {change}."
     raise InputError(
         f"{weights.source} holds {weights.norm or 'unnormalized'} weights, but the model has "
         f"{norm or 'no norm'}. {remedy}"

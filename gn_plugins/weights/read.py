@@ -53,7 +53,8 @@ def read_weights(source: str) -> Weights:
     if stem.endswith("blocks.0.conv.weight"):
         return pytorchvideo.read(source, tensors, from_hub="model_state" in checkpoint)
     if stem.endswith("stem.conv1.weight") and checkpoint.get("__author__") != "torchvision":
-        weights = detectron2.read(source, tensors, path.parent)
+        zoo = checkpoint.get("__author__") == "Detectron2 Model Zoo" and not any_match("_tracked", stored)
+        weights = detectron2.read(source, tensors, path.parent, zoo)
     elif _is_mmdetection(checkpoint, stored):
         weights = mmdetection.read(source, tensors, checkpoint.get("meta"))
     else:
@@ -82,5 +83,7 @@ def _stored_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
 
 def _is_mmdetection(checkpoint: dict[str, Any], stored: dict[str, Tensor]) -> bool:
     """Its ResNets have torchvision's names, but many were trained on Caffe's input."""
-    converted_from_caffe = list(checkpoint) == ["state_dict"] and not any_match("num_batches_tracked", stored)
+    converted_from_caffe = not any_match("num_batches_tracked", stored) and (
+        list(checkpoint) == ["state_dict"] or "conv1.bias" in stored
+    )
     return "meta" in checkpoint or converted_from_caffe or any_match(r"\bbackbone\.|\bgn1\.", stored)

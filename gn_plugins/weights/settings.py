@@ -14,6 +14,8 @@ from .provenance import IMAGE_KEYS, VIDEO_KEYS, backbone_keys, head_keys
 
 __all__ = ["ADOPTED_KEYS", "adopt_settings", "resnet_settings"]
 
+_CAFFE_SETTINGS = dict(zip(ADOPTED_KEYS, ("BGR", "103.53,116.28,123.675", "1,1,1", "True"), strict=True))
+
 
 def adopt_settings(
     cfg: CfgNode, weights: Weights, explicit: Mapping[str, str], *, evaluating: bool
@@ -27,7 +29,8 @@ def adopt_settings(
     if unknown and weights.needs_explicit_settings:
         raise InputError(
             f"{weights.source} does not say how its input was prepared. Set {', '.join(unknown)} "
-            "to the values that it was trained with."
+            f"to the values that it was trained with. For ResNets from Caffe, as in detectron2's configs, "
+            f"they are: {' '.join(f'{key} {_CAFFE_SETTINGS[key]}' for key in unknown)}"
         )
     if evaluating:
         # Testing on other clips or sizes than the training's is a choice that the user may make.

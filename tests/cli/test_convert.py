@@ -81,3 +81,20 @@ def test_a_detector_starts_from_it_with_its_preprocessing_and_not_from_the_bn_fi
 def test_mistakes_are_refused_before_the_work(source, photos, out, options, message, cli, folder):
     paths = [folder / source, "--calibrate", folder / photos, "--out", folder / out]
     assert message in cli("convert", *paths, *options, status=1)
+
+
+def test_a_detector_that_does_not_say_how_its_input_was_prepared_is_not_guessed_at(cli, folder, tmp_path):
+    detector = build_model(config(ZOO / "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", *R18))
+    torch.save({"model": detector.state_dict()}, tmp_path / "model.pth")
+    command = [
+        "convert",
+        tmp_path / "model.pth",
+        "--calibrate",
+        folder / "photos",
+        "--out",
+        tmp_path / "gn.pth",
+    ]
+    remedy = cli(*command, *SMALL, status=1).partition("they are: ")[2].split()
+    cli(*command, *SMALL, *remedy)
+    settings = torch.load(tmp_path / "gn.pth")["gn_plugins"]["settings"]
+    assert (settings["INPUT.FORMAT"], settings["MODEL.PIXEL_STD"]) == ("BGR", [1, 1, 1])

@@ -1,8 +1,10 @@
 import argparse
+import datetime
 import io
 import os
 import pickle
 import tarfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -84,10 +86,19 @@ def test_a_python_2_pickle_is_read(path):
 def test_what_trainers_save_beside_the_tensors_is_no_obstacle(path):
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(2))], lr=0.1)
     extras = {"args": argparse.Namespace(lr=1), "best": np.float64(0.5), "log": np.arange(3)}
+    extras |= {"torch": torch.__version__, "out": path, "saved": datetime.datetime(2020, 1, 1)}
     torch.save(extras | {"optimizer": optimizer.state_dict()}, path)
     contents = read_checkpoint(path)
     assert contents["optimizer"] == optimizer.state_dict()
     assert contents["best"] == 0.5
+    assert contents["torch"] == torch.__version__
+
+
+def test_a_whole_archive_that_torch_cannot_read_is_not_called_damaged(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("model/version", "99")
+    with pytest.raises(InputError, match="whole zip archive"):
+        read_checkpoint(path)
 
 
 def empty_tar():

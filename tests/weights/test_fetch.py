@@ -3,10 +3,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from huggingface_hub import constants
+import safetensors.torch
+import torch
+from huggingface_hub import constants, hf_hub_download
 
 from gn_plugins.errors import InputError
 from gn_plugins.weights.fetch import fetch
+from gn_plugins.weights.read import read_weights
 
 BODY = bytes(range(256)) * 100
 
@@ -105,6 +108,33 @@ def test_a_hub_file_can_be_named(hub):
     with pytest.raises(InputError, match="hf://org/name/FILE"):
         fetch("hf://org/name")
     assert fetch("hf://org/name/model.pth").read_bytes() == BODY
+
+
+@pytest.mark.parametrize(
+    ("name", "asked"),
+    [("@v1.0/model.pth", "v1.0"), ("@refs/pr/3/model.pth", "refs%2Fpr%2F3"), ("@a%2Fb/model.pth", "a%2Fb")],
+)
+def test_a_revision_is_asked_for(hub, name, asked):
+    assert fetch(f"hf://org/name{name}").read_bytes() == BODY
+    assert hub.requests and all(f"/org/name/resolve/{asked}/" in path for path in hub.requests)
+
+
+def test_weights_that_timm_cached_are_read_offline_with_timms_own_config(hub, monkeypatch):
+    hub.files = {"model.safetensors": safetensors.torch.save({"conv1.weight": torch.ones(2, 3, 7, 7)})}
+    for name in ("timm/resnet50.tv_in1k", "timm/resnetblur50.bt_in1k", "org/name"):
+        hf_hub_download(name, "model.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.shutdown()
+    hub.server_close()
+    assert read_weights("hf://timm/resnet50.tv_in1k").settings["MODEL.PIXEL_MEAN"] == [
+        123.675,
+        116.28,
+        103.53,
+    ]
+    with pytest.raises(InputError, match="other than a plain ResNet"):
+        read_weights("hf://timm/resnetblur50.bt_in1k")
+    with pytest.raises(InputError, match="Cannot download"):  # Its config.json may say anything.
+        read_weights("hf://org/name")
 
 
 def test_a_wrong_hub_name_is_reported(hub):

@@ -7,6 +7,7 @@ import types
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -18,7 +19,7 @@ from PIL import Image
 from pytorchvideo.models.resnet import create_resnet
 from pytorchvideo.models.stem import create_res_basic_stem
 
-from gn_plugins.config import load_config
+from gn_plugins.config import get_value, load_config
 from gn_plugins.errors import InputError
 from gn_plugins.weights.read import read_weights
 from gn_plugins.weights.settings import ADOPTED_KEYS, adopt_settings, resnet_settings
@@ -26,6 +27,7 @@ from gn_plugins.weights.settings import ADOPTED_KEYS, adopt_settings, resnet_set
 from .builders import (
     AFFINE_BLOBS,
     BN_BLOBS,
+    C4,
     CLASSIFIER,
     FPN,
     FROZEN_BN,
@@ -383,3 +385,57 @@ def test_foreign_standardized_weights_load_only_as_such(mmdetection_file, tmp_pa
         load(source, cfg, explicit=explicit)
     cfg.MODEL.WEIGHT_STANDARDIZATION = True
     assert "afresh: FPN" in load(source, cfg, explicit=explicit)[1][0]
+
+
+@pytest.mark.parametrize(
+    ("ratios", "stated"),
+    [
+        ([0.5, 1, 2], None),
+        ([1, 2], "RPN:\n  ASPECT_RATIOS: !!python/tuple [1, 2.0]\n  RPN_ON: true"),
+        ([1, 2], "RPN:\n  ASPECT_RATIOS: !!python/tuple\n  - 1\n  - 2\n  RPN_ON: true"),
+    ],
+)
+def test_each_c4_anchor_gets_the_filters_that_detectron_had_for_it(tmp_path, ratios, stated):
+    cfg = config(C4, {"MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios]})
+    blobs = {
+        name.replace("_fpn2", ""): blob for name, blob in caffe2_blobs(build_model(cfg), GN_BLOBS).items()
+    }
+    # In the order of Detectron's generate_anchors, each anchor's filters hold its own size and ratio.
+    marks = np.float32([size + ratio for ratio in ratios for size in (32, 64, 128, 256, 512)])
+    blobs["rpn_cls_logits_b"], blobs["rpn_cls_logits_w"][:, 0, 0, 0] = marks, marks
+    blobs["rpn_bbox_pred_b"] = (marks[:, None] * np.float32([1, 2, 3, 4])).ravel()
+    source = save_pickle(tmp_path / "a.pkl", {"blobs": blobs, "cfg": stated})
+    rpn = load(source, cfg, evaluating=True)[0].proposal_generator
+    (cells,) = rpn.anchor_generator.cell_anchors
+    widths, heights = (cells[:, 2:] - cells[:, :2]).T
+    expected, head = (widths * heights).sqrt() + heights / widths, rpn.rpn_head
+    torch.testing.assert_close(head.objectness_logits.bias, expected)
+    torch.testing.assert_close(head.objectness_logits.weight[:, 0, 0, 0], expected)
+    torch.testing.assert_close(head.anchor_deltas.bias.view(-1, 4), expected[:, None] * torch.arange(1, 5))
+    assert rpn.anchor_generator.offset == 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("COCO-Detection/faster_rcnn_R_50_C4_1x.yaml", {}),
+        ("COCO-Detection/faster_rcnn_X_101_32x8d_FPN_3x.yaml", RESNEXT),
+        ("Misc/cascade_mask_rcnn_X_152_32x8d_FPN_IN5k_gn_dconv.yaml", RESNEXT),
+    ],
+)
+def test_a_zoo_file_needs_what_its_config_in_the_zoo_says(tmp_path, name, settings):
+    cfg = config(zoo_config(name), settings)
+    arrays = {key: tensor.numpy() for key, tensor in build_model(cfg).state_dict().items()}
+    source = save_pickle(tmp_path / "a.pkl", {"model": arrays, "__author__": "Detectron2 Model Zoo"})
+    assert read_weights(source).settings == {key: get_value(cfg, key) for key in ADOPTED_KEYS}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_mmdetections_caffe_resnet_loads_without_its_stray_bias(tmp_path, timm_model, nested):
+    state = {name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name}
+    state["conv1.bias"] = torch.ones(8)
+    source = save(tmp_path / "a.pth", {"state_dict": state} if nested else state)
+    weights = read_weights(source)
+    assert weights.needs_explicit_settings
+    model, _ = load(source, config(CLASSIFIER, FROZEN_BN | resnet_settings(weights)), explicit=ADOPTED_KEYS)
+    assert torch.equal(model.backbone.stem.conv1.weight, timm_model.conv1.weight)

@@ -12,6 +12,8 @@ _VARIANT_OPTIONS = ("conv_cfg", "dcn", "plugins", "avg_down", "deep_stem")
 
 
 def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
+    # Its copies of Caffe's ResNets have a bias here, which its own models leave unloaded too.
+    tensors = {name: tensor for name, tensor in tensors.items() if name != "stem.conv1.bias"}
     kept = {name: t for name, t in tensors.items() if is_resnet(name) or name.startswith("linear.")}
     weights = Weights(source, kept, norm_kind(kept), needs_explicit_settings=True, standardized=None)
     if len(kept) < len(tensors):

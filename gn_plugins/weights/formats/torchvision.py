@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,21 @@ def read(source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict
             raise
         except (ValueError, TypeError, AttributeError):
             raise InputError(f"{path} is not a valid timm config. Fetch it again or remove it.") from None
+    elif name := re.match(r"hf://timm/([^/@]+)", source):
+        _follow_timm_config(weights, _timms_own_config(source, name[1]))
     return weights
+
+
+def _timms_own_config(source: str, name: str) -> dict[str, Any]:
+    """Stands in for config.json offline."""
+    try:
+        data = import_module("timm").get_pretrained_cfg(name).to_dict()
+    except (ImportError, AttributeError, RuntimeError):
+        raise InputError(
+            f"{source} is cached without the config.json that says how its input was prepared. "
+            "Run this once with a connection, or install a timm that knows this model."
+        ) from None
+    return {"architecture": name, "pretrained_cfg": data}
 
 
 def _follow_timm_config(weights: Weights, config: dict[str, Any]) -> None:
