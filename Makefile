@@ -22,7 +22,7 @@ demo: $(READY)
 # conda-forge's Triton needs CUDA. PyPI's interprets and compiles the kernels without a GPU.
 test: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore 'triton==3.6.*; sys_platform == "linux"'
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore import-linter

@@ -23,7 +23,12 @@ dependencies:
   # For development
   - timm
   - pytest
+  - pytest-xdist
   - hypothesis
   - psutil
   - ruff
   - mypy
+  # conda-forge's Pillow reads neither HEIC nor AVIF. Later pillow-heif would replace that Pillow.
+  - pip:
+      - pillow-heif<1.9
+      - pillow-avif-plugin

@@ -17,14 +17,21 @@ setup(
     ],
     package_dir={"gn_plugins.configs": "configs"},
     package_data={"": ["*.yaml", "*.j2"]},
-    # detectron2 is not on PyPI. It brings the rest, such as pycocotools, matplotlib and TensorBoard.
+    # detectron2 is not on PyPI. It brings the rest, such as fvcore, matplotlib and TensorBoard.
+    # tools/check_versions.py tests the oldest and the newest of these.
     install_requires=[
         "torch>=2.6",
+        "torchvision>=0.21",
         "pytorchvideo>=0.1.5",
         "av>=17",
-        "safetensors",
-        "huggingface_hub",
-        "jinja2",
+        "opencv-python-headless>=4.10.0.84",
+        "pillow>=11.1",
+        "pillow-heif>=1.1",
+        "pillow-avif-plugin>=1.5.2",
+        "pycocotools>=2.0.11",
+        "safetensors>=0.4.5",
+        "huggingface_hub>=0.34",
+        "jinja2>=3.1",
     ],
     entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
 )

@@ -26,7 +26,10 @@ _CONDA_PACKAGES = {
     "pytorchvideo": "pytorchvideo",
     "av": "av",
     "cv2": "py-opencv",
+    "torchvision": "torchvision",
 }
+_PIP_PACKAGES = {"pillow_heif": "pillow-heif", "pillow_avif": "pillow-avif-plugin"}
+_OLDEST_TORCH = "2.6"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -79,3 +82,10 @@ def _require_stack() -> None:
             "detectron2 is not on PyPI, and packages with similar names there are not its authors'. "
             "gn_plugins.layers works with torch alone."
         )
+    if missing := [package for module, package in _PIP_PACKAGES.items() if find_spec(module) is None]:
+        raise InputError(
+            f"gn-plugins needs {', '.join(missing)}. Install with: pip install {' '.join(missing)}"
+        )
+    version = import_module("torch").__version__
+    if version < _OLDEST_TORCH:  # torch's own type, which compares as a version.
+        raise InputError(f"gn-plugins needs torch {_OLDEST_TORCH} or later, not {version}. Upgrade torch.")

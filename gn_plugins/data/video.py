@@ -93,13 +93,14 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
     with av.open(f"file:{Path(path).absolute()}", "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate, options={"crf": "18", "preset": "veryfast"})
-        stream.height, stream.width = height, width
+        encoder = stream.codec_context
+        encoder.height, encoder.width = height, width
         # Halved chroma plays everywhere, but needs even sides.
-        stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        stream.codec_context.thread_count = 1
+        encoder.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        encoder.thread_count = 1
         for picture in frames:
             frame = VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
-            container.mux(stream.encode(frame.reformat(format=stream.pix_fmt, threads=1)))
+            container.mux(stream.encode(frame.reformat(format=encoder.pix_fmt, threads=1)))
         container.mux(stream.encode(None))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import av.logging
@@ -22,6 +23,8 @@ MAX_FRAME_PIXELS = 8192 * 8192
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,asf,ogg,mxf,nut,ivf,dv,rm,gif,yuv4mpegpipe"
 _BARE_STREAMS = "h264,hevc,m4v"
 _STILL_IMAGE_BRANDS = {"avif", "heic", "heix", "mif1"}
+# Before PyAV 19, a title that is not UTF-8 makes a file unreadable without this.
+_LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ def _open_container(path: str | Path) -> InputContainer:
                 "protocol_whitelist": "file",
                 "format_whitelist": f"{_CONTAINERS},{_BARE_STREAMS}",
             },
-            metadata_errors="replace",
+            **_LENIENT_METADATA,
         )
     except av.error.ArgumentError:
         raise UnreadableFile(path, "not a video (a still image, sound or a playlist?)") from None

@@ -43,8 +43,8 @@ def encode(
     frames = numbered_frames(range(frames)) if isinstance(frames, int) else frames
     with av.open(str(path), "w", options=muxer_options or {}) as container:
         stream = container.add_stream(codec, rate, options=dict(options))
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
+        stream.codec_context.pix_fmt = "yuv420p"
         stream.codec_context.thread_count = 1
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
@@ -108,7 +108,11 @@ def with_sound_and_cover(path, video=None):
     """Twenty seconds of silence and cover art, with the video of another file if one is given."""
     with av.open(str(path), "w") as writer:
         cover = writer.add_stream("mjpeg", 1)
-        cover.width, cover.height, cover.pix_fmt = 96, 96, "yuvj420p"
+        cover.codec_context.width, cover.codec_context.height, cover.codec_context.pix_fmt = (
+            96,
+            96,
+            "yuvj420p",
+        )
         cover.disposition = av.stream.Disposition.attached_pic.value
         sound = writer.add_stream("aac", 8000, layout="mono")
         if video:

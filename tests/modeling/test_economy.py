@@ -50,14 +50,19 @@ def samples_for(name):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("bf16", [False, True])
-def test_every_level_gives_the_same_gradients(name, bf16):
-    results = {}
-    for level in ("none", "cheap", "all"):
+def test_every_level_gives_the_same_gradients(name, bf16, monkeypatch):
+    def gradients(level):
         model = built(name, "MODEL.GN.RECOMPUTE", level)
         torch.manual_seed(0)
         with EventStorage(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             loss = sum(model(samples_for(name)).values())
-        results[level] = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+        return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+
+    # Bits can be compared only on convs that repeat themselves. oneDNN's bf16 3D convs, which only some
+    # CPUs have, have known faults on tiny maps, so these are torch's own on every CPU.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", not (bf16 and name == "I3D"))
+    results = {level: gradients(level) for level in LEVELS}
+    assert_close(gradients("none"), results["none"], rtol=0, atol=0, msg="torch does not repeat itself here")
     assert_close(results["cheap"], results["none"], rtol=0, atol=0)
     if name != "C4":
         assert_close(results["all"], results["none"], rtol=0, atol=0)
