@@ -9,7 +9,7 @@ from gn_plugins.cli import main
 from gn_plugins.data.shapeset_files import write_motions, write_scenes
 from gn_plugins.ops.backends import BACKENDS
 
-from .support import DETECTOR, VIDEO_MODEL
+from .support import DETECTOR, VIDEO_MODEL, results
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -80,7 +80,8 @@ def cli(capsys):
 def detection_run(scenes, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "detection"
     data = ["--train", str(scenes), "--val", str(scenes), "--out", str(run)]
-    assert main(["train", *DETECTOR, *data, "SOLVER.MAX_ITER", "30"]) == 0
+    assert main(["train", *DETECTOR, *data, "SOLVER.MAX_ITER=150", "SOLVER.BASE_LR=0.006"]) == 0
+    assert min(results(run)[kind]["AP"] for kind in ("bbox", "segm")) > 1  # Or tests would compare zeros.
     return run
 
 

@@ -11,6 +11,7 @@ from detectron2.structures import BitMasks, Boxes, Instances
 
 from gn_plugins.config import load_config
 
+_SCORES = ("bbox", "segm", "classification", "median")
 ROOT = Path(__file__).parent.parent
 COMMON = ["SEED", "1", "DATALOADER.NUM_WORKERS", "0", "MODEL.DEVICE", "cpu"]
 # A detector and a video model on which a step takes a few hundredths of a second.
@@ -87,3 +88,8 @@ def metrics(run):
 
 def results(folder):
     return json.loads((folder / "results.json").read_text())
+
+
+def scores(folder):
+    """The results without the data and the weights that they are of."""
+    return {key: value for key, value in results(folder).items() if key in _SCORES}

@@ -27,6 +27,7 @@ def run(arguments: Namespace) -> int:
     from ..data.sources import read_dataset
     from ..data.verify import report_skipped, verify_files
     from ..engine.datasets import require_objects
+    from ..evaluation.fonts import keyed
     from ..evaluation.pictures import write_contact_sheet
 
     dataset = read_dataset(arguments.data, arguments.root or "")
@@ -39,6 +40,8 @@ def run(arguments: Namespace) -> int:
         if dataset.in_memory:
             raise InputError(f"{arguments.data} has no image files for a contact sheet. Leave out --out.")
         print(f"Wrote {write_contact_sheet(dataset, arguments.out.expanduser())}")
+        if key := [name for name in keyed(dataset.classes) if name not in dataset.classes]:
+            print(f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}")
     dataset.findings.require_sound()
     if dataset.kind == "coco":
         require_objects(dataset)

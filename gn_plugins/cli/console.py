@@ -40,9 +40,13 @@ def set_up_console() -> None:
 
 
 def print_evaluations(evaluations: "Sequence[Evaluation] | None") -> None:
-    """Prints the scores, and then raises if files failed and that was not allowed."""
+    """Prints the scores, and then raises if files failed without leave, or the scores are not as expected."""
     for evaluation in evaluations or ():
         results = evaluation.results
+        if seen := results.get("seen_in_training"):
+            print(
+                f"This is a training score: the model was trained on {seen} of these files, or on copies.\n"
+            )
         if "classification" in results:
             _print_classification(results["classification"])
         else:
@@ -51,6 +55,8 @@ def print_evaluations(evaluations: "Sequence[Evaluation] | None") -> None:
             _print_median(results["median"])
     for evaluation in evaluations or ():
         require_none_failed(evaluation.failed, evaluation.skip_bad)
+        if evaluation.misses:
+            raise InputError(f"The scores miss TEST.EXPECTED_RESULTS: {'; '.join(evaluation.misses)}.")
 
 
 def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> None:

@@ -37,4 +37,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _is_key(word: str) -> bool:
-    return bool(re.match(r"(MODEL|INPUT|TEST|SOLVER|DATALOADER)\.[A-Z]", word)) and not Path(word).exists()
+    return (
+        bool(re.match(r"(MODEL|INPUT|TEST|SOLVER|DATALOADER|DATASETS)\.[A-Z]|SEED(=|$)", word))
+        and not Path(word).exists()
+    )

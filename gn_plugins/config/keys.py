@@ -30,11 +30,15 @@ def add_gn_config(cfg: CfgNode) -> None:
     # Both are filled in from the training data.
     cfg.MODEL.CLASS_NAMES = []
     cfg.MODEL.CATEGORY_IDS = []
+    # A run's config.yaml says with these which weights it began and ended with.
+    cfg.MODEL.INITIAL_WEIGHTS = ""
+    cfg.MODEL.TRAINED_WEIGHTS = ""
 
     cfg.INPUT.CROP_SIZE = 224
     cfg.INPUT.COLOR_JITTER = 0.0
     cfg.INPUT.PCA_LIGHTING = 0.0
     cfg.INPUT.SMALL_IMAGES = False
+    cfg.INPUT.VALUE_RANGE = []
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
@@ -71,3 +75,8 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{name}"] = value
     return flat
+
+
+def as_lists(value: Any) -> Any:
+    """So that a setting equals its saved self, whether either is a tuple or a list."""
+    return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value

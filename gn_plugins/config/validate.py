@@ -1,7 +1,9 @@
 """Refuses settings that are out of range or that gn-plugins would not honour."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from types import MappingProxyType
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
@@ -14,6 +16,7 @@ from ..modeling.economy import RECOMPUTE_LEVELS
 from ..modeling.i3d import takes_clips
 from ..modeling.mlp import ACTIVATIONS, MLP_DEFAULTS, takes_vectors
 from ..modeling.norm_settings import check_norm_settings
+from .ignored import refuse_ignored_keys
 from .keys import get_value
 
 _CHOICES = {
@@ -70,8 +73,8 @@ _UNSUPPORTED = {
 }
 
 
-def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
-    """``explicit`` names the keys that the user set."""
+def validate(cfg: CfgNode, explicit: Mapping[str, str] = MappingProxyType({})) -> None:
+    """``explicit`` says where the user set each key."""
     for key, choices in _CHOICES.items():
         _require_one_of(cfg, key, choices)
     for key, least in _AT_LEAST.items():
@@ -91,6 +94,8 @@ def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
         raise InputError(
             "MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each be three numbers, the latter above 0."
         )
+    _check_lists(cfg)
+    _check_newer_keys(cfg)
     _check_video_sizes(cfg)
     _check_builders(cfg)
     _check_classifier_settings(cfg)
@@ -101,6 +106,38 @@ def validate(cfg: CfgNode, explicit: Collection[str] = ()) -> None:
             "Set MODEL.META_ARCHITECTURE GNGeneralizedRCNN."
         )
     check_norm_settings(cfg)
+    refuse_ignored_keys(cfg, explicit)
+
+
+def _check_lists(cfg: CfgNode) -> None:
+    match cfg.INPUT.VALUE_RANGE:
+        case []:
+            pass
+        case [int() | float() as low, int() | float() as high] if -math.inf < low < high < math.inf:
+            pass
+        case _:
+            raise InputError("INPUT.VALUE_RANGE must be the value of black and a higher one, as in 0,4095.")
+    for entry in cfg.TEST.EXPECTED_RESULTS:
+        match entry:
+            case ["bbox" | "segm" | "classification", str(), int() | float(), int() | float()]:
+                pass
+            case _:
+                raise InputError(
+                    'TEST.EXPECTED_RESULTS must be a list of entries such as ["bbox", "AP", 38.5, 0.2].'
+                )
+
+
+def _check_newer_keys(cfg: CfgNode) -> None:
+    """detectron2 has these since 0.6."""
+    if cfg.SOLVER.LR_SCHEDULER_NAME == "WarmupStepWithFixedGammaLR" and "NUM_DECAYS" not in cfg.SOLVER:
+        raise InputError(
+            "detectron2 0.6 has no WarmupStepWithFixedGammaLR. To drop the rate at SOLVER.STEPS, add: "
+            "SOLVER.LR_SCHEDULER_NAME WarmupMultiStepLR"
+        )
+    if "FLOAT32_PRECISION" in cfg:
+        _require_one_of(cfg, "FLOAT32_PRECISION", ("", "highest", "high", "medium"))
+    if cfg.MODEL.ROI_BOX_HEAD.get("USE_FED_LOSS"):
+        raise InputError("MODEL.ROI_BOX_HEAD.USE_FED_LOSS is set, but gn-plugins' commands do not handle it.")
 
 
 def _check_video_sizes(cfg: CfgNode) -> None:

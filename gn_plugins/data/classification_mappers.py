@@ -10,8 +10,9 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from .dataset import Record
-from .image import read_image
+from .image import read_picture
 from .memory_mappers import grey_view, small_view
+from .mirror import mirrored_labels
 from .video import read_clips, read_random_clip
 
 # The principal components of ImageNet's RGB values in 0-1 (Krizhevsky et al., 2012), as columns.
@@ -24,18 +25,20 @@ _RGB_EIGENVECTORS = torch.tensor(
 class _Mapper:
     def __init__(self, cfg: CfgNode, training: bool) -> None:
         self.cfg, self.training = cfg, training
+        self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
 
     def __call__(self, record: Record) -> dict[str, Any]:
-        settings = self.cfg.INPUT
+        settings, label = self.cfg.INPUT, record.get("label")
         if self.training:
             pixels = self.training_view(record["file_name"])
             if settings.RANDOM_FLIP != "none" and random.random() < 0.5:
                 pixels = pixels.flip(-1 if settings.RANDOM_FLIP == "horizontal" else -2)
+                label = self.mirrored[record["label"]] if self.mirrored else label
         else:
             pixels = self.test_views(record["file_name"])
         if settings.FORMAT == "BGR":
             pixels = pixels.flip(0 if self.training else 1)
-        return {"image": pixels, "label": record["label"]} if self.training else {"views": pixels}
+        return {"image": pixels, "label": label} if self.training else {"views": pixels}
 
     def training_view(self, path: str) -> Tensor:
         raise NotImplementedError
@@ -57,7 +60,7 @@ class ImageMapper(_Mapper):
         if self.cfg.INPUT.SMALL_IMAGES:
             return self._small_view(path)
         jitter = self.cfg.INPUT.COLOR_JITTER
-        image = v2.RandomResizedCrop(self.cfg.INPUT.CROP_SIZE)(Image.fromarray(read_image(path)))
+        image = v2.RandomResizedCrop(self.cfg.INPUT.CROP_SIZE)(self._picture(path))
         pixels = v2.functional.pil_to_tensor(v2.ColorJitter(jitter, jitter, jitter)(image))
         lighting = _RGB_EIGENVECTORS @ (torch.randn(3) * self.cfg.INPUT.PCA_LIGHTING * _RGB_EIGENVALUES)
         return (pixels + 255 * lighting[:, None, None]).round().clamp(0, 255).to(torch.uint8)
@@ -65,11 +68,17 @@ class ImageMapper(_Mapper):
     def test_views(self, path: str) -> Tensor:
         if self.cfg.INPUT.SMALL_IMAGES:
             return self._small_view(path)[None]
-        image = v2.functional.resize(Image.fromarray(read_image(path)), self.cfg.INPUT.MIN_SIZE_TEST)
+        image = v2.functional.resize(self._picture(path), self.cfg.INPUT.MIN_SIZE_TEST)
         return v2.functional.pil_to_tensor(v2.functional.center_crop(image, self.cfg.INPUT.CROP_SIZE))[None]
 
     def _small_view(self, path: str) -> Tensor:
-        return small_view(path, self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.CROP_SIZE, self.training)
+        settings = self.cfg.INPUT
+        return small_view(
+            path, settings.MIN_SIZE_TEST, settings.CROP_SIZE, self.training, tuple(settings.VALUE_RANGE)
+        )
+
+    def _picture(self, path: str) -> Image.Image:
+        return read_picture(path, None, self.cfg.INPUT.VALUE_RANGE)
 
 
 class VideoMapper(_Mapper):

@@ -9,9 +9,10 @@ from typing import Any
 from ..errors import InputError, UnreadableFile
 from .coco_layout import locate_images
 from .coco_objects import Unusable, clean_object
+from .cvat import CvatMasks
 from .dataset import Dataset, Record
 from .findings import Findings
-from .image import MAX_PIXELS, read_image
+from .image import MAX_PIXELS, read_picture
 
 _RARE_SHARE = 0.001
 
@@ -28,6 +29,7 @@ def parse_coco(content: Any, path: Path, root: Path | None, classes: Sequence[st
     dataset = Dataset(str(path), "coco", [], [], findings)
     labels = _read_categories(categories, annotations, classes, dataset)
 
+    cvat_masks = CvatMasks(content.get("info"), findings)
     known_images = {id_key(image.get("id")) for image in images}
     for position in range(len(annotations)):
         # Letting go of each parsed annotation keeps the peak at one copy of a large file.
@@ -48,9 +50,11 @@ def parse_coco(content: Any, path: Path, root: Path | None, classes: Sequence[st
         try:
             size = (record["height"], record["width"])
             record["annotations"].append(clean_object(raw, labels[category], size, findings, where))
+            cvat_masks.add(raw, record["annotations"][-1], where)
         except Unusable as problem:
             findings.error(problem.args[0], f"{where}: {problem.args[1]}")
 
+    cvat_masks.settle()
     findings.settle_doubts(_RARE_SHARE * len(annotations))
     dataset.records = list(records.values())
     _survey(dataset)
@@ -102,7 +106,7 @@ def _read_images(
 
 def _size(image: Record, file_name: str) -> tuple[int, int]:
     if not image.get("height") or not image.get("width"):
-        height, width, _ = read_image(file_name).shape
+        width, height = read_picture(file_name).size
         return height, width
     height, width = round(float(image["height"])), round(float(image["width"]))
     if min(height, width) < 1 or height * width > MAX_PIXELS:

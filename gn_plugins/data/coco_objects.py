@@ -7,6 +7,7 @@ import numpy as np
 from detectron2.structures import BoxMode
 from pycocotools import mask as mask_utils
 
+from .cvat import cvat_attributes
 from .dataset import Record
 from .findings import Findings
 
@@ -26,7 +27,7 @@ class Unusable(Exception):
 
 def clean_object(raw: Record, label: int, size: tuple[int, int], findings: Findings, where: str) -> Record:
     """The annotation in detectron2's format. Raises Unusable where it cannot be trusted."""
-    crowd = _is_crowd(raw, findings, where)
+    crowd = _is_crowd(raw)
     mask, extent = clean_mask(raw.get("segmentation"), size)
     if raw.get("bbox") or extent is None:
         box = clean_box(raw.get("bbox"))
@@ -41,7 +42,7 @@ def clean_object(raw: Record, label: int, size: tuple[int, int], findings: Findi
         )
     elif excess > _ROUNDING:
         findings.note("boxes a little outside their image: clipped", where)
-    if mask is None and as_number(_cvat_attributes(raw).get("rotation") or 0) % 180:
+    if mask is None and as_number(cvat_attributes(raw).get("rotation") or 0) % 180:
         findings.doubt(
             "CVAT's rotated boxes, whose bbox is not where the object is; draw them upright", where
         )
@@ -91,22 +92,10 @@ def as_rle(mask: Any, size: tuple[int, int]) -> dict[str, Any]:
     return mask if isinstance(mask, dict) else mask_utils.merge(mask_utils.frPyObjects(mask, *size))
 
 
-def _cvat_attributes(raw: Record) -> Record:
-    attributes = raw.get("attributes")
-    return attributes if isinstance(attributes, dict) and "occluded" in attributes else {}
-
-
-def _is_crowd(raw: Record, findings: Findings, where: str) -> int:
+def _is_crowd(raw: Record) -> int:
     if raw.get("iscrowd") not in (None, 0, 1, "0", "1"):
         raise Unusable("iscrowd must be 0 or 1", repr(raw["iscrowd"]))
-    crowd = int(raw.get("iscrowd") or 0)
-    # CVAT sets iscrowd on everything drawn with its brush, and crowds are neither learnt nor scored.
-    attributes = _cvat_attributes(raw) if crowd and isinstance(raw.get("segmentation"), dict) else {}
-    if attributes and not attributes.get("is_crowd"):
-        cause = "CVAT's masks with iscrowd 1: taken as objects, unless their attributes have is_crowd"
-        findings.note(cause, where)
-        return 0
-    return crowd
+    return int(raw.get("iscrowd") or 0)
 
 
 def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | None]:

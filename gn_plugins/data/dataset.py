@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from .findings import Findings
 # Every record has "file_name" (absolute) and "name" (as the user listed it). A labelled file adds
 # "label"; a COCO image is in detectron2's format, with "category_id" as an index into the classes.
 # A sample of a table or of Shapeset has its array under "values", and its "file_name" is only its name.
+# A run adds "key" and "digest", by which it knows a file again, and "seen" if the model was trained on it.
 Record = dict[str, Any]
 
 KIND_NAMES = {
@@ -75,8 +75,12 @@ class Dataset:
         """Changes when files, their order or their labels do, but not when the data moves."""
         digest = hashlib.sha256()
         for record in self.records:
-            objects = [(item["category_id"], item["bbox"]) for item in record.get("annotations", ())]
-            digest.update(json.dumps([Path(record["file_name"]).name, record.get("label"), objects]).encode())
-            if "values" in record:
-                digest.update(record["values"].tobytes())
+            digest.update(listing(record))
         return digest.hexdigest()
+
+
+def listing(record: Record) -> bytes:
+    """A record's name and labels, without its folder."""
+    objects = [(item["category_id"], item["bbox"]) for item in record.get("annotations", ())]
+    text = json.dumps([record["file_name"].rpartition("/")[2], record.get("label"), objects])
+    return text.encode() + (record["values"].tobytes() if "values" in record else b"")

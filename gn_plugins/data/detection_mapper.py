@@ -9,10 +9,12 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import Instances
+from PIL import Image
 
 from .coco_objects import as_rle
 from .dataset import Record
-from .image import read_image
+from .image import read_picture
+from .mirror import mirrored_labels
 
 
 class DetectionMapper:
@@ -23,33 +25,44 @@ class DetectionMapper:
         self.bgr = cfg.INPUT.FORMAT == "BGR"
         self.mask_format = cfg.INPUT.MASK_FORMAT if cfg.MODEL.MASK_ON else None
         self.crops = training and cfg.INPUT.CROP.ENABLED
-        steps = detection_utils.build_augmentation(cfg, training)
+        self.value_range = cfg.INPUT.VALUE_RANGE
+        self.test_sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
+        steps = detection_utils.build_augmentation(cfg, is_train=True)
         if self.crops:
             steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
-        if training and cfg.INPUT.COLOR_JITTER:
+        if cfg.INPUT.COLOR_JITTER:
             weights = (1 - cfg.INPUT.COLOR_JITTER, 1 + cfg.INPUT.COLOR_JITTER)
             steps += [T.RandomBrightness(*weights), T.RandomContrast(*weights), T.RandomSaturation(*weights)]
         self.augment = T.AugmentationList(steps)
 
     def __call__(self, record: Record) -> dict[str, Any]:
         size = (record["height"], record["width"]) if "height" in record else None
-        original = read_image(record["file_name"], size)
-        augmented = T.AugInput(original)
-        transforms = self.augment(augmented)
-        image = augmented.image[:, :, ::-1] if self.bgr else augmented.image
-        sample = {
-            "image": torch.from_numpy(image.transpose(2, 0, 1).copy()),
-            "height": original.shape[0],
-            "width": original.shape[1],
-        }
+        picture = read_picture(record["file_name"], size, self.value_range)
+        sample: dict[str, Any] = {"height": picture.height, "width": picture.width}
         if self.training:
+            augmented = T.AugInput(np.array(picture))
+            transforms, image = self.augment(augmented), augmented.image
             sample["instances"] = self._instances(record, transforms, image.shape[:2])
-        return sample
+        else:
+            image = np.asarray(self._at_test_size(picture))
+        image = image[:, :, ::-1] if self.bgr else image
+        return sample | {"image": torch.from_numpy(image.transpose(2, 0, 1).copy())}
+
+    def _at_test_size(self, picture: Image.Image) -> Image.Image:
+        """detectron2's resize, without its two more copies of a large photo."""
+        if not self.test_sizes[0]:
+            return picture
+        height, width = T.ResizeShortestEdge.get_output_shape(picture.height, picture.width, *self.test_sizes)
+        return picture.resize((width, height), Image.Resampling.BILINEAR)
 
     def _instances(self, record: Record, transforms: T.TransformList, size: tuple[int, int]) -> Instances:
         objects = [copy.copy(item) for item in record["annotations"] if not item["iscrowd"]]
         has_mask = torch.tensor(["segmentation" in item for item in objects], dtype=torch.bool)
+        flipped = any(isinstance(transform, T.HFlipTransform) for transform in transforms.transforms)
         for item in objects:
+            if flipped and self.mirrored:
+                item["category_id"] = self.mirrored[item["category_id"]]
             if self.mask_format is None:
                 item.pop("segmentation", None)
             elif self.crops and "segmentation" in item:

@@ -1,30 +1,68 @@
 """Decodes an image file to the picture that a viewer shows."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+import pillow_avif  # noqa: F401 - Importing it registers the format.
+import pillow_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import UnreadableFile
+from .value_range import to_bytes
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 # Pillow refuses images above twice its warning size.
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 QUARTER_TURNS = (5, 6, 7, 8)
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def read_image(path: str | Path, size: tuple[int, int] | None = None) -> np.ndarray:
-    """RGB uint8 (H, W, 3), upright unless the annotated ``size`` (H, W) fits only the stored pixels."""
+def read_image(
+    path: str | Path, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
+) -> np.ndarray:
+    """RGB uint8 (H, W, 3), upright unless the annotated ``size`` (H, W) fits only the stored pixels.
+
+    ``value_range`` is what black and white are in a 16-bit or floating-point image.
+    """
+    return np.array(read_picture(path, size, value_range))
+
+
+def read_picture(
+    path: str | Path, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
+) -> Image.Image:
+    """As ``read_image``, without the copies that an array takes."""
     with _opened(path) as image:
-        image.load()
-        upright = ImageOps.exif_transpose(image) if _orientation(image) != 1 else image
-        picture = image if size is not None and upright.size != size[::-1] else upright
-        if size is not None and picture.size != size[::-1]:
-            raise UnreadableFile(path, size_mismatch(upright.size, size[::-1]))
-        return _rgb(picture)
+        picture = _rgb(image, _deep_values(image, path), value_range)
+        orientation = _orientation(image)
+        upright = image.size[::-1] if orientation in QUARTER_TURNS else image.size
+        if size is not None and size[::-1] not in (upright, image.size):
+            raise UnreadableFile(path, size_mismatch(upright, size[::-1]))
+        return (
+            picture.transpose(_TURNS[orientation])
+            if orientation > 1 and size in (None, upright[::-1])
+            else picture
+        )
+
+
+def read_deep_values(path: str | Path) -> np.ndarray | None:
+    """The values of a 16-bit or floating-point image, without any alpha. Other images are not decoded."""
+    with _opened(path) as image:
+        values = _deep_values(image, path)
+        return values if values is None or values.ndim == 2 else values[..., :3]
 
 
 def inspect_image(path: str | Path) -> tuple[int, int, int]:
@@ -57,7 +95,7 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise UnreadableFile(path, f"more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnreadableFile:
         raise
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, cv2.error) as error:
         raise UnreadableFile(path, f"cannot be decoded: {error}") from None
 
 
@@ -66,14 +104,24 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in range(2, 9) else 1
 
 
-def _rgb(image: Image.Image) -> np.ndarray:
+def _deep_values(image: Image.Image, path: str | Path) -> np.ndarray | None:
     if image.mode.startswith(("I", "F")):
-        # Pillow would clip 16-bit and floating-point grey to white or black.
-        scale = 255 if image.mode == "F" else 1 / 257
-        grey = (np.asarray(image, np.float32) * scale).round()
-        if not 0 <= grey.min() <= grey.max() <= 255:
-            raise ValueError("its values fit neither 16 bits nor 0 to 1; convert it to 8 or 16 bits")
-        image = Image.fromarray(grey.astype(np.uint8))
+        return np.asarray(image)
+    if image.format not in ("PNG", "TIFF") or ";16" not in str(getattr(image, "tile", ())[:1]):
+        return None
+    # Of 16-bit colour, Pillow keeps only the upper byte.
+    values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise ValueError("its 16-bit colour is damaged or of an unusual kind")
+    return values if values.ndim == 2 else values[..., [2, 1, 0, 3][: values.shape[2]]]
+
+
+def _rgb(image: Image.Image, deep: np.ndarray | None, value_range: Sequence[float]) -> Image.Image:
+    image.load()
+    if deep is not None:
+        image = Image.fromarray(to_bytes(deep if deep.ndim == 2 else deep[..., :3], value_range))
+        if deep.shape[2:] == (4,):
+            image.putalpha(Image.fromarray((deep[..., 3] >> 8).astype(np.uint8)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image.convert("RGB"))
+    return image if image.mode == "RGB" else image.convert("RGB")

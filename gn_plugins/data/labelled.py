@@ -11,10 +11,10 @@ from ..errors import InputError
 from .list_file import list_rows
 from .list_folders import read_class_folders
 from .list_labels import MAX_CLASSES, ModelClasses, list_classes
-from .list_media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_media_name, media_files, suffix_of
+from .list_media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_media_name, suffix_of
 from .list_rows import Problems, Row
 
-__all__ = ["IMAGE_SUFFIXES", "MAX_CLASSES", "VIDEO_SUFFIXES", "LabelledFiles", "media_files", "read_labelled"]
+__all__ = ["IMAGE_SUFFIXES", "MAX_CLASSES", "VIDEO_SUFFIXES", "LabelledFiles", "read_labelled"]
 
 Kind = Literal["image", "video"]
 

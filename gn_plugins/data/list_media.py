@@ -5,13 +5,15 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..errors import InputError
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
+    | {".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".apng", ".pbm", ".pnm", ".heic", ".heif", ".hif"}
+    | {".jp2", ".j2k", ".jpx", ".jpf"}
 )
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".3gp"}
@@ -29,9 +31,12 @@ def is_media_name(name: str) -> bool:
     return suffix_of(name) in MEDIA_SUFFIXES
 
 
-def media_files(folder: str | Path) -> list[Path]:
-    """The images and videos in and below a folder, sorted, without hidden ones."""
-    return [Path(path) for path in visible_files(str(folder)) if is_media_name(path)]
+def files_with(suffixes: Collection[str], folder: str | Path) -> tuple[list[Path], list[Path]]:
+    """The visible files in and below a folder, sorted: those with one of the suffixes, and the others."""
+    paths = [Path(path) for path in visible_files(str(folder))]
+    return [p for p in paths if suffix_of(p.name) in suffixes], [
+        p for p in paths if suffix_of(p.name) not in suffixes
+    ]
 
 
 def visible_entries(folder: str) -> list[os.DirEntry[str]]:

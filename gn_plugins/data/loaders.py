@@ -21,6 +21,7 @@ from .shapeset_stream import stream_record
 
 Mapper = Callable[[Record], dict[str, Any]]
 
+_FORKS = sys.platform == "linux"
 _MAX_SUBSTITUTES = 100
 # Puts the sample seeds of runs with neighbouring seeds far apart.
 _SEED_STRIDE = 2_654_435_761
@@ -100,22 +101,34 @@ class InferenceSamples(Dataset):
             return {"index": index, "error": error.reason}
 
 
+class _Loader(DataLoader):
+    """Ctrl-C and a scheduler's SIGTERM reach every process, but the trainer needs its workers to save."""
+
+    def __iter__(self) -> Any:
+        # The workers inherit this from their first moment, and so does every thread that they start.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM} if _FORKS else ())
+        try:
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def build_loader(samples: Dataset, batches: Iterable[Any], workers: int, device: torch.device) -> DataLoader:
-    return DataLoader(
+    return _Loader(
         samples,
         batch_sampler=batches,
         num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=list,
         pin_memory=device.type == "cuda" and workers > 0,  # Without workers it would not run alongside.
-        worker_init_fn=_outlast_stop_signals,
+        worker_init_fn=_start_worker,
+        # A process that was itself spawned would spawn them, which takes seconds.
+        multiprocessing_context="fork" if workers and _FORKS else None,
     )
 
 
-def _outlast_stop_signals(_: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach every process, but the trainer needs its workers to save."""
+def _start_worker(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    if _FORKS:
         threading.Thread(target=_exit_on_parents_sigterm, daemon=True).start()
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .dataset import Record
-from .image import read_image
+from .image import read_picture
 
 _CACHED_IMAGES = 100_000
 
@@ -23,6 +23,7 @@ class VectorMapper:
 
     def __init__(self, cfg: CfgNode, training: bool) -> None:
         self.size, self.training = cfg.MODEL.MLP.INPUT_SIZE, training
+        self.value_range = tuple(cfg.INPUT.VALUE_RANGE)
 
     def __call__(self, record: Record) -> dict[str, Any]:
         values = record["values"] if "values" in record else self._pixels(record["file_name"])
@@ -33,21 +34,21 @@ class VectorMapper:
         for mode in ("L", "RGB"):
             side = math.isqrt(self.size // len(mode))
             if side**2 * len(mode) == self.size:
-                return small_image(path, side, mode)
+                return small_image(path, side, self.value_range, mode)
         raise InputError(f"The model takes {self.size} values, which is no square image. Give it a table.")
 
 
 @lru_cache(_CACHED_IMAGES)
-def small_image(path: str, side: int, mode: str = "RGB") -> np.ndarray:
+def small_image(path: str, side: int, value_range: tuple[float, ...], mode: str = "RGB") -> np.ndarray:
     """The middle square of an image file, shrunk to ``side``. It is decoded only once."""
-    return np.array(ImageOps.fit(Image.fromarray(read_image(path)).convert(mode), (side, side)))
+    return np.array(ImageOps.fit(read_picture(path, None, value_range).convert(mode), (side, side)))
 
 
-def small_view(path: str, side: int, crop: int, training: bool) -> Tensor:
+def small_view(path: str, side: int, crop: int, training: bool, value_range: tuple[float, ...]) -> Tensor:
     """(3, crop, crop) out of the image at ``side``: at random in training, or else its middle."""
     spare = max(side - crop, 0)
     top, left = (random.randint(0, spare) if training else spare // 2 for _ in range(2))
-    pixels = small_image(path, crop + spare)[top : top + crop, left : left + crop]
+    pixels = small_image(path, crop + spare, value_range)[top : top + crop, left : left + crop]
     return torch.from_numpy(pixels.transpose(2, 0, 1))
 
 

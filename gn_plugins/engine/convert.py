@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ..config import SHIPPED_CONFIGS, set_value
 from ..data.classification_mappers import ImageMapper
-from ..data.labelled import IMAGE_SUFFIXES, media_files
-from ..errors import InputError, UnreadableFile
+from ..data.list_media import IMAGE_SUFFIXES, files_with
+from ..errors import InputError, UnreadableFile, capped
 from ..files import replacing, require_folder
 from ..modeling import Classifier
 from ..modeling.norm_settings import GN_DEFAULTS
@@ -101,7 +101,11 @@ def _read_photos(cfg: CfgNode, folder: Path, skip_bad: bool) -> list[Tensor]:
     """RGB centre crops of a seeded choice of the photos, so that no one subfolder stands for all."""
     if not folder.is_dir():
         raise InputError(f"--calibrate needs a folder of photos, and {folder} is not one.")
-    paths = [path for path in media_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+    paths, others = files_with(IMAGE_SUFFIXES, folder)
+    if others:
+        logger.info(
+            f"Leaving out {len(others)} files that are not images by their extension: {capped(others)}"
+        )
     random.Random(0).shuffle(paths)
     mapper, images = ImageMapper(cfg, training=False), []
     for path in paths:

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from detectron2.config import CfgNode
 
 from ..config import get_value, set_value
 from ..config.load import COMMAND_LINE
 from ..data.dataset import KIND_NAMES, Dataset
+from ..data.digests import assign_keys
 from ..data.shapeset_stream import SHAPESET, stream_start
 from ..data.sources import read_dataset
 from ..data.verify import report_skipped, verify_files
@@ -20,6 +21,14 @@ logger = logging.getLogger(__name__)
 
 # Up to this many files are decoded to complete a refusal's list of bad ones.
 _QUICK_TO_DECODE = 200
+
+
+@dataclass
+class RunData:
+    training: list[Dataset]
+    validation: list[Dataset]
+    # The key and the name of each file that DATASETS.HOLD_OUT keeps from training.
+    held_out: dict[int, str]
 
 
 def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
@@ -39,18 +48,38 @@ def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Da
     return dataset
 
 
-def open_validation(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
+def open_validation(
+    cfg: CfgNode, source: str, classes: Sequence[str] | None, held_out: Mapping[int, str] | None = None
+) -> Dataset:
     """With DATASETS.HOLD_OUT, a training set stands for the part of it that training leaves out."""
     dataset = open_dataset(cfg, source, classes)
     require_same_input(cfg, dataset)
     if not cfg.DATASETS.HOLD_OUT or source not in cfg.DATASETS.TRAIN:
         return dataset
-    held = dataset.split(cfg.DATASETS.HOLD_OUT)[1]
-    if not held.records:
+    assign_keys(dataset.records, cfg.DATASETS.TRAIN.index(source))
+    held = _split(cfg, dataset, held_out)[1]
+    if held_out and len(cfg.DATASETS.TRAIN) == 1:
+        found = {record["key"] for record in held.records}
+        held.skipped = [
+            (name, "gone, or in another class now") for key, name in held_out.items() if key not in found
+        ]
+    if not held.records and not held.skipped:
         raise InputError(
             f"{source} is too small to hold out {cfg.DATASETS.HOLD_OUT:g} of a class. Give --val."
         )
     return held
+
+
+def _split(cfg: CfgNode, dataset: Dataset, held_out: Mapping[int, str] | None) -> tuple[Dataset, Dataset]:
+    """As a run has split it before, or else afresh."""
+    if not held_out:
+        return dataset.split(cfg.DATASETS.HOLD_OUT)
+    return (
+        replace(dataset, records=[record for record in dataset.records if record["key"] not in held_out]),
+        replace(
+            dataset, records=[record for record in dataset.records if record["key"] in held_out], skipped=[]
+        ),
+    )
 
 
 def require_objects(dataset: Dataset) -> None:
@@ -74,7 +103,9 @@ def check_files(dataset: Dataset, skip_bad: bool) -> None:
         logger.info(f"{dataset.source}: skipping {len(dataset.skipped)} bad files: {names}")
 
 
-def open_run_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[list[Dataset], list[Dataset]]:
+def open_run_data(
+    cfg: CfgNode, explicit: Mapping[str, str], held_out: Mapping[int, str] | None = None
+) -> RunData:
     """The training sets and the validation sets, quickly checked. Fills in the config's classes."""
     if not cfg.DATASETS.TRAIN:
         raise InputError("There is no training data: give --train DATA.")
@@ -86,12 +117,18 @@ def open_run_data(cfg: CfgNode, explicit: Mapping[str, str]) -> tuple[list[Datas
     training = [first, *(open_dataset(cfg, source, classes) for source in cfg.DATASETS.TRAIN[1:])]
     if SHAPESET in cfg.DATASETS.TRAIN:
         training = [_training_stream(cfg, first)]
+    for number, dataset in enumerate(training):
+        assign_keys(dataset.records, number)
+    held = dict(held_out or {})
     if cfg.DATASETS.HOLD_OUT:
-        training = [dataset.split(cfg.DATASETS.HOLD_OUT)[0] for dataset in training]
+        parts = [_split(cfg, dataset, held_out) for dataset in training]
+        training = [rest for rest, _ in parts]
+        held |= {record["key"]: record["name"] for _, part in parts for record in part.records}
     adopt_input(cfg, training[0], explicit)
     for dataset in training:
         require_same_input(cfg, dataset)
-    return training, [open_validation(cfg, source, classes) for source in cfg.DATASETS.TEST]
+    validation = [open_validation(cfg, source, classes, held_out) for source in cfg.DATASETS.TEST]
+    return RunData(training, validation, held)
 
 
 def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:

@@ -40,8 +40,16 @@ def choose_device(cfg: CfgNode, explicit: Mapping[str, str], training: bool) -> 
     cfg.MODEL.DEVICE = "cpu"
 
 
+def set_float32_precision(cfg: CfgNode) -> None:
+    """FLOAT32_PRECISION, which detectron2 has since 0.6, and which it applies on a GPU only."""
+    if cfg.get("FLOAT32_PRECISION") and cfg.MODEL.DEVICE != "cpu":
+        torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
+        torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
+
+
 def log_hardware(cfg: CfgNode, device: torch.device) -> None:
     """Names the device, the precision and GN's kernels."""
+    set_float32_precision(cfg)
     dtype = autocast_dtype(cfg, device)
     precision = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}[dtype]
     if device.type == "cuda":

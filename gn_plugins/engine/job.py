@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +13,23 @@ from detectron2.data.samplers import RepeatFactorTrainingSampler
 from torch import nn
 
 from ..config.load import COMMAND_LINE
+from ..config.run_config import dump_run_config
 from ..config.schedule import recipe_micro_batch, set_length
 from ..data.dataset import Dataset
+from ..data.digests import content_digests
 from ..data.loaders import seed_everything
 from ..errors import InputError
 from ..files import replacing
 from ..weights.load import load_weights
-from ..weights.read import read_weights
+from ..weights.read import Weights, read_weights
 from ..weights.settings import adopt_settings
-from .datasets import check_files, join_for_training, open_run_data
+from .data_settings import follow_crowding, follow_sides, follow_values, warn_of_other_values
+from .datasets import RunData, check_files, join_for_training, open_run_data
 from .models import build_on_cpu, require_nothing_frozen
+from .results_folder import move_results_aside, require_no_input_among, result_files
 from .resume import keep_settled, require_same_run
 from .run_folder import RunFolder
+from .training_files import OTHER_DATA, TrainingFiles, as_before, without_validation_files
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +40,7 @@ class Job:
     model: nn.Module
     train: Dataset
     validation: list[Dataset]
-    fingerprint: str
+    files: TrainingFiles
     repeats: list[float]
     micro_batch: int
     # The trainer's state from a checkpoint; None for a new run.
@@ -54,41 +59,66 @@ def prepare_job(
     if cfg.SEED < 0:
         cfg.SEED = secrets.randbelow(2**31)
     micro_batch = _micro_batch(cfg, processes)
+    before = None if checkpoint is None else TrainingFiles.of(checkpoint.get("files"))
+    state = None if checkpoint is None else checkpoint["trainer"]
 
     # The weights come between the data's quick checks and its slow ones.
-    training, validation = open_run_data(cfg, explicit)
-    model = _initial_model(cfg, explicit) if checkpoint is None else build_on_cpu(cfg)
+    data = open_run_data(cfg, explicit, before.held_out if before else None)
+    require_no_input_among(result_files(folder.path), [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
+    follow_sides(cfg, explicit)
+    follow_crowding(cfg, explicit, data.training, data.validation)
+    weights = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS and state is None else None
+    model = _initial_model(cfg, explicit, weights) if state is None else build_on_cpu(cfg)
     _require_even_sync(model, cfg.SOLVER.IMS_PER_BATCH, micro_batch, processes)
-    for dataset in (*training, *validation):
-        check_files(dataset, cfg.DATALOADER.SKIP_BAD)
-    train = join_for_training(cfg, training)
-    repeats, fingerprint = _repeats(cfg, train), train.fingerprint()
+    train, files = _training_set(cfg, data, state, before)
+    if weights is not None and (inherited := TrainingFiles.of(weights.files)):
+        files.contents = {*files.contents, *inherited.contents}
+    files.mark_seen(data.validation)
+    if state is None:
+        follow_values(cfg, train)
+    for dataset in data.validation:
+        warn_of_other_values(cfg, dataset)
+    repeats = _repeats(cfg, train)
     if epochs is not None:
         _set_epochs(cfg, explicit, epochs * sum(repeats))
 
-    state = None if checkpoint is None else checkpoint["trainer"]
     if checkpoint is not None:
-        require_same_run(cfg, fingerprint, checkpoint["trainer"])
+        require_same_run(cfg, checkpoint["trainer"])
         model.load_state_dict(checkpoint["model"])
         _reopen(cfg, folder, path, checkpoint["trainer"])
     with replacing(folder.config) as file:
-        file.write(cfg.dump(allow_unicode=True).encode())
-    return Job(cfg, model, train, validation, fingerprint, repeats, micro_batch, state)
+        file.write(dump_run_config(cfg, folder.final).encode())
+    return Job(cfg, model, train, data.validation, files, repeats, micro_batch, state)
+
+
+def _training_set(
+    cfg: CfgNode, data: RunData, state: Mapping[str, Any] | None, before: TrainingFiles | None
+) -> tuple[Dataset, TrainingFiles]:
+    listed = {record["key"] for dataset in data.training for record in dataset.records}
+    for dataset in (*data.training, *data.validation):
+        check_files(dataset, cfg.DATALOADER.SKIP_BAD)
+    train = join_for_training(cfg, data.training)
+    if before is not None:
+        train = as_before(train, listed, before, cfg.DATALOADER.SKIP_BAD)
+        return train, replace(before, contents={*before.contents, *content_digests(train.records)})
+    if state is None:
+        train = without_validation_files(train, data.validation)
+    elif train.fingerprint() != state["data"]:  # Up to 0.2.0, a checkpoint knew its files only by this.
+        raise InputError(OTHER_DATA)
+    trained = [record["key"] for record in train.records]
+    left_out = sorted(listed.difference(trained))
+    return train, TrainingFiles(trained, left_out, data.held_out, set(content_digests(train.records)))
 
 
 def _reopen(cfg: CfgNode, folder: RunFolder, path: Path | None, state: dict[str, Any]) -> None:
     done = state["steps_done"]
     logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
-    if tuple(cfg.DATASETS.TEST) != tuple(state["settings"]["DATASETS.TEST"]):
-        state["best"] = None  # Scores on other data do not compare.
     if path == folder.final and done < cfg.SOLVER.MAX_ITER:
-        # The run goes on, so neither is final any more.
-        folder.results.unlink(missing_ok=True)
-        folder.final.replace(folder.checkpoint(done - 1))
+        move_results_aside(folder.path)
+        logger.info(f"The run goes on, and its final model so far is kept as {folder.reopen(done).name}.")
 
 
-def _initial_model(cfg: CfgNode, explicit: Mapping[str, str]) -> nn.Module:
-    weights = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
+def _initial_model(cfg: CfgNode, explicit: Mapping[str, str], weights: Weights | None) -> nn.Module:
     lines = [] if weights is None else adopt_settings(cfg, weights, explicit, evaluating=False)
     seed_everything(cfg.SEED)
     model = build_on_cpu(cfg)
@@ -105,8 +135,11 @@ def _repeats(cfg: CfgNode, train: Dataset) -> list[float]:
     labelled = [
         {"annotations": r.get("annotations", [{"category_id": r.get("label")}])} for r in train.records
     ]
-    threshold = cfg.DATALOADER.REPEAT_THRESHOLD
-    return RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(labelled, threshold).tolist()
+    factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
+        labelled, cfg.DATALOADER.REPEAT_THRESHOLD
+    )
+    # detectron2 has this key since 0.6.
+    return (factors if cfg.DATALOADER.get("REPEAT_SQRT", True) else factors**2).tolist()
 
 
 def _set_epochs(cfg: CfgNode, explicit: Mapping[str, str], samples: float) -> None:

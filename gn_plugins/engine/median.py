@@ -8,9 +8,8 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import flatten
+from ..config import as_lists, flatten
 from .inference import Evaluation
-from .resume import as_lists
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,10 @@ logger = logging.getLogger(__name__)
 class Recorder:
     def __init__(self, folder: RunFolder, start: int, end: int) -> None:
         self.end = end
-        _drop_steps_from(folder, start)
-        self.file = folder.metrics.open("a")
+        self.last_line = _drop_steps_from(folder, start)
+        folder.metrics.touch()
+        self.file = folder.metrics.open("r+b")
+        self.file.seek(0, os.SEEK_END)
         self.board = TensorboardXWriter(str(folder.path), LOG_PERIOD, purge_step=start)
         self.bar = progress(None, "Training", initial=start, total=end, unit="step", delay=0, leave=True)
         self.losses: deque[float] = deque(maxlen=LOG_PERIOD)
@@ -29,16 +31,31 @@ class Recorder:
         self.bar.update()
 
     def record(self, step: int, values: dict[str, float]) -> None:
-        """``values`` are this step's own; TensorBoard also gets what the model put in the EventStorage."""
-        self.file.write(json.dumps({"iteration": step, **values}) + "\n")
-        self.file.flush()
+        """``values`` are this step's own. TensorBoard gets them from the EventStorage, with the model's."""
+        self._write({"iteration": step, **values})
         self.losses.append(values["total_loss"])
         self.bar.set_postfix_str(f"loss {fmean(self.losses):.3f}", refresh=False)
         if (step + 1) % LOG_PERIOD == 0 or step + 1 == self.end:
-            self.board.write()
             logger.debug(
                 f"step {step}  " + "  ".join(f"{name} {value:.4g}" for name, value in values.items())
             )
+
+    def add_scores(self, step: int, scores: dict[str, float]) -> None:
+        """To the newest step's line, which had to be on the disk before the validation began."""
+        values = json.loads(self.last_line or "{}")
+        if values.get("iteration") == step:
+            self.file.seek(-len(self.last_line), os.SEEK_END)
+            self._write(values | scores)
+            self.file.truncate()
+
+    def write_board(self) -> None:
+        """TensorBoard takes a step only once, so this comes after its validation."""
+        self.board.write()
+
+    def _write(self, values: dict[str, float]) -> None:
+        self.last_line = json.dumps(values).encode() + b"\n"
+        self.file.write(self.last_line)
+        self.file.flush()
 
     def sync(self) -> None:
         """Before a checkpoint, so that no step it holds can be missing from metrics.json."""
@@ -50,14 +67,19 @@ class Recorder:
         self.file.close()
 
 
-def _drop_steps_from(folder: RunFolder, start: int) -> None:
-    """Steps after the checkpoint are taken again, and a kill may have left half a line."""
+def _drop_steps_from(folder: RunFolder, start: int) -> bytes:
+    """Steps after the checkpoint are taken again, and a kill may have left half a line.
+
+    Returns the last line that is kept.
+    """
+    last = b""
     if not folder.metrics.exists():
-        return
+        return last
     with folder.metrics.open("rb") as lines, replacing(folder.metrics) as kept:
         for line in lines:
             try:
                 if line.endswith(b"\n") and json.loads(line)["iteration"] < start:
-                    kept.write(line)
+                    kept.write(last := line)
             except (ValueError, KeyError):
                 continue
+    return last

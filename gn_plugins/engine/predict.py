@@ -3,33 +3,43 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from PIL import Image, ImageOps
+from torch import nn
 
+from ..config.load import COMMAND_LINE
 from ..data.dataset import Dataset, Record
 from ..data.findings import Findings
-from ..data.image import read_image
-from ..data.labelled import IMAGE_SUFFIXES, VIDEO_SUFFIXES, media_files
+from ..data.image import read_picture
+from ..data.list_media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_with
 from ..data.shapeset_stream import SHAPESET
 from ..data.sources import read_dataset
-from ..errors import InputError
+from ..errors import InputError, capped
 from ..evaluation.classification import top_classes
+from ..evaluation.coco_scores import COCO_LIMIT
+from ..evaluation.fonts import keyed, lettering
 from ..evaluation.pictures import draw_objects, draw_strip, with_caption, worth_drawing
-from ..files import require_folder, write_json
+from ..files import require_folder
 from .array_data import fitted_to, require_same_input
+from .data_settings import DETECTIONS, follow_crowding, raise_limits, warn_of_other_values
 from .datasets import check_files
 from .distributed import World
 from .inference import predict_dataset
+from .prediction_folder import PredictionFolder, is_output
 from .request import Request
+from .results_folder import describe_file
 from .tasks import Task, task_of
 from .trained import Trained
 
 logger = logging.getLogger(__name__)
 
-_PICTURE_ENDING = "_pred.png"
+# An image is taken again with higher limits if even its last detection scores this much.
+_SURE = 0.5
+_MOST_DETECTIONS = 6400
 _LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".gz")
 
 
@@ -43,22 +53,47 @@ def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float
     check_files(dataset, request.skip_bad)
     _label_with(dataset, classes, trained.weights.category_ids)
     dataset.kind = task.kind
-    world = World()
-    model = trained.build(classes).to(world.device(cfg.MODEL.DEVICE))
+    warn_of_other_values(cfg, dataset)
+    follow_crowding(cfg, trained.explicit, [], [dataset])
+    folder = PredictionFolder(out, task.predictions_file, describe_file(trained.weights.path), dataset)
+    model = trained.build(classes)
     require_folder(out)
 
-    dataset, predictions = predict_dataset(cfg, model, dataset, world)
-    write_json(out / task.predictions_file, task.entries(dataset, predictions))
+    dataset, predictions = _predict_all(trained, model, dataset)
+    folder.write(task.entries(dataset, predictions))
     if dataset.in_memory:  # Rows by the thousand, and no files to draw.
-        logger.info(f"Wrote {out / task.predictions_file}.")
+        logger.info(f"Wrote {folder.predictions}.")
         return dataset.skipped
-    targets = _picture_paths(dataset.records, out)
-    for record, prediction, target in zip(dataset.records, predictions, targets, strict=True):
+    for record, prediction in zip(dataset.records, predictions, strict=True):
         picture, summary = _depict(dataset, record, prediction, threshold)
-        picture.save(target)
+        picture.save(folder.picture_of(record))
         logger.info(f"{record['name']}: {summary}")
-    logger.info(f"Wrote {out / task.predictions_file} and {len(targets)} pictures.")
+    logger.info(f"Wrote {folder.predictions} and {len(predictions)} pictures.")
     return dataset.skipped
+
+
+def _predict_all(trained: Trained, model: nn.Module, dataset: Dataset) -> tuple[Dataset, list[Any]]:
+    cfg, world = trained.cfg, World()
+    dataset, predictions = predict_dataset(cfg, model.to(world.device(cfg.MODEL.DEVICE)), dataset, world)
+    limit = cfg.TEST.DETECTIONS_PER_IMAGE
+    full = [
+        index
+        for index, found in enumerate(predictions if dataset.kind == "coco" else ())
+        if sum(item["score"] >= _SURE for item in found) >= limit
+    ]
+    if not full:
+        return dataset, predictions
+    names = capped([dataset.records[index]["name"] for index in full])
+    if limit >= _MOST_DETECTIONS or trained.explicit.get(DETECTIONS) == COMMAND_LINE:
+        logger.warning(f"{DETECTIONS} is {limit}, and these may have more objects than that: {names}")
+        return dataset, predictions
+    changes = raise_limits(cfg, trained.explicit, 4 * max(limit, COCO_LIMIT))
+    logger.info(f"Taking {names} again with {', '.join(changes)}.")
+    crowded = replace(dataset, records=[dataset.records[index] for index in full])
+    _, again = _predict_all(trained, trained.build(dataset.classes), crowded)
+    for index, found in zip(full, again, strict=True):
+        predictions[index] = found
+    return dataset, predictions
 
 
 def _unnamed_classes(trained: Trained) -> list[str]:
@@ -90,8 +125,7 @@ def _gather(inputs: Sequence[str], task: Task, root: str, out: Path) -> Dataset:
         paths = [path for name in inputs for path in _expand(Path(name).expanduser(), suffixes, wanted, out)]
         records = [{"file_name": str(path.absolute()), "name": str(path)} for path in dict.fromkeys(paths)]
         dataset = Dataset(f"The {wanted}", "files", records, [], Findings(f"The {wanted}"))
-    for number, record in enumerate(records, 1):
-        record.setdefault("image_id", number)
+    for record in records:
         record.pop("label", None)
     return dataset
 
@@ -101,12 +135,15 @@ def _expand(path: Path, suffixes: Any, wanted: str, out: Path) -> list[Path]:
         raise InputError(f"There is no file or folder {path}.")
     if not path.is_dir():
         return [path]
-    found = [file for file in media_files(path) if file.suffix.lower() in suffixes]
-    found = [
-        f for f in found if not (f.name.endswith(_PICTURE_ENDING) and f.parent.resolve() == out.resolve())
-    ]
+    found, others = files_with(suffixes, path)
+    if out.resolve().is_relative_to(path.resolve()):  # What an earlier call wrote is no input.
+        found, others = ([file for file in files if not is_output(file, out)] for files in (found, others))
     if not found:
-        raise InputError(f"There are no {wanted} in {path}.")
+        raise InputError(f"There are no {wanted} in {path}{f', only {capped(others)}' if others else ''}.")
+    if others:
+        logger.warning(
+            f"Leaving out {len(others)} files that are not {wanted} by their extension: {capped(others)}"
+        )
     return found
 
 
@@ -123,32 +160,20 @@ def _label_with(dataset: Dataset, classes: list[str], trained_ids: Sequence[Any]
     dataset.classes = classes
 
 
-def _picture_paths(records: Sequence[Record], out: Path) -> list[Path]:
-    """Files of one name in different folders get different pictures."""
-    taken: set[str] = set()
-    paths = []
-    for number, record in enumerate(records, 1):
-        stem = Path(record["file_name"]).stem
-        while stem.casefold() in taken:
-            stem = f"{stem}_{number}"
-        taken.add(stem.casefold())
-        paths.append(out / f"{stem}{_PICTURE_ENDING}")
-    return paths
-
-
 def _depict(dataset: Dataset, record: Record, prediction: Any, threshold: float) -> tuple[Image.Image, str]:
-    path = record["file_name"]
+    path, names = record["file_name"], keyed(dataset.classes)
     if dataset.kind == "coco":
-        image = read_image(path, (record["height"], record["width"]) if "height" in record else None)
+        image = read_picture(path, (record["height"], record["width"]) if "height" in record else None)
         objects = worth_drawing(prediction, threshold)
-        counts = Counter(dataset.classes[item["category_id"]] for item in objects)
+        counts = Counter(names[item["category_id"]] for item in objects)
         summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
         return draw_objects(
             image, objects, dataset.classes
         ), summary or f"nothing scores {threshold:g} or more"
-    summary = ", ".join(
-        f"{top['class']} {top['score']:.0%}" for top in top_classes(prediction, dataset.classes)
+    summary, caption = (
+        ", ".join(f"{top['class']} {top['score']:.0%}" for top in top_classes(prediction, own))
+        for own in (names, lettering(tuple(dataset.classes)).shown)
     )
     if dataset.kind == "video":
-        return with_caption(draw_strip(path), summary), summary
-    return with_caption(ImageOps.contain(Image.fromarray(read_image(path)), (640, 640)), summary), summary
+        return with_caption(draw_strip(path), caption), summary
+    return with_caption(ImageOps.contain(read_picture(path), (640, 640)), caption), summary

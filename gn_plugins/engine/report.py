@@ -1,6 +1,5 @@
 """Writes a report, with pictures from each detector's validation data where that can still be found."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -44,6 +43,5 @@ def _draw(run: Run, validation: Validation, source: str, root: str) -> list[tupl
         raise InputError(f"{source} is not a COCO file.")
     failed = set(validation.failed)
     dataset.set_aside({index: "" for index, record in enumerate(dataset.records) if record["name"] in failed})
-    with expecting_our_format(validation.predictions), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # The caption has the name that the font lacks.
+    with expecting_our_format(validation.predictions):
         return draw_examples(dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"])

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 
 from ..config import load_config, validate
 from ..config.load import COMMAND_LINE
+from ..config.run_config import prepare_for_training
 from ..data.sources import locate
 from .devices import choose_device
 
@@ -42,6 +43,8 @@ def configure(request: Request, training: bool = False) -> tuple[CfgNode, dict[s
     if request.weights is not None:
         cfg.MODEL.WEIGHTS = request.weights
         explicit["MODEL.WEIGHTS"] = COMMAND_LINE
+    if training:
+        prepare_for_training(cfg, explicit, request.resume, other_data=request.train is not None)
     if request.out is not None:
         cfg.OUTPUT_DIR = request.out
     cfg.DATALOADER.SKIP_BAD |= request.skip_bad

@@ -6,19 +6,20 @@ from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 
-from ..config import add_gn_config, flatten, get_value, set_value
+from ..config import add_gn_config, as_lists, flatten, get_value, set_value
 from ..config.load import COMMAND_LINE
 from ..errors import InputError, capped
 from ..weights.settings import ADOPTED_KEYS
+from .training_files import NEW_RUN_REMEDY
 
 logger = logging.getLogger(__name__)
 
-# Settled when the run began, by chance or by its first weights.
-_SETTLED = ("SEED", "MODEL.WEIGHTS", *ADOPTED_KEYS)
+# Settled when the run began, by chance, by its data or by its first weights.
+_SETTLED = ("SEED", "MODEL.WEIGHTS", "INPUT.VALUE_RANGE", *ADOPTED_KEYS)
 _MAY_CHANGE = (
     "SOLVER.",
     "TEST.",
-    "DATASETS.",  # The training data's fingerprint is compared instead.
+    "DATASETS.",  # The training files are compared instead.
     "DATALOADER.NUM_WORKERS",
     "DATALOADER.SKIP_BAD",
     "DATALOADER.MAX_BAD_SHARE",
@@ -33,8 +34,10 @@ _MAY_CHANGE = (
     "MODEL.CATEGORY_IDS",
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST",
     "MODEL.ROI_HEADS.NMS_THRESH_TEST",
-    "MODEL.RPN.PRE_NMS_TOPK_TEST",
-    "MODEL.RPN.POST_NMS_TOPK_TEST",
+    "MODEL.RPN.PRE_NMS_TOPK_",
+    "MODEL.RPN.POST_NMS_TOPK_",
+    "INPUT.RANDOM_FLIP",
+    "FLOAT32_PRECISION",
     "CUDNN_BENCHMARK",
     "OUTPUT_DIR",
     "VIS_PERIOD",
@@ -50,7 +53,7 @@ def keep_settled(cfg: CfgNode, explicit: Mapping[str, str], saved: Mapping[str, 
             set_value(cfg, key, saved[key])
 
 
-def require_same_run(cfg: CfgNode, fingerprint: str, state: Mapping[str, Any]) -> None:
+def require_same_run(cfg: CfgNode, state: Mapping[str, Any]) -> None:
     """Say which changed settings apply from here on, and refuse the others by name."""
     saved = _defaults() | state["settings"]  # A key that came after the run began was at its default.
     changed = [
@@ -58,13 +61,8 @@ def require_same_run(cfg: CfgNode, fingerprint: str, state: Mapping[str, Any]) -
     ]
     lines = {key: f"{key} ({saved[key]!r:.60} -> {get_value(cfg, key)!r:.60})" for key in changed}
     refused = [lines[key] for key in changed if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)]
-    remedy = "Repeat the run's own command, or start a new run from its checkpoint with --weights."
     if refused:
-        raise InputError(f"These cannot change on resume: {capped(refused)}. {remedy}")
-    if fingerprint != state["data"]:
-        raise InputError(
-            f"The training data (DATASETS.TRAIN) has other files or labels than before. {remedy}"
-        )
+        raise InputError(f"These cannot change on resume: {capped(refused)}. {NEW_RUN_REMEDY}")
     if state["steps_done"] > cfg.SOLVER.MAX_ITER:
         raise InputError(
             f"SOLVER.MAX_ITER is {cfg.SOLVER.MAX_ITER}, but {state['steps_done']} steps are done."
@@ -78,8 +76,3 @@ def _defaults() -> dict[str, Any]:
     cfg = get_cfg()
     add_gn_config(cfg)
     return flatten(cfg)
-
-
-def as_lists(value: Any) -> Any:
-    """So that a setting equals its saved self, whether either is a tuple or a list."""
-    return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value

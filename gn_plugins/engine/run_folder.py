@@ -5,6 +5,7 @@ import fcntl
 import io
 import logging
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,9 +14,12 @@ from typing import Any
 import torch
 
 from ..analysis.monitor_file import FILE_NAME as MONITOR_FILE
-from ..errors import InputError
+from ..config.run_config import WRITTEN_BY_A_RUN
+from ..config.yaml_file import read_settings
+from ..errors import DamagedFile, InputError
 from ..files import replacing, require_folder
 from ..weights.read import read_checkpoint
+from .results_folder import result_files
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +29,6 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.json"
-        self.results = self.path / "results.json"
         self.monitor = self.path / MONITOR_FILE
         self.log = self.path / "log.txt"
         self.final = self.path / "model_final.pth"
@@ -38,8 +41,19 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """Those to resume from, newest first."""
         numbered = [path for path in self.path.glob("model_*.pth") if re.fullmatch(r"model_\d+", path.stem)]
-        numbered.sort(key=lambda path: int(path.stem.removeprefix("model_")), reverse=True)
+        numbered.sort(key=self.steps_in, reverse=True)
         return [self.final, *numbered] if self.final.exists() else numbered
+
+    def steps_in(self, checkpoint: Path) -> int:
+        return int(checkpoint.stem.removeprefix("model_")) + 1
+
+    def reopen(self, done: int) -> Path:
+        """Make the final model a periodic checkpoint, and return a copy of it that is never pruned."""
+        kept = self.path / f"model_final_{done}_steps.pth"
+        with self.final.open("rb") as final, replacing(kept) as copy:
+            shutil.copyfileobj(final, copy)
+        self.final.replace(self.checkpoint(done - 1))
+        return kept
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
@@ -55,9 +69,9 @@ class RunFolder:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise InputError(f"Another run is training in {self.path}.") from None
                 logger.info(f"{self.path} cannot be locked here, so nothing stops a second run in it.")
-            written = (self.config, self.metrics, self.results, self.monitor, self.best)
-            used = any(path.exists() for path in written)
-            if not resume and (used or self.checkpoints()):
+            if not self.checkpoints():
+                self._require_nothing_to_lose()
+            if not resume and (self.config.exists() or self.checkpoints()):
                 raise InputError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
             for leftover in self.path.glob(".*.partial"):
                 leftover.unlink()
@@ -71,14 +85,28 @@ class RunFolder:
                         lock_file.unlink()
                         self.path.rmdir()
 
+    def _require_nothing_to_lose(self) -> None:
+        """Without a checkpoint a run starts over, which may replace only what its own first steps wrote."""
+        ours = self.config.is_file() and WRITTEN_BY_A_RUN in read_settings(self.config)
+        if self.best.exists() and not any(self.path.glob("*.diverged")):
+            raise InputError(
+                f"{self.path} has no checkpoint to resume from, and a new start would replace "
+                f"{self.best.name}. Choose another --out. To go on from it, also add: --weights {self.best}"
+            )
+        own = [] if ours else [path for path in (self.config, self.metrics, self.monitor) if path.exists()]
+        if taken := own + result_files(self.path):
+            raise InputError(
+                f"A new run in {self.path} would replace its {taken[0].name}. Choose another --out."
+            )
+
     def newest_whole_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
         candidates = self.checkpoints()
         damaged = []
         for path in candidates:
             try:
                 content = read_checkpoint(path)
-            except InputError as error:
-                logger.warning(f"{path.name} is damaged, so the checkpoint before it is used. {error}")
+            except DamagedFile:
+                logger.warning(f"{path.name} is damaged, so the checkpoint before it is used.")
                 damaged.append(path)
                 continue
             if "gn_plugins" not in content or "trainer" not in content:

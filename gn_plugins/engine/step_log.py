@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..errors import InputError, capped
+from ..errors import Diverged, capped
 from .distributed import World
 from .tasks import Samples
 
@@ -16,12 +16,12 @@ from .tasks import Samples
 _MOST_SECONDS = 10
 
 
-class NonFiniteLoss(InputError):
+class NonFiniteLoss(Diverged):
     @classmethod
     def of(cls, step: int, losses: list[str], samples: list[str]) -> "NonFiniteLoss":
         return cls(
             f"The loss is not finite at step {step} ({', '.join(losses)}), on {capped(samples, 16)}. "
-            "Earlier checkpoints are intact: check these samples, or lower SOLVER.BASE_LR and add --resume."
+            "Check these samples."
         )
 
 

@@ -14,7 +14,7 @@ from ..analysis.studies.catalog import STUDIES, Arm, Study
 from ..analysis.studies.results import FILES, Outcome, Results, Row
 from ..config import flatten, load_config
 from ..data.shapeset_stream import SHAPESET, drawn
-from ..errors import InputError, capped
+from ..errors import Diverged, InputError, capped
 from ..files import read_json, require_folder, write_json
 from .datasets import check_files, open_run_data
 from .distributed import World
@@ -107,7 +107,8 @@ def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]
         cfg, explicit = configure(request)
     probe = cfg.clone()
     probe.SEED = 0
-    training, validation = open_run_data(probe, explicit)
+    data = open_run_data(probe, explicit)
+    training, validation = data.training, data.validation
     for dataset in (*training, *validation):
         check_files(dataset, cfg.DATALOADER.SKIP_BAD)
     if cfg.DATASETS.HOLD_OUT and cfg.DATASETS.TEST == cfg.DATASETS.TRAIN:
@@ -165,10 +166,10 @@ def _complete(run: _Run, world: World) -> None:
     began, error, message = sum(os.times()[:4]), None, ""
     try:
         evaluation = train(run.request, world)[0]
-    except InputError as failure:
-        if " is not finite " not in str(failure):
-            raise InputError(f"{run.name}: {failure}") from None
+    except Diverged as failure:
         message = str(failure).partition(",")[0]
+    except InputError as failure:
+        raise InputError(f"{run.name}: {failure}") from None
     else:
         top1 = evaluation.results["classification"]["top1"]
         if evaluation.failed and (top1 is None or not evaluation.skip_bad):

@@ -54,8 +54,9 @@ def headline(results: dict[str, Any]) -> float | None:
     return results["bbox"]["AP"]
 
 
-def _detect(_: CfgNode, model: nn.Module, samples: Samples) -> list[Detections]:
-    return [detections_of(output["instances"]) for output in model(samples)]
+def _detect(_: CfgNode, model: Any, samples: Samples) -> list[Detections]:
+    found = model.inference(samples, do_postprocess=False)
+    return [detections_of(own, (s["height"], s["width"])) for own, s in zip(found, samples, strict=True)]
 
 
 def _score_detections(cfg: CfgNode, dataset: Dataset, detections: Sequence[Detections]) -> dict[str, Any]:

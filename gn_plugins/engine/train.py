@@ -11,6 +11,7 @@ from .distributed import World
 from .inference import Evaluation, evaluate_model, write_results
 from .job import Job, prepare_job
 from .request import Request, configure
+from .results_folder import describe_data, describe_file, holds_other_results, move_results_aside
 from .run_folder import RunFolder
 from .trainer import Trainer
 
@@ -40,11 +41,17 @@ def train(request: Request, world: World) -> list[Evaluation]:
         trainer = Trainer(job, folder, world)
         trainer.run()
         logger.info(f"Saved {folder.final}")
-        evaluations = evaluate_model(cfg, trainer.model, job.validation, world, folder.path)
-        if evaluations and trainer.best is not None:
-            trainer.keep_if_best(evaluations[0].results)
-        if evaluations and cfg.TEST.MEDIAN_EPOCHS:
+        evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
+        if not evaluations:
+            return []
+        if cfg.TEST.MEDIAN_EPOCHS:
             trainer.epoch_scores.add_medians(evaluations)
-            if world.is_main:
-                write_results(cfg, evaluations, folder.path)
+        if world.is_main:
+            weights = describe_file(folder.final)
+            origins = [{"data": describe_data(dataset), "weights": weights} for dataset in job.validation]
+            if holds_other_results(folder.path, origins):
+                move_results_aside(folder.path)
+            write_results(cfg, evaluations, origins, folder.path)
+        if trainer.best.exists():
+            trainer.best.offer(trainer.model, evaluations[0].results, trainer.weights)
         return evaluations

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..config.load import COMMAND_LINE
+from ..config.load import COMMAND_LINE, load_config
+from ..config.run_config import lies_in_a_run, names_other_weights, runs_config
 from ..data.dataset import Dataset
 from ..errors import InputError
 from ..weights.load import load_weights
@@ -24,10 +25,16 @@ logger = logging.getLogger(__name__)
 class Trained:
     cfg: CfgNode
     weights: Weights
+    explicit: dict[str, str]
 
     @classmethod
     def open(cls, request: Request) -> "Trained":
         folder = RunFolder(request.config)
+        if lies_in_a_run(folder.path):
+            # Wherever the run has been copied to, its config stands for that folder.
+            cfg, explicit = load_config(request.config)
+            if runs_config(explicit) and not names_other_weights(cfg, explicit):
+                folder = RunFolder(folder.path.parent)
         if folder.path.is_dir():
             cfg, explicit = _configure_run(request, folder)
         else:
@@ -37,7 +44,7 @@ class Trained:
         weights = read_weights(cfg.MODEL.WEIGHTS)
         for line in adopt_settings(cfg, weights, explicit, evaluating=True):
             logger.info(line)
-        return cls(cfg, weights)
+        return cls(cfg, weights, explicit)
 
     @property
     def class_names(self) -> list[str] | None:
@@ -81,4 +88,6 @@ def _configure_run(request: Request, folder: RunFolder) -> tuple[CfgNode, dict[s
             hint = f" To use its newest checkpoint, add --weights {newest}" if newest else ""
             raise InputError(f"{folder.path} has not finished training.{hint}")
         cfg.MODEL.WEIGHTS = str(folder.final)
+        if folder.best.exists():
+            logger.info(f"Using the final weights. For the best on validation, add: --weights {folder.best}")
     return cfg, explicit

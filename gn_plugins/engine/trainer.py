@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from detectron2.engine import TrainerBase
+from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 
 from ..config import flatten
 from ..data.loaders import TrainingSamples, build_loader
 from ..data.sampling import MicroBatches, SampleStream, Split
-from ..errors import InputError, capped
+from ..errors import Diverged, InputError, capped
 from ..seeding import seeded
 from ..weights.provenance import describe
 from .batch_statistics import (
@@ -24,7 +25,10 @@ from .batch_statistics import (
     restoring_statistics,
     share_statistics,
 )
+from .best_model import BestModel
+from .devices import set_float32_precision
 from .distributed import World
+from .divergence import with_remedy
 from .inference import evaluate_model
 from .job import Job
 from .median import EpochScores, scores_of
@@ -51,6 +55,7 @@ class Trainer(TrainerBase):
         require_whole_sub_batches(self.cfg, job.micro_batch)
         device = world.device(self.cfg.MODEL.DEVICE)
         torch.backends.cudnn.benchmark = self.cfg.CUDNN_BENCHMARK
+        set_float32_precision(self.cfg)
         self.model = job.model.to(device).train()
         self.stepper = Stepper(self.cfg, self.model, device, world)
         self.optimizer = self.stepper.optimizer
@@ -61,9 +66,10 @@ class Trainer(TrainerBase):
         self.renorm_layers = renorm_layers(self.model)
         self.epoch_scores = EpochScores(self.cfg, self.stream.epoch_size, job.state)
 
-        state = job.state or {"steps_done": 0, "best": None, "failed": {}}
+        state = job.state or {"steps_done": 0, "failed": {}}
         self.steps_done: int = state["steps_done"]
-        self.best: float | None = state["best"]
+        self.best = BestModel(self.cfg, folder, world, job.validation[:1])
+        self.files = job.files.state()
         self.failed: dict[str, str] = state["failed"]
         if job.state is not None:
             self.stepper.load_state_dict(job.state)
@@ -78,11 +84,15 @@ class Trainer(TrainerBase):
         self.recorder = Recorder(self.folder, self.steps_done, end) if self.world.is_main else None
         try:
             with self.stop_request:
-                if self.steps_done < end and self._ends_scored_epoch():  # Where a lengthened run had ended.
-                    self._validate(periodic=False)
+                # The checkpoint came before its step's validation, or is where a lengthened run had ended.
+                if 0 < self.steps_done < end:
+                    with EventStorage(self.steps_done - 1) as self.storage:
+                        self._validate_if_due()
                 self.train(self.steps_done, end)
                 self._recompute_batch_statistics()
                 self._save(self.folder.final)
+        except Diverged as error:
+            raise (with_remedy(error, self.folder) if self.world.is_main else error) from None
         finally:
             del self.batches  # Ends the loader's workers.
             if self.recorder is not None:
@@ -97,9 +107,11 @@ class Trainer(TrainerBase):
         failed = {name: why for batch in micro_batches for s in batch for name, why in s["failed"].items()}
         try:
             losses = self.stepper(self.iter, micro_batches)
-        except NonFiniteLoss:
-            if self.world.size == 1:  # The other processes are in the middle of the step.
-                self._log_steps(validates=False)
+        except NonFiniteLoss as error:
+            if not self.world.is_main:  # The first process is in the middle of the step, and will be ended.
+                raise with_remedy(error, self.folder) from None
+            if self.world.size == 1:
+                self._log_steps()
             raise
         self.steps_done = self.iter + 1
         # Or a resumed run would go another way.
@@ -117,10 +129,12 @@ class Trainer(TrainerBase):
         unfinished = self.steps_done < self.max_iter
         validates = unfinished and (self._ends_eval_period() or self._ends_scored_epoch())
         stopping = too_many_failed or (stop_signal and unfinished)
-        saves = stopping or (unfinished and self._ends(self.cfg.SOLVER.CHECKPOINT_PERIOD))
+        # A launcher kills soon after its SIGTERM, so a checkpoint goes before anything slow.
+        slow_work = validates or (not unfinished and self._has_precise_bn())
+        saves = stopping or slow_work or (unfinished and self._ends(self.cfg.SOLVER.CHECKPOINT_PERIOD))
         logs = self._ends(LOG_PERIOD) or self._ends(self.cfg.MONITOR.PERIOD) or any(overdue)
-        if logs or validates or saves or not unfinished:
-            self._log_steps(validates)
+        if logs or saves or not unfinished:
+            self._log_steps()
         if saves:
             self._save(self.folder.checkpoint(self.iter))
         if too_many_failed:
@@ -132,6 +146,10 @@ class Trainer(TrainerBase):
             raise Stopped(
                 stop_signal, f"Stopped and saved after {self.steps_done} steps. Add --resume to go on."
             )
+        if validates:
+            self._validate_if_due()
+        if self.recorder is not None and (validates or self._ends(LOG_PERIOD) or not unfinished):
+            self.recorder.write_board()
 
     def _ends(self, period: int) -> bool:
         return period > 0 and self.steps_done % period == 0
@@ -139,17 +157,12 @@ class Trainer(TrainerBase):
     def _ends_eval_period(self) -> bool:
         return bool(self.job.validation) and self._ends(self.cfg.TEST.EVAL_PERIOD)
 
-    def _log_steps(self, validates: bool) -> None:
+    def _log_steps(self) -> None:
         """Reads the steps since the last call. Nothing is saved or scored past a loss that is not finite."""
-        last = self.steps_done - 1
         self.steps_done -= len(self.step_log)  # The weights have stood still since any such loss.
         for step, values in self.step_log.read(self.world):
             self.storage.iter, self.steps_done = step, step + 1
             self.storage.put_scalars(**values)
-            if validates and step == last:
-                scores = self._validate(self._ends_eval_period())
-                self.storage.put_scalars(**scores, smoothing_hint=False)
-                values |= scores
             if self.recorder is not None:
                 self.recorder.record(step, values)
 
@@ -180,37 +193,36 @@ class Trainer(TrainerBase):
     def _ends_scored_epoch(self) -> bool:
         return bool(self.job.validation) and self.epoch_scores.lacks(self.steps_done)
 
-    def _validate(self, periodic: bool) -> dict[str, float]:
-        """The first validation set's scores. The others count only towards their medians."""
-        for_median = self._ends_scored_epoch()
+    def _validate_if_due(self) -> None:
+        """The first validation set's scores are logged. The others count only towards their medians."""
+        periodic, for_median = self._ends_eval_period(), self._ends_scored_epoch()
+        if not (periodic or for_median):
+            return
         datasets = self.job.validation if for_median else self.job.validation[:1]
         with restoring_statistics(self.renorm_layers):
             self._recompute_batch_statistics()
-            evaluations = evaluate_model(self.cfg, self.model, datasets, self.world, None)
+            evaluations = evaluate_model(self.cfg, self.model, datasets, self.world)
             results = evaluations[0].results
             if periodic:
-                self.keep_if_best(results)
+                self.best.offer(self.model, results, self.weights)
         if for_median:
             self.epoch_scores.add(self.steps_done, evaluations)
-        logger.info(f"Step {self.steps_done}: validation score {headline(results) or 0:.1f}")
-        return {
-            f"{kind}/{name}": score
-            for kind, scores in scores_of(results).items()
-            for name, score in scores.items()
+        kind = "training" if "seen_in_training" in results else "validation"
+        logger.info(f"Step {self.steps_done}: {kind} score {headline(results) or 0:.1f}")
+        scores = {
+            f"{kind}/{name}": score for kind, own in scores_of(results).items() for name, score in own.items()
         }
+        self.storage.put_scalars(**scores, smoothing_hint=False)
+        if self.recorder is not None:
+            self.recorder.add_scores(self.steps_done - 1, scores)
 
-    def keep_if_best(self, results: dict[str, Any]) -> None:
-        score = headline(results)
-        if score is not None and (self.best is None or score > self.best):
-            self.best = score
-            if self.world.is_main:
-                self.folder.save(self.folder.best, self._weights())
+    def _has_precise_bn(self) -> bool:
+        return self.cfg.TEST.PRECISE_BN.ENABLED and bool(get_bn_modules(self.model))
 
     def _recompute_batch_statistics(self) -> None:
         """Running averages lag behind the weights. Every process takes the same batches, so all agree."""
-        layers = get_bn_modules(self.model)
-        if not (self.cfg.TEST.PRECISE_BN.ENABLED and layers):
-            share_statistics(layers, self.stepper.gradient_group)
+        if not self._has_precise_bn():
+            share_statistics(get_bn_modules(self.model), self.stepper.gradient_group)
             return
         size = self.job.micro_batch
         count = min(
@@ -219,16 +231,13 @@ class Trainer(TrainerBase):
         with seeded(self.cfg.SEED, self.stepper.device):
             recompute_statistics(self.model, self._micro_batches(Split(size, size), range(count)), count)
 
-    def _weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, Any]:
         tensors = self.model.state_dict()
         for name, tensor in tensors.items():
             tensors[name] = tensor.cpu()
             if not tensors[name].isfinite().all():
-                raise InputError(
-                    f"{name} is not finite after step {self.steps_done - 1}, so it was not saved. "
-                    "Earlier checkpoints are intact: lower SOLVER.BASE_LR and add --resume."
-                )
-        return {"model": tensors, "gn_plugins": describe(self.cfg, self.model)}
+                raise Diverged(f"{name} is not finite after step {self.steps_done - 1}, so it was not saved.")
+        return {"model": tensors, "gn_plugins": describe(self.cfg, self.model), "files": self.files}
 
     def _save(self, path: Path) -> None:
         def write() -> None:
@@ -236,13 +245,11 @@ class Trainer(TrainerBase):
             self.recorder.sync()
             state = self.stepper.state_dict() | {
                 "steps_done": self.steps_done,
-                "best": self.best,
                 "epoch_scores": self.epoch_scores.by_step,
                 "failed": self.failed,
-                "data": self.job.fingerprint,
                 "settings": flatten(self.cfg),
             }
-            self.folder.save(path, self._weights() | {"trainer": state})
+            self.folder.save(path, self.weights() | {"trainer": state})
             self.folder.prune(self.cfg.SOLVER.KEEP_CHECKPOINTS)
 
         self.world.from_main(write)  # The others wait, so that none exits and ends the save.

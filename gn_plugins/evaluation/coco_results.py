@@ -7,6 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+import torch
+from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from pycocotools import mask as mask_utils
 
@@ -17,18 +19,22 @@ from ..data.findings import Findings
 from ..errors import InputError
 from ..files import read_json
 from .coco_scores import Detections
+from .masks import pasted_rle
 
 
-def detections_of(instances: Instances) -> Detections:
-    instances = instances.to("cpu")
-    boxes = instances.pred_boxes.tensor.clone()
-    boxes[:, 2:] -= boxes[:, :2]
+def detections_of(instances: Instances, size: tuple[int, int]) -> Detections:
+    """From a model's output before its post-processing, for an image that had ``size`` before its resize."""
+    fields = instances.to("cpu").get_fields()
+    if "pred_masks" in fields:  # Under another name, or each would be pasted into a whole image.
+        fields["box_masks"] = fields.pop("pred_masks")[:, 0]
+    instances = detector_postprocess(Instances(instances.image_size, **fields), *size)
+    corners = instances.pred_boxes.tensor
+    boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
     columns = zip(instances.pred_classes.tolist(), boxes.tolist(), instances.scores.tolist(), strict=True)
     detections = [{"category_id": label, "bbox": box, "score": score} for label, box, score in columns]
-    if instances.has("pred_masks"):
-        for item, mask in zip(detections, instances.pred_masks.numpy(), strict=True):
-            rle = mask_utils.encode(np.asfortranarray(mask, np.uint8))
-            item["segmentation"] = {"size": rle["size"], "counts": rle["counts"].decode()}
+    if "box_masks" in fields:
+        for item, mask, box in zip(detections, instances.box_masks, corners, strict=True):
+            item["segmentation"] = pasted_rle(mask, box, size)
     return detections
 
 

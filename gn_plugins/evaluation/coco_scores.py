@@ -1,7 +1,8 @@
 """COCO's AP, computed by pycocotools on the cleaned records."""
 
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -17,7 +18,22 @@ from ..data.dataset import Dataset, Record
 # One image's detections: "category_id" (a class index), "bbox", "score" and maybe "segmentation".
 Detections = list[Record]
 
-_NAMES = ("AP", "AP50", "AP75", "APs", "APm", "APl")
+COCO_LIMIT = 100
+# Where each score lies among pycocotools' IoU thresholds and its ranges of area.
+_SCORES: dict[str, tuple[slice, int]] = {
+    "AP": (slice(None), 0),
+    "AP50": (slice(0, 1), 0),
+    "AP75": (slice(5, 6), 0),
+    "APs": (slice(None), 1),
+    "APm": (slice(None), 2),
+    "APl": (slice(None), 3),
+}
+
+
+def detection_limit(records: Iterable[Record]) -> int:
+    """COCO's 100 detections an image, or for more crowded images half as many again as their objects."""
+    most = max((sum(not item["iscrowd"] for item in r.get("annotations", ())) for r in records), default=0)
+    return COCO_LIMIT if most <= COCO_LIMIT else COCO_LIMIT * math.ceil(1.5 * most / COCO_LIMIT)
 
 
 def coco_scores(dataset: Dataset, detections: Sequence[Detections], kinds: Sequence[str]) -> dict[str, Any]:
@@ -27,22 +43,29 @@ def coco_scores(dataset: Dataset, detections: Sequence[Detections], kinds: Seque
         range(len(dataset.records)), key=lambda index: id_order(dataset.records[index]["image_id"])
     )
     records = [dataset.records[index] for index in order]
-    results = {}
+    results: dict[str, Any] = {}
+    limit = detection_limit(records)
     for kind in kinds:
         truth = [[_truth(item, record, kind) for item in record["annotations"]] for record in records]
         found = [[_found(item, kind) for item in detections[index]] for index in order]
         with redirect_stdout(io.StringIO()):
             evaluation = COCOeval(_indexed(records, truth, dataset), _indexed(records, found, dataset), kind)
+            evaluation.params.maxDets = [limit]
             evaluation.evaluate()
             evaluation.accumulate()
-            evaluation.summarize()
-        results[kind] = {name: _percent(score) for name, score in zip(_NAMES, evaluation.stats, strict=False)}
-        # Precision's axes are IoU, recall, class, area and detections an image.
-        per_class = np.mean(evaluation.eval["precision"][..., 0, -1], axis=(0, 1))
+        # Its axes are IoU, recall, class and area. pycocotools' own summary knows only the limit of 100.
+        precision = evaluation.eval["precision"][..., 0]
+        results[kind] = {name: _mean(precision[ious, :, :, area]) for name, (ious, area) in _SCORES.items()}
+        per_class = np.mean(precision[..., 0], axis=(0, 1))
         results[kind] |= {
             f"AP-{name}": _percent(ap) for name, ap in zip(dataset.classes, per_class, strict=True)
         }
-    return results
+    return results | {"max_detections": limit}
+
+
+def _mean(precision: np.ndarray) -> float | None:
+    known = precision[precision > -1]
+    return _percent(np.mean(known)) if known.size else None
 
 
 def _truth(item: Record, record: Record, kind: str) -> Record:

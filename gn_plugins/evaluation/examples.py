@@ -8,9 +8,10 @@ from PIL import Image, ImageOps
 
 from ..data.coco import id_key
 from ..data.dataset import Dataset, Record
-from ..data.image import read_image
+from ..data.image import read_picture
 from ..errors import InputError, capped
 from .coco_scores import Detections, coco_scores
+from .fonts import keyed
 from .pictures import draw_objects, worth_drawing
 
 _EXAMPLES = 6
@@ -32,7 +33,7 @@ def draw_examples(
     examples = []
     for index in np.unique(np.linspace(0, len(detections) - 1, _EXAMPLES).round().astype(int)):
         record, found = dataset.records[index], worth_drawing(detections[index], _THRESHOLD)
-        image = read_image(record["file_name"], (record["height"], record["width"]))
+        image = read_picture(record["file_name"], (record["height"], record["width"]))
         picture = ImageOps.contain(draw_objects(image, found, dataset.classes), (_SIDE, _SIDE))
         caption = (
             f"Found with a score of {_THRESHOLD:.0%} or more: {_counted(found, dataset)}. "
@@ -60,5 +61,6 @@ def _gives(box_ap: float | None, dataset: Dataset, detections: list[Detections])
 
 
 def _counted(objects: Sequence[Record], dataset: Dataset) -> str:
-    counts = Counter(dataset.classes[item["category_id"]] for item in objects)
+    names = keyed(dataset.classes)
+    counts = Counter(names[item["category_id"]] for item in objects)
     return capped([f"{name} ({count})" for name, count in sorted(counts.items())], 8) or "nothing"

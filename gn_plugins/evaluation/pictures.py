@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from detectron2.utils.visualizer import Visualizer
-from matplotlib import colormaps, font_manager
+from detectron2.utils.visualizer import GenericMask, Visualizer
+from matplotlib import colormaps, rc_context
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pycocotools import mask as mask_utils
 from torch.nn import functional as F
 
 from ..data.coco_objects import as_rle
 from ..data.dataset import Dataset, Record
-from ..data.image import read_image
+from ..data.image import read_picture
 from ..data.video import read_clips
 from ..errors import InputError
 from ..files import require_folder
+from .fonts import drawable, lettering
 
 _LONG_SIDES = (640, 1600)
 _STRIP_FRAMES, _STRIP_SIDE = 6, 160
@@ -35,12 +36,18 @@ def worth_drawing(detections: Sequence[Record], threshold: float) -> list[Record
     return kept
 
 
-def draw_objects(image: np.ndarray, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
+def draw_objects(image: Image.Image, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
     """Boxes, masks and class names, with scores where the objects have them, at a readable size."""
-    size = (image.shape[0], image.shape[1])
+    names = lettering(tuple(classes))
+    with rc_context({"font.sans-serif": [names.family]}):
+        return _overlaid(image, objects, names.shown)
+
+
+def _overlaid(image: Image.Image, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
+    size = (image.height, image.width)
     scale = float(np.clip(max(size), *_LONG_SIDES)) / max(size)
     shown = (max(round(size[1] * scale), 1), max(round(size[0] * scale), 1))
-    canvas = Visualizer(np.asarray(Image.fromarray(image).resize(shown)))
+    canvas = Visualizer(np.asarray(image.resize(shown)))
     canvas._default_font_size = max(max(shown) // 45, 12)
     for has_mask in (False, True):
         items = [item for item in objects if ("segmentation" in item) == has_mask]
@@ -50,7 +57,7 @@ def draw_objects(image: np.ndarray, objects: Sequence[Record], classes: Sequence
         boxes[:, 2:] += boxes[:, :2]
         canvas.overlay_instances(
             boxes=boxes,
-            masks=[_mask(item, size, shown) for item in items] if has_mask else None,
+            masks=[_outlines(item, size, shown) for item in items] if has_mask else None,
             labels=[_label(item, classes) for item in items],
             assigned_colors=[colormaps["tab10"](item["category_id"] % 10)[:3] for item in items],
             alpha=0.35,
@@ -68,8 +75,8 @@ def draw_strip(path: str, frames: int = _STRIP_FRAMES) -> Image.Image:
 def with_caption(picture: Image.Image, caption: str) -> Image.Image:
     page = Image.new("RGB", (picture.width, picture.height + _CAPTION_HEIGHT), "white")
     page.paste(picture, (0, _CAPTION_HEIGHT))
-    font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 16)
-    ImageDraw.Draw(page).text((6, 5), " ".join(caption.split()), "black", font)
+    font, text = drawable(" ".join(caption.split()))
+    ImageDraw.Draw(page).text((6, 5), text, "black", ImageFont.truetype(font, 16))
     return page
 
 
@@ -86,9 +93,12 @@ def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], colu
     return sheet
 
 
-def _mask(item: Record, size: tuple[int, int], shown: tuple[int, int]) -> np.ndarray:
-    mask = Image.fromarray(mask_utils.decode(as_rle(item["segmentation"], size)) * 255)
-    return np.asarray(mask.resize(shown, Image.Resampling.BILINEAR)) > 127
+def _outlines(item: Record, size: tuple[int, int], shown: tuple[int, int]) -> list[np.ndarray]:
+    """Polygons, since the Visualizer would keep a whole array for each mask."""
+    pixels = mask_utils.decode(as_rle(item["segmentation"], size))
+    pixels *= 255
+    columns = Image.fromarray(pixels.T).resize(shown[::-1], Image.Resampling.BILINEAR)
+    return GenericMask(np.asarray(columns).T > 127, shown[1], shown[0]).polygons
 
 
 def _label(item: Record, classes: Sequence[str]) -> str:
@@ -103,8 +113,9 @@ def write_contact_sheet(dataset: Dataset, out: Path) -> Path:
         raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
     chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _SHEET_FILES).round().astype(int))
     records = [dataset.records[index] for index in chosen]
+    names = lettering(tuple(dataset.classes)).shown
     captions = [
-        f"{dataset.classes[record['label']]}: {record['name']}" if "label" in record else record["name"]
+        f"{names[record['label']]}: {record['name']}" if "label" in record else record["name"]
         for record in records
     ]
     require_folder(path.parent)
@@ -115,5 +126,5 @@ def write_contact_sheet(dataset: Dataset, out: Path) -> Path:
 def _annotated(dataset: Dataset, record: Record) -> Image.Image:
     if dataset.kind == "video":
         return draw_strip(record["file_name"], frames=3)
-    image = read_image(record["file_name"], (record["height"], record["width"]))
+    image = read_picture(record["file_name"], (record["height"], record["width"]))
     return draw_objects(image, record.get("annotations", []), dataset.classes)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -66,6 +67,10 @@ class Weights:
     folded_statistics: bool = False
     # Why none of our models reproduces the file's own results, if none does.
     fine_tuning_only: str = ""
+    path: Path = Path()
+    # Of our own checkpoints: the files that they were trained on, and the trainer's state.
+    files: dict[str, Any] | None = field(default=None, repr=False)
+    state: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def num_classes(self) -> int | None:

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..config import get_value
+from ..data.value_range import FULL_RANGE
 from ..errors import InputError
 from ..modeling.i3d import takes_clips
 from ..modeling.norm_settings import GROUP_NORMS, MLP_BACKBONE, VGG_BACKBONE, backbone_norm
@@ -21,7 +22,8 @@ FORMAT_VERSION = 2
 # These change a trained model's results without changing the shape of a tensor.
 _RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
 VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
-IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES")
+_VALUE_RANGE = "INPUT.VALUE_RANGE"
+IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES", _VALUE_RANGE)
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
 _MASK_KEYS = tuple(f"MODEL.ROI_MASK_HEAD.{name}" for name in _POOLER)
 _DETECTOR_KEYS = (
@@ -66,7 +68,7 @@ def head_keys(cfg: CfgNode) -> tuple[str, ...]:
     """The keys besides ADOPTED_KEYS that a model of this kind must be evaluated with as it was trained."""
     if cfg.MODEL.META_ARCHITECTURE == "Classifier":
         return VIDEO_KEYS if takes_clips(cfg) else (backbone_keys(cfg) or _RESNET_KEYS) + IMAGE_KEYS
-    return _RESNET_KEYS + _DETECTOR_KEYS + (_MASK_KEYS if cfg.MODEL.MASK_ON else ())
+    return (*_RESNET_KEYS, *_DETECTOR_KEYS, *(_MASK_KEYS if cfg.MODEL.MASK_ON else ()), _VALUE_RANGE)
 
 
 def backbone_keys(cfg: CfgNode) -> tuple[str, ...]:
@@ -91,6 +93,14 @@ def require_known_version(source: object, record: Any) -> None:
             f"{source} has format version {version}, and this gn-plugins reads up to {FORMAT_VERSION}. "
             "Upgrade gn-plugins."
         )
+
+
+def upgrade(checkpoint: dict[str, Any]) -> None:
+    """Fill in what earlier releases did not record: they took every deep image at its type's full range."""
+    settings = checkpoint["gn_plugins"].get("settings")
+    if isinstance(settings, dict) and not settings.keys() & {_VALUE_RANGE, *VIDEO_KEYS}:
+        settings[_VALUE_RANGE] = list(FULL_RANGE)
+        checkpoint.get("trainer", {}).get("settings", {})[_VALUE_RANGE] = list(FULL_RANGE)
 
 
 def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any]) -> Weights:

@@ -13,7 +13,7 @@ from .decode import decode
 from .fetch import fetch
 from .filters import looks_standardized
 from .formats import caffe2, detectron2, mmdetection, pytorchvideo, torchvision
-from .provenance import from_record, require_known_version
+from .provenance import from_record, require_known_version, upgrade
 from .rename import any_match, canonical_name, canonical_tensors
 
 __all__ = ["Weights", "read_checkpoint", "read_weights"]
@@ -29,6 +29,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} holds a {type(contents).__name__}, not named tensors. Give a state dict.")
     if "gn_plugins" in contents:
         require_known_version(path, contents["gn_plugins"])
+        upgrade(contents)
     return contents
 
 
@@ -36,6 +37,14 @@ def read_weights(source: str) -> Weights:
     """Read a path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name."""
     path = fetch(source)
     checkpoint = read_checkpoint(path)
+    weights = _interpreted(source, path, checkpoint)
+    weights.path = path
+    if "gn_plugins" in checkpoint:
+        weights.files, weights.state = checkpoint.get("files"), checkpoint.get("trainer")
+    return weights
+
+
+def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
     stored = _stored_tensors(checkpoint)
     if "conv1_w" in stored:
         return caffe2.read(source, stored, checkpoint.get("cfg"))

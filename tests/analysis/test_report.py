@@ -84,10 +84,10 @@ def test_a_detector_and_a_video_model_share_a_page(report, detection_run, video_
     page = report(detection_run, video_run)
     box, classification = results(detection_run)["bbox"], results(video_run)["classification"]
     starts = [row[:3] for row in page.rows]
-    assert ["detection", f"{box['AP']:.1f}", f"{box['AP50']:.1f}"] in starts
-    assert ["video", f"{classification['top1']:.1f}", "100.0"] in starts
+    assert ["detection (training score)", f"{box['AP']:.1f}", f"{box['AP50']:.1f}"] in starts
+    assert ["video (training score)", f"{classification['top1']:.1f}", "100.0"] in starts
     assert ["triangle", f"{box['AP-triangle']:.1f}"] in page.rows
-    assert ["SOLVER.MAX_ITER", "30", "4"] in page.rows
+    assert ["SOLVER.MAX_ITER", "150", "4"] in page.rows
     assert not any(row[0] in ("SEED", "OUTPUT_DIR") for row in page.rows)
     assert len(page.pictures("jpeg")) == 6
 

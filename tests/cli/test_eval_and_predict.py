@@ -9,8 +9,10 @@ from PIL import Image
 
 from gn_plugins.data import read_clips
 from gn_plugins.data.video import write_video
+from gn_plugins.evaluation.fonts import lettering
 
-from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results
+from ..easy_data import write_coco
+from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results, scores
 
 
 def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(cli, detection_run, scenes, tmp_path):
@@ -25,7 +27,7 @@ def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(cli, detectio
     cli(
         "eval", *DETECTOR, "--weights", detection_run / "model_final.pth", *data, "--out", tmp_path / "config"
     )
-    assert results(tmp_path / "run") == results(tmp_path / "config") == results(detection_run)
+    assert scores(tmp_path / "run") == scores(tmp_path / "config") == scores(detection_run)
 
 
 def test_predictions_on_a_folder_score_as_the_run_did(cli, detection_run, scenes, tmp_path):
@@ -34,7 +36,19 @@ def test_predictions_on_a_folder_score_as_the_run_did(cli, detection_run, scenes
     picture = np.asarray(Image.open(tmp_path / "00000_pred.png")).astype(int)
     assert np.ptp(picture, axis=2).max() > 30  # The scenes are grey, and the masks are not.
     cli("eval", "--predictions", tmp_path / "coco_results.json", "--val", scenes, "--out", tmp_path)
-    assert results(tmp_path) == results(detection_run)
+    assert scores(tmp_path) == scores(detection_run)
+
+
+def test_class_names_that_no_font_can_draw_get_numbers_and_a_key(cli, tmp_path):
+    names, pixels = ["cat", "\U00018b00", "\U00018b01"], np.zeros((64, 64, 3), np.uint8)  # Khitan script
+    assert lettering(tuple(names)).shown == ["cat", "#2", "#3"]
+    data = write_coco(tmp_path / "a.json", [(pixels, [(1, 8, 8, 30, 30), (2, 30, 30, 30, 30)])], names)
+    assert f"{names[1]} [#2], {names[2]} [#3]" in cli("check", data, "--out", tmp_path / "sheet.png")
+
+
+def test_a_font_that_has_the_letters_is_found():
+    letters = lettering(("cat", "\N{MATHEMATICAL SCRIPT CAPITAL A}"))  # Not in matplotlib's usual font.
+    assert letters.shown[1] != "#2" and letters.family != "DejaVu Sans"
 
 
 def test_any_class_name_and_any_file_name_can_be_drawn(cli, scenes, tmp_path):

@@ -27,8 +27,10 @@ def test_a_detector_learns_and_finds_what_it_finds_on_a_cpu_image_by_image(devic
         out, where = tmp_path / mode, ["MODEL.DEVICE", name, "MODEL.GN.BATCHING", mode]
         cli("eval", run, "--out", out, *where)
         assert results(out)["bbox"]["AP"] == pytest.approx(results(run)["bbox"]["AP"], abs=0.1)
-        cli("predict", run, scenes.with_suffix(""), "--out", out, "--threshold", "0.1", *where)
-        scores.append(sorted(found["score"] for found in json.loads((out / "coco_results.json").read_text())))
+        cli("predict", run, scenes.with_suffix(""), "--out", out / "new", "--threshold", "0.1", *where)
+        scores.append(
+            sorted(found["score"] for found in json.loads((out / "new/coco_results.json").read_text()))
+        )
     assert len(scores[1]) > 20 and scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
@@ -51,7 +53,8 @@ def test_a_resumed_run_takes_the_same_step(task, precision, device, cli, scenes,
     model, data = (TOGETHER, scenes) if task == "detection" else (VIDEO_MODEL, motions)
     schedule = ["SOLVER.MAX_ITER", "13", "SOLVER.CHECKPOINT_PERIOD", "12", "SOLVER.OPTIMIZER", "SGD"]
     command = ["train", *model, *schedule, *PRECISIONS[precision], "MODEL.DEVICE", device, "--train", data]
-    cli(*command, "--out", tmp_path / "unbroken")
+    first = cli(*command, "--out", tmp_path / "unbroken", "DATALOADER.NUM_WORKERS", 1).splitlines()[0]
+    assert ("CPU" in first) == (device == "cpu") and precision in first and "GN kernels" in first
     resumed = shutil.copytree(tmp_path / "unbroken", tmp_path / "resumed")
     (resumed / "model_final.pth").unlink()
     assert "with 12 of 13 steps done" in cli(*command, "--out", resumed, "--resume")

@@ -15,7 +15,7 @@ from gn_plugins.data.coco_objects import as_rle, clean_mask
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
-from ..support import DETECTOR, metrics, results
+from ..support import DETECTOR, metrics, results, scores
 from .coco_cases import BOXES, bent, change, good, outline, packed_rle, picture, write
 
 NOTES = "annotations"
@@ -94,6 +94,29 @@ SAME = {
 @pytest.mark.parametrize("case", SAME)
 def test_the_same_data_in_another_form_means_the_same(case, clean, tmp_path):
     assert meaning(write(tmp_path, bent(*SAME[case]))) == clean
+
+
+def cvat(content, **attributes):
+    """The second object becomes a mask in two pieces, as CVAT exports a crowd or a brush mask."""
+    change(NOTES, attributes={"occluded": False} | dict.fromkeys(attributes, False))(content)
+    pieces = as_rle(outline([50, 30, 10, 24]) + outline([70, 30, 10, 24]), (64, 96))
+    pieces["counts"] = pieces["counts"].decode()
+    change(NOTES, 1, iscrowd=1, segmentation=pieces, attributes={"occluded": False} | attributes)(content)
+    return content
+
+
+def test_what_may_be_a_crowd_from_cvat_is_neither_guessed_nor_lost(tmp_path):
+    def crowds(content):
+        return [item[3] for items in meaning(write(tmp_path, content))[1] for item in items]
+
+    with pytest.raises(InputError, match=r'(?s)"cvat_masks": "crowds".*annotation 2'):
+        crowds(cvat(good()))
+    for stated, flag in (("crowds", 1), ("objects", 0)):
+        assert crowds(cvat(good()) | {"info": {"cvat_masks": stated}}) == [0, flag, 0, 0]
+        assert crowds(cvat(good(), crowd=bool(flag))) == [0, flag, 0, 0]
+    all_brushed = cvat(good())
+    del all_brushed[NOTES][3]
+    assert crowds(all_brushed) == [0, 0, 0]
 
 
 REFUSED = {
@@ -188,7 +211,7 @@ def test_unusual_masks_train_and_evaluate(unusual, crop, cli, tmp_path):
     options = ["SOLVER.MAX_ITER", "2", "INPUT.CROP.ENABLED", crop, "INPUT.CROP.SIZE", "[0.3, 0.3]"]
     cli("train", *DETECTOR, "--train", data, "--val", data, "--out", run, *options)
     assert len(metrics(run)) == 2
-    assert set(results(run)) == {"bbox", "segm"}
+    assert set(scores(run)) == {"bbox", "segm"}
 
 
 def test_objects_without_masks_and_images_without_objects_are_counted(cli, tmp_path):
@@ -216,7 +239,7 @@ def test_data_without_masks_names_the_setting_and_trains_boxes(cli, tmp_path):
     ]
     assert "MODEL.MASK_ON False" in cli(*command, status=1)
     cli(*command, "MODEL.MASK_ON", "False")
-    assert set(results(tmp_path / "run")) == {"bbox"}
+    assert set(scores(tmp_path / "run")) == {"bbox"}
 
 
 def test_a_cut_validation_image_stops_training_unless_skipped(cli, tmp_path):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from gn_plugins.data.image import read_image
 from gn_plugins.errors import UnreadableFile
@@ -11,7 +11,7 @@ from .coco_cases import bent, change, picture, write
 def save_turned(path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    Image.fromarray(picture()).save(path, exif=exif)
+    Image.fromarray(picture()).save(path, exif=exif.tobytes())
     return path
 
 
@@ -48,3 +48,11 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     (tmp_path / "huge.ppm").write_bytes(b"P6 20000 20000 255 ")
     with pytest.raises(UnreadableFile, match="limit of 178,956,970 pixels"):
         read_image(tmp_path / "huge.ppm")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".heic", ".avif"])
+def test_every_orientation_is_upright_in_every_format(orientation, suffix, tmp_path):
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(save_turned(tmp_path / "b.png", orientation))))
+    image = read_image(save_turned(tmp_path / f"a{suffix}", orientation))
+    assert image.shape == expected.shape and np.abs(image.astype(int) - expected).mean() < 5

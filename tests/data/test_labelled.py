@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from gn_plugins.data.labelled import media_files, read_labelled
+from gn_plugins.data.labelled import read_labelled
 from gn_plugins.errors import InputError
 
 KINETICS_HEADER = "label,youtube_id,time_start,time_end,split\n"
@@ -199,9 +199,7 @@ def test_class_folders(tmp_path):
     touch(tmp_path, *wanted, *hidden, "README.txt", "archery/notes.txt", "bowling/.DS_Store")
     data = read_labelled(tmp_path)
     assert data.names == wanted
-    assert (
-        [Path(path) for path in data.paths] == media_files(tmp_path) == [tmp_path / name for name in wanted]
-    )
+    assert [Path(path) for path in data.paths] == [tmp_path / name for name in wanted]
     assert (data.classes, data.labels) == (["archery", "bowling", "climbing"], [0, 0, 2])
     assert (data.kind, data.numbered, data.ignored) == ("video", False, ["archery/notes.txt"])
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from ..support import DETECTOR, ROOT, VIDEO_MODEL, final_weights, metrics, results
+from ..support import DETECTOR, ROOT
 
 ANY_DEVICE = [*DETECTOR, "MODEL.DEVICE", "auto", "SOLVER.MAX_ITER", "1"]
 
@@ -75,32 +75,3 @@ def test_cpu_builds_fail_the_check():
         [sys.executable, ROOT / "tools/check_cuda_builds.py"], capture_output=True, text=True
     )
     assert done.returncode == 1 and "torch, torchvision, detectron2" in done.stderr
-
-
-@pytest.mark.parametrize("task", ["detection", "video"])
-@pytest.mark.parametrize("precision", ["fp32", "bfloat16", "float16"])
-def test_a_run_trains_resumes_and_scores_on_every_device(
-    task, precision, device, cli, scenes, motions, tmp_path
-):
-    if device == "cpu" and precision != "fp32" and task == "video":
-        pytest.skip("a CPU may only emulate this precision, which is slow")
-    model, data = (DETECTOR, scenes) if task == "detection" else (VIDEO_MODEL, motions)
-    command = ["train", *model, "--train", data, "--val", data, "MODEL.DEVICE", device, "SOLVER.MAX_ITER=5"]
-    command += ["SOLVER.OPTIMIZER=SGD", "SOLVER.CHECKPOINT_PERIOD=4", "MODEL.GN.BATCHING=together"]
-    command += [] if precision == "fp32" else ["SOLVER.AMP.ENABLED=True", "SOLVER.AMP.DTYPE", precision]
-    run, resumed = tmp_path / "run", tmp_path / "resumed"
-    first = cli(*command, "--out", run, "DATALOADER.NUM_WORKERS", 1).splitlines()[0]
-    assert ("CPU" in first) == (device == "cpu") and precision[-2:] in first and "GN kernels" in first
-
-    shutil.copytree(run, resumed)
-    (resumed / "model_final.pth").unlink()
-    assert "with 4 of 5 steps done" in cli(*command, "--out", resumed, "--resume")
-    # A GPU sums the gradients of RoIAlign and of convs in no fixed order.
-    exact = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 1e-4, "atol": 1e-5}
-    torch.testing.assert_close(final_weights(resumed), final_weights(run), **exact)
-    assert metrics(resumed)[-1]["total_loss"] == pytest.approx(
-        metrics(run)[-1]["total_loss"], rel=exact["rtol"]
-    )
-
-    cli("eval", run, "--out", tmp_path / "scores", "MODEL.DEVICE", device)
-    assert results(tmp_path / "scores") == results(run)

@@ -96,8 +96,9 @@ def test_one_process_dying_ends_the_others(scenes, tmp_path):
 
 
 def test_sigterm_saves_a_run_of_two_processes(scenes, tmp_path):
-    process = start("train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--num-gpus", "2")
+    workers = "DATALOADER.NUM_WORKERS=1"
+    process = start("train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--num-gpus", "2", workers)
     wait_for_steps(process, tmp_path, 2)
-    process.terminate()
+    os.killpg(process.pid, signal.SIGTERM)  # As a scheduler does, so the loaders' workers get it too.
     assert "Stopped and saved" in finish(process, 128 + signal.SIGTERM)[1]
     assert (tmp_path / f"model_{len(metrics(tmp_path)) - 1:07}.pth").exists()

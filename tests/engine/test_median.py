@@ -14,7 +14,7 @@ from gn_plugins.engine.request import Request
 from gn_plugins.engine.train import train
 
 from ..classifiers import with_norm, write_tinted_noise
-from ..support import DETECTOR, final_weights, metrics, results
+from ..support import DETECTOR, final_weights, metrics, results, scores
 
 
 @pytest.fixture(scope="module")
@@ -71,16 +71,23 @@ def test_where_the_last_epochs_end(settings, steps):
 
 
 def test_the_median_is_that_of_the_epochs_checkpoints(cli, command, data, unbroken, tmp_path):
-    scores = []
+    epochs = []
     for name in ("0000005", "0000008", "final"):
         cli(
-            "eval", unbroken, "--weights", unbroken / f"model_{name}.pth", "--val", data[1], "--out", tmp_path
+            "eval",
+            unbroken,
+            "--weights",
+            unbroken / f"model_{name}.pth",
+            "--val",
+            data[1],
+            "--out",
+            tmp_path / name,
         )
-        scores.append(results(tmp_path)["classification"])
-    top1 = [score["top1"] for score in scores]
+        epochs.append(results(tmp_path / name)["classification"])
+    top1 = [score["top1"] for score in epochs]
     assert len(set(top1)) > 1
     expected = {"steps": [6, 9, 12], "classification": {"top1": median(top1), "top5": 100}}
-    assert results(unbroken) == {"classification": scores[-1], "median": expected}
+    assert scores(unbroken) == {"classification": epochs[-1], "median": expected}
     assert [m["classification/top1"] for m in metrics(unbroken) if "classification/top1" in m] == top1[:2]
     assert not (unbroken / "model_best.pth").exists()
     assert f"last 3 epochs: top-1 {median(top1):.1f}" in cli(*command, "--out", unbroken, "--resume")
@@ -90,7 +97,7 @@ def test_the_median_is_that_of_the_epochs_checkpoints(cli, command, data, unbrok
 def test_it_survives_a_kill(cli, command, unbroken, tmp_path, steps_done):
     run = killed(unbroken, tmp_path / "run", steps_done)
     cli(*command, "--out", run, "--resume")
-    assert results(run) == results(unbroken)
+    assert scores(run) == scores(unbroken)
     torch.testing.assert_close(final_weights(run), final_weights(unbroken), rtol=0, atol=0)
 
 
@@ -128,7 +135,7 @@ def test_two_processes_score_what_they_save_and_resume_exactly(cli, command, dat
     launch(partial(train_and_resume, request, resumed), Cluster(2))
     cli("eval", run, "--val", data[1], "--out", tmp_path)
     assert results(tmp_path)["classification"] == results(run)["classification"]
-    assert results(resumed) == results(run)
+    assert scores(resumed) == scores(run)
     assert results(run)["median"]["steps"] == [6, 9, 12]
     torch.testing.assert_close(final_weights(resumed), final_weights(run), rtol=0, atol=0)
 

@@ -2,11 +2,13 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gn_plugins.cli import main
 from gn_plugins.data import detection_mapper
@@ -87,6 +89,19 @@ def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(number, cli, c
     require_same_run(tmp_path, unbroken)
 
 
+def test_a_kill_during_validation_costs_no_step_and_no_score(cli, command, scenes, tmp_path, monkeypatch):
+    command = [*command, "--val", scenes, "TEST.EVAL_PERIOD=10", "SOLVER.CHECKPOINT_PERIOD=99"]
+    cli(*command, "--out", tmp_path / "unbroken")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("gn_plugins.engine.trainer.evaluate_model", lambda *_: sys.exit())
+        cli(*command, "--out", tmp_path / "killed")
+    assert "with 10 of 16 steps done" in cli(*command, "--out", tmp_path / "killed", "--resume")
+    require_same_run(tmp_path / "killed", tmp_path / "unbroken")
+    assert metrics(tmp_path / "killed")[9]["bbox/AP50"] == metrics(tmp_path / "unbroken")[9]["bbox/AP50"]
+    board = EventAccumulator(str(tmp_path / "unbroken")).Reload()
+    assert [event.step for event in board.Scalars("bbox/AP50")] == [9]
+
+
 def test_a_damaged_newest_checkpoint_and_a_lost_pointer_cost_nothing(cli, command, unbroken, unfinished):
     assert sorted(path.stem[-2:] for path in unfinished.glob("model_0*.pth")) == ["08", "11", "14"]
     newest = unfinished / "model_0000014.pth"
@@ -106,8 +121,8 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(cli, command, u
 
 
 def test_resuming_decodes_only_the_remaining_samples(cli, command, unfinished, monkeypatch):
-    decoded, read = [], detection_mapper.read_image
-    monkeypatch.setattr(detection_mapper, "read_image", lambda *a: decoded.append(a) or read(*a))
+    decoded, read = [], detection_mapper.read_picture
+    monkeypatch.setattr(detection_mapper, "read_picture", lambda *a: decoded.append(a) or read(*a))
     cli(*command, "--out", unfinished, "--resume")
     assert len(decoded) == 2
 

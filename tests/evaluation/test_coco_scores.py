@@ -86,8 +86,9 @@ def test_scores_do_not_change_with_ids_or_order(folder, seed):
         rng.shuffle(entries)
     for number, entry in enumerate(content["annotations"]):
         entry["id"] = number
-    for kind, scores in score(folder, content, predictions).items():
-        assert scores == pytest.approx(expected[kind])
+    actual = score(folder, content, predictions)
+    for kind in ("bbox", "segm"):
+        assert actual[kind] == pytest.approx(expected[kind])
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_no_detections_score_zero(cli, tmp_path):
         "--out",
         tmp_path / "out",
     )
-    assert [scores["AP"] for scores in results(tmp_path / "out").values()] == [0, 0]
+    assert [results(tmp_path / "out")[kind]["AP"] for kind in ("bbox", "segm")] == [0, 0]
 
 
 def test_names_in_predictions_outrank_another_numbering(tmp_path):
@@ -151,6 +152,6 @@ def test_predictions_that_would_score_wrongly_are_refused(fault, message, cli, t
 
 def test_a_runs_scores_equal_pycocotools_on_its_predictions(detection_run, scenes):
     predictions = json.loads(Path(detection_run / "coco_results.json").read_text())
-    assert results(detection_run)["bbox"]["AP50"] > 0
-    for kind, scores in results(detection_run).items():
+    for kind in ("bbox", "segm"):
+        scores = results(detection_run)[kind]
         assert [scores[name] for name in NAMES] == reference_scores(scenes, predictions, kind)

@@ -179,6 +179,16 @@ def test_bn_weights_for_a_gn_model_name_the_convert_command(tmp_path):
         load(source, config(FPN, R18))
 
 
+@pytest.mark.parametrize("name", [I3D, FPN])
+def test_bn_weights_that_convert_cannot_serve_get_a_remedy_that_works(name, tmp_path):
+    cfg = config(name, FROZEN_BN)
+    source = save_ours(tmp_path / "a.pth", cfg, trained(cfg))
+    with pytest.raises(InputError, match=r"Set MODEL\.RESNETS\.NORM FrozenBN, or") as refusal:
+        load(source, config(name), evaluating=True)
+    assert "convert" not in str(refusal.value).replace(source, "")
+    load(source, config(name, FROZEN_BN), evaluating=True)
+
+
 def test_group_counts_come_from_the_record_and_are_32_without_one(tmp_path):
     settings = R18 | {"MODEL.GN.CHANNELS_PER_GROUP": 16}
     source, original = saved(tmp_path, CLASSIFIER, settings)

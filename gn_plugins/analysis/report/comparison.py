@@ -13,6 +13,7 @@ from .runs import KINDS, SCORE_CURVES, Run
 _HEADINGS = {"top1": "top-1", "top5": "top-5"}
 _OTHER_CURVES = {"lr": "Learning rate", "time": "Seconds a step"}
 _LINEAR = dict.fromkeys(["lr", *SCORE_CURVES], (0, None))
+_OWN_PATHS = {"OUTPUT_DIR", "MODEL.TRAINED_WEIGHTS", "MODEL.INITIAL_WEIGHTS"}
 _ABSENT = "(not in this version)"
 
 
@@ -76,7 +77,7 @@ def differing_settings(runs: Sequence[Run]) -> Table | None:
     add_gn_config(defaults)
     usual = flatten(defaults)
     rows = []
-    for key in sorted({key for run in configured for key in run.settings} - {"OUTPUT_DIR"}):
+    for key in sorted({key for run in configured for key in run.settings} - _OWN_PATHS):
         # A key that is newer than a run is no difference while the others leave it at its default.
         if len({_shown(run.settings.get(key, usual.get(key))) for run in configured}) > 1:
             rows.append([key, *(_shown(run.settings.get(key, _ABSENT)) for run in configured)])

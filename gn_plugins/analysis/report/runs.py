@@ -31,7 +31,7 @@ class Validation:
     """One validation set's results. The scores are by kind, such as "bbox"."""
 
     title: str
-    # The data that the predictions are probably of; `eval` may have replaced them since training.
+    # The data that the predictions are of. Results from 0.2.0 do not say, so it may be the config's.
     source: str
     scores: dict[str, Scores]
     per_class: dict[str, Scores]
@@ -111,6 +111,8 @@ def _short_names(folders: list[Path]) -> list[str]:
 
 def _read_run(folder: Path, name: str) -> Run:
     settings = read_settings(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+    if settings.get("MODEL.TRAINED_WEIGHTS"):  # Runs are told apart by the weights that they began with.
+        settings["MODEL.WEIGHTS"] = settings.get("MODEL.INITIAL_WEIGHTS")
     with expecting_our_format(folder / "metrics.json"):
         steps_done, curves = _read_curves(folder / "metrics.json")
     with expecting_our_format(folder / "results.json"):
@@ -163,6 +165,8 @@ def _validation(title: str, source: str, results: dict[str, Any], folder: Path, 
     median = results.get("median", {"steps": []})
     medians = {kind: _numbers(median[kind]) for kind in scores if kind in median}
     predictions = folder / f"{prefix}{file_name}"
+    source = results.get("data", {}).get("path", source)
+    title += " (training score)" * ("seen_in_training" in results)
     return Validation(
         title, source, scores, per_class, medians, len(median["steps"]), list(failed), predictions
     )

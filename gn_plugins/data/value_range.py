@@ -1,0 +1,38 @@
+"""Brings 16-bit and floating-point images down to the 256 levels that a model takes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+# Stands for the whole of an image's type: this for integers, and 0 to 1 for floats.
+FULL_RANGE = (0.0, 65535.0)
+# A sensor's few dead or hot pixels would otherwise set the range.
+_OUTLIERS = 1e-4
+
+
+def range_of(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    if not finite.size:
+        return 0.0, 0.0
+    low, high = (
+        np.quantile(finite, _OUTLIERS, method="higher"),
+        np.quantile(finite, 1 - _OUTLIERS, method="lower"),
+    )
+    return (float(low), float(high)) if low < high else (float(finite.min()), float(finite.max()))
+
+
+def fitting_range(low: float, high: float, floating: bool) -> tuple[float, float]:
+    """The full range where the values use half of it, or else their own."""
+    top = 1 if floating else FULL_RANGE[1]
+    return FULL_RANGE if low >= high or (low >= 0 and high <= top <= 2 * (high - low)) else (low, high)
+
+
+def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
+    """Values outside the range are clipped. Without a range, the image's own fitting one is used."""
+    floating = values.dtype.kind == "f"
+    low, high = value_range or fitting_range(*range_of(values), floating)
+    if floating and (low, high) == FULL_RANGE:
+        high = 1
+    scaled = np.subtract(values, low, dtype=np.float32)
+    scaled *= 255 / (high - low)
+    return np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)

@@ -1,0 +1,50 @@
+"""model_best.pth, which only a model that scores higher on the same data replaces."""
+
+import logging
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from detectron2.config import CfgNode
+from torch import nn
+
+from ..data.dataset import Dataset
+from ..errors import DamagedFile
+from ..weights.read import read_checkpoint
+from .distributed import World
+from .inference import evaluate_model
+from .run_folder import RunFolder
+from .tasks import headline
+
+logger = logging.getLogger(__name__)
+
+
+class BestModel:
+    def __init__(self, cfg: CfgNode, folder: RunFolder, world: World, validation: list[Dataset]) -> None:
+        self.cfg, self.folder, self.world, self.validation = cfg, folder, world, validation
+        self.score: float | None = None
+
+    def exists(self) -> bool:
+        return self.world.from_main(self.folder.best.exists)
+
+    def offer(self, model: nn.Module, results: dict[str, Any], weights: Callable[[], dict[str, Any]]) -> None:
+        if self.score is None and self.exists():
+            self.score = self._score_saved(model)
+        score = headline(results)
+        if score is not None and (self.score is None or score > self.score):
+            self.score = score
+            self.world.from_main(lambda: self.folder.save(self.folder.best, weights()))
+
+    def _score_saved(self, model: nn.Module) -> float | None:
+        """After a resume it is scored again, since the data or the test settings may have changed."""
+        try:
+            saved = self.world.from_main(lambda: read_checkpoint(self.folder.best)["model"])
+        except DamagedFile:
+            logger.warning(f"{self.folder.best.name} is damaged, so it is replaced.")
+            return None
+        current = deepcopy(model.state_dict())
+        try:
+            model.load_state_dict(saved)
+            return headline(evaluate_model(self.cfg, model, self.validation, self.world)[0].results)
+        finally:
+            model.load_state_dict(current)

@@ -1,0 +1,63 @@
+"""Data that a tiny model learns in seconds."""
+
+import json
+
+import numpy as np
+from PIL import Image
+
+from gn_plugins.data.video import write_video
+
+SIDES = ("lit_left", "lit_right")
+
+
+def ramp(generator, label, height, width):
+    """Noise that is bright on the label's side."""
+    light = np.linspace(200, 0, width)[:: 1 - 2 * label, None]
+    return (generator.integers(55, size=(height, width, 3)) + light).astype(np.uint8)
+
+
+def write_ramps(folder, count, seed, suffix=".png", classes=SIDES):
+    generator = np.random.default_rng(seed)
+    for label, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for index in range(count):
+            path = folder / name / f"{index}{suffix}"
+            if suffix == ".mp4":
+                write_video(path, np.stack([ramp(generator, label % 2, 48, 48) for _ in range(16)]))
+            else:
+                Image.fromarray(ramp(generator, label % 2, 40, 40)).save(path)
+    return folder
+
+
+def write_coco(path, pictures, classes):
+    """``pictures`` are (pixels, [(label, x, y, width, height), ...]). They go beside the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    images, annotations = [], []
+    for number, (pixels, objects) in enumerate(pictures, 1):
+        name = f"{path.stem}_{number}.{'png' if pixels.dtype == np.uint8 else 'tif'}"
+        Image.fromarray(pixels).save(path.parent / name)
+        images.append({"id": number, "file_name": name, "height": len(pixels), "width": pixels.shape[1]})
+        for label, x, y, w, h in objects:
+            shape = {"bbox": [x, y, w, h], "segmentation": [[x, y, x + w, y, x + w, y + h, x, y + h]]}
+            annotations.append(
+                {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1} | shape
+            )
+    categories = [{"id": label, "name": name} for label, name in enumerate(classes, 1)]
+    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    return path
+
+
+def write_tiles(path, count, seed, classes=SIDES):
+    """Each image has one tile, which is red or green. For SIDES it is red on its label's side only."""
+    generator, pictures = np.random.default_rng(seed), []
+    for index in range(count):
+        pixels = generator.integers(40, size=(64, 64, 3), dtype=np.uint8)
+        (w, h), (x, y), label = (
+            generator.integers(22, 34, 2).tolist(),
+            generator.integers(30, size=2).tolist(),
+            index % 2,
+        )
+        other = 1 - label if classes == SIDES else label
+        pixels[y : y + h, x : x + w // 2, label] = pixels[y : y + h, x + w // 2 : x + w, other] = 255
+        pictures.append((pixels, [(label, x, y, w, h)]))
+    return write_coco(path, pictures, classes)
