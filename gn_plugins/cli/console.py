@@ -44,9 +44,7 @@ def print_evaluations(evaluations: "Sequence[Evaluation] | None") -> None:
     for evaluation in evaluations or ():
         results = evaluation.results
         if seen := results.get("seen_in_training"):
-            print(
-                f"This is a training score: the model was trained on {seen} of these files, or on copies.\n"
-            )
+            print(f"This is a training score: {seen} of these files, or copies, were in the training data.\n")
         if "classification" in results:
             _print_classification(results["classification"])
         else:
@@ -65,7 +63,9 @@ def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> No
     listing = capped([f"{name}: {reason}" for name, reason in failed], 10, "\n  ")
     message = f"{len(failed)} files failed, and the results leave them out:\n  {listing}"
     if not skip_bad:
-        raise InputError(f"{message}\nMend them, or accept that with --skip-bad.")
+        raise InputError(
+            f"{message}\nMend them, or accept that with --skip-bad. After train, also add --resume."
+        )
     print(message)
 
 

@@ -9,11 +9,10 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import Instances
-from PIL import Image
 
 from .coco_objects import as_rle
 from .dataset import Record
-from .image import read_picture
+from .image import read_resized
 from .mirror import mirrored_labels
 
 
@@ -38,23 +37,21 @@ class DetectionMapper:
 
     def __call__(self, record: Record) -> dict[str, Any]:
         size = (record["height"], record["width"]) if "height" in record else None
-        picture = read_picture(record["file_name"], size, self.value_range)
-        sample: dict[str, Any] = {"height": picture.height, "width": picture.width}
+        picture, (height, width) = read_resized(record["file_name"], size, self.value_range, self._first_size)
+        sample: dict[str, Any] = {"height": height, "width": width}
+        image = np.array(picture)
         if self.training:
-            augmented = T.AugInput(np.array(picture))
+            augmented = T.AugInput(image)
             transforms, image = self.augment(augmented), augmented.image
             sample["instances"] = self._instances(record, transforms, image.shape[:2])
-        else:
-            image = np.asarray(self._at_test_size(picture))
         image = image[:, :, ::-1] if self.bgr else image
         return sample | {"image": torch.from_numpy(image.transpose(2, 0, 1).copy())}
 
-    def _at_test_size(self, picture: Image.Image) -> Image.Image:
-        """detectron2's resize, without its two more copies of a large photo."""
-        if not self.test_sizes[0]:
-            return picture
-        height, width = T.ResizeShortestEdge.get_output_shape(picture.height, picture.width, *self.test_sizes)
-        return picture.resize((width, height), Image.Resampling.BILINEAR)
+    def _first_size(self, height: int, width: int) -> tuple[int, int]:
+        """In testing the reader does detectron2's resize, which spares three copies of a large photo."""
+        if self.training or not self.test_sizes[0]:
+            return height, width
+        return T.ResizeShortestEdge.get_output_shape(height, width, *self.test_sizes)
 
     def _instances(self, record: Record, transforms: T.TransformList, size: tuple[int, int]) -> Instances:
         objects = [copy.copy(item) for item in record["annotations"] if not item["iscrowd"]]

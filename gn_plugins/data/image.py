@@ -1,7 +1,7 @@
 """Decodes an image file to the picture that a viewer shows."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +20,7 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 QUARTER_TURNS = (5, 6, 7, 8)
+_BILINEAR = Image.Resampling.BILINEAR  # As in detectron2.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,17 +46,28 @@ def read_picture(
     path: str | Path, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
 ) -> Image.Image:
     """As ``read_image``, without the copies that an array takes."""
+    return read_resized(path, size, value_range, lambda *own: own)[0]
+
+
+def read_resized(
+    path: str | Path,
+    size: tuple[int, int] | None,
+    value_range: Sequence[float],
+    new_size: Callable[[int, int], tuple[int, int]],
+) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture at ``new_size(height, width)``, and that height and width. It is turned after that."""
     with _opened(path) as image:
-        picture = _rgb(image, _deep_values(image, path), value_range)
-        orientation = _orientation(image)
-        upright = image.size[::-1] if orientation in QUARTER_TURNS else image.size
-        if size is not None and size[::-1] not in (upright, image.size):
-            raise UnreadableFile(path, size_mismatch(upright, size[::-1]))
-        return (
-            picture.transpose(_TURNS[orientation])
-            if orientation > 1 and size in (None, upright[::-1])
-            else picture
-        )
+        picture, orientation = _rgb(image, _deep_values(image, path), value_range), _orientation(image)
+        stored = image.height, image.width
+        upright = stored[::-1] if orientation in QUARTER_TURNS else stored
+        if size not in (None, upright, stored):
+            raise UnreadableFile(path, size_mismatch(upright[::-1], (size or stored)[::-1]))
+        if size not in (None, upright):
+            upright, orientation = stored, 1
+        wanted = new_size(*upright)
+        if wanted != upright:
+            picture = picture.resize(wanted if orientation in QUARTER_TURNS else wanted[::-1], _BILINEAR)
+        return picture.transpose(_TURNS[orientation]) if orientation > 1 else picture, upright
 
 
 def read_deep_values(path: str | Path) -> np.ndarray | None:

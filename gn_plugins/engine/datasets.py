@@ -144,18 +144,22 @@ def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:
     return replace(test_set, records=stream_start(cfg.SEED))
 
 
-def join_for_training(cfg: CfgNode, datasets: Sequence[Dataset]) -> Dataset:
-    """The records to train on, as one dataset. Fills in the config's form of mask."""
-    joined = replace(datasets[0], records=[record for dataset in datasets for record in dataset.records])
-    if joined.kind != "coco":
-        return joined
-    require_objects(joined)
+def join(datasets: Sequence[Dataset]) -> Dataset:
+    return replace(datasets[0], records=[record for dataset in datasets for record in dataset.records])
+
+
+def for_training(cfg: CfgNode, dataset: Dataset) -> Dataset:
+    """The records to train on. Fills in the config's form of mask."""
+    if dataset.kind != "coco":
+        return dataset
+    require_objects(dataset)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        joined.records = [r for r in joined.records if not all(item["iscrowd"] for item in r["annotations"])]
-    masks = (item.get("segmentation") for item in joined.objects() if not item["iscrowd"])
+        filled = [r for r in dataset.records if not all(item["iscrowd"] for item in r["annotations"])]
+        dataset = replace(dataset, records=filled)
+    masks = (item.get("segmentation") for item in dataset.objects() if not item["iscrowd"])
     if cfg.INPUT.CROP.ENABLED or any(isinstance(mask, dict) for mask in masks):
         cfg.INPUT.MASK_FORMAT = "bitmask"
-    return joined
+    return dataset
 
 
 def adopt_classes(cfg: CfgNode, classes: Sequence[str], category_ids: Sequence[object]) -> None:

@@ -20,7 +20,8 @@ from ..files import require_folder, write_json
 from .data_settings import follow_crowding, warn_of_other_values
 from .datasets import (
     check_files,
-    join_for_training,
+    for_training,
+    join,
     open_dataset,
     open_run_data,
     open_validation,
@@ -136,7 +137,7 @@ def _files_of_earlier_run(trained: Trained) -> TrainingFiles | None:
     cfg.DATASETS.TEST, cfg.MODEL.CLASS_NAMES = (), trained.weights.class_names
     with suppress(InputError):
         data = open_run_data(cfg, {})
-        train = join_for_training(cfg, data.training)
+        train = for_training(cfg, join(data.training))
         if train.fingerprint() == state["data"]:
             return TrainingFiles(held_out=data.held_out, contents=content_digests(train.records))
     if cfg.DATASETS.HOLD_OUT and set(cfg.DATASETS.TRAIN) & set(trained.cfg.DATASETS.TEST):

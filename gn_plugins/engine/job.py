@@ -24,7 +24,7 @@ from ..weights.load import load_weights
 from ..weights.read import Weights, read_weights
 from ..weights.settings import adopt_settings
 from .data_settings import follow_crowding, follow_sides, follow_values, warn_of_other_values
-from .datasets import RunData, check_files, join_for_training, open_run_data
+from .datasets import RunData, check_files, for_training, join, open_run_data
 from .models import build_on_cpu, require_nothing_frozen
 from .results_folder import move_results_aside, require_no_input_among, result_files
 from .resume import keep_settled, require_same_run
@@ -97,17 +97,19 @@ def _training_set(
     listed = {record["key"] for dataset in data.training for record in dataset.records}
     for dataset in (*data.training, *data.validation):
         check_files(dataset, cfg.DATALOADER.SKIP_BAD)
-    train = join_for_training(cfg, data.training)
+    joined = join(data.training)
+    if state is None:
+        joined = without_validation_files(joined, data.validation)
+    train = for_training(cfg, joined)
     if before is not None:
         train = as_before(train, listed, before, cfg.DATALOADER.SKIP_BAD)
         return train, replace(before, contents={*before.contents, *content_digests(train.records)})
-    if state is None:
-        train = without_validation_files(train, data.validation)
-    elif train.fingerprint() != state["data"]:  # Up to 0.2.0, a checkpoint knew its files only by this.
+    # Up to 0.2.0, a checkpoint knew its files only by their fingerprint.
+    if state is not None and train.fingerprint() != state["data"]:
         raise InputError(OTHER_DATA)
     trained = [record["key"] for record in train.records]
     left_out = sorted(listed.difference(trained))
-    return train, TrainingFiles(trained, left_out, data.held_out, set(content_digests(train.records)))
+    return train, TrainingFiles(trained, left_out, data.held_out, set(content_digests(joined.records)))
 
 
 def _reopen(cfg: CfgNode, folder: RunFolder, path: Path | None, state: dict[str, Any]) -> None:

@@ -163,13 +163,11 @@ def _label_with(dataset: Dataset, classes: list[str], trained_ids: Sequence[Any]
 def _depict(dataset: Dataset, record: Record, prediction: Any, threshold: float) -> tuple[Image.Image, str]:
     path, names = record["file_name"], keyed(dataset.classes)
     if dataset.kind == "coco":
-        image = read_picture(path, (record["height"], record["width"]) if "height" in record else None)
         objects = worth_drawing(prediction, threshold)
         counts = Counter(names[item["category_id"]] for item in objects)
         summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        return draw_objects(
-            image, objects, dataset.classes
-        ), summary or f"nothing scores {threshold:g} or more"
+        picture = draw_objects(record, objects, dataset.classes)
+        return picture, summary or f"nothing scores {threshold:g} or more"
     summary, caption = (
         ", ".join(f"{top['class']} {top['score']:.0%}" for top in top_classes(prediction, own))
         for own in (names, lettering(tuple(dataset.classes)).shown)

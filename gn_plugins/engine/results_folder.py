@@ -54,7 +54,19 @@ def holds_other_results(folder: Path, origins: Sequence[Origin]) -> bool:
     if not (folder / RESULTS).exists():
         of_the_run = (folder / "model_final.pth").exists() and not (folder / SOURCES).exists()
         return "weights" in origins[0] and bool(result_files(folder)) and not of_the_run
-    return [*map(_digests, saved_results(folder))] != [*map(_digests, origins)]
+    saved = saved_results(folder)
+    return len(saved) != len(origins) or not all(map(_replaces, origins, saved))
+
+
+def _replaces(origin: Origin, saved: dict[str, Any]) -> bool:
+    """Where files had failed, the same data may have been mended since."""
+    with suppress(KeyError, TypeError):
+        if (
+            saved.get("classification", saved).get("failed")
+            and saved["data"]["path"] == origin["data"]["path"]
+        ):
+            return _digests(saved)[1:] == _digests(origin)[1:]
+    return _digests(saved) == _digests(origin)
 
 
 def require_room(folder: Path, origins: Sequence[Origin], inputs: Iterable[str | Path]) -> None:

@@ -111,7 +111,7 @@ class RunFolder:
                 continue
             if "gn_plugins" not in content or "trainer" not in content:
                 raise InputError(
-                    f"{path} has no gn-plugins training state. Start a new run from it with --weights."
+                    f"{path} has no gn-plugins training state. Give it as --weights, with another --out."
                 )
             for bad in damaged:  # Out of the way, so that it never counts as the newest again.
                 bad.replace(bad.with_suffix(".damaged"))

@@ -148,8 +148,10 @@ def _replicated(model: nn.Module, device: torch.device) -> DistributedDataParall
 
 def _remedy(samples: Samples) -> str:
     if len(samples) > 1:
-        return f"Lower SOLVER.MICRO_BATCH from {len(samples)}; the global batch stays as it is."
+        return (
+            f"Lower SOLVER.MICRO_BATCH from {len(samples)} and add --resume. The global batch stays as it is."
+        )
     return (
-        "SOLVER.MICRO_BATCH is already 1: add SOLVER.AMP.ENABLED True or, with GN, MODEL.GN.RECOMPUTE all, "
-        "or lower the INPUT sizes."
+        "SOLVER.MICRO_BATCH is already 1. Add --resume with SOLVER.AMP.ENABLED True or, with GN, "
+        "MODEL.GN.RECOMPUTE all. Or lower the INPUT sizes, in a run with another --out."
     )

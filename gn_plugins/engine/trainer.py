@@ -140,7 +140,8 @@ class Trainer(TrainerBase):
         if too_many_failed:
             raise InputError(
                 f"{len(self.failed)} of {len(self.job.repeats)} training files are unreadable, more than "
-                f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. Mend them, or add --resume --skip-bad."
+                f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. "
+                "Mend them and add --resume, or add --resume --skip-bad."
             )
         if stopping:
             raise Stopped(

@@ -8,7 +8,6 @@ from PIL import Image, ImageOps
 
 from ..data.coco import id_key
 from ..data.dataset import Dataset, Record
-from ..data.image import read_picture
 from ..errors import InputError, capped
 from .coco_scores import Detections, coco_scores
 from .fonts import keyed
@@ -33,8 +32,7 @@ def draw_examples(
     examples = []
     for index in np.unique(np.linspace(0, len(detections) - 1, _EXAMPLES).round().astype(int)):
         record, found = dataset.records[index], worth_drawing(detections[index], _THRESHOLD)
-        image = read_picture(record["file_name"], (record["height"], record["width"]))
-        picture = ImageOps.contain(draw_objects(image, found, dataset.classes), (_SIDE, _SIDE))
+        picture = ImageOps.contain(draw_objects(record, found, dataset.classes), (_SIDE, _SIDE))
         caption = (
             f"Found with a score of {_THRESHOLD:.0%} or more: {_counted(found, dataset)}. "
             f"Annotated: {_counted(record['annotations'], dataset)}."

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ..data.coco_objects import as_rle
 from ..data.dataset import Dataset, Record
-from ..data.image import read_picture
+from ..data.image import read_resized
 from ..data.video import read_clips
 from ..errors import InputError
 from ..files import require_folder
@@ -36,18 +36,25 @@ def worth_drawing(detections: Sequence[Record], threshold: float) -> list[Record
     return kept
 
 
-def draw_objects(image: Image.Image, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
-    """Boxes, masks and class names, with scores where the objects have them, at a readable size."""
+def draw_objects(record: Record, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
+    """The record's image at a readable size, with boxes, masks, class names and any scores."""
+    annotated = (record["height"], record["width"]) if "height" in record else None
+    image, size = read_resized(record["file_name"], annotated, (), _readable_size)
     names = lettering(tuple(classes))
     with rc_context({"font.sans-serif": [names.family]}):
-        return _overlaid(image, objects, names.shown)
+        return _overlaid(image, size, objects, names.shown)
 
 
-def _overlaid(image: Image.Image, objects: Sequence[Record], classes: Sequence[str]) -> Image.Image:
-    size = (image.height, image.width)
-    scale = float(np.clip(max(size), *_LONG_SIDES)) / max(size)
-    shown = (max(round(size[1] * scale), 1), max(round(size[0] * scale), 1))
-    canvas = Visualizer(np.asarray(image.resize(shown)))
+def _readable_size(height: int, width: int) -> tuple[int, int]:
+    scale = float(np.clip(max(height, width), *_LONG_SIDES)) / max(height, width)
+    return max(round(height * scale), 1), max(round(width * scale), 1)
+
+
+def _overlaid(
+    image: Image.Image, size: tuple[int, int], objects: Sequence[Record], classes: Sequence[str]
+) -> Image.Image:
+    shown, scale = image.size, max(image.size) / max(size)
+    canvas = Visualizer(np.asarray(image))
     canvas._default_font_size = max(max(shown) // 45, 12)
     for has_mask in (False, True):
         items = [item for item in objects if ("segmentation" in item) == has_mask]
@@ -126,5 +133,4 @@ def write_contact_sheet(dataset: Dataset, out: Path) -> Path:
 def _annotated(dataset: Dataset, record: Record) -> Image.Image:
     if dataset.kind == "video":
         return draw_strip(record["file_name"], frames=3)
-    image = read_picture(record["file_name"], (record["height"], record["width"]))
-    return draw_objects(image, record.get("annotations", []), dataset.classes)
+    return draw_objects(record, record.get("annotations", []), dataset.classes)

@@ -1,7 +1,7 @@
 """The fused implementations as custom ops, under autograd and under torch.compile."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, List  # noqa: UP035
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def _backward(
     relu: bool,
     extents: Tensor | None,
     backend: str,
-) -> list[Tensor]:
+) -> List[Tensor]:  # noqa: UP006 - torch 2.6 infers a schema only from this form.
     layout = layout_of(x)
     dy, x = dy.contiguous(memory_format=layout), x.contiguous(memory_format=layout)
     if y is not None:

@@ -185,7 +185,8 @@ def _require_same_groups(weights: Weights, model: nn.Module, chosen: Tensors, *,
             raise InputError(
                 f"{weights.source} was trained with {weights.norm} in {trained['groups']} groups at {name}, "
                 f"but the model has {layer['groups']}. Set its NORM and MODEL.GN.NUM_GROUPS or "
-                'CHANNELS_PER_GROUP to match, or train from scratch with MODEL.WEIGHTS "".'
+                "CHANNELS_PER_GROUP to match, or train from scratch with: "
+                '--weights "" MODEL.BACKBONE.FREEZE_AT 0'
             )
         if evaluating and trained["eps"] != layer["eps"]:
             raise InputError(

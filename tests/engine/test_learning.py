@@ -31,11 +31,13 @@ def scores_after(cli, tmp_path, model, sets, steps, *options):
 def test_a_detector_learns(batching, device, cli, tmp_path):
     sets = [write_tiles(tmp_path / f"{seed}.json", 40, seed, ("red", "green")) for seed in (0, 1)]
     options = ["MODEL.DEVICE", device, "MODEL.GN.BATCHING", batching, "SOLVER.BASE_LR=0.003"]
-    options += [f"MODEL.{part}=16" for part in ("FPN.OUT_CHANNELS", "ROI_BOX_HEAD.CONV_DIM")]
-    options += ["MODEL.ROI_BOX_HEAD.FC_DIM=64", "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=16"]
+    wider = ("FPN.OUT_CHANNELS", "RESNETS.STEM_OUT_CHANNELS", "RESNETS.RES2_OUT_CHANNELS")
+    options += [f"MODEL.{key}=16" for key in (*wider, "ROI_HEADS.BATCH_SIZE_PER_IMAGE")]
+    # With some seeds a net this thin takes several times as long to tell the colours apart.
+    options += ["MODEL.ROI_BOX_HEAD.FC_DIM=64", "MODEL.ROI_BOX_HEAD.NUM_CONV=0", "SEED=3"]
     scores = scores_after(cli, tmp_path, DETECTOR, sets, 200, *options, "INPUT.MIN_SIZE_TRAIN=64,64")
     assert min(scores[kind]["AP50"] for kind in ("bbox", "segm")) > 80
-    assert min(scores[kind]["AP"] for kind in ("bbox", "segm")) > 30
+    assert min(scores[kind]["AP"] for kind in ("bbox", "segm")) > 45
 
 
 @pytest.mark.parametrize(

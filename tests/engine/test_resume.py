@@ -121,8 +121,8 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(cli, command, u
 
 
 def test_resuming_decodes_only_the_remaining_samples(cli, command, unfinished, monkeypatch):
-    decoded, read = [], detection_mapper.read_picture
-    monkeypatch.setattr(detection_mapper, "read_picture", lambda *a: decoded.append(a) or read(*a))
+    decoded, read = [], detection_mapper.read_resized
+    monkeypatch.setattr(detection_mapper, "read_resized", lambda *a: decoded.append(a) or read(*a))
     cli(*command, "--out", unfinished, "--resume")
     assert len(decoded) == 2
 

@@ -46,7 +46,7 @@ def test_a_later_eval_counts_what_the_weights_and_their_forebears_have_seen(cli,
     for name, seen in (("first", 1), ("tuned", 2)):
         weights = shutil.copy(tmp_path / name / "model_final.pth", tmp_path / f"{name}.pth")
         printed = cli("eval", *RESNET, "--weights", weights, "--val", val, "--out", tmp_path / f"of_{name}")
-        assert f"trained on {seen} of these files" in printed
+        assert f"training score: {seen} of these files" in printed
         assert results(tmp_path / f"of_{name}")["seen_in_training"] == seen
 
 
