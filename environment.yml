@@ -31,4 +31,4 @@ dependencies:
   # conda-forge's Pillow reads neither HEIC nor AVIF. Later pillow-heif would replace that Pillow.
   - pip:
       - pillow-heif<1.9
-      - pillow-avif-plugin
+      - pillow-avif-plugin>=1.6

@@ -27,7 +27,7 @@ setup(
         "opencv-python-headless>=4.10.0.84",
         "pillow>=11.1",
         "pillow-heif>=1.1",
-        "pillow-avif-plugin>=1.5.2",
+        "pillow-avif-plugin>=1.6",
         "pycocotools>=2.0.11",
         "safetensors>=0.4.5",
         "huggingface_hub>=0.34",

@@ -32,7 +32,7 @@ class Stepper:
     def __init__(self, cfg: CfgNode, model: nn.Module, device: torch.device, world: World) -> None:
         self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, world.size, device
         self.optimizer = _build_optimizer(cfg, model)
-        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
+        self.scheduler = _build_scheduler(cfg, self.optimizer)
         self.dtype = autocast_dtype(cfg, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         if isinstance(model, GeneralizedRCNN):
@@ -124,6 +124,14 @@ def _build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         kind, options = torch.optim.AdamW, {"betas": (solver.MOMENTUM, 0.99)}  # type: ignore[assignment]
     clipped = maybe_add_gradient_clipping(cfg, kind)
     return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)
+
+
+def _build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+    cfg = cfg.clone()
+    cfg.SOLVER.BASE_LR = (
+        cfg.SOLVER.BASE_LR or 1
+    )  # Since 0.6, detectron2 divides by it. The optimizer has its own.
+    return build_lr_scheduler(cfg, optimizer)
 
 
 def _start_momentum(optimizer: torch.optim.Optimizer) -> None:

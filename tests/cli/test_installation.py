@@ -3,7 +3,7 @@ import shutil
 import subprocess
 import sys
 
-from ..support import DETECTOR, ROOT, finish, results, start
+from ..support import DETECTOR, ROOT, finish, results, scores, start
 
 # Makes Python act as if only torch were installed.
 TORCH_ONLY = """
@@ -106,7 +106,7 @@ def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path)
         "1",
     ]
     printed = cli("demo", "--out", tmp_path / "demo", *short)
-    assert set(results(tmp_path / "demo/detection")) == {"bbox", "segm"}
+    assert set(scores(tmp_path / "demo/detection")) == {"bbox", "segm"}
     assert results(tmp_path / "demo/video")["classification"]["scored"] == 32
     page = (tmp_path / "demo/report.html").read_text()
     assert str(tmp_path / "demo/report.html") in printed

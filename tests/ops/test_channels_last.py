@@ -89,6 +89,7 @@ def test_it_compiles_whole_and_once_for_every_size():
         graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    torch.compiler.reset()  # Other tests have compiled this forward too.
     compiled = torch.compile(norm, backend=backend, fullgraph=True, dynamic=True)
     for side in (5, 6, 9):
         inputs = [last(3, 4, side, side + 2, dtype=torch.float32) for _ in range(2)]
@@ -102,7 +103,7 @@ def test_it_compiles_whole_and_once_for_every_size():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_script_trace_export_and_vmap_see_torchs_own_ops():
     norm, x = random_norm(2, 4), last(2, 4, 3, 3, dtype=torch.float32).detach()
-    exported = torch.export.export(norm, (x,))
+    exported = torch.export.export(norm, (x,), strict=False)
     assert "gn_plugins." not in exported.graph_module.code
     for twin in (torch.jit.script(norm), torch.jit.trace(norm, x), exported.module()):
         assert_close(twin(x), norm(x))

@@ -92,7 +92,7 @@ def test_script_trace_and_export_follow_other_extents():
             return self.norm(x, residual, True, extents)
 
     example = (x.detach(), residual.detach(), extents.flip(0))
-    exported = torch.export.export(Padded(), example)
+    exported = torch.export.export(Padded(), example, strict=False)
     assert "gn_plugins." not in exported.graph_module.code
     for twin in (torch.jit.script(Padded()), torch.jit.trace(Padded(), example), exported.module()):
         assert_close(twin(x, residual, extents), norm(x, residual, True, extents))
