@@ -29,7 +29,7 @@ def layout_of(x: Tensor) -> torch.memory_format:
 
 def backend_for(x: Tensor, extents: Tensor | None) -> str | None:
     """A name in BACKENDS, or None where torch's own GN is best."""
-    if x.dim() < 3 or not x.numel() or not x.is_floating_point():
+    if x.dim() < 3 or x.numel() == 0 or not x.is_floating_point():
         return None
     if x.is_cuda and x.dtype in _KERNEL_DTYPES and (extents is None or x.dim() <= 5):
         fits = x.numel() // (x.shape[0] * x.shape[1]) < _MOST_POSITIONS and x.shape[1] < _MOST_CHANNELS

@@ -89,7 +89,6 @@ def test_it_compiles_whole_and_once_for_every_size():
         graphs.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    torch.compiler.reset()  # Other tests have compiled this forward too.
     compiled = torch.compile(norm, backend=backend, fullgraph=True, dynamic=True)
     for side in (5, 6, 9):
         inputs = [last(3, 4, side, side + 2, dtype=torch.float32) for _ in range(2)]
