@@ -4,14 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import Predictor, load, train
     from .config import add_gn_config
-    from .weights.calibrate import convert_to_group_norm
+    from .config.optimizer import build_optimizer
+    from .data.formats import register_format
+    from .extensions import AUGMENTATIONS, HOOKS, register_config
+    from .modeling import register_backbone, register_norm
+    from .tasks import register_task
+    from .weights.convert import convert_to_group_norm
 
 __version__ = "0.2.0"
-__all__ = ["add_gn_config", "convert_to_group_norm"]
+__all__ = [
+    "AUGMENTATIONS",
+    "HOOKS",
+    "Predictor",
+    "add_gn_config",
+    "build_optimizer",
+    "convert_to_group_norm",
+    "load",
+    "register_backbone",
+    "register_config",
+    "register_format",
+    "register_norm",
+    "register_task",
+    "train",
+]
 
 # Imported on first use, so that the torch-only parts work without detectron2.
-_HOMES = {"add_gn_config": ".config", "convert_to_group_norm": ".weights.calibrate"}
+_HOMES = {
+    **dict.fromkeys(("Predictor", "load", "train"), ".api"),
+    **dict.fromkeys(("AUGMENTATIONS", "HOOKS", "register_config"), ".extensions"),
+    **dict.fromkeys(("register_backbone", "register_norm"), ".modeling"),
+    "add_gn_config": ".config",
+    "build_optimizer": ".config.optimizer",
+    "register_format": ".data.formats",
+    "register_task": ".tasks",
+    "convert_to_group_norm": ".weights.convert",
+}
 
 
 def __getattr__(name: str) -> Any:

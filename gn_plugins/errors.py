@@ -25,6 +25,17 @@ class DamagedFile(InputError):
 class Diverged(InputError):
     """Training gave a loss or weights that are not finite."""
 
+    def __init__(self, finding: str, details: str = ".") -> None:
+        super().__init__(finding, details)
+        self.finding, self.details = finding, details
+
+    def __str__(self) -> str:
+        return self.finding + self.details
+
+
+class Stopped(KeyboardInterrupt):
+    """The run was asked to stop, and has saved. Carries the signal's number and a message."""
+
 
 def capped(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
     """The first few items for a message, and how many were left out."""

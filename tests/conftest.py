@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from gn_plugins.cli import main
-from gn_plugins.data.shapeset_files import write_motions, write_scenes
+from gn_plugins.data.synthetic.files import write_motions, write_scenes
 from gn_plugins.ops.backends import BACKENDS
 
 from .support import DETECTOR, VIDEO_MODEL, results

@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from gn_plugins.data.video import write_video
+from gn_plugins.data.video.clips import write_video
 
 SIDES = ("lit_left", "lit_right")
 
@@ -61,3 +61,44 @@ def write_tiles(path, count, seed, classes=SIDES):
         pixels[y : y + h, x : x + w // 2, label] = pixels[y : y + h, x + w // 2 : x + w, other] = 255
         pictures.append((pixels, [(label, x, y, w, h)]))
     return write_coco(path, pictures, classes)
+
+
+COLOURS = ("red", "green")
+
+
+def add_keypoints(path):
+    """The middles of each tile's left and right halves, which a flip must swap, and of its top."""
+    content = json.loads(path.read_text())
+    for category in content["categories"]:
+        category["keypoints"] = ["left_half", "right_half", "top"]
+    for item in content["annotations"]:
+        x, y, w, h = item["bbox"]
+        item["keypoints"] = [x + w // 4, y + h // 2, 2, x + 3 * w // 4, y + h // 2, 2, x + w // 2, y + 2, 2]
+        item |= {"num_keypoints": 3, "area": w * h, "iscrowd": 0}
+    path.write_text(json.dumps(content))
+    return path
+
+
+def write_segments(folder, count, seed):
+    """Tiles on a dark ground, as a folder of masks. panoptic.json in it has the same in COCO's format."""
+    content = json.loads(write_tiles(folder / "images/tiles.json", count, seed, COLOURS).read_text())
+    (folder / "images/tiles.json").unlink()
+    (folder / "classes.txt").write_text("\n".join(["ground", *COLOURS]))
+    entries = []
+    for image, item in zip(content["images"], content["annotations"], strict=True):
+        (x, y, w, h), name, label = item["bbox"], image["file_name"], item["category_id"]
+        tile = np.zeros((64, 64), bool)
+        tile[y : y + h, x : x + w] = True
+        for part, pixels in {
+            "masks": tile * label,
+            "panoptic": np.where(tile[..., None], (7, 1, 0), (9, 0, 0)),
+        }.items():
+            (folder / part).mkdir(exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / part / name)
+        segments = [{"id": 7 + 256, "category_id": label}, {"id": 9, "category_id": 0}]
+        entries.append({"image_id": image["id"], "file_name": name, "segments_info": segments})
+    content["categories"] = [
+        {"id": i, "name": name, "isthing": i > 0} for i, name in enumerate(["ground", *COLOURS])
+    ]
+    (folder / "panoptic.json").write_text(json.dumps(content | {"annotations": entries}))
+    return folder

@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 
-from gn_plugins.config import load_config
+from gn_plugins.config import Settings, load_settings
+from gn_plugins.tasks import check_settings
 
-_SCORES = ("bbox", "segm", "classification", "median")
+_SCORES = ("bbox", "segm", "keypoints", "sem_seg", "panoptic_seg", "classification", "median")
 ROOT = Path(__file__).parent.parent
 COMMON = ["SEED", "1", "DATALOADER.NUM_WORKERS", "0", "MODEL.DEVICE", "cpu"]
 # A detector and a video model on which a step takes a few hundredths of a second.
@@ -42,7 +43,13 @@ SLIM = [
 
 
 def config(name, *options):
-    return load_config(name, ["MODEL.DEVICE", "cpu", *options])[0]
+    cfg = load_settings(name, ["MODEL.DEVICE", "cpu", *options]).cfg
+    cfg.defrost()
+    return cfg
+
+
+def validate(cfg):
+    check_settings(Settings(cfg.clone()))
 
 
 def detection_sample(height, width, seed=0):

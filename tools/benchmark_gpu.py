@@ -26,7 +26,7 @@ from benchmark_models import FROZEN, OURS, STOCK
 from benchmark_trainers import CONFIG, Figures, Setting, measure
 from tabulate import tabulate
 
-from gn_plugins.data.shapeset_files import write_motions, write_scenes
+from gn_plugins.data.synthetic.files import write_motions, write_scenes
 from gn_plugins.ops.backends import BACKENDS, obstacle_to_kernels
 
 COMPILED = "ours, compiled"

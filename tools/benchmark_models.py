@@ -8,10 +8,10 @@ from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from torch import nn
 
-from gn_plugins.config import flatten, load_config, set_value
+from gn_plugins.config import flatten, load_settings, set_value
 from gn_plugins.layers import FrozenBatchNorm
+from gn_plugins.modeling.heads.roi_hooks import pool_in_full_precision
 from gn_plugins.modeling.norm_settings import OURS_FOR_STOCK
-from gn_plugins.modeling.roi_hooks import pool_in_full_precision
 
 CONFIGS = {
     "FPN": "coco/mask_rcnn_R_50_FPN_gn_2x.yaml",
@@ -36,6 +36,7 @@ Samples = list[dict[str, Any]]
 def as_stock(cfg: CfgNode, frozen: bool) -> CfgNode:
     """The same model from detectron2's builders: with GN, or with BN* in the body and no norm after it."""
     cfg = cfg.clone()
+    cfg.defrost()
     for key, value in flatten(cfg).items():
         set_value(cfg, key, _STOCK_FOR_OURS.get(str(value), value))
     if frozen:
@@ -55,7 +56,8 @@ def tame_frozen_bn(model: Any) -> Any:
 
 def build(name: str, variant: str, share: float, device: str, together: bool = False) -> nn.Module:
     """With random weights and the same heads in every variant. ``share`` scales the RoIs."""
-    cfg = load_config(CONFIGS[name], ["MODEL.DEVICE", device])[0]
+    cfg = load_settings(CONFIGS[name], ["MODEL.DEVICE", device]).cfg
+    cfg.defrost()
     cfg.MODEL.PIXEL_STD = [57.0] * 3
     cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = round(512 * share)
     cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.0125  # About what 81 untrained classes score.

@@ -15,12 +15,13 @@ from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.utils.env import seed_all_rng
 from torch import nn
 
-from gn_plugins.data.detection_mapper import DetectionMapper
 from gn_plugins.engine.distributed import World
-from gn_plugins.engine.job import Job, prepare_job
-from gn_plugins.engine.request import Request, configure
+from gn_plugins.engine.job import Job
 from gn_plugins.engine.run_folder import RunFolder
 from gn_plugins.engine.trainer import Trainer
+from gn_plugins.tasks.detection.mapper import DetectionMapper
+from gn_plugins.workflows.prepare import prepare_job
+from gn_plugins.workflows.request import Request, configure
 
 CONFIG = "coco/d2_mask_rcnn_R_50_FPN_gn_3x.yaml"
 # Random weights, which barely move, so that no variant diverges.
@@ -108,8 +109,8 @@ def _job(setting: Setting, folder: Path) -> Job:
     options = [*_UNTRAINED, "SEED=0", f"SOLVER.MAX_ITER={setting.steps}", *setting.options]
     options += [f"SOLVER.{key}={setting.batch}" for key in ("IMS_PER_BATCH", "MICRO_BATCH")]
     options += [f"SOLVER.AMP.ENABLED={setting.bf16}", "SOLVER.AMP.DTYPE=bfloat16"]
-    cfg, explicit = configure(Request(CONFIG, options, train=setting.photos, out=str(folder)), training=True)
-    return prepare_job(cfg, explicit, RunFolder(str(folder)), None, 1)
+    request = Request(CONFIG, options, train=setting.photos, out=str(folder))
+    return prepare_job(configure(request, training=True), request, RunFolder(folder), 1)
 
 
 def _stock_trainer(job: Job, frozen: bool, bf16: bool) -> DefaultTrainer:
@@ -124,7 +125,7 @@ def _stock_trainer(job: Job, frozen: bool, bf16: bool) -> DefaultTrainer:
 @torch.no_grad()
 def _inference(model: Any, job: Job, setting: Setting) -> tuple[float, float | None]:
     """From decoded photos on the host to masks at the photos' size, on the device."""
-    mapper, size = DetectionMapper(job.cfg, training=False), setting.batch
+    mapper, size = DetectionMapper(job.cfg, False), setting.batch
     records = sorted(job.train.records[: size * setting.steps], key=lambda r: r["width"] / r["height"])
     samples = [mapper(record) for record in records]
     batches = [samples[start : start + size] for start in range(0, len(samples) - size + 1, size)] or [

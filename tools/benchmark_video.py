@@ -18,7 +18,7 @@ from pytorchvideo.data.clip_sampling import ConstantClipsPerVideoSampler
 from pytorchvideo.data.encoded_video import EncodedVideo
 from torch.utils.data import DataLoader, Dataset
 
-from gn_plugins.data.video import probe_video, read_clips, read_random_clip
+from gn_plugins.data.video.clips import probe_video, read_clips, read_random_clip
 from gn_plugins.errors import InputError
 
 NUM_CLIPS, NUM_FRAMES = 10, 64

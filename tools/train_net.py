@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Trains or evaluates with detectron2's usual flags.
 
-Register datasets of your own at the top of a copy of this file, and name them in DATASETS.
+The config may be YAML or Python. --import loads a file that registers your own datasets and parts.
 """
 
 import argparse
@@ -9,26 +9,29 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from gn_plugins.cli.console import print_evaluations, set_up_console
+from gn_plugins.cli.arguments import add_imports
 from gn_plugins.cli.main import run_guarded
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gn_plugins.config import load_config
+    from gn_plugins.config import load_settings
     from gn_plugins.engine.distributed import Cluster, launch
-    from gn_plugins.engine.evaluate import evaluate
-    from gn_plugins.engine.request import Request
     from gn_plugins.engine.run_folder import RunFolder
-    from gn_plugins.engine.train import train
+    from gn_plugins.workflows.evaluate import evaluate
+    from gn_plugins.workflows.request import Request
+    from gn_plugins.workflows.show import show_evaluations
+    from gn_plugins.workflows.train import train
 
-    request = Request(arguments.config_file, arguments.opts, resume=arguments.resume)
+    request = Request(
+        arguments.config_file, arguments.opts, resume=arguments.resume, imports=arguments.imports
+    )
     if arguments.eval_only and arguments.resume:
-        checkpoints = RunFolder(load_config(request.config, request.options)[0].OUTPUT_DIR).checkpoints()
+        checkpoints = RunFolder(
+            load_settings(arguments.config_file, request.options)["OUTPUT_DIR"]
+        ).checkpoints()
         request = replace(request, weights=str(checkpoints[0]) if checkpoints else None)
     cluster = Cluster(arguments.num_gpus, arguments.num_machines, arguments.machine_rank, arguments.dist_url)
-    print_evaluations(
-        launch(partial(evaluate if arguments.eval_only else train, request), cluster, set_up_console)
-    )
+    show_evaluations(launch(partial(evaluate if arguments.eval_only else train, request), cluster) or [])
     return 0
 
 
@@ -42,4 +45,6 @@ if __name__ == "__main__":
     parser.add_argument("--machine-rank", type=int, default=0)
     parser.add_argument("--dist-url", default="auto", help="tcp://HOST:PORT of the first machine")
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE")
-    sys.exit(run_guarded(partial(run, parser.parse_intermixed_args())))
+    add_imports(parser)
+    arguments = parser.parse_intermixed_args()
+    sys.exit(run_guarded(partial(run, arguments), arguments.imports))

@@ -18,7 +18,7 @@ from .layer_watch import Layer, LayerWatch
 QUANTITIES = ("activation", "pre_activation", "gradient", "weight_gradient")
 
 
-def probe(model: nn.Module, micro_batches: Sequence[list[dict[str, Any]]]) -> dict[str, Any]:
+def probe(model: nn.Module, micro_batches: Sequence[Sequence[Any]]) -> dict[str, Any]:
     """A line of monitor.json, without its "iteration". ``model`` and torch's generators stay as they were."""
     twin = _copy_for_one_process(model).train()
     watch = LayerWatch(twin)
@@ -37,7 +37,7 @@ def probe(model: nn.Module, micro_batches: Sequence[list[dict[str, Any]]]) -> di
     return {"examples": examples, "loss": loss, "findings": diagnose(layers, examples), "layers": layers}
 
 
-def _forward_and_backward(model: nn.Module, watch: LayerWatch, samples: list[dict[str, Any]]) -> float:
+def _forward_and_backward(model: nn.Module, watch: LayerWatch, samples: Sequence[Any]) -> float:
     try:
         with watch:
             losses = model(samples)

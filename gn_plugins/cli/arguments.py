@@ -5,9 +5,20 @@ from dataclasses import fields
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..engine.request import Request
+    from ..workflows.request import Request
 
 DATA_HELP = "a COCO JSON file, a folder of class folders, a list file or a registered dataset"
+
+
+def add_imports(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE|FILE.py",
+        help="import your own code first, so that the parts it registers can be named",
+    )
 
 
 def add_root(parser: ArgumentParser) -> None:
@@ -32,7 +43,7 @@ def add_launch_arguments(parser: ArgumentParser) -> None:
 
 
 def as_request(arguments: Namespace) -> "Request":
-    from ..engine.request import Request
+    from ..workflows.request import Request
 
     return Request(
         **{field.name: getattr(arguments, field.name) for field in fields(Request) if field.name in arguments}

@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..engine.convert import convert
+    from ..workflows.convert import convert
 
     photos, out = arguments.calibrate.expanduser(), arguments.out.expanduser()
     agreement = convert(arguments.weights, photos, out, arguments.options, arguments.skip_bad)

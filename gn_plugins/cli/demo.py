@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..errors import InputError
-from .console import print_evaluations
 
 _MARKER = ".gn_plugins_demo"
 _PARTS = ("data", "detection", "video", "report.html")
@@ -19,8 +18,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..data.shapeset_files import write_motions, write_scenes
-    from ..engine.report import write_report
+    from ..data.synthetic.files import write_motions, write_scenes
+    from ..workflows.report import write_report
 
     out = arguments.out.expanduser()
     _clear_earlier_demo(out)
@@ -51,16 +50,17 @@ def _show(
 ) -> None:
     from ..config import SHIPPED_CONFIGS
     from ..engine.distributed import World
-    from ..engine.predict import predict
-    from ..engine.request import Request
-    from ..engine.train import train
+    from ..workflows.predict import predict
+    from ..workflows.request import Request
+    from ..workflows.show import show_evaluations
+    from ..workflows.train import train
 
     request = Request(
         str(SHIPPED_CONFIGS / config), options, train=str(data), val=str(unseen), out=str(folder)
     )
     evaluations = train(request, World())
-    print("\nScores on data that the model has not seen:")
-    print_evaluations(evaluations)
+    print("\nScores on data that the model has not seen:", flush=True)
+    show_evaluations(evaluations)
     predict(Request(str(folder)), [str(path) for path in examples], folder / "predictions", threshold=0.5)
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from ..errors import InputError
 from .arguments import DATA_HELP, add_launch_arguments, add_model_arguments, as_request
-from .console import print_evaluations, set_up_console
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "config", nargs="?", metavar="RUN|CONFIG", help="a run's folder, or a config with --weights"
+        "config",
+        nargs="?",
+        metavar="RUN|CONFIG",
+        help="a run's folder or checkpoint, or a config with --weights",
     )
     parser.add_argument("--val", metavar="DATA", help=DATA_HELP)
     parser.add_argument("--out", metavar="DIR", help="where results.json goes (default: RUN)")
@@ -24,17 +26,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from ..engine.distributed import Cluster, launch
-    from ..engine.evaluate import evaluate, evaluate_predictions
+    from ..workflows.evaluate import evaluate, evaluate_predictions
+    from ..workflows.show import show_evaluations
 
     if (arguments.config is None) == (arguments.predictions is None):
         raise InputError("Give a run folder, a config or --predictions: exactly one of them.")
     if arguments.predictions is None:
-        print_evaluations(
-            launch(partial(evaluate, as_request(arguments)), Cluster(arguments.num_gpus), set_up_console)
-        )
+        show_evaluations(launch(partial(evaluate, as_request(arguments)), Cluster(arguments.num_gpus)) or [])
         return 0
     if arguments.val is None:
         raise InputError("--predictions needs --val, the annotations to score against.")
     out = Path(arguments.out).expanduser() if arguments.out else None
-    print_evaluations([evaluate_predictions(arguments.predictions, arguments.val, arguments.root or "", out)])
+    show_evaluations([evaluate_predictions(arguments.predictions, arguments.val, arguments.root or "", out)])
     return 0

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 
 from .. import __version__
 from ..errors import InputError
-from .console import set_up_console
+from ..messages import set_up_console
+from .arguments import add_imports
 
 _COMMANDS = {
     "train": "train a model",
@@ -49,15 +50,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog=f"gn-plugins {name}", description=f"{_COMMANDS[name].capitalize()}."
     )
     command.add_arguments(options)
+    add_imports(options)
     arguments = options.parse_intermixed_args(words[1:])
-    return run_guarded(lambda: command.run(arguments))
+    return run_guarded(lambda: command.run(arguments), arguments.imports)
 
 
-def run_guarded(work: Callable[[], int]) -> int:
+def run_guarded(work: Callable[[], int], imports: Sequence[str] = ()) -> int:
     """The exit status of ``work``, with mistakes and interruptions as messages and not tracebacks."""
     try:
         _require_stack()
         set_up_console()
+        from ..extensions import import_parts
+
+        import_parts(imports)
         return work()
     except InputError as error:
         message, status = f"error: {error}", 1

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ..errors import InputError
 from .arguments import add_model_arguments, as_request
-from .console import require_none_failed
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("config", metavar="RUN", help="a run's folder, or a config with --weights")
+    parser.add_argument(
+        "config", metavar="RUN", help="a run's folder or checkpoint, or a config with --weights"
+    )
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="files, folders or a dataset; then KEY VALUE pairs"
     )
@@ -20,7 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..engine.predict import predict
+    from ..workflows.predict import predict
+    from ..workflows.show import require_none_failed
 
     words = arguments.inputs
     first_key = next((index for index, word in enumerate(words) if _is_key(word)), len(words))
@@ -38,6 +40,11 @@ def run(arguments: Namespace) -> int:
 
 def _is_key(word: str) -> bool:
     return (
-        bool(re.match(r"(MODEL|INPUT|TEST|SOLVER|DATALOADER|DATASETS)\.[A-Z]|SEED(=|$)", word))
+        bool(
+            re.match(
+                r"(MODEL|INPUT|TEST|SOLVER|DATALOADER|DATASETS)\.[A-Z]|SEED(=|$)|(model|dataloader|train)\.[\w.]+=",
+                word,
+            )
+        )
         and not Path(word).exists()
     )

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..engine.report import write_report
+    from ..workflows.report import write_report
 
     write_report(arguments.runs, arguments.out, arguments.val or "", arguments.root or "")
     print(f"Wrote {arguments.out}")

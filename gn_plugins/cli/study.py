@@ -33,11 +33,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     from tabulate import tabulate
 
-    from ..engine.request import Request
-    from ..engine.study import run_study
+    from ..studies.run import run_study
+    from ..workflows.request import Request
 
     request = Request(
-        "", arguments.options, arguments.train, arguments.val, arguments.root, skip_bad=arguments.skip_bad
+        "",
+        arguments.options,
+        arguments.train,
+        arguments.val,
+        arguments.root,
+        skip_bad=arguments.skip_bad,
+        imports=arguments.imports,
     )
     out = arguments.out.expanduser()
     results = run_study(arguments.name, request, out, arguments.seeds, arguments.jobs)

@@ -1,15 +1,13 @@
 """gn-plugins train"""
 
 from argparse import ArgumentParser, Namespace
-from functools import partial
 
-from .arguments import DATA_HELP, add_launch_arguments, add_model_arguments, as_request
-from .console import print_evaluations, set_up_console
+from .arguments import DATA_HELP, add_launch_arguments, add_model_arguments
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "config", metavar="CONFIG", help="a YAML file, or a shipped one: quick/mask_rcnn_gn.yaml"
+        "config", metavar="CONFIG", help="a YAML or Python config, or a shipped one: quick/mask_rcnn_gn.yaml"
     )
     parser.add_argument("--train", metavar="DATA", help=DATA_HELP)
     parser.add_argument("--val", metavar="DATA", help="data to score the model on")
@@ -21,9 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from ..engine.distributed import Cluster, launch
-    from ..engine.train import train
+    from ..api import train
 
-    evaluations = launch(partial(train, as_request(arguments)), Cluster(arguments.num_gpus), set_up_console)
-    print_evaluations(evaluations)
+    flags = dict(vars(arguments))
+    train(opts=flags.pop("options"), **flags)
     return 0

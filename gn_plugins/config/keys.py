@@ -7,7 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..modeling.mlp import MLP_DEFAULTS  # Importing the package registers the builders.
+from ..modeling.backbones.mlp import MLP_DEFAULTS  # Importing the package registers the builders.
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, VGG_DEFAULTS
 
 
@@ -25,11 +25,15 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.VGG = CfgNode(dict(VGG_DEFAULTS))
     cfg.MODEL.RESNETS.ZERO_LAST_GAMMA = False
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
+    cfg.MODEL.ROI_KEYPOINT_HEAD.NORM = ""
+    cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True})
+    cfg.MODEL.PYTHON_CONFIG = ""
     cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"})
     cfg.MODEL.MLP = CfgNode(dict(MLP_DEFAULTS))
-    # Both are filled in from the training data.
+    # These are filled in from the training data.
     cfg.MODEL.CLASS_NAMES = []
     cfg.MODEL.CATEGORY_IDS = []
+    cfg.MODEL.KEYPOINT_NAMES = []
     # A run's config.yaml says with these which weights it began and ended with.
     cfg.MODEL.INITIAL_WEIGHTS = ""
     cfg.MODEL.TRAINED_WEIGHTS = ""
@@ -39,10 +43,12 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.PCA_LIGHTING = 0.0
     cfg.INPUT.SMALL_IMAGES = False
     cfg.INPUT.VALUE_RANGE = []
+    cfg.INPUT.AUGMENTATIONS = []
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
     cfg.TEST.MEDIAN_EPOCHS = 0
+    cfg.HOOKS = []
     cfg.MONITOR = CfgNode({"PERIOD": 0, "PROBE_SIZE": 0})
 
     cfg.DATASETS.ROOT = ""
@@ -51,6 +57,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.DATALOADER.MAX_BAD_SHARE = 0.1
 
     cfg.SOLVER.OPTIMIZER = "SGD"
+    cfg.SOLVER.BETAS = []
     cfg.SOLVER.MICRO_BATCH = 0
     cfg.SOLVER.KEEP_CHECKPOINTS = 3
     cfg.SOLVER.AMP.DTYPE = "auto"

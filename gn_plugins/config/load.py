@@ -1,7 +1,8 @@
-"""From a config file and KEY VALUE pairs to a CfgNode."""
+"""From a config file and KEY VALUE pairs to Settings."""
 
 import ast
 import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,27 +10,40 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from ..errors import InputError
+from ..extensions import CONFIG_KEYS, IMPORT_HINT
 from .keys import add_gn_config, flatten, set_value
+from .lazy import read_lazy, require_no_replaced_key
 from .schedule import follow_command_line
+from .settings import COMMAND_LINE, Settings
 from .yaml_file import read_settings
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the configs inside the package; a clone has them beside it.
 SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-COMMAND_LINE = "the command line"
 
 
-def load_config(name: str | Path, options: Sequence[str] = ()) -> tuple[CfgNode, dict[str, str]]:
-    """The config, and for each key that the user set, where: "the command line" or a file's path.
-
-    Values from the shipped configs are defaults, not the user's own.
-    """
+def default_config() -> CfgNode:
+    """detectron2's keys, ours, and those that the user has registered."""
     cfg = get_cfg()
-    add_gn_config(cfg)
+    for add_keys in (add_gn_config, *CONFIG_KEYS):
+        add_keys(cfg)
     cfg.MODEL.DEVICE = "auto"
-    defaults = flatten(cfg)
-    explicit = {}
-    for path, settings in _inheritance(_find(str(name), Path()), ()):
+    return cfg
+
+
+def load_settings(
+    name: str | Path, options: Sequence[str] = (), saved: dict[str, Any] | None = None
+) -> Settings:
+    """``saved`` are the values that the checkpoint ``name`` holds, in place of a config file's."""
+    cfg, lazy = default_config(), None
+    defaults, explicit = flatten(cfg), {}
+    file = _find(str(name), Path())
+    if saved is None and file.suffix == ".py":
+        overrides = [word for word in options if re.match(r"[a-z_][\w.\[\]]*=", word)]
+        options = [word for word in options if word not in overrides]
+        require_no_replaced_key([key for key, _ in _pairs(options, defaults)])
+        lazy, saved = read_lazy(file, overrides)
+    for path, settings in _inheritance(file, ()) if saved is None else [(file, saved)]:
         for key, value in settings.items():
             if value is None and key not in defaults and any(k.startswith(f"{key}.") for k in defaults):
                 continue  # A section whose lines are all commented out.
@@ -41,14 +55,14 @@ def load_config(name: str | Path, options: Sequence[str] = ()) -> tuple[CfgNode,
     follow_command_line(cfg, given)
     for key, value in given.items():
         set_value(cfg, key, value)
-    return cfg, explicit | dict.fromkeys(given, COMMAND_LINE)
+    return Settings(cfg, explicit | dict.fromkeys(given, COMMAND_LINE), lazy)
 
 
 def _find(name: str, folder: Path) -> Path:
     for path in (folder / Path(name).expanduser(), SHIPPED_CONFIGS / name.removeprefix("configs/")):
         if path.is_file():
             return path.resolve()
-    shipped = [str(path.relative_to(SHIPPED_CONFIGS)) for path in SHIPPED_CONFIGS.rglob("*.yaml")]
+    shipped = [str(path.relative_to(SHIPPED_CONFIGS)) for path in SHIPPED_CONFIGS.glob("*/*.*")]
     raise InputError(f"There is no config file {folder / name}.{_suggest(name, shipped)}")
 
 
@@ -57,7 +71,9 @@ def _inheritance(path: Path, heirs: tuple[Path, ...]) -> list[tuple[Path, dict[s
     if path in heirs:
         raise InputError(f"{path} inherits from itself through _BASE_.")
     if path.suffix == ".py":
-        raise InputError(f"{path} is a Python config; gn-plugins reads detectron2's YAML configs.")
+        raise InputError(
+            f"{path} is a Python config, which a YAML file cannot inherit from. Give it directly."
+        )
     settings = read_settings(path)
     bases = settings.pop("_BASE_", [])
     chain = []
@@ -84,7 +100,7 @@ def _require_known(key: str, defaults: dict[str, Any], source: str) -> None:
     if key not in defaults:
         same_name = [known for known in defaults if known.endswith(f".{key.upper()}")]
         nearest = _suggest(key.upper(), same_name, cutoff=0) or _suggest(key.upper(), [*defaults])
-        raise InputError(f"{source}: {key} is not a config key.{nearest}")
+        raise InputError(f"{source}: {key} is not a config key.{nearest} {IMPORT_HINT}")
 
 
 def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:

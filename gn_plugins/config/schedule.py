@@ -1,11 +1,12 @@
 """Keeps a recipe's schedule in proportion when its length or batch changes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from detectron2.config import CfgNode
 
 from ..errors import InputError
+from .keys import set_value
 
 
 def follow_command_line(cfg: CfgNode, given: Mapping[str, Any]) -> None:
@@ -20,21 +21,25 @@ def follow_command_line(cfg: CfgNode, given: Mapping[str, Any]) -> None:
         solver.MICRO_BATCH = recipe_micro_batch(cfg)
         # Adam turns unstable if its rate grows faster than the root of the batch.
         solver.BASE_LR *= ratio if solver.OPTIMIZER == "SGD" else min(ratio, ratio**0.5)
-        set_length(cfg, max(1, round(solver.MAX_ITER / ratio)))
+        _set_length(cfg, max(1, round(solver.MAX_ITER / ratio)))
     if "SOLVER.MAX_ITER" in given:
-        set_length(cfg, given["SOLVER.MAX_ITER"])
+        _set_length(cfg, given["SOLVER.MAX_ITER"])
 
 
-def set_length(cfg: CfgNode, max_iter: int, keep: Collection[str] = ()) -> None:
-    """Set MAX_ITER, and move the rate's drops and the warm-up with it unless they are in ``keep``."""
-    solver = cfg.SOLVER
-    ratio = max_iter / solver.MAX_ITER
-    if "SOLVER.STEPS" not in keep:
-        steps = {round(step * ratio) for step in solver.STEPS}
-        solver.STEPS = tuple(sorted(step for step in steps if 0 < step < max_iter))
-    if "SOLVER.WARMUP_ITERS" not in keep:
-        solver.WARMUP_ITERS = round(solver.WARMUP_ITERS * ratio)
-    solver.MAX_ITER = max_iter
+def at_length(cfg: CfgNode, max_iter: int) -> dict[str, Any]:
+    """MAX_ITER, with the rate's drops and the warm-up moved in proportion."""
+    solver, ratio = cfg.SOLVER, max_iter / cfg.SOLVER.MAX_ITER
+    steps = {round(step * ratio) for step in solver.STEPS}
+    return {
+        "SOLVER.STEPS": tuple(sorted(step for step in steps if 0 < step < max_iter)),
+        "SOLVER.WARMUP_ITERS": round(solver.WARMUP_ITERS * ratio),
+        "SOLVER.MAX_ITER": max_iter,
+    }
+
+
+def _set_length(cfg: CfgNode, max_iter: int) -> None:
+    for key, value in at_length(cfg, max_iter).items():
+        set_value(cfg, key, value)
 
 
 def recipe_micro_batch(cfg: CfgNode) -> int:

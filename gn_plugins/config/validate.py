@@ -3,24 +3,25 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from types import MappingProxyType
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
+from fvcore.common.registry import Registry
 
 from ..errors import InputError
+from ..extensions import IMPORT_HINT
 from ..layers.init import INITIALIZATIONS
+from ..modeling.backbones.mlp import ACTIVATIONS
 from ..modeling.batching import BATCHING_MODES
-from ..modeling.classifier import LOSSES
-from ..modeling.economy import RECOMPUTE_LEVELS
-from ..modeling.i3d import takes_clips
-from ..modeling.mlp import ACTIVATIONS, MLP_DEFAULTS, takes_vectors
-from ..modeling.norm_settings import check_norm_settings
-from .ignored import refuse_ignored_keys
-from .keys import get_value
+from ..modeling.builders import OURS_FOR_STOCK
+from ..modeling.memory_policy import RECOMPUTE_LEVELS
+from ..modeling.meta_arch.classifier import LOSSES
+from .keys import as_lists, flatten, get_value
+from .load import default_config
+from .run_config import lies_in_a_run, runs_config
+from .settings import Settings
 
 _CHOICES = {
-    "MODEL.META_ARCHITECTURE": ("GNGeneralizedRCNN", "GeneralizedRCNN", "Classifier"),
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
@@ -65,24 +66,22 @@ _AT_LEAST = {
     "MONITOR.PERIOD": 0,
     "MONITOR.PROBE_SIZE": 0,
 }
-_NO_COLOR_CHANGES = {"INPUT.COLOR_JITTER": 0, "INPUT.PCA_LIGHTING": 0}
-_UNSUPPORTED = {
-    "MODEL.KEYPOINT_ON": "keypoints",
-    "MODEL.LOAD_PROPOSALS": "precomputed proposals",
-    "TEST.AUG.ENABLED": "test-time augmentation",
-}
 
 
-def validate(cfg: CfgNode, explicit: Mapping[str, str] = MappingProxyType({})) -> None:
-    """``explicit`` says where the user set each key."""
+def validate(settings: Settings) -> None:
+    """The checks that hold for every task."""
+    cfg = settings.cfg
     for key, choices in _CHOICES.items():
         _require_one_of(cfg, key, choices)
     for key, least in _AT_LEAST.items():
         if get_value(cfg, key) < least:
             raise InputError(f"{key} must be at least {least}, not {get_value(cfg, key)}.")
-    for key, feature in _UNSUPPORTED.items():
-        if get_value(cfg, key):
-            raise InputError(f"{key} is set, but gn-plugins' commands do not handle {feature}.")
+    if cfg.MODEL.LOAD_PROPOSALS:
+        raise InputError(
+            "MODEL.LOAD_PROPOSALS is set, but gn-plugins' commands do not handle precomputed proposals."
+        )
+    if len(cfg.SOLVER.BETAS) not in (0, 2):
+        raise InputError("SOLVER.BETAS must be two numbers.")
     for key in ("MODEL.CLASSIFIER.DROPOUT", "DATASETS.HOLD_OUT"):
         if not 0 <= get_value(cfg, key) < 1:
             raise InputError(f"{key} must be at least 0 and below 1.")
@@ -96,17 +95,33 @@ def validate(cfg: CfgNode, explicit: Mapping[str, str] = MappingProxyType({})) -
         )
     _check_lists(cfg)
     _check_newer_keys(cfg)
-    _check_video_sizes(cfg)
-    _check_builders(cfg)
-    _check_classifier_settings(cfg)
-    stock = cfg.MODEL.META_ARCHITECTURE == "GeneralizedRCNN"
-    if stock and cfg.MODEL.GN.IGNORE_PADDING and "MODEL.GN.IGNORE_PADDING" in explicit:
-        raise InputError(
-            "detectron2's GeneralizedRCNN would not follow MODEL.GN.IGNORE_PADDING. "
-            "Set MODEL.META_ARCHITECTURE GNGeneralizedRCNN."
-        )
-    check_norm_settings(cfg)
-    refuse_ignored_keys(cfg, explicit)
+    require_registered(cfg, "MODEL.META_ARCHITECTURE", modeling.META_ARCH_REGISTRY)
+    require_registered(cfg, "MODEL.BACKBONE.NAME", modeling.BACKBONE_REGISTRY)
+    _check_unread_keys(settings)
+
+
+def refuse_ignored(settings: Settings, reader: str, keys: tuple[str, ...]) -> None:
+    """Refuses those of ``keys`` that the user has changed. Each is a key, or the start of several."""
+    given = {key: source for key, source in settings.sources.items() if key.startswith(keys)}
+    defaults, of_a_run = flatten(default_config()) if given else {}, runs_config(settings)
+    exempt = of_a_run if of_a_run and lies_in_a_run(of_a_run) else None  # A run must always open.
+    for key, source in given.items():
+        if source != exempt and as_lists(settings[key]) != as_lists(defaults[key]):
+            raise InputError(f"{key} would be ignored by {reader}. Set it to {defaults[key]!r}.")
+
+
+def _check_unread_keys(settings: Settings) -> None:
+    """Keys of a part that is not built are passed over, as in detectron2."""
+    cfg = settings.cfg
+    refuse_ignored(settings, "gn-plugins", ("VERSION", "GLOBAL.", "DATASETS.PROPOSAL_FILES_"))
+    if cfg.MODEL.BACKBONE.NAME in OURS_FOR_STOCK:
+        refuse_ignored(settings, cfg.MODEL.BACKBONE.NAME, ("MODEL.RESNETS.ZERO_LAST_GAMMA",))
+    if cfg.SOLVER.OPTIMIZER == "SGD":
+        refuse_ignored(settings, "SGD", ("SOLVER.BETAS",))
+    elif settings.typed("SOLVER.NESTEROV"):  # Files inherit it.
+        refuse_ignored(settings, cfg.SOLVER.OPTIMIZER, ("SOLVER.NESTEROV",))
+    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
+        refuse_ignored(settings, "DATALOADER.SAMPLER_TRAIN TrainingSampler", ("DATALOADER.REPEAT_",))
 
 
 def _check_lists(cfg: CfgNode) -> None:
@@ -119,7 +134,7 @@ def _check_lists(cfg: CfgNode) -> None:
             raise InputError("INPUT.VALUE_RANGE must be the value of black and a higher one, as in 0,4095.")
     for entry in cfg.TEST.EXPECTED_RESULTS:
         match entry:
-            case ["bbox" | "segm" | "classification", str(), int() | float(), int() | float()]:
+            case [str(), str(), int() | float(), int() | float()]:
                 pass
             case _:
                 raise InputError(
@@ -140,54 +155,16 @@ def _check_newer_keys(cfg: CfgNode) -> None:
         raise InputError("MODEL.ROI_BOX_HEAD.USE_FED_LOSS is set, but gn-plugins' commands do not handle it.")
 
 
-def _check_video_sizes(cfg: CfgNode) -> None:
-    if takes_clips(cfg) and min(cfg.INPUT.MIN_SIZE_TRAIN) < cfg.INPUT.CROP_SIZE:
-        raise InputError(
-            f"INPUT.CROP_SIZE {cfg.INPUT.CROP_SIZE} does not fit in "
-            f"INPUT.MIN_SIZE_TRAIN {cfg.INPUT.MIN_SIZE_TRAIN}."
-        )
-
-
-def _check_classifier_settings(cfg: CfgNode) -> None:
-    classifier = cfg.MODEL.META_ARCHITECTURE == "Classifier"
-    if not classifier:
-        defaults = {
-            "MODEL.CLASSIFIER.INIT": "default",
-            "MODEL.CLASSIFIER.LOSS": "log",
-            "DATASETS.HOLD_OUT": 0,
-        }
-        _require_unset(cfg, defaults, "a detector")
-    if not classifier or takes_clips(cfg):
-        _require_unset(cfg, {"INPUT.SMALL_IMAGES": False}, "detectors and video models")
-    if cfg.INPUT.SMALL_IMAGES:
-        _require_unset(cfg, _NO_COLOR_CHANGES, "a model with INPUT.SMALL_IMAGES")
-    if not takes_vectors(cfg):
-        defaults = {f"MODEL.MLP.{name}": value for name, value in MLP_DEFAULTS.items()}
-        _require_unset(cfg, defaults, cfg.MODEL.BACKBONE.NAME)
-        return
-    if not classifier:
-        raise InputError("build_mlp_backbone needs MODEL.META_ARCHITECTURE Classifier.")
-    unused = {"MODEL.RESNETS.NORM": "", "MODEL.BACKBONE.FREEZE_AT": 0, "MODEL.WEIGHT_STANDARDIZATION": False}
-    _require_unset(cfg, unused | _NO_COLOR_CHANGES | {"INPUT.RANDOM_FLIP": "none"}, "an MLP")
-    if len(set(cfg.MODEL.PIXEL_MEAN)) > 1 or len(set(cfg.MODEL.PIXEL_STD)) > 1:
-        raise InputError("For an MLP, MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each repeat one number.")
-
-
-def _require_unset(cfg: CfgNode, neutral: Mapping[str, object], model: str) -> None:
+def require_unset(cfg: CfgNode, neutral: Mapping[str, object], model: str) -> None:
     for key, value in neutral.items():
         if get_value(cfg, key) != value:
             raise InputError(f"{key} would be ignored by {model}. Set it to {value!r}.")
 
 
-def _check_builders(cfg: CfgNode) -> None:
-    registries = {"MODEL.BACKBONE.NAME": modeling.BACKBONE_REGISTRY}
-    if cfg.MODEL.META_ARCHITECTURE != "Classifier":
-        registries["MODEL.ROI_HEADS.NAME"] = modeling.ROI_HEADS_REGISTRY
-        registries["MODEL.ROI_MASK_HEAD.NAME"] = modeling.ROI_MASK_HEAD_REGISTRY
-        if "Res5" not in cfg.MODEL.ROI_HEADS.NAME:
-            registries["MODEL.ROI_BOX_HEAD.NAME"] = modeling.ROI_BOX_HEAD_REGISTRY
-    for key, registry in registries.items():
-        _require_one_of(cfg, key, [name for name, _ in registry])
+def require_registered(cfg: CfgNode, key: str, registry: Registry) -> None:
+    if get_value(cfg, key) not in registry:
+        names = ", ".join(name for name, _ in registry)
+        raise InputError(f"{key} is {get_value(cfg, key)!r}; use one of {names}. {IMPORT_HINT}")
 
 
 def _require_one_of(cfg: CfgNode, key: str, choices: Sequence[object]) -> None:

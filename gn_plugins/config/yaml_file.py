@@ -1,5 +1,6 @@
 """Reads one YAML config file without running code from it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from .keys import flatten
 
 # Far above any real config; aliases would otherwise let a short file expand without bound.
 _MAX_NODES = 1_000_000
+_THREE_SCALES = re.compile(re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"(\d{1,5}(?:,\d{1,5})*)\]\]")
 
 
 class _Loader(yaml.SafeLoader):
@@ -23,6 +25,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _retinanet_sizes(_: yaml.SafeLoader, node: yaml.Node) -> list[list[float]]:
+    """detectron2's RetinaNet computes its anchors in Python. That one formula is recognised, and not run."""
+    code = node.value[0].value if isinstance(node, yaml.SequenceNode) and node.value else ""
+    if not (match := _THREE_SCALES.fullmatch(str(code).replace(" ", ""))):
+        raise yaml.MarkedYAMLError(
+            problem="Python code is not run. Write out its value", problem_mark=node.start_mark
+        )
+    return [[size, size * 2 ** (1 / 3), size * 2 ** (2 / 3)] for size in map(int, match[1].split(","))]
+
+
+_Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _retinanet_sizes)
 _Loader.add_constructor(
     "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, deep=True))
 )

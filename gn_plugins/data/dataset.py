@@ -9,18 +9,14 @@ from typing import Any
 import numpy as np
 
 from .findings import Findings
-
-# Every record has "file_name" (absolute) and "name" (as the user listed it). A labelled file adds
-# "label"; a COCO image is in detectron2's format, with "category_id" as an index into the classes.
-# A sample of a table or of Shapeset has its array under "values", and its "file_name" is only its name.
-# A run adds "key" and "digest", by which it knows a file again, and "seen" if the model was trained on it.
-Record = dict[str, Any]
+from .records import Annotation, Record
 
 KIND_NAMES = {
     "coco": "COCO annotations",
     "image": "labelled images",
     "video": "labelled videos",
     "vector": "a table of vectors",
+    "segments": "masks of classes or segments",
 }
 
 
@@ -39,6 +35,10 @@ class Dataset:
     skipped: list[tuple[str, str]] = field(default_factory=list)
     # A table's names for its values, if it has a header.
     columns: list[str] = field(default_factory=list)
+    # The names of an object's keypoints.
+    keypoints: list[str] = field(default_factory=list)
+    # Of a panoptic dataset: the classes whose objects can be counted.
+    things: list[str] = field(default_factory=list)
 
     @property
     def in_memory(self) -> bool:
@@ -68,7 +68,7 @@ class Dataset:
     def has_masks(self) -> bool:
         return any("segmentation" in item and not item["iscrowd"] for item in self.objects())
 
-    def objects(self) -> list[Record]:
+    def objects(self) -> list[Annotation]:
         return [item for record in self.records for item in record.get("annotations", ())]
 
     def fingerprint(self) -> str:

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from ..progress import progress
-from .dataset import Record, listing
-from .list_media import suffix_of
+from .dataset import listing
+from .media import suffix_of
+from .records import Record
 
 # In these, a change anywhere also changes the length, or a checksum or index at one end.
 _TOLD_BY_THEIR_ENDS = {".jpg", ".jpeg", ".png", ".mp4", ".m4v", ".mov", ".mkv", ".webm"}

@@ -4,11 +4,13 @@ from collections import defaultdict
 
 from ..errors import InputError, capped
 
+_MOST_QUOTED = 80
+
 
 class Findings:
     """Errors stop a run; notes say what was mended or left out. Each cause lists where it was met."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: object) -> None:
         self.source = source
         self.errors: dict[str, list[str]] = defaultdict(list)
         self.notes: dict[str, list[str]] = defaultdict(list)
@@ -16,6 +18,11 @@ class Findings:
 
     def error(self, cause: str, where: str) -> None:
         self.errors[cause].append(where)
+
+    def error_at(self, cause: str, line: int, text: str) -> None:
+        """In a text file, or with line 0 in a folder."""
+        shown = repr(text if len(text) <= _MOST_QUOTED else f"{text[:_MOST_QUOTED]}...")
+        self.error(cause, f"line {line} ({shown})" if line else shown)
 
     def note(self, cause: str, where: str) -> None:
         self.notes[cause].append(where)

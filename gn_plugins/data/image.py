@@ -16,6 +16,8 @@ from .value_range import to_bytes
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
+Readable = str | Path | Image.Image
+
 # Pillow refuses images above twice its warning size.
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -33,7 +35,7 @@ _TURNS = {
 
 
 def read_image(
-    path: str | Path, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
+    path: Readable, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
 ) -> np.ndarray:
     """RGB uint8 (H, W, 3), upright unless the annotated ``size`` (H, W) fits only the stored pixels.
 
@@ -43,14 +45,14 @@ def read_image(
 
 
 def read_picture(
-    path: str | Path, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
+    path: Readable, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
 ) -> Image.Image:
     """As ``read_image``, without the copies that an array takes."""
     return read_resized(path, size, value_range, lambda *own: own)[0]
 
 
 def read_resized(
-    path: str | Path,
+    path: Readable,
     size: tuple[int, int] | None,
     value_range: Sequence[float],
     new_size: Callable[[int, int], tuple[int, int]],
@@ -70,14 +72,14 @@ def read_resized(
         return picture.transpose(_TURNS[orientation]) if orientation > 1 else picture, upright
 
 
-def read_deep_values(path: str | Path) -> np.ndarray | None:
+def read_deep_values(path: Readable) -> np.ndarray | None:
     """The values of a 16-bit or floating-point image, without any alpha. Other images are not decoded."""
     with _opened(path) as image:
         values = _deep_values(image, path)
         return values if values is None or values.ndim == 2 else values[..., :3]
 
 
-def inspect_image(path: str | Path) -> tuple[int, int, int]:
+def inspect_image(path: Readable) -> tuple[int, int, int]:
     """Stored width, height and EXIF orientation, after decoding the whole file."""
     with _opened(path) as image:
         width, height = image.size
@@ -91,7 +93,10 @@ def size_mismatch(actual: tuple[int, ...], recorded: tuple[int, ...]) -> str:
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def _opened(path: Readable) -> Iterator[Image.Image]:
+    if isinstance(path, Image.Image):
+        yield path
+        return
     Image.init()
     try:
         with warnings.catch_warnings():
@@ -116,10 +121,12 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in range(2, 9) else 1
 
 
-def _deep_values(image: Image.Image, path: str | Path) -> np.ndarray | None:
+def _deep_values(image: Image.Image, path: Readable) -> np.ndarray | None:
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)
-    if image.format not in ("PNG", "TIFF") or ";16" not in str(getattr(image, "tile", ())[:1]):
+    if isinstance(path, Image.Image) or image.format not in ("PNG", "TIFF"):
+        return None
+    if ";16" not in str(getattr(image, "tile", ())[:1]):
         return None
     # Of 16-bit colour, Pillow keeps only the upper byte.
     values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)

@@ -15,11 +15,11 @@ from detectron2.data import DatasetFromList
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import UnreadableFile
-from .dataset import Record
+from .records import Record, Sample
 from .sampling import Draw
-from .shapeset_stream import stream_record
+from .synthetic.stream import stream_record
 
-Mapper = Callable[[Record], dict[str, Any]]
+Mapper = Callable[[Record], Sample]
 
 _FORKS = sys.platform == "linux"
 _MAX_SUBSTITUTES = 100
@@ -27,18 +27,16 @@ _MAX_SUBSTITUTES = 100
 _SEED_STRIDE = 2_654_435_761
 
 
-def seed_everything(seed: int) -> None:
-    """detectron2's augmentations draw from numpy, torchvision's from torch, and ours from random."""
+@contextmanager
+def seeded_everywhere(seed: int) -> Iterator[None]:
+    """detectron2's augmentations draw from numpy, torchvision's from torch, and ours from random.
+
+    Afterwards the generators go on from where they were.
+    """
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every device, at 50 times the cost.
-
-
-@contextmanager
-def _seeded_augmentation(seed: int) -> Iterator[None]:
-    """Without workers this is the caller's process, whose generators then go on from where they were."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    seed_everything(seed)
     try:
         yield
     finally:
@@ -62,7 +60,7 @@ class TrainingSamples(Dataset):
         self.stream = records[0].get("stream") if records else None
         self.mapper = mapper
 
-    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+    def __getitem__(self, draw: Draw) -> Sample:
         if self.in_memory:  # Nothing can fail or is augmented, and seeding would outlast a small net's step.
             record = (
                 self.records[draw.record] if self.stream is None else stream_record(self.stream, draw.place)
@@ -74,16 +72,16 @@ class TrainingSamples(Dataset):
         for _ in range(_MAX_SUBSTITUTES):
             record = self.records[index]
             try:
-                with _seeded_augmentation(seed):
+                with seeded_everywhere(seed):
                     return self._sample(record, seed, failed)
             except UnreadableFile as error:
                 failed[record["name"]] = error.reason
                 index = substitutes.randrange(len(self.records))
         return {"failed": failed}
 
-    def _sample(self, record: Record, seed: int, failed: dict[str, str]) -> dict[str, Any]:
+    def _sample(self, record: Record, seed: int, failed: dict[str, str]) -> Sample:
         # The model gets another seed than the augmentation, so that their draws are unrelated.
-        return self.mapper(record) | {"name": record["name"], "seed": seed + 2**32, "failed": failed}
+        return {**self.mapper(record), "name": record["name"], "seed": seed + 2**32, "failed": failed}
 
 
 class InferenceSamples(Dataset):
@@ -91,12 +89,12 @@ class InferenceSamples(Dataset):
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
         kept = ("file_name", "height", "width", "values")
-        self.records = [{key: record[key] for key in kept if key in record} for record in records]
+        self.records: list[Any] = [{key: value for key, value in r.items() if key in kept} for r in records]
         self.mapper = mapper
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         try:
-            return self.mapper(self.records[index]) | {"index": index}
+            return {**self.mapper(self.records[index]), "index": index}
         except UnreadableFile as error:
             return {"index": index, "error": error.reason}
 
@@ -119,6 +117,7 @@ def build_loader(samples: Dataset, batches: Iterable[Any], workers: int, device:
         batch_sampler=batches,
         num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=list,
+        generator=torch.Generator(),  # Or it would draw from the caller's.
         pin_memory=device.type == "cuda" and workers > 0,  # Without workers it would not run alongside.
         worker_init_fn=_start_worker,
         # A process that was itself spawned would spawn them, which takes seconds.

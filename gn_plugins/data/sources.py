@@ -6,15 +6,10 @@ from pathlib import Path
 
 from detectron2.data import DatasetCatalog
 
-from ..errors import InputError, capped
-from ..files import read_json
-from .coco import parse_coco
+from ..errors import InputError
 from .dataset import Dataset
-from .findings import Findings
-from .labelled import read_labelled
-from .registered import registered_as_coco
-from .shapeset_stream import SHAPESET, shapeset_test_set
-from .vector_table import is_vector_table, read_vector_table
+from .formats import FORMATS, Source
+from .synthetic.stream import SHAPESET
 
 
 def locate(source: str) -> str:
@@ -32,51 +27,16 @@ def locate(source: str) -> str:
     return str(path.absolute())
 
 
-def read_dataset(source: str, root: str = "", classes: Sequence[str] | None = None) -> Dataset:
+def read_dataset(name: str, root: str = "", classes: Sequence[str] | None = None) -> Dataset:
     """Labels are matched to ``classes``, a model's own list, where it is given. No image is decoded."""
-    source = locate(source)
-    if source == SHAPESET:
-        return _read_shapeset(classes)
-    folder = Path(root).expanduser().absolute() if root else None
-    if folder is not None and not folder.is_dir():
+    source = Source(locate(name), Path(root).expanduser().absolute() if root else None, classes)
+    if source.root is not None and not source.root.is_dir():
         raise InputError(f"--root {root} is not a folder.")
     # The collector would walk millions of new objects again and again, and none of them is garbage.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        if source in DatasetCatalog:
-            content, path, images = registered_as_coco(source)
-            return parse_coco(content, path, folder or images, classes)
-        path = Path(source)
-        if path.suffix.lower() == ".json":
-            return parse_coco(read_json(path), path, folder, classes)
-        if is_vector_table(path, folder):
-            return read_vector_table(path, classes)
-        return _read_labelled(path, folder, classes)
+        return next(read for recognises, read in FORMATS if recognises(source))(source)
     finally:
         if collecting:
             gc.enable()
-
-
-def _read_shapeset(classes: Sequence[str] | None) -> Dataset:
-    dataset = shapeset_test_set()
-    if classes is not None and list(classes) != dataset.classes:
-        raise InputError(f"The model's classes ({capped(classes)}) are not the nine of {SHAPESET}.")
-    return dataset
-
-
-def _read_labelled(path: Path, root: Path | None, classes: Sequence[str] | None) -> Dataset:
-    files = read_labelled(path, root)
-    if classes is not None:
-        files = files.with_classes(classes)
-    records = [
-        {"file_name": file_name, "name": name, "label": label}
-        for file_name, name, label in zip(files.paths, files.names, files.labels, strict=True)
-    ]
-    dataset = Dataset(
-        str(path), files.kind, records, files.classes, Findings(str(path)), numbered=files.numbered
-    )
-    for name in files.ignored:
-        dataset.findings.note("files that are not images or videos by their extension: left out", name)
-    dataset.set_aside(dict.fromkeys(files.missing, "no such file"))
-    return dataset

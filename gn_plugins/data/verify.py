@@ -13,7 +13,7 @@ from ..files import cache_folder, read_json, write_json
 from ..progress import progress
 from .dataset import Dataset
 from .image import QUARTER_TURNS, inspect_image, size_mismatch
-from .video import probe_video
+from .video.clips import probe_video
 
 BAD_FILES = "files that are missing or unreadable; mend them, check --root, or go on with --skip-bad"
 # The reason that a file is bad, or [width, height, EXIF orientation or frames].
@@ -34,7 +34,7 @@ def verify_files(dataset: Dataset) -> None:
             continue
         width, height, detail = outcome
         if dataset.kind == "video":
-            record.update(width=width, height=height, frames=detail)
+            record.update({"width": width, "height": height, "frames": detail})
             continue
         upright = (height, width) if detail in QUARTER_TURNS else (width, height)
         recorded = (record.setdefault("width", upright[0]), record.setdefault("height", upright[1]))

@@ -10,9 +10,9 @@ from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 from torch import Tensor, nn
 
+from ..data.records import Sample
 from ..errors import InputError
 from ..layers.batch_norm import BatchRenorm, measuring_population
-from .tasks import Samples
 
 
 def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
@@ -24,6 +24,10 @@ def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
             f"MODEL.BN.BATCH {size} does not divide the {micro_batch} samples that a process takes at once. "
             "Set SOLVER.MICRO_BATCH to a multiple of it, with at least one micro-batch for each process."
         )
+
+
+def has_precise_bn(cfg: CfgNode, model: nn.Module) -> bool:
+    return cfg.TEST.PRECISE_BN.ENABLED and bool(get_bn_modules(model))
 
 
 def renorm_layers(model: nn.Module) -> list[nn.Module]:
@@ -41,7 +45,7 @@ def share_statistics(layers: list[nn.Module], group: dist.ProcessGroup | None) -
             tensor.copy_(values)
 
 
-def recompute_statistics(model: nn.Module, batches: Iterable[Samples], count: int) -> None:
+def recompute_statistics(model: nn.Module, batches: Iterable[list[Sample]], count: int) -> None:
     """Precise BN: the statistics of ``count`` batches at the present weights."""
     with EventStorage(), measuring_population(model):  # A detector's forward pass writes to the storage.
         update_bn_stats(model, batches, count)

@@ -10,11 +10,11 @@ from torch import nn
 
 from ..data.dataset import Dataset
 from ..errors import DamagedFile
+from ..tasks import Results, task_of
 from ..weights.read import read_checkpoint
 from .distributed import World
 from .inference import evaluate_model
 from .run_folder import RunFolder
-from .tasks import headline
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +27,10 @@ class BestModel:
     def exists(self) -> bool:
         return self.world.from_main(self.folder.best.exists)
 
-    def offer(self, model: nn.Module, results: dict[str, Any], weights: Callable[[], dict[str, Any]]) -> None:
+    def offer(self, model: nn.Module, results: Results, weights: Callable[[], dict[str, Any]]) -> None:
         if self.score is None and self.exists():
             self.score = self._score_saved(model)
-        score = headline(results)
+        score = task_of(self.cfg).headline(results)
         if score is not None and (self.score is None or score > self.score):
             self.score = score
             self.world.from_main(lambda: self.folder.save(self.folder.best, weights()))
@@ -45,6 +45,8 @@ class BestModel:
         current = deepcopy(model.state_dict())
         try:
             model.load_state_dict(saved)
-            return headline(evaluate_model(self.cfg, model, self.validation, self.world)[0].results)
+            return task_of(self.cfg).headline(
+                evaluate_model(self.cfg, model, self.validation, self.world)[0].results
+            )
         finally:
             model.load_state_dict(current)

@@ -1,70 +1,77 @@
 """Which device and precision a run uses, and what to say when memory runs out."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 from detectron2.config import CfgNode
 
-from ..config.load import COMMAND_LINE
+from ..config import Settings
 from ..errors import InputError
-from ..ops.backends import obstacle_to_kernels
+from ..ops.backends import cpu_has_bf16, obstacle_to_kernels
 from .gpu_check import gpu_problem
 
 logger = logging.getLogger(__name__)
 
 
-def choose_device(cfg: CfgNode, explicit: Mapping[str, str], training: bool) -> None:
-    """Settle MODEL.DEVICE. Without a GPU, a file's "cuda" gives way and the command line's does not."""
-    name = cfg.MODEL.DEVICE
+def choose_device(settings: Settings, training: bool) -> str:
+    """The value for MODEL.DEVICE. Without a GPU, a file's "cuda" gives way and a typed one does not."""
+    name = settings["MODEL.DEVICE"]
     kind = name.partition(":")[0]
     if kind not in ("auto", "cpu", "cuda"):
         raise InputError(f"MODEL.DEVICE is {name!r}; use auto, cpu or cuda.")
     if kind == "cpu":
-        return
+        return name
     gpu = "cuda" if kind == "auto" else name
-    insists = kind == "cuda" and explicit.get("MODEL.DEVICE") == COMMAND_LINE
+    insists = kind == "cuda" and settings.typed("MODEL.DEVICE")
     if problem := gpu_problem(gpu):
         message = f"This machine has a GPU that torch cannot use: {problem}"
         if training or insists:
             raise InputError(f"{message} To use the CPU instead, add MODEL.DEVICE cpu.")
         logger.warning(f"{message} Using the CPU.")
     elif torch.cuda.is_available():
-        cfg.MODEL.DEVICE = gpu
-        return
+        return gpu
     elif insists:
         raise InputError("MODEL.DEVICE is cuda, but torch finds no GPU here.")
     elif kind == "cuda":
         logger.info("There is no GPU here: using the CPU.")
-    cfg.MODEL.DEVICE = "cpu"
+    return "cpu"
 
 
-def set_float32_precision(cfg: CfgNode) -> None:
-    """FLOAT32_PRECISION, which detectron2 has since 0.6, and which it applies on a GPU only."""
-    if cfg.get("FLOAT32_PRECISION") and cfg.MODEL.DEVICE != "cpu":
-        torch.set_float32_matmul_precision(cfg.FLOAT32_PRECISION)
-        torch.backends.cudnn.allow_tf32 = cfg.FLOAT32_PRECISION != "highest"
+@contextmanager
+def torch_settings(cfg: CfgNode) -> Iterator[None]:
+    """CUDNN_BENCHMARK, and FLOAT32_PRECISION, which detectron2 has since 0.6 and applies on a GPU only."""
+    cudnn, precision = torch.backends.cudnn, cfg.MODEL.DEVICE != "cpu" and cfg.get("FLOAT32_PRECISION")
+    with ExitStack() as undo:
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = cfg.CUDNN_BENCHMARK
+        if precision:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            torch.set_float32_matmul_precision(precision)
+            cudnn.allow_tf32 = precision != "highest"
+        yield
 
 
 def log_hardware(cfg: CfgNode, device: torch.device) -> None:
     """Names the device, the precision and GN's kernels."""
-    set_float32_precision(cfg)
     dtype = autocast_dtype(cfg, device)
     precision = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}[dtype]
     if device.type == "cuda":
         name, obstacle = f"{torch.cuda.get_device_name(device)} ({device})", obstacle_to_kernels(device.index)
         kernels = "Triton" if obstacle is None else f"torch ({obstacle})"
-        if (
-            dtype is None
-            and torch.backends.cudnn.allow_tf32
-            and torch.cuda.get_device_capability(device)[0] >= 8
-        ):
-            precision += ", with TF32 convolutions"
+        with torch_settings(cfg):
+            if (
+                dtype is None
+                and torch.backends.cudnn.allow_tf32
+                and torch.cuda.get_device_capability(device)[0] >= 8
+            ):
+                precision += ", with TF32 convolutions"
     else:
         name, kernels = f"CPU, {torch.get_num_threads()} threads", "torch"
     logger.info(f"Device: {name}. Precision: {precision}. GN kernels: {kernels}.")
-    if device.type == "cpu" and dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bf16():
         logger.warning("This CPU has no bf16 instructions, so mixed precision is slower here than fp32.")
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -11,11 +10,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from ..errors import InputError
+from ..messages import set_up_console
+from ..signals import handling_signals
 
 T = TypeVar("T")
 
@@ -55,16 +57,19 @@ class World:
         """Do ``work`` in the first process alone. All get its result, or its InputError."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None]
+        outcome: Any = None
         if self.is_main:
             try:
-                outcome[0] = work()
+                outcome = work()
             except InputError as error:
-                outcome[0] = error
-        dist.broadcast_object_list(outcome, src=0, device=torch.device("cpu"))
-        if isinstance(outcome[0], InputError):
-            raise outcome[0]
-        return outcome[0]
+                outcome = error
+        # Plain pickle cannot send a class that a Python config or a notebook has defined.
+        message = [cloudpickle.dumps(outcome) if self.is_main else b""]
+        dist.broadcast_object_list(message, src=0, device=torch.device("cpu"))
+        outcome = outcome if self.is_main else cloudpickle.loads(message[0])
+        if isinstance(outcome, InputError):
+            raise outcome
+        return outcome
 
     def device(self, name: str) -> torch.device:
         if name != "cuda":
@@ -80,13 +85,8 @@ class World:
         return torch.device("cuda", self.local_rank)
 
 
-def launch(
-    work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], None] | None = None
-) -> T | None:
-    """Run ``work`` in every process and return its result, on the first process's machine.
-
-    ``set_up`` runs first in each process that is started here.
-    """
+def launch(work: Callable[[World], T], cluster: Cluster) -> T | None:
+    """Run ``work`` in every process and return its result, on the first process's machine."""
     if min(cluster.processes, cluster.machines) < 1:
         raise InputError("--num-gpus and --num-machines must be at least 1.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
@@ -96,7 +96,7 @@ def launch(
         return _join(work, World(rank, size, int(os.environ.get("LOCAL_RANK", 0))), "env://")
     if cluster.processes * cluster.machines == 1:
         return work(World())
-    return _spawn(work, cluster, set_up)
+    return _spawn(work, cluster)
 
 
 def _join(work: Callable[[World], T], world: World, url: str) -> T | None:
@@ -111,12 +111,12 @@ def _join(work: Callable[[World], T], world: World, url: str) -> T | None:
     return result if world.is_main else None
 
 
-def _spawn(work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], None] | None) -> T | None:
+def _spawn(work: Callable[[World], T], cluster: Cluster) -> T | None:
     if cluster.url == "auto" and cluster.machines > 1:
         raise InputError("Several machines need --dist-url tcp://HOST:PORT of the first one.")
     url = _free_local_url() if cluster.url == "auto" else cluster.url
     outcomes = mp.get_context("spawn").SimpleQueue()
-    arguments = (work, cluster, url, set_up, outcomes)
+    arguments = (cloudpickle.dumps(work), cluster, url, outcomes)
     context = mp.start_processes(_child, arguments, cluster.processes, join=False, start_method="spawn")
 
     def forward(number: int, _: object) -> None:
@@ -124,9 +124,8 @@ def _spawn(work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], No
             with suppress(ProcessLookupError):
                 os.kill(process.pid, number)
 
-    previous = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
     received, failure = [], None
-    try:
+    with handling_signals(forward):
         finished = False
         while not finished:
             try:
@@ -135,9 +134,6 @@ def _spawn(work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], No
                 finished, failure = True, error
             while not outcomes.empty():
                 received.append(outcomes.get())
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
     # A process that loses its peer fails too, so a named cause goes before any other.
     for outcome in received:
@@ -150,16 +146,9 @@ def _spawn(work: Callable[[World], T], cluster: Cluster, set_up: Callable[[], No
     return received[0] if received else None
 
 
-def _child(
-    local_rank: int,
-    work: Callable[[World], Any],
-    cluster: Cluster,
-    url: str,
-    set_up: Callable[[], None] | None,
-    outcomes: Any,
-) -> None:
-    if set_up is not None:
-        set_up()
+def _child(local_rank: int, pickled_work: bytes, cluster: Cluster, url: str, outcomes: Any) -> None:
+    set_up_console()  # Before the work is unpacked, since its imports may warn.
+    work = cloudpickle.loads(pickled_work)
     torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
     rank = cluster.machine_rank * cluster.processes + local_rank
     try:

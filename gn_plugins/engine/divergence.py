@@ -25,4 +25,6 @@ def with_remedy(error: Diverged, folder: RunFolder) -> Diverged:
             path.replace(path.with_suffix(".diverged"))
         spoilt += 1
     renamed = f" {spoilt} checkpoints had already diverged, and now end in .diverged." if spoilt else ""
-    return Diverged(f"{error}{renamed} To {start}, lower SOLVER.BASE_LR and add --resume.")
+    return Diverged(
+        error.finding, f"{error.details}{renamed} To {start}, lower SOLVER.BASE_LR and add --resume."
+    )

@@ -6,34 +6,45 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from torch import nn
 
 from ..config.schedule import recipe_micro_batch
-from ..data.dataset import Dataset, Record
+from ..data.dataset import Dataset
 from ..data.loaders import InferenceSamples, build_loader
-from ..errors import Diverged
+from ..data.records import Json
 from ..files import write_json
 from ..progress import progress
-from .devices import naming_memory_setting, set_float32_precision
+from ..tasks import Results, Task, task_of
+from .devices import naming_memory_setting, torch_settings
 from .distributed import World
 from .results_folder import RESULTS, Origin
-from .tasks import task_of
+
+# By kind and name, as in results.json.
+Scores = dict[str, dict[str, float]]
 
 
 @dataclasses.dataclass
 class Evaluation:
-    results: dict[str, Any]
+    task: Task
+    results: Results
     # (name, reason) of each listed file that was not scored.
     failed: list[tuple[str, str]]
     skip_bad: bool = False
     # The predictions as they are written, in the first process.
-    entries: Callable[[], list[Record]] = list
+    entries: Callable[[], list[Json]] = list
     # How the scores miss TEST.EXPECTED_RESULTS.
     misses: list[str] = dataclasses.field(default_factory=list)
+
+    def scores(self) -> Scores:
+        """The percentages, without the counts and lists."""
+        kinds = [kind for kind, _ in self.task.headlines.values() if kind in self.results]
+        return {
+            kind: {name: s for name, s in self.results[kind].items() if isinstance(s, float)}
+            for kind in kinds
+        }
 
 
 def predict_dataset(
@@ -41,7 +52,6 @@ def predict_dataset(
 ) -> tuple[Dataset, list[Any]]:
     """The dataset with its unreadable files set aside, and a prediction for each remaining record."""
     task = task_of(cfg)
-    set_float32_precision(cfg)
     # Like shapes meet, so that padding is least.
     ratios = [record.get("width", 1) / record.get("height", 1) for record in dataset.records]
     share = sorted(range(len(ratios)), key=ratios.__getitem__)[world.rank :: world.size]
@@ -53,7 +63,7 @@ def predict_dataset(
 
     predictions, failures = {}, {}
     remedy = "Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."
-    with inference_context(model), torch.no_grad(), naming_memory_setting(remedy):
+    with torch_settings(cfg), inference_context(model), torch.no_grad(), naming_memory_setting(remedy):
         for batch in progress(loader, "Predicting", disable=not world.is_main):
             failures.update({sample["index"]: sample["error"] for sample in batch if "error" in sample})
             if readable := [sample for sample in batch if "error" not in sample]:
@@ -62,9 +72,6 @@ def predict_dataset(
     for theirs, their_failures in world.all_gather((predictions, failures)):
         predictions, failures = predictions | theirs, failures | their_failures
 
-    for index, prediction in predictions.items():
-        if isinstance(prediction, np.ndarray) and not np.isfinite(prediction).all():
-            raise Diverged(f"The model's output is not finite for {dataset.records[index]['name']}.")
     scored = dataclasses.replace(dataset, skipped=list(dataset.skipped))
     scored.set_aside(failures)
     return scored, [predictions[index] for index in sorted(predictions)]
@@ -74,12 +81,12 @@ def evaluate_model(cfg: CfgNode, model: nn.Module, datasets: list[Dataset], worl
     task, evaluations = task_of(cfg), []
     for dataset in datasets:
         scored, predictions = predict_dataset(cfg, model, dataset, world)
-        results = world.all_gather(task.score(cfg, scored, predictions) if world.is_main else {})[0]
+        results = world.from_main(partial(task.score, cfg, scored, predictions))
         if seen := sum(record.get("seen", False) for record in scored.records):
             results["seen_in_training"] = seen
         entries = partial(task.entries, scored, predictions)
         evaluations.append(
-            Evaluation(results, scored.skipped, cfg.DATALOADER.SKIP_BAD, entries, _misses(cfg, results))
+            Evaluation(task, results, scored.skipped, cfg.DATALOADER.SKIP_BAD, entries, _misses(cfg, results))
         )
     return evaluations
 
@@ -96,7 +103,7 @@ def write_results(cfg: CfgNode, evaluations: list[Evaluation], origins: Sequence
         evaluation.entries = list  # They need not travel to the launcher.
 
 
-def _misses(cfg: CfgNode, results: dict[str, Any]) -> list[str]:
+def _misses(cfg: CfgNode, results: Results) -> list[str]:
     misses = []
     for kind, name, expected, tolerance in cfg.TEST.EXPECTED_RESULTS:
         score = results.get(kind, {}).get(name)

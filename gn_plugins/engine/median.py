@@ -9,23 +9,11 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..config import as_lists, flatten
-from .inference import Evaluation
+from .inference import Evaluation, Scores
 
 logger = logging.getLogger(__name__)
 
-# By kind and name, as in results.json.
-Scores = dict[str, dict[str, float]]
-
 _NO_EFFECT_ON_SCORES = ("TEST.MEDIAN_EPOCHS", "TEST.EVAL_PERIOD")
-
-
-def scores_of(results: Mapping[str, Any]) -> Scores:
-    """The percentages of one evaluation, without its counts and lists."""
-    return {
-        kind: {name: score for name, score in results[kind].items() if isinstance(score, float)}
-        for kind in ("bbox", "segm", "classification")
-        if kind in results
-    }
 
 
 def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> list[int]:
@@ -52,7 +40,7 @@ class EpochScores:
         return step in self.steps and step not in self.by_step
 
     def add(self, step: int, evaluations: Sequence[Evaluation]) -> None:
-        self.by_step[step] = [scores_of(evaluation.results) for evaluation in evaluations]
+        self.by_step[step] = [evaluation.scores() for evaluation in evaluations]
 
     def add_medians(self, final: Sequence[Evaluation]) -> None:
         """Put ``"median"`` into the results of the final evaluation, which is the last epoch's."""

@@ -14,7 +14,7 @@ from ..files import read_json
 RESULTS = "results.json"
 SOURCES = "sources.json"  # Beside what predict writes.
 # With several validation sets, each one's predictions have its number in front.
-PREDICTIONS = ("coco_results.json", "predictions.json")
+PREDICTIONS = ("coco_results.json", "predictions.json", "segments.json")
 
 # Under "data" and "weights", or "predictions" in place of weights: a "path" and a "digest".
 Origin = dict[str, dict[str, str]]

@@ -7,44 +7,40 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN
-from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
-from detectron2.solver.build import maybe_add_gradient_clipping
+from detectron2.solver import LRMultiplier, build_lr_scheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..config import changed
+from ..config.optimizer import build_optimizer
+from ..data.records import Sample
 from ..errors import InputError
-from ..modeling.rcnn import GNGeneralizedRCNN
-from ..modeling.roi_hooks import pool_in_full_precision, skip_unmasked_objects
 from ..seeding import seeded
 from .devices import autocast_dtype, naming_memory_setting
 from .distributed import World
 from .step_log import NonFiniteLoss
-from .tasks import Samples
 
 
-class Stepper:
+class TrainStep:
     """Accumulates this process's micro-batches and synchronises gradients once, on the last.
 
     Nothing is read back from the device, which itself skips the update after a loss that is not finite.
     """
 
-    def __init__(self, cfg: CfgNode, model: nn.Module, device: torch.device, world: World) -> None:
+    def __init__(
+        self, cfg: CfgNode, model: nn.Module, device: torch.device, world: World, lr_multiplier: Any = None
+    ) -> None:
         self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, world.size, device
-        self.optimizer = _build_optimizer(cfg, model)
-        self.scheduler = _build_scheduler(cfg, self.optimizer)
+        self.optimizer = build_optimizer(cfg, model)
+        self.scheduler = _build_scheduler(cfg, self.optimizer, lr_multiplier)
         self.dtype = autocast_dtype(cfg, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        if isinstance(model, GeneralizedRCNN):
-            skip_unmasked_objects(model)
-            if not isinstance(model, GNGeneralizedRCNN):
-                pool_in_full_precision(model)
         self.model: Any = model if world.size == 1 else _replicated(model, device)
         self.gradient_group: Any = None if world.size == 1 else self.model.process_group
         self.diverged = torch.zeros((), device=device)
         _start_momentum(self.optimizer)
 
-    def __call__(self, step: int, micro_batches: Sequence[Samples]) -> dict[str, Tensor]:
+    def __call__(self, step: int, micro_batches: Sequence[list[Sample]]) -> dict[str, Tensor]:
         """Each micro-batch's share of each loss: summed, over processes too, they are the batch's mean."""
         # The rate is a function of the step alone, so a resumed run has no schedule state to get wrong.
         self.scheduler.last_epoch = step
@@ -99,7 +95,7 @@ class Stepper:
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
 
-    def _losses(self, step: int, samples: Samples) -> dict[str, Tensor]:
+    def _losses(self, step: int, samples: list[Sample]) -> dict[str, Tensor]:
         # Our models draw from generators of their own. The seed is for parts that use torch's.
         autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
         try:
@@ -109,29 +105,11 @@ class Stepper:
             raise NonFiniteLoss.of(step, ["proposals"], [sample["name"] for sample in samples]) from None
 
 
-def _build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    solver = cfg.SOLVER
-    groups = get_default_optimizer_params(
-        model,
-        base_lr=solver.BASE_LR,
-        weight_decay_norm=solver.WEIGHT_DECAY_NORM,
-        bias_lr_factor=solver.BIAS_LR_FACTOR,
-        weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
-    )
-    if solver.OPTIMIZER == "SGD":
-        kind, options = torch.optim.SGD, {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
-    else:
-        kind, options = torch.optim.AdamW, {"betas": (solver.MOMENTUM, 0.99)}  # type: ignore[assignment]
-    clipped = maybe_add_gradient_clipping(cfg, kind)
-    return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)
-
-
-def _build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
-    cfg = cfg.clone()
-    cfg.SOLVER.BASE_LR = (
-        cfg.SOLVER.BASE_LR or 1
-    )  # Since 0.6, detectron2 divides by it. The optimizer has its own.
-    return build_lr_scheduler(cfg, optimizer)
+def _build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer, multiplier: Any) -> Any:
+    if multiplier is not None:
+        return LRMultiplier(optimizer, multiplier, cfg.SOLVER.MAX_ITER)
+    # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
+    return build_lr_scheduler(changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1}), optimizer)
 
 
 def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
@@ -154,7 +132,7 @@ def _replicated(model: nn.Module, device: torch.device) -> DistributedDataParall
     return DistributedDataParallel(model, [device.index], broadcast_buffers=False, process_group=group)
 
 
-def _remedy(samples: Samples) -> str:
+def _remedy(samples: list[Sample]) -> str:
     if len(samples) > 1:
         return (
             f"Lower SOLVER.MICRO_BATCH from {len(samples)} and add --resume. The global batch stays as it is."

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..data.records import Sample
 from ..errors import Diverged, capped
 from .distributed import World
-from .tasks import Samples
 
 # However slow the steps are, they are logged about this often.
 _MOST_SECONDS = 10
@@ -20,8 +20,8 @@ class NonFiniteLoss(Diverged):
     @classmethod
     def of(cls, step: int, losses: list[str], samples: list[str]) -> "NonFiniteLoss":
         return cls(
-            f"The loss is not finite at step {step} ({', '.join(losses)}), on {capped(samples, 16)}. "
-            "Check these samples."
+            f"The loss is not finite at step {step}",
+            f" ({', '.join(losses)}), on {capped(samples, 16)}. Check these samples.",
         )
 
 
@@ -39,7 +39,7 @@ class StepLog:
         self._last_read = -math.inf  # The first step is read at once.
 
     def add(
-        self, step: int, losses: dict[str, Tensor], micro_batches: list[Samples], **others: float
+        self, step: int, losses: dict[str, Tensor], micro_batches: list[list[Sample]], **others: float
     ) -> None:
         """Each loss has a value for each micro-batch: its share of the global batch's."""
         names = [[sample["name"] for sample in samples] for samples in micro_batches]

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers import GroupNorm
-from .blocks import GNBasicBlock, GNBottleneckBlock, GNStage, GNStem
+from .backbones.blocks import GNBasicBlock, GNBottleneckBlock, GNStage, GNStem
+from .backbones.fpn import GNFPN
+from .backbones.resnet import GNResNet
 from .convs import NormedConv2d
-from .fpn import GNFPN
-from .resnet import GNResNet
 
 BATCHING_MODES = ("auto", "together", "apart")
 # cuDNN plans each new shape afresh, so on a GPU sizes are rounded up to this.

@@ -1,65 +1,41 @@
 """Refuses norm settings that the chosen builders would ignore or misread."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 from detectron2.config import CfgNode
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 
 from ..errors import InputError
+from .backbones.traits import traits_of
+from .builders import FIXED_GROUPS_BACKBONE, META_ARCH, OURS_FOR_STOCK, Part, is_a, parts_of
+from .norm_table import GROUP_NORMS, NORMS
 
-GROUP_NORMS = ("GN", "LN", "IN")
-DETECTRON2_NORMS = ("", "BN", "FrozenBN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 GN_DEFAULTS = {"NUM_GROUPS": 32, "CHANNELS_PER_GROUP": 0, "EPS": 1e-5, "IGNORE_PADDING": True}
 RENORM_DEFAULTS = {"RENORM_R_MAX": 1.5, "RENORM_D_MAX": 0.5}
 VGG_DEFAULTS = {"NORM": "GN", "WIDTH": 64, "FC_DIM": 4096}
-VGG_BACKBONE, MLP_BACKBONE, I3D_BACKBONE = "build_vgg_backbone", "build_mlp_backbone", "build_i3d_backbone"
-
-_ONLY_OURS = ("LN", "IN", "BR", "WN")
-
-# detectron2's builders fix GN at 32 groups and eps 1e-5, and have no LN or IN in the paper's sense.
-OURS_FOR_STOCK = {
-    "build_resnet_backbone": "build_gn_resnet_backbone",
-    "build_resnet_fpn_backbone": "build_gn_resnet_fpn_backbone",
-    "Res5ROIHeads": "GNRes5ROIHeads",
-    "FastRCNNConvFCHead": "GNConvFCHead",
-    "MaskRCNNConvUpsampleHead": "GNMaskHead",
-}
-
-
-@dataclass(frozen=True)
-class _Part:
-    norm_key: str
-    norm: str
-    builder_key: str
-    builder: str
 
 
 def backbone_norm_key(cfg: CfgNode) -> str:
     """The key that sets the backbone's norm."""
-    return "MODEL.VGG.NORM" if cfg.MODEL.BACKBONE.NAME == VGG_BACKBONE else "MODEL.RESNETS.NORM"
+    return traits_of(cfg).norm_key or "MODEL.RESNETS.NORM"
 
 
 def backbone_norm(cfg: CfgNode) -> str:
     """The backbone's NORM string, whichever backbone it is."""
-    by_backbone = {VGG_BACKBONE: cfg.MODEL.VGG.NORM, MLP_BACKBONE: ""}
-    return by_backbone.get(cfg.MODEL.BACKBONE.NAME, cfg.MODEL.RESNETS.NORM)
+    key = traits_of(cfg).norm_key
+    return cfg.MODEL[key.split(".")[1]].NORM if key else ""
 
 
 def heads_use_gn(cfg: CfgNode) -> bool:
     """Whether GN would remain if the backbone had another norm."""
-    return any(part.norm == "GN" and part.norm_key != backbone_norm_key(cfg) for part in _parts(cfg))
+    return any(part.norm == "GN" and part.norm_key != backbone_norm_key(cfg) for part in parts_of(cfg))
 
 
 def check_norm_settings(cfg: CfgNode) -> None:
     _check_backbone(cfg)
-    parts = list(_parts(cfg))
+    parts = list(parts_of(cfg))
     for part in parts:
-        if part.norm not in GROUP_NORMS + _ONLY_OURS + DETECTRON2_NORMS:
-            raise InputError(
-                f"{part.norm_key} is {part.norm!r}; "
-                'use GN, LN, IN, BN, BR, WN, FrozenBN, SyncBN or "" for none.'
-            )
-        if part.norm in _ONLY_OURS:
+        if part.norm and part.norm not in NORMS:
+            raise InputError(f'{part.norm_key} is {part.norm!r}; use {", ".join(NORMS)} or "" for none.')
+        if part.norm and (not NORMS[part.norm].in_detectron2 or "KEYPOINT" in part.norm_key):
             _require_our_builder(part, f"{part.norm_key} {part.norm}")
     _check_groups(cfg, parts)
     _check_batch_statistics(cfg, parts)
@@ -67,21 +43,21 @@ def check_norm_settings(cfg: CfgNode) -> None:
 
 
 def _check_backbone(cfg: CfgNode) -> None:
-    model, name = cfg.MODEL, cfg.MODEL.BACKBONE.NAME
+    model, name, traits = cfg.MODEL, cfg.MODEL.BACKBONE.NAME, traits_of(cfg)
     for key, default in VGG_DEFAULTS.items():
-        if name != VGG_BACKBONE and model.VGG[key] != default:
+        if traits.norm_key != "MODEL.VGG.NORM" and model.VGG[key] != default:
             raise InputError(f"MODEL.VGG.{key} would be ignored by {name}.")
-    if name not in (VGG_BACKBONE, MLP_BACKBONE):
+    if traits.gives_maps:
         return
-    if model.META_ARCHITECTURE != "Classifier":
+    if any(part.builder_key != "MODEL.BACKBONE.NAME" for part in parts_of(cfg)) or is_a(cfg, GeneralizedRCNN):
         raise InputError(f"{name} gives no feature maps, so it needs MODEL.META_ARCHITECTURE Classifier.")
     # FrozenBN is the key's default.
     if model.RESNETS.NORM not in ("", "FrozenBN", backbone_norm(cfg)):
-        remedy = "Set MODEL.VGG.NORM instead." if name == VGG_BACKBONE else "The MLP has no norm."
+        remedy = f"Set {traits.norm_key} instead." if traits.norm_key else "It has no norm."
         raise InputError(f"MODEL.RESNETS.NORM {model.RESNETS.NORM} would be ignored by {name}. {remedy}")
 
 
-def _check_groups(cfg: CfgNode, parts: list[_Part]) -> None:
+def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
     settings = cfg.MODEL.GN
     changed = [key for key, default in GN_DEFAULTS.items() if settings[key] != default]
     if "NUM_GROUPS" in changed and "CHANNELS_PER_GROUP" in changed:
@@ -93,13 +69,14 @@ def _check_groups(cfg: CfgNode, parts: list[_Part]) -> None:
         if key == "IGNORE_PADDING":
             continue  # Its other value is what every builder does anyway.
         readers = [part for part in parts if part.norm in (GROUP_NORMS if key == "EPS" else ("GN",))]
-        if not readers:
+        if not readers and not _has_users_parts(cfg):
             raise InputError(f"MODEL.GN.{key} would be ignored: no part of this model has NORM GN.")
         for part in readers:
-            _require_our_builder(part, f"MODEL.GN.{key}")
+            if part.builder != FIXED_GROUPS_BACKBONE or not is_a(cfg, GeneralizedRCNN):
+                _require_our_builder(part, f"MODEL.GN.{key}")
 
 
-def _check_batch_statistics(cfg: CfgNode, parts: list[_Part]) -> None:
+def _check_batch_statistics(cfg: CfgNode, parts: list[Part]) -> None:
     settings = cfg.MODEL.BN
     for key, default in RENORM_DEFAULTS.items():
         if settings[key] != default and not any(part.norm == "BR" for part in parts):
@@ -118,7 +95,7 @@ def _check_batch_statistics(cfg: CfgNode, parts: list[_Part]) -> None:
             )
 
 
-def _check_filters(cfg: CfgNode, parts: list[_Part]) -> None:
+def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
     """Weight standardization and WN both rescale the filters of our 2D convs that have a norm."""
     model, key = cfg.MODEL, "MODEL.WEIGHT_STANDARDIZATION"
     deformable = any(model.RESNETS.DEFORM_ON_PER_STAGE)
@@ -126,18 +103,20 @@ def _check_filters(cfg: CfgNode, parts: list[_Part]) -> None:
         raise InputError(f"MODEL.RESNETS.DEFORM_ON_PER_STAGE would follow neither {key} nor NORM WN.")
     if not model.WEIGHT_STANDARDIZATION:
         return
-    if model.BACKBONE.NAME in (I3D_BACKBONE, MLP_BACKBONE):
+    if not traits_of(cfg).standardizes:
         raise InputError(f"{key} would be ignored by {model.BACKBONE.NAME}.")
     if not backbone_norm(cfg):
         raise InputError(f"{key} applies to convs that have a norm, and {backbone_norm_key(cfg)} is empty.")
     for part in parts:
         if part.norm == "WN":
             raise InputError(f"Set {key} or {part.norm_key} WN, not both: each rescales the filters.")
+        if part.norm and part.builder_key == META_ARCH:
+            raise InputError(f"The head of {part.builder} would not follow {key}. Set it to False.")
         if part.norm:
             _require_our_builder(part, key)
 
 
-def _require_our_builder(part: _Part, setting: str) -> None:
+def _require_our_builder(part: Part, setting: str) -> None:
     if part.builder in OURS_FOR_STOCK:
         raise InputError(
             f"detectron2's {part.builder} would not follow {setting}. "
@@ -145,23 +124,8 @@ def _require_our_builder(part: _Part, setting: str) -> None:
         )
 
 
-def _parts(cfg: CfgNode) -> Iterator[_Part]:
-    """Each part of the configured model that has norm layers to build."""
-    model = cfg.MODEL
-
-    def part(norm_node: str, builder_node: str) -> _Part:
-        norm, builder = model[norm_node].NORM, model[builder_node].NAME
-        return _Part(f"MODEL.{norm_node}.NORM", norm, f"MODEL.{builder_node}.NAME", builder)
-
-    if model.BACKBONE.NAME != MLP_BACKBONE:
-        yield part("VGG" if model.BACKBONE.NAME == VGG_BACKBONE else "RESNETS", "BACKBONE")
-    if "fpn" in model.BACKBONE.NAME:
-        yield part("FPN", "BACKBONE")
-    if model.META_ARCHITECTURE == "Classifier":
-        return
-    if "Res5" in model.ROI_HEADS.NAME:
-        yield part("RESNETS", "ROI_HEADS")
-    elif model.ROI_BOX_HEAD.NUM_CONV:
-        yield part("ROI_BOX_HEAD", "ROI_BOX_HEAD")
-    if model.MASK_ON and model.ROI_MASK_HEAD.NUM_CONV:
-        yield part("ROI_MASK_HEAD", "ROI_MASK_HEAD")
+def _has_users_parts(cfg: CfgNode) -> bool:
+    """Such a part may read any key."""
+    named = ((BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME), (META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE))
+    modules = (registry.get(name).__module__ for registry, name in named if name in registry)
+    return not all(module.startswith(("detectron2.", "gn_plugins.")) for module in modules)

@@ -59,3 +59,7 @@ def obstacle_to_kernels(device: int) -> str | None:
     except Exception as error:  # A broken Triton has no one error type.
         return f"Triton does not import: {error}"
     return None
+
+
+def cpu_has_bf16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # torch has no public way to ask.

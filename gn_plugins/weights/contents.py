@@ -63,13 +63,18 @@ class Weights:
     weight_norms: list[str] = field(default_factory=list, repr=False)
     # Whether it was trained with weight standardization; None where the user's config must tell.
     standardized: bool | None = False
+    # Whether files of its format are published with it, so that the user must say.
+    may_be_standardized: bool = False
     # BN's statistics are part of gamma and beta, as in Detectron's files.
     folded_statistics: bool = False
     # Why none of our models reproduces the file's own results, if none does.
     fine_tuning_only: str = ""
     path: Path = Path()
-    # Of our own checkpoints: the files that they were trained on, and the trainer's state.
+    # Of our own checkpoints: the tensors by their own names, the training files, the config's values and the
+    # trainer's state.
+    exact: dict[str, Tensor] = field(default_factory=dict, repr=False)
     files: dict[str, Any] | None = field(default=None, repr=False)
+    config: dict[str, Any] | None = field(default=None, repr=False)
     state: dict[str, Any] | None = field(default=None, repr=False)
 
     @property

@@ -30,15 +30,27 @@ _PARTS = {
     "mask predictor": r"roi_heads\.mask_head\.predictor\.",
     "mask head": r"roi_heads\.mask_head\.",
     "keypoint head": r"roi_heads\.keypoint_head\.",
+    "dense predictor": r"head\.cls_score\.",
+    "dense head": r"head\.",
+    "semantic predictor": r"sem_seg_head\.predictor\.",
+    "semantic head": r"sem_seg_head\.",
     "other layers": "",
 }
 # Each predictor, and the part whose output it reads.
-_PREDICTORS = {"classifier": RESNET, "box predictor": "box head", "mask predictor": "mask head"}
+_PREDICTORS = {
+    "classifier": RESNET,
+    "box predictor": "box head",
+    "mask predictor": "mask head",
+    "dense predictor": "dense head",
+    "semantic predictor": "semantic head",
+}
 _USUAL_GROUP_NORM = {"groups": 32, "eps": 1e-5}
 
 
 def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating: bool) -> list[str]:
     """Copy the weights into the model, and return what to tell the user. A refusal changes nothing."""
+    if _is_of_this_model(weights, model, cfg):
+        return _load_exactly(model, weights, cfg, evaluating)
     targets = canonical_tensors(model.state_dict())
     _require_same_backbone(weights, targets)
     _require_same_norm(weights, targets, cfg, evaluating)
@@ -79,6 +91,22 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
     if weights.folded_statistics and not evaluating and cfg.MODEL.RESNETS.NORM != "FrozenBN":
         lines.append("These weights have no BN statistics and suit only MODEL.RESNETS.NORM FrozenBN.")
     return lines
+
+
+def _is_of_this_model(weights: Weights, model: nn.Module, cfg: CfgNode) -> bool:
+    """One of our checkpoints with the model's very keys and classes needs no names matched."""
+    shapes = [{name: t.shape for name, t in own.items()} for own in (weights.exact, model.state_dict())]
+    return shapes[0] == shapes[1] and weights.class_names == cfg.MODEL.CLASS_NAMES
+
+
+def _load_exactly(model: nn.Module, weights: Weights, cfg: CfgNode, evaluating: bool) -> list[str]:
+    _require_same_norm(weights, weights.tensors, cfg, evaluating)
+    require_same_standardization(weights, cfg)
+    require_same_weight_norms(weights, model, weights.tensors)
+    _require_same_groups(weights, model, weights.tensors, evaluating=evaluating)
+    _require_finite(weights, weights.exact)
+    model.load_state_dict(weights.exact)
+    return [f"Loaded {weights.source}."]
 
 
 def _require_whole_model(weights: Weights, absent: list[str], other_classes: str) -> None:
@@ -205,10 +233,13 @@ def _require_finite(weights: Weights, chosen: Tensors) -> None:
 
 def _other_classes(weights: Weights, count: int | None, names: list[str]) -> str:
     """How the file's classes differ from the model's, if they do."""
-    if weights.num_classes is None or count is None:
+    own = weights.num_classes
+    if (own is None or count is None) and weights.class_names and names:
+        own, count = len(weights.class_names), len(names)
+    if own is None or count is None:
         return ""
-    if weights.num_classes != count:
-        return f"{weights.num_classes} classes, not {count}"
+    if own != count:
+        return f"{own} classes, not {count}"
     for theirs, ours in zip(weights.class_names, names, strict=False):
         if theirs != ours:
             return f"other classes ({theirs!r} in the place of {ours!r})"

@@ -9,25 +9,28 @@ from torch import Tensor, nn
 from ..config import get_value
 from ..data.value_range import FULL_RANGE
 from ..errors import InputError
-from ..modeling.i3d import takes_clips
-from ..modeling.norm_settings import GROUP_NORMS, MLP_BACKBONE, VGG_BACKBONE, backbone_norm
+from ..modeling.norm_settings import backbone_norm
+from ..modeling.norm_table import GROUP_NORMS
 from .contents import ADOPTED_KEYS, Weights, norm_kind
 from .filters import weight_norms
 from .rename import canonical_layer, canonical_tensors
 
-# Version 2 adds weight standardization and WN. Only files that use either carry it, so that a reader
-# of version 1 refuses those and no others.
-FORMAT_VERSION = 2
+# 2 added weight standardization and WN, and 3 the range of deep images and the training files.
+FORMAT_VERSION = 3
 
 # These change a trained model's results without changing the shape of a tensor.
-_RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
+RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
 VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
 _VALUE_RANGE = "INPUT.VALUE_RANGE"
 IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES", _VALUE_RANGE)
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
-_MASK_KEYS = tuple(f"MODEL.ROI_MASK_HEAD.{name}" for name in _POOLER)
-_DETECTOR_KEYS = (
-    "MODEL.FPN.FUSE_TYPE",
+MASK_KEYS = tuple(f"MODEL.ROI_MASK_HEAD.{name}" for name in _POOLER)
+KEYPOINT_KEYS = ("MODEL.KEYPOINT_NAMES", *(f"MODEL.ROI_KEYPOINT_HEAD.{name}" for name in _POOLER))
+RETINANET_KEYS = ("MODEL.RETINANET.IN_FEATURES", "MODEL.RETINANET.BBOX_REG_WEIGHTS")
+_PYRAMID_KEYS = (*RESNET_KEYS, "MODEL.FPN.FUSE_TYPE", _VALUE_RANGE)
+SEMANTIC_KEYS = (*_PYRAMID_KEYS, "MODEL.SEM_SEG_HEAD.COMMON_STRIDE")
+DETECTOR_KEYS = (
+    *_PYRAMID_KEYS,
     "MODEL.ANCHOR_GENERATOR.SIZES",
     "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
     "MODEL.ANCHOR_GENERATOR.OFFSET",
@@ -38,42 +41,28 @@ _DETECTOR_KEYS = (
     "MODEL.ROI_BOX_CASCADE_HEAD.BBOX_REG_WEIGHTS",
     *(f"MODEL.ROI_BOX_HEAD.{name}" for name in _POOLER),
 )
-_BACKBONE_KEYS = {
-    VGG_BACKBONE: ("MODEL.VGG.WIDTH", "MODEL.VGG.FC_DIM"),
-    MLP_BACKBONE: ("MODEL.MLP.DEPTH", "MODEL.MLP.WIDTH", "MODEL.MLP.ACTIVATION", "MODEL.MLP.INPUT_SIZE"),
-}
-RECORDED_KEYS = ADOPTED_KEYS + _RESNET_KEYS + VIDEO_KEYS + _DETECTOR_KEYS + _MASK_KEYS
+RECORDED_KEYS = (
+    ADOPTED_KEYS + VIDEO_KEYS + DETECTOR_KEYS + MASK_KEYS + KEYPOINT_KEYS + RETINANET_KEYS + SEMANTIC_KEYS
+)
 
 
-def describe(cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
-    """What to save under ``"gn_plugins"``, beside the state dict under ``"model"``."""
+def describe(cfg: CfgNode, model: nn.Module, recorded: tuple[str, ...]) -> dict[str, Any]:
+    """What to save under ``"gn_plugins"``, with the task's ``recorded`` keys."""
     norm = norm_kind(canonical_tensors(model.state_dict()))
     if backbone_norm(cfg) in (*GROUP_NORMS, "BR", "WN"):  # The tensors cannot tell these apart.
         norm = backbone_norm(cfg)
     gains, standardized = weight_norms(model), cfg.MODEL.WEIGHT_STANDARDIZATION
     record = {
-        "version": FORMAT_VERSION if gains or standardized else 1,
+        "version": FORMAT_VERSION,
         "norm": norm,
         "group_norms": group_norms(model),
         "weight_norms": gains,
         "weight_standardization": standardized,
-        "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + head_keys(cfg)},
+        "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + recorded},
         "class_names": cfg.MODEL.CLASS_NAMES,
         "category_ids": cfg.MODEL.CATEGORY_IDS,
     }
     return json.loads(json.dumps(record))  # A copy that is certain to be plain data.
-
-
-def head_keys(cfg: CfgNode) -> tuple[str, ...]:
-    """The keys besides ADOPTED_KEYS that a model of this kind must be evaluated with as it was trained."""
-    if cfg.MODEL.META_ARCHITECTURE == "Classifier":
-        return VIDEO_KEYS if takes_clips(cfg) else (backbone_keys(cfg) or _RESNET_KEYS) + IMAGE_KEYS
-    return (*_RESNET_KEYS, *_DETECTOR_KEYS, *(_MASK_KEYS if cfg.MODEL.MASK_ON else ()), _VALUE_RANGE)
-
-
-def backbone_keys(cfg: CfgNode) -> tuple[str, ...]:
-    """The keys that say which VGG or MLP this is. Fine-tuning must repeat them too."""
-    return _BACKBONE_KEYS.get(cfg.MODEL.BACKBONE.NAME, ())
 
 
 def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -98,7 +87,11 @@ def require_known_version(source: object, record: Any) -> None:
 def upgrade(checkpoint: dict[str, Any]) -> None:
     """Fill in what earlier releases did not record: they took every deep image at its type's full range."""
     settings = checkpoint["gn_plugins"].get("settings")
-    if isinstance(settings, dict) and not settings.keys() & {_VALUE_RANGE, *VIDEO_KEYS}:
+    if (
+        checkpoint["gn_plugins"]["version"] < 3
+        and isinstance(settings, dict)
+        and VIDEO_KEYS[0] not in settings
+    ):
         settings[_VALUE_RANGE] = list(FULL_RANGE)
         checkpoint.get("trainer", {}).get("settings", {})[_VALUE_RANGE] = list(FULL_RANGE)
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, capped
-from .contents import Weights, backbone_kind
+from .contents import Weights
 from .decode import decode
 from .fetch import fetch
-from .filters import looks_standardized
 from .formats import caffe2, detectron2, mmdetection, pytorchvideo, torchvision
 from .provenance import from_record, require_known_version, upgrade
 from .rename import any_match, canonical_name, canonical_tensors
@@ -40,7 +39,9 @@ def read_weights(source: str) -> Weights:
     weights = _interpreted(source, path, checkpoint)
     weights.path = path
     if "gn_plugins" in checkpoint:
+        weights.exact = _stored_tensors(checkpoint)
         weights.files, weights.state = checkpoint.get("files"), checkpoint.get("trainer")
+        weights.config = checkpoint.get("config") or (weights.state or {}).get("settings")
     return weights
 
 
@@ -50,9 +51,11 @@ def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights
         return caffe2.read(source, stored, checkpoint.get("cfg"))
 
     tensors = canonical_tensors(stored)
-    if "gn_plugins" in checkpoint and backbone_kind(tensors):
+    if "gn_plugins" in checkpoint:
         return from_record(source, tensors, checkpoint["gn_plugins"])
     stem = next((name for name in stored if canonical_name(name) == "stem.conv1.weight"), None)
+    if stem is None and "model" in checkpoint and any_match(r"^backbone\.", stored):  # A user's own backbone.
+        return detectron2.read(source, tensors, path.parent, zoo=False)
     if stem is None:
         raise InputError(
             f"{source} has no plain ResNet's first conv (stem.conv1.weight or conv1.weight); it holds "
@@ -68,12 +71,6 @@ def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights
         weights = mmdetection.read(source, tensors, checkpoint.get("meta"))
     else:
         weights = torchvision.read(source, tensors, path.parent, checkpoint)
-    if (
-        weights.standardized is None
-        and weights.norm == "GN"
-        and looks_standardized(Path(source).name, tensors)
-    ):
-        weights.standardized = True
     return weights
 
 

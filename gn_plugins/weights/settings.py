@@ -1,29 +1,28 @@
 """Makes a config agree with the weights that it will load."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import get_value, set_value
+from ..config import Changes, Settings, get_value
 from ..errors import InputError
-from ..modeling.resnet import BLOCKS_PER_STAGE
+from ..modeling.backbones.resnet import BLOCKS_PER_STAGE
+from ..modeling.backbones.traits import traits_of
 from .contents import ADOPTED_KEYS, DETECTRON_MEAN, IMAGENET_MEAN, MEAN, STRIDE_IN_1X1, Weights
-from .provenance import IMAGE_KEYS, VIDEO_KEYS, backbone_keys, head_keys
+from .filters import require_stated_standardization
+from .provenance import IMAGE_KEYS, VIDEO_KEYS
 
-__all__ = ["ADOPTED_KEYS", "adopt_settings", "resnet_settings"]
+logger = logging.getLogger(__name__)
 
 _CAFFE_SETTINGS = dict(zip(ADOPTED_KEYS, ("BGR", "103.53,116.28,123.675", "1,1,1", "True"), strict=True))
 
 
-def adopt_settings(
-    cfg: CfgNode, weights: Weights, explicit: Mapping[str, str], *, evaluating: bool
-) -> list[str]:
-    """Write what the weights need into ``cfg``, and return what to tell the user.
-
-    ``explicit`` maps each key that the user set to where they set it.
-    """
+def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, ...] | None) -> Changes:
+    """What the weights need changed. ``recorded`` are the task's keys in testing, and None in training."""
+    cfg, explicit, evaluating = settings.cfg, settings.sources, recorded is not None
     keys = [key for key in ADOPTED_KEYS if key != STRIDE_IN_1X1 or weights.has_bottlenecks]
     unknown = [key for key in keys if key not in weights.settings and key not in explicit]
     if unknown and weights.needs_explicit_settings:
@@ -32,11 +31,13 @@ def adopt_settings(
             f"to the values that it was trained with. For ResNets from Caffe, as in detectron2's configs, "
             f"they are: {' '.join(f'{key} {_CAFFE_SETTINGS[key]}' for key in unknown)}"
         )
-    if evaluating:
+    if recorded is not None:
         # Testing on other clips or sizes than the training's is a choice that the user may make.
-        keys += [key for key in head_keys(cfg) if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)]
+        keys += [key for key in recorded if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)]
     else:
         _require_same_backbone(cfg, weights)
+
+    require_stated_standardization(weights, settings)
 
     changes = {}
     for key in keys:
@@ -54,16 +55,12 @@ def adopt_settings(
                 "Remove that setting, or use other weights."
             )
         changes[key] = type(current)(needed) if isinstance(current, list | tuple) else needed
-    for key, value in changes.items():
-        set_value(cfg, key, value)
-
-    lines = []
     if changes:
-        lines.append(f"Set for {weights.source}: {_listed(changes)}.")
+        logger.info(f"Set for {weights.source}: {_listed(changes)}.")
     if unknown:
         assumed = {key: get_value(cfg, key) for key in unknown}
-        lines.append(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
-    return lines
+        logger.info(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
+    return changes
 
 
 def resnet_settings(weights: Weights) -> dict[str, Any]:
@@ -93,7 +90,7 @@ def resnet_settings(weights: Weights) -> dict[str, Any]:
 
 
 def _require_same_backbone(cfg: CfgNode, weights: Weights) -> None:
-    recorded = {key: weights.settings[key] for key in backbone_keys(cfg) if key in weights.settings}
+    recorded = {key: weights.settings[key] for key in traits_of(cfg).shape_keys if key in weights.settings}
     if different := {key: value for key, value in recorded.items() if value != get_value(cfg, key)}:
         raise InputError(
             f"{weights.source} was trained with {_listed(different)}. Set that, or use other weights."

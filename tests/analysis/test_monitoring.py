@@ -10,10 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gn_plugins.analysis.monitor_file import read_monitor
 from gn_plugins.cli import main
-from gn_plugins.engine import monitoring
 from gn_plugins.engine.distributed import World
-from gn_plugins.engine.request import Request
-from gn_plugins.engine.train import train
+from gn_plugins.engine.hooks import monitor as monitoring
+from gn_plugins.workflows.request import Request
+from gn_plugins.workflows.train import train
 
 from ..support import DETECTOR, VIDEO_MODEL, final_weights, metrics
 

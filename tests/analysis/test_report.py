@@ -13,7 +13,7 @@ from torch import nn
 
 from gn_plugins.analysis.probe import probe
 from gn_plugins.analysis.report.runs import read_runs
-from gn_plugins.data.shapeset_files import write_scenes
+from gn_plugins.data.synthetic.files import write_scenes
 
 from ..support import results
 from .test_probe import Perceptron, labelled

@@ -6,7 +6,7 @@ from PIL import Image
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from gn_plugins.cli import main
-from gn_plugins.data.shapeset import shapeset_example
+from gn_plugins.data.synthetic.shapes import shapeset_example
 
 from ..config.test_shipped_configs import ZOO
 from ..support import COMMON, config, results

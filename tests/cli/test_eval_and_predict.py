@@ -8,8 +8,8 @@ from detectron2.modeling import build_model
 from PIL import Image
 
 from gn_plugins.data import read_clips
-from gn_plugins.data.video import write_video
-from gn_plugins.evaluation.fonts import lettering
+from gn_plugins.data.video.clips import write_video
+from gn_plugins.tasks.fonts import lettering
 
 from ..easy_data import write_coco
 from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results, scores

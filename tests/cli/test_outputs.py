@@ -11,7 +11,7 @@ from detectron2.engine import DefaultPredictor
 from PIL import Image
 
 from gn_plugins import add_gn_config
-from gn_plugins.data.shapeset_files import write_scenes
+from gn_plugins.data.synthetic.files import write_scenes
 
 from ..support import DETECTOR, final_weights, results, scores
 

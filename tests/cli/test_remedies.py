@@ -16,12 +16,11 @@ STOCK_HEAD = "MODEL.ROI_BOX_HEAD.NAME=FastRCNNConvFCHead"
 REFUSED = [
     (DETECTOR, "MODEL.BACKBONE.FREEZE_AT=2", r"with: (.*)"),
     (with_norm("FrozenBN"), "MODEL.GN.NUM_GROUPS=32", r"with: (.*)"),
-    (DETECTOR, STOCK_HEAD, r"Set (.*)\."),
-    (DETECTOR, "MODEL.META_ARCHITECTURE=GeneralizedRCNN MODEL.GN.IGNORE_PADDING=True", r"Set (.*)\."),
+    (DETECTOR, f"{STOCK_HEAD} MODEL.ROI_BOX_HEAD.NORM=LN", r"Set (.*)\."),
     (RESNET, "INPUT.CROP.ENABLED=True", r"(\S+) would be .* Set it to (.*)\."),
     (RESNET, "INPUT.MIN_SIZE_TRAIN=[64]", r"(\S+) would be .* Set it to (.*)\."),
     (VIDEO_MODEL, "INPUT.SMALL_IMAGES=True", r"(\S+) would be .* Set it to (.*)\."),
-    (VIDEO_MODEL, "MODEL.RESNETS.NORM=BN MODEL.GN.NUM_GROUPS=32 MODEL.BACKBONE.FREEZE_AT=1", r"with: (.*)"),
+    (VIDEO_MODEL, "MODEL.RESNETS.NORM=BN MODEL.GN.NUM_GROUPS=32 MODEL.BACKBONE.FREEZE_AT=1", r"use (.*), or"),
 ]
 
 

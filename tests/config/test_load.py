@@ -1,9 +1,10 @@
 import pytest
 
-from gn_plugins.config import load_config, validate
+from gn_plugins.config import load_settings
 from gn_plugins.errors import InputError
+from gn_plugins.tasks import check_settings
 
-from ..support import config
+from ..support import config, validate
 from .test_shipped_configs import ZOO
 
 PAPER = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml"
@@ -46,7 +47,7 @@ def test_adamws_rate_falls_linearly_and_rises_by_the_root():
         (["MODEL.BACKBONE.NAME", "resnet"], "build_gn_resnet_fpn_backbone"),
         (["MODEL.FPN.NORM", "GroupNorm"], "MODEL.FPN.NORM is 'GroupNorm'"),
         (["MODEL.GN.NUM_GROUPS", "8", "MODEL.GN.CHANNELS_PER_GROUP", "8"], "not both"),
-        (["TEST.AUG.ENABLED", "True"], "test-time augmentation"),
+        (["MODEL.LOAD_PROPOSALS", "True"], "precomputed proposals"),
     ],
 )
 def test_mistakes_name_their_cause(options, message):
@@ -66,13 +67,12 @@ def test_mistakes_name_their_cause(options, message):
             "GNRes5",
         ),
         ("coco/mask_rcnn_R_50_C4_ln_2x.yaml", ["MODEL.GN.NUM_GROUPS", "16"], "would be ignored"),
-        (STOCK_GN, ["MODEL.GN.IGNORE_PADDING", "True"], "Set MODEL.META_ARCHITECTURE GNGeneralizedRCNN"),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_an_error(name, options, message):
-    cfg, explicit = load_config(name, options)
+    settings = load_settings(name, options)
     with pytest.raises(InputError, match=message):
-        validate(cfg, explicit)
+        check_settings(settings)
 
 
 def test_values_are_taken_as_people_type_them(tmp_path):
@@ -83,7 +83,8 @@ def test_values_are_taken_as_people_type_them(tmp_path):
         'DATASETS:\n  TRAIN: ("mine")\nSOLVER:\n  BASE_LR: 1\n  WEIGHT_DECAY: 1e-3\n  MAX_ITER: 1e4\n'
     )
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    cfg, explicit = load_config(path, ["MODEL.MASK_ON=false"])
+    settings = load_settings(path, ["MODEL.MASK_ON=false"])
+    cfg, explicit = settings.cfg, settings.sources
     assert (cfg.OUTPUT_DIR, cfg.INPUT.MIN_SIZE_TRAIN, cfg.DATASETS.TRAIN) == ("2026", (640,), ("mine",))
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.WEIGHT_DECAY, cfg.SOLVER.MAX_ITER) == (1.0, 0.001, 10_000)
     assert cfg.MODEL.MASK_ON is False
@@ -107,4 +108,4 @@ def test_values_are_taken_as_people_type_them(tmp_path):
 def test_broken_files_name_their_cause(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
-        load_config(tmp_path / "mine.yaml")
+        load_settings(tmp_path / "mine.yaml")

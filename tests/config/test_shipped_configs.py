@@ -10,10 +10,10 @@ from detectron2.solver import build_optimizer
 from detectron2.utils.events import EventStorage
 
 from gn_plugins import add_gn_config
-from gn_plugins.config import SHIPPED_CONFIGS, flatten, validate
+from gn_plugins.config import SHIPPED_CONFIGS, flatten
 from gn_plugins.modeling.norm_settings import backbone_norm
 
-from ..support import ROOT, SLIM, config, detection_sample
+from ..support import ROOT, SLIM, config, detection_sample, validate
 
 NAMES = sorted(
     str(path.relative_to(SHIPPED_CONFIGS))
@@ -89,7 +89,9 @@ def test_detectron2s_recipes_equal_its_own_files(ours, theirs):
 
 @pytest.mark.parametrize(
     "path",
-    sorted(ZOO.glob("COCO-[DI]*/[fm]*er_rcnn*.yaml")) + sorted(ZOO.glob("*/mask_rcnn*.yaml")),
+    sorted(ZOO.glob("COCO-[DI]*/[fm]*er_rcnn*.yaml"))
+    + sorted(ZOO.glob("*/mask_rcnn*.yaml"))
+    + sorted(ZOO.glob("COCO-*/[rkp][ea][tyn]*_R_50*1x.yaml")),
     ids=lambda p: p.stem,
 )
 def test_detectron2s_files_load_as_detectron2_loads_them(path):

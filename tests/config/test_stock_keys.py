@@ -7,16 +7,17 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 from torch.nn.utils import parameters_to_vector
 
-from gn_plugins.config import SHIPPED_CONFIGS, flatten, load_config, validate
+from gn_plugins.config import SHIPPED_CONFIGS, flatten, load_settings
 from gn_plugins.data.sources import read_dataset
-from gn_plugins.engine.job import _repeats
-from gn_plugins.engine.request import Request, configure
+from gn_plugins.tasks import check_settings
+from gn_plugins.workflows.prepare import _repeats
+from gn_plugins.workflows.request import Request, configure
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results
 
-# These belong to models and features that are refused as a whole.
-OF_WHAT_IS_REFUSED = (
+# These belong to the other models, whose constructors are detectron2's, and to what is refused as a whole.
+OF_OTHER_PARTS = (
     *(
         "MODEL.KEYPOINT_ON",
         "MODEL.ROI_KEYPOINT_HEAD.",
@@ -52,7 +53,7 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
         )
         return get(node, name)
 
-    monkeypatch.setattr("gn_plugins.engine.request.validate", lambda *_: None)
+    monkeypatch.setattr("gn_plugins.workflows.request.check_settings", lambda *_: None)
     monkeypatch.setattr(CfgNode, "__getattr__", noting)
     monkeypatch.setattr(
         CfgNode, "get", lambda node, name, default=None: noting(node, name) if name in node else default
@@ -65,7 +66,7 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
     cli("train", *DETECTOR, *options.split(), "--train", scenes, "--val", scenes, "--out", tmp_path / "a")
     cli("train", *DETECTOR, "SOLVER.MAX_ITER=1", "--train", scenes, "--out", tmp_path / "b")
     unread = flatten(get_cfg()).keys() - read
-    assert not [key for key in unread if not key.startswith(OF_WHAT_IS_REFUSED + REFUSED + READ_ELSEWHERE)]
+    assert not [key for key in unread if not key.startswith(OF_OTHER_PARTS + REFUSED + READ_ELSEWHERE)]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,6 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
         (DETECTOR, "DATASETS.PROPOSAL_FILES_TEST=['a.pkl']"),
         (DETECTOR, "SOLVER.NESTEROV=True"),
         (DETECTOR, "DATALOADER.REPEAT_THRESHOLD=0.1"),
-        ([*DETECTOR, "MODEL.BACKBONE.NAME=build_retinanet_resnet_fpn_backbone"], "MODEL.GN.NUM_GROUPS=2"),
         (RESNET, "INPUT.MIN_SIZE_TRAIN=[64]"),
         (RESNET, "INPUT.CROP.ENABLED=True"),
         (VIDEO_MODEL, "INPUT.MAX_SIZE_TEST=100"),
@@ -91,7 +91,7 @@ def test_a_key_that_would_be_ignored_is_refused(model, setting, cli):
 def test_a_copy_of_each_shipped_config_passes_as_the_users_own(tmp_path):
     for path in shutil.copytree(SHIPPED_CONFIGS, tmp_path / "configs").rglob("*.yaml"):
         if not path.name.startswith("base"):
-            validate(*load_config(path))
+            check_settings(load_settings(path))
 
 
 def test_expected_results_are_checked(cli, detection_run, tmp_path):
@@ -118,7 +118,8 @@ def test_rare_classes_are_repeated(root, factor, tmp_path):
     for path in [*(data / "red").glob("[1-6].png"), *(data / "green").iterdir()]:
         path.unlink()
     options = ["DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler", "DATALOADER.REPEAT_THRESHOLD=0.5"]
-    cfg, _ = configure(Request(RESNET[0], [*RESNET[1:], *options]))
+    cfg = configure(Request(RESNET[0], [*RESNET[1:], *options])).cfg
+    cfg.defrost()
     cfg.DATALOADER.REPEAT_SQRT = root
     assert _repeats(cfg, read_dataset(str(data))) == pytest.approx([1] * 7 + [factor])
 

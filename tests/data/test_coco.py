@@ -11,7 +11,7 @@ from PIL import Image
 from pycocotools import mask as mask_utils
 
 from gn_plugins.data import verify
-from gn_plugins.data.coco_objects import as_rle, clean_mask
+from gn_plugins.data.formats.coco.objects import as_rle, clean_mask
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 

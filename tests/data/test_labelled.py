@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from gn_plugins.data.labelled import read_labelled
+from gn_plugins.data.formats.labelled.reader import read_labelled
 from gn_plugins.errors import InputError
 
 KINETICS_HEADER = "label,youtube_id,time_start,time_end,split\n"
@@ -126,15 +126,15 @@ def test_kind_of_files_without_an_extension(read, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.mp4\nb c.MP4 1\n", "then a label: line 1"),
-        ("a.mp4 0\n\nb c.MP4\n", "then a label: line 3"),
-        ("a.mp4 0\nclip 7\n", "then a label: line 2"),
-        ("a.mp4,0\nb c.MP4,\n", "then a label: line 2"),
-        ("path,label\n,1\n", "then a label: line 2"),
+        ("a.mp4\nb c.MP4 1\n", "then a label.*line 1"),
+        ("a.mp4 0\n\nb c.MP4\n", "then a label.*line 3"),
+        ("a.mp4 0\nclip 7\n", "then a label.*line 2"),
+        ("a.mp4,0\nb c.MP4,\n", "then a label.*line 2"),
+        ("path,label\n,1\n", "then a label.*line 2"),
         ("a.mp4 300 0\nb c.MP4 1\n", "one whole number.*line 1"),
         ("a.mp4,300,0\nb c.MP4,1\n", "more columns.*line 1"),
         ("a.mp4 0 train\nb c.MP4 1 val\n", "more columns.*line 1.*line 2"),
-        ("a.mp4 0\n./a.mp4 0\n", "listed twice: line 2.*line 1"),
+        ("a.mp4 0\n./a.mp4 0\n", "listed twice.*line 2.*line 1"),
         ("a.mp4 -1\n", "from 0 to 99999.*line 1"),
         ("a.mp4 100000\n", "from 0 to 99999.*line 1"),
         ("a.mp4 " + "9" * 4500, "from 0 to 99999.*line 1"),
@@ -144,12 +144,12 @@ def test_kind_of_files_without_an_extension(read, tmp_path):
         ("a.mp4 3,5\n", "whole number.*line 1"),
         ("a.mp4 0\nclip 7 1\nb c.MP4 1O\n", "mix numbers and class names.*line 3"),
         ("a.mp4,cat\nb c.MP4,#N/A\n", "no value.*line 2"),
-        ("a.mp4,cat\nb c.MP4,Cat\n", "only in case.*: line 2"),
-        ("a.mp4,cat\nb c.MP4,cat.\n", "closing mark: line 2"),
+        ("a.mp4,cat\nb c.MP4,Cat\n", "only in case.*line 2"),
+        ("a.mp4,cat\nb c.MP4,cat.\n", "closing mark.*line 2"),
         ("Kinetics 400\na.mp4 0\n", "title.*line 1"),
         ("a.mp4,0\nTotal,1\n", "title.*line 2"),
         ("a.mp4,0\npath,label\nb c.MP4,1\n", "header.*line 2"),
-        ("a.mp4,b c.MP4\n", "file name where the label should be: line 1"),
+        ("a.mp4,b c.MP4\n", "file name where the label should be.*line 1"),
         ('a.mp4,cat\nclip 7,"dog\nb c.MP4,cat\n', "line 2 has a quote"),
         ('a.mp4,cat\nclip 7,"dog\nb c.MP4,cat"\n', "line 2 has a quote"),
         ("path,class,category\na.mp4,0,1\n", "line 1: the label could be in the column class or category"),
@@ -161,21 +161,19 @@ def test_kind_of_files_without_an_extension(read, tmp_path):
         ("path,label\n", "lists no files"),
         ("youtube_id,time_start,time_end,split\nabc,0,10,test\n", "needs the columns label"),
         (KINETICS_HEADER + "x,#NAME?,0,10,val\n", "not a YouTube id.*line 2"),
-        (KINETICS_HEADER + "x,abc,0.5,10,val\n", "whole seconds: line 2"),
+        (KINETICS_HEADER + "x,abc,0.5,10,val\n", "whole seconds.*line 2"),
     ],
     ids=lambda value: repr(value)[:40],
 )
 def test_refusals_name_the_file_the_line_and_the_cause(read, text, message):
-    with pytest.raises(InputError, match=rf"(?s)list\.csv: .*{message}"):
+    with pytest.raises(InputError, match=rf"(?s)list\.csv.*{message}"):
         read(text)
 
 
 def test_problems_are_grouped_and_capped(read):
     with pytest.raises(InputError) as caught:
         read("".join(f"{index}.mp4\n" for index in range(1000)) + "a.mp4 0\na.mp4 0\n")
-    unlabelled, repeated = str(caught.value).splitlines()
-    assert unlabelled.endswith("line 5 ('4.mp4'), and 995 more")
-    assert "line 1002" in repeated
+    assert "line 10 ('9.mp4')\n    and 990 more\n  listed twice (1)\n    line 1002" in str(caught.value)
 
 
 @pytest.mark.parametrize("stem", ["-abc_def123_000007_000017.mp4", "-abc_def123.mp4", "-abc_def123.webm"])
@@ -223,7 +221,7 @@ def test_links_are_followed_once_and_broken_ones_are_missing(tmp_path):
     ],
 )
 def test_folders_that_are_refused(tmp_path, names, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=f"(?s){message}"):
         read_labelled(touch(tmp_path, *names))
 
 
@@ -256,12 +254,12 @@ def test_labels_take_their_place_among_a_models_classes(read, labels, classes, e
         (["cat", "crane"], ["cat", "crane", "crane"], "more than one class.*line 2"),
         ([0, 400], [f"class {index}" for index in range(400)], r"out of range.*line 2 \('400'\)"),
         ([0, 400], [str(index) for index in range(400)], r"400 classes.*line 2 \('400'\)"),
-        ([1, 0], ["1", "10", "2"], r"not among.*line 2 \('0'\)"),
+        ([1, 0], ["1", "10", "2"], r"(?s)not among.*line 2 \('0'\)"),
         ([1, 2], ["1", "2", "other"], "index of one.*name of another.*line 1"),
     ],
 )
 def test_labels_without_a_sure_place_are_refused(read, labels, classes, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=f"(?s){message}"):
         read("a.mp4 {}\nclip 7 {}\n".format(*labels)).with_classes(classes)
 
 

@@ -7,11 +7,11 @@ from detectron2.data import DatasetMapper
 from detectron2.structures import BitMasks
 from PIL import Image
 
-from gn_plugins.data.classification_mappers import ImageMapper, VideoMapper
-from gn_plugins.data.detection_mapper import DetectionMapper
-from gn_plugins.data.loaders import seed_everything
-from gn_plugins.data.mirror import mirrored_labels, obstacles_to_flipping
+from gn_plugins.data.loaders import seeded_everywhere
 from gn_plugins.data.sources import read_dataset
+from gn_plugins.tasks.classification.mappers import ImageMapper, VideoMapper
+from gn_plugins.tasks.detection.mapper import DetectionMapper
+from gn_plugins.tasks.mirror import mirrored_labels, obstacles_to_flipping
 
 from ..classifiers import RESNET
 from ..easy_data import SIDES, write_ramps, write_tiles
@@ -20,8 +20,8 @@ from ..support import DETECTOR, VIDEO_MODEL, config
 
 def samples_of(mapper, records):
     for seed in range(12):
-        seed_everything(seed)
-        yield records[seed % len(records)], mapper(records[seed % len(records)])
+        with seeded_everywhere(seed):
+            yield records[seed % len(records)], mapper(records[seed % len(records)])
 
 
 @pytest.mark.parametrize("training", [True, False])

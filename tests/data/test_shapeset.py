@@ -1,8 +1,8 @@
 import numpy as np
 from pycocotools.coco import COCO
 
-from gn_plugins.data.shapeset import MOTIONS, SHAPE_SETS, draw_scene, moving_shapes, shapeset_example
-from gn_plugins.data.shapeset_files import write_scenes
+from gn_plugins.data.synthetic.files import write_scenes
+from gn_plugins.data.synthetic.shapes import MOTIONS, SHAPE_SETS, draw_scene, moving_shapes, shapeset_example
 
 
 def test_the_stream_is_seeded_and_has_nine_classes():

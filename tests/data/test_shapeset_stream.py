@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from gn_plugins.data import shapeset_stream as stream
 from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
-from gn_plugins.data.shapeset import OUTLINES, SHAPE_SETS, shapeset_example
 from gn_plugins.data.sources import read_dataset
+from gn_plugins.data.synthetic import stream
+from gn_plugins.data.synthetic.shapes import OUTLINES, SHAPE_SETS, shapeset_example
 from gn_plugins.errors import InputError
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gn_plugins.data import detection_mapper
 from gn_plugins.data.image import read_image
+from gn_plugins.tasks import image_mapper
 
 from ..classifiers import RESNET
 from ..easy_data import write_coco
@@ -31,8 +31,8 @@ def test_the_training_datas_range_is_stored_and_used_on_new_images(
 ):
     middle, run, seen = (low + high) / 2, tmp_path / "run", []
     data = scans(tmp_path / "data/train.json", (low, middle), (middle, high), dtype=dtype)
-    read = detection_mapper.read_resized
-    monkeypatch.setattr(detection_mapper, "read_resized", lambda *a: seen.append(read(*a)[0]) or read(*a))
+    read = image_mapper.read_resized
+    monkeypatch.setattr(image_mapper, "read_resized", lambda *a: seen.append(read(*a)[0]) or read(*a))
     assert "ready to use" in cli("check", data)
     cli("train", *DETECTOR, "--train", data, "--out", run, "SOLVER.MAX_ITER=1")
     assert pytest.approx([low, high], abs=(high - low) / 200) == config(run / "config.yaml").INPUT.VALUE_RANGE

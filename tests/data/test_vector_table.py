@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gn_plugins.data import vector_table
+from gn_plugins.data.formats import vector_table
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
@@ -53,7 +53,7 @@ def test_forms_of_one_table(tmp_path, text, name):
     ],
 )
 def test_refusals_name_the_cause(tmp_path, text, cause):
-    with pytest.raises(InputError, match=cause):
+    with pytest.raises(InputError, match=f"(?s){cause}"):
         read(tmp_path, text)
 
 
@@ -70,7 +70,7 @@ def test_limits_and_damage(tmp_path, monkeypatch):
 
 def test_labels_are_matched_to_a_models_classes(tmp_path):
     assert [r["label"] for r in read(tmp_path, PLAIN, classes=["dog", "ant", "cat"]).records] == [2, 0, 2]
-    with pytest.raises(InputError, match=r"not among.*line 2"):
+    with pytest.raises(InputError, match=r"(?s)not among.*line 2"):
         read(tmp_path, PLAIN, classes=["cat"])
 
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from gn_plugins.data.video import (
+from gn_plugins.data.video.clips import (
     MAX_FRAMES_DECODED_WHOLE,
     probe_video,
     read_clips,

@@ -20,7 +20,8 @@ def as_0_2_0_wrote_it(run, fingerprint):
     settings["MODEL"]["WEIGHTS"] = settings["MODEL"].pop("INITIAL_WEIGHTS")
     (run / "config.yaml").write_text(yaml.safe_dump(settings))
     checkpoint = torch.load(run / "model_final.pth")
-    del checkpoint["files"]
+    checkpoint["gn_plugins"]["version"] = 1
+    del checkpoint["files"], checkpoint["config"]
     for part in ("gn_plugins", "trainer"):
         del checkpoint[part]["settings"]["INPUT.VALUE_RANGE"]
     checkpoint["trainer"] |= {"data": fingerprint, "best": None}

@@ -10,8 +10,8 @@ import torch
 from gn_plugins.cli import main
 from gn_plugins.engine.distributed import Cluster, launch
 from gn_plugins.engine.median import last_epoch_ends
-from gn_plugins.engine.request import Request
-from gn_plugins.engine.train import train
+from gn_plugins.workflows.request import Request
+from gn_plugins.workflows.train import train
 
 from ..classifiers import with_norm, write_tinted_noise
 from ..support import DETECTOR, final_weights, metrics, results, scores

@@ -11,7 +11,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gn_plugins.cli import main
-from gn_plugins.data import detection_mapper
+from gn_plugins.tasks import image_mapper
 
 from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, start
 
@@ -93,7 +93,7 @@ def test_a_kill_during_validation_costs_no_step_and_no_score(cli, command, scene
     command = [*command, "--val", scenes, "TEST.EVAL_PERIOD=10", "SOLVER.CHECKPOINT_PERIOD=99"]
     cli(*command, "--out", tmp_path / "unbroken")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("gn_plugins.engine.trainer.evaluate_model", lambda *_: sys.exit())
+        patch.setattr("gn_plugins.engine.hooks.validation.evaluate_model", lambda *_: sys.exit())
         cli(*command, "--out", tmp_path / "killed")
     assert "with 10 of 16 steps done" in cli(*command, "--out", tmp_path / "killed", "--resume")
     require_same_run(tmp_path / "killed", tmp_path / "unbroken")
@@ -121,8 +121,8 @@ def test_a_run_with_only_damaged_checkpoints_is_not_started_over(cli, command, u
 
 
 def test_resuming_decodes_only_the_remaining_samples(cli, command, unfinished, monkeypatch):
-    decoded, read = [], detection_mapper.read_resized
-    monkeypatch.setattr(detection_mapper, "read_resized", lambda *a: decoded.append(a) or read(*a))
+    decoded, read = [], image_mapper.read_resized
+    monkeypatch.setattr(image_mapper, "read_resized", lambda *a: decoded.append(a) or read(*a))
     cli(*command, "--out", unfinished, "--resume")
     assert len(decoded) == 2
 

@@ -7,11 +7,11 @@ from torch.overrides import TorchFunctionMode
 
 from gn_plugins.engine import step_log
 from gn_plugins.engine.distributed import World
-from gn_plugins.engine.job import prepare_job
-from gn_plugins.engine.request import Request, configure
 from gn_plugins.engine.run_folder import RunFolder
 from gn_plugins.engine.trainer import Trainer
 from gn_plugins.errors import InputError
+from gn_plugins.workflows.prepare import prepare_job
+from gn_plugins.workflows.request import Request, configure
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import metrics
@@ -31,10 +31,9 @@ def trainer_with(tmp_path, monkeypatch, device):
             *options,
         ]
         data, run = write_tinted_noise(tmp_path / "data", 4), tmp_path / "run"
-        cfg, explicit = configure(Request(RESNET[0], settings, train=str(data), out=str(run)))
-        folder = RunFolder(cfg.OUTPUT_DIR)
+        request, folder = Request(RESNET[0], settings, train=str(data), out=str(run)), RunFolder(run)
         run.mkdir()
-        return Trainer(prepare_job(cfg, explicit, folder, None, 1), folder, World())
+        return Trainer(prepare_job(configure(request), request, folder, 1), folder, World())
 
     return build
 
@@ -56,11 +55,11 @@ class Reads(TorchFunctionMode, HookBase):
         self.trainer.batches, self.loading = iter(list(self.trainer.batches)), False
 
     def before_step(self):
-        if self.trainer.stepper.device.type == "cuda":
+        if self.trainer.train_step.device.type == "cuda":
             torch.cuda.set_sync_debug_mode("error" if 21 <= self.trainer.iter < 39 else "default")
 
     def after_train(self):
-        if self.trainer.stepper.device.type == "cuda":
+        if self.trainer.train_step.device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
 
 

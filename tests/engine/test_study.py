@@ -8,11 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from gn_plugins.analysis.studies.catalog import STUDIES
-from gn_plugins.config import validate
-from gn_plugins.data.shapeset import shapeset_example
+from gn_plugins.data.synthetic.shapes import shapeset_example
+from gn_plugins.studies.catalog import STUDIES
 
-from ..support import config, final_weights, finish, metrics, results, start
+from ..support import config, final_weights, finish, metrics, results, start, validate
 
 TINY_MLP = ["MODEL.MLP.WIDTH", "8", "MODEL.MLP.DEPTH", "2", "MODEL.DEVICE", "cpu"]
 

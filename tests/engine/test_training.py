@@ -10,11 +10,11 @@ from PIL import Image
 
 from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
-from gn_plugins.data.shapeset import shapeset_example
 from gn_plugins.data.sources import read_dataset
+from gn_plugins.data.synthetic.shapes import shapeset_example
 from gn_plugins.engine.distributed import World
-from gn_plugins.engine.step import Stepper
-from gn_plugins.engine.tasks import VIDEO
+from gn_plugins.engine.step import TrainStep
+from gn_plugins.tasks import task_of
 
 from ..config.test_shipped_configs import ZOO
 from ..support import (
@@ -37,12 +37,12 @@ def test_steps_equal_detectron2s_own_optimizer_and_schedule():
     )
     ours, stock = build_model(cfg), build_model(cfg)
     stock.load_state_dict(ours.state_dict())
-    stepper, optimizer = Stepper(cfg, ours, torch.device("cpu"), World()), build_optimizer(cfg, stock)
+    train_step, optimizer = TrainStep(cfg, ours, torch.device("cpu"), World()), build_optimizer(cfg, stock)
     schedule = build_lr_scheduler(cfg, optimizer)
     with EventStorage():
         for step in range(5):
             batch = [detection_sample(64, 64, 2 * step + index) | {"seed": step} for index in range(2)]
-            stepper(step, [batch])
+            train_step(step, [batch])
             optimizer.zero_grad()
             sum(stock(batch).values()).backward()
             optimizer.step()
@@ -61,8 +61,8 @@ def test_bf16_keeps_rois_exact_and_the_loss_close():
         )
         model.backbone.fpn_output2.register_forward_hook(lambda *args: seen.add(("conv", args[2].dtype)))
         with EventStorage():
-            stepper = Stepper(cfg, model, torch.device("cpu"), World())
-            losses.append(stepper(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item())
+            train_step = TrainStep(cfg, model, torch.device("cpu"), World())
+            losses.append(train_step(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item())
     assert seen == {("pooled", torch.float32), ("conv", torch.float32), ("conv", torch.bfloat16)}
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
 
@@ -158,7 +158,7 @@ def test_bn_statistics_are_recomputed_for_the_final_weights(cli, motions, tmp_pa
     cfg = config(tmp_path / "config.yaml")
     model = build_model(cfg)
     model.load_state_dict(final_weights(tmp_path))
-    samples = TrainingSamples(read_dataset(str(motions)).records, VIDEO.mapper(cfg, True))
+    samples = TrainingSamples(read_dataset(str(motions)).records, task_of(cfg).mapper(cfg, True))
     clips = torch.stack([samples[SampleStream([1.0] * 8, 1)[place]]["image"] for place in range(12)])
     stem = model.backbone.blocks[0]
     outputs = stem.conv(model.normalize(clips)).transpose(0, 1).flatten(1)

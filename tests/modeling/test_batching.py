@@ -11,11 +11,12 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from gn_plugins.engine.models import build_on_cpu
+from gn_plugins.config import Settings
 from gn_plugins.errors import InputError
 from gn_plugins.modeling import batching
 from gn_plugins.modeling.batched import has_known_heads, matching
-from gn_plugins.modeling.roi_hooks import skip_unmasked_objects
+from gn_plugins.modeling.heads.roi_hooks import skip_unmasked_objects
+from gn_plugins.workflows.models import build_on_cpu
 
 from ..support import DETECTOR, SLIM, config
 from .test_detectors import C4, FPN, detect, step, stock_twin
@@ -233,7 +234,7 @@ def test_the_backbone_compiles_whole_and_once_for_each_fixed_size(monkeypatch, d
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     compiled = torch.compile(batching._run, backend=backend, fullgraph=True, dynamic=False)
-    monkeypatch.setattr("gn_plugins.modeling.rcnn.compiled_backbone", lambda: compiled)
+    monkeypatch.setattr("gn_plugins.modeling.meta_arch.rcnn.compiled_backbone", lambda: compiled)
     sizes = ["INPUT.MIN_SIZE_TRAIN=[96]", "INPUT.MAX_SIZE_TRAIN=160"]
     model, stock = built(device, FPN, *R18, *sizes, "MODEL.GN.COMPILE=True")
     # The last is larger than any fixed size, so it is not compiled.
@@ -255,4 +256,4 @@ def test_the_backbone_compiles_whole_and_once_for_each_fixed_size(monkeypatch, d
 )
 def test_compiling_is_refused_where_it_would_not_happen(options):
     with pytest.raises(InputError, match=r"MODEL\.GN\.COMPILE"):
-        build_on_cpu(config(*options, *SLIM, "MODEL.GN.COMPILE=True"))
+        build_on_cpu(Settings(config(*options, *SLIM, "MODEL.GN.COMPILE=True")))

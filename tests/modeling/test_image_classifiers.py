@@ -4,12 +4,11 @@ import torchvision
 from detectron2.modeling import build_model
 from detectron2.solver import build_optimizer
 
-from gn_plugins.config import validate
 from gn_plugins.errors import InputError
 from gn_plugins.modeling.norms import has_batch_statistics
 
 from ..classifiers import VGG, with_norm
-from ..support import config
+from ..support import config, validate
 
 NORMS = ["GN", "LN", "IN", "BN", "BR", "WN", ""]
 RESNET_50, VGG_16 = "imagenet/resnet_50_gn.yaml", "imagenet/vgg_16_gn.yaml"

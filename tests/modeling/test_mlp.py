@@ -5,10 +5,9 @@ import torch
 from detectron2.modeling import build_model
 from torch import nn
 
-from gn_plugins.config import validate
 from gn_plugins.errors import InputError
 
-from ..support import VIDEO_MODEL, config
+from ..support import VIDEO_MODEL, config, validate
 
 FORMULAS = {
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),

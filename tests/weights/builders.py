@@ -7,11 +7,12 @@ import torch
 from detectron2 import model_zoo
 from detectron2.modeling import build_model
 
-from gn_plugins.config import load_config, set_value
+from gn_plugins.config import Settings, load_settings, set_value
+from gn_plugins.tasks import task_of
 from gn_plugins.weights.load import load_weights
 from gn_plugins.weights.provenance import describe
 from gn_plugins.weights.read import read_weights
-from gn_plugins.weights.settings import adopt_settings
+from gn_plugins.weights.settings import needed_settings
 
 CLASSIFIER = "imagenet/resnet_50_gn.yaml"
 FPN = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml"
@@ -31,12 +32,32 @@ SLIM = {
     "MODEL.ROI_HEADS.NUM_CLASSES": 3,
     "MODEL.CLASSIFIER.NUM_CLASSES": 3,
 }
+WS = "MODEL.WEIGHT_STANDARDIZATION"
 R18 = {"MODEL.RESNETS.DEPTH": 18}
 FROZEN_BN = {"MODEL.RESNETS.NORM": "FrozenBN"}
 
 
+def loaded(name, options=()):
+    """A config that a test may change, and where its keys were set."""
+    settings = load_settings(name, options)
+    settings.cfg.defrost()
+    return settings.cfg, settings.sources
+
+
+def adopt_settings(cfg, weights, sources, evaluating):
+    recorded = task_of(cfg).recorded_keys(cfg) if evaluating else None
+    changes = needed_settings(Settings(cfg.clone(), sources), weights, recorded)
+    for key, value in changes.items():
+        set_value(cfg, key, value)
+    return changes
+
+
+def record_of(cfg, model):
+    return describe(cfg, model, task_of(cfg).recorded_keys(cfg))
+
+
 def config(name, settings=None):
-    cfg, _ = load_config(name)
+    cfg, _ = loaded(name)
     for key, value in (SLIM | (settings or {})).items():
         set_value(cfg, key, value)
     return cfg
@@ -64,7 +85,7 @@ def save(path, contents):
 
 
 def save_ours(path, cfg, model):
-    return save(path, {"model": model.state_dict(), "gn_plugins": describe(cfg, model)})
+    return save(path, {"model": model.state_dict(), "gn_plugins": record_of(cfg, model)})
 
 
 def save_pickle(path, contents):

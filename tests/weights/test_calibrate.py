@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from gn_plugins.errors import InputError
 from gn_plugins.layers import GroupNorm
-from gn_plugins.weights.calibrate import convert_to_group_norm
-from gn_plugins.weights.calibrate.balance import fit_affine
-from gn_plugins.weights.calibrate.norms import choose_groups, copy_with_norms, make_group_norm
-from gn_plugins.weights.calibrate.refit import sample_patches
-from gn_plugins.weights.calibrate.teacher import Moments, Target, pick_positions
+from gn_plugins.weights.convert import convert_to_group_norm
+from gn_plugins.weights.convert.balance import fit_affine
+from gn_plugins.weights.convert.norms import choose_groups, copy_with_norms, make_group_norm
+from gn_plugins.weights.convert.refit import sample_patches
+from gn_plugins.weights.convert.teacher import Moments, Target, pick_positions
 
 
 @pytest.fixture(autouse=True)

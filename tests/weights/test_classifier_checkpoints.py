@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from gn_plugins.errors import InputError
-from gn_plugins.weights.filters import looks_standardized
 from gn_plugins.weights.read import read_weights
 from gn_plugins.weights.rename import canonical_tensors, is_resnet
 
@@ -125,7 +124,7 @@ def test_evaluation_adopts_the_architecture_and_fine_tuning_asks_for_it(tmp_path
         (
             (CLASSIFIER, R18 | STANDARDIZED),
             (I3D, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 2, "MODEL.GN.NUM_GROUPS": 1}),
-            "I3D does not",
+            "This model lacks it",
         ),
         ((CLASSIFIER, R18 | WN), (CLASSIFIER, R18), "Set MODEL.RESNETS.NORM WN"),
         ((CLASSIFIER, R18), (CLASSIFIER, R18 | WN), "Set MODEL.RESNETS.NORM GN"),
@@ -152,13 +151,6 @@ def test_batch_renorm_loads_as_frozen_bn(tmp_path):
     torch.testing.assert_close(models[0].logits(x), models[1].logits(x))
 
 
-@pytest.mark.parametrize(
-    ("settings", "version"), [({}, 1), ({"MODEL.RESNETS.NORM": "BR"}, 1), (WN, 2), (STANDARDIZED, 2)]
-)
-def test_only_what_version_1_would_misread_is_version_2(tmp_path, settings, version):
-    assert torch.load(saved(tmp_path, CLASSIFIER, R18 | settings))["gn_plugins"]["version"] == version
-
-
 def test_a_record_from_before_these_keys_is_plain(tmp_path):
     checkpoint = torch.load(saved(tmp_path, CLASSIFIER, R18))
     record = checkpoint["gn_plugins"]
@@ -177,17 +169,3 @@ def test_a_users_own_trainer_tells_through_its_config(tmp_path, settings):
     assert load(source, cfg, evaluating=True)[1] == [f"Loaded {source}."]
     with pytest.raises(InputError, match=f"Set {next(iter(settings))}"):
         load(source, config(CLASSIFIER, R18))
-
-
-@pytest.mark.parametrize("standardized", [False, True])
-def test_training_with_decay_leaves_the_mark_of_standardization(standardized):
-    torch.manual_seed(0)
-    stem = trained(config(CLASSIFIER, R18 | {WS[0]: standardized})).backbone.stem
-    x, target = torch.randn(8, 3, 16, 16), torch.randn(8, 32, 4, 4)
-    # The paper's first 30 epochs shrink what gets no gradient by e**-15, and these steps by e**-5.
-    optimizer = torch.optim.SGD([stem.conv1.weight], lr=1, weight_decay=0.05)
-    for _ in range(100):
-        optimizer.zero_grad()
-        (stem(x) - target).square().mean().backward()
-        optimizer.step()
-    assert looks_standardized("a.pth", {"stem.conv1.weight": stem.conv1.weight.data}) == standardized

@@ -5,7 +5,6 @@ import re
 import sys
 import types
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,10 +18,10 @@ from PIL import Image
 from pytorchvideo.models.resnet import create_resnet
 from pytorchvideo.models.stem import create_res_basic_stem
 
-from gn_plugins.config import get_value, load_config
+from gn_plugins.config import get_value
 from gn_plugins.errors import InputError
 from gn_plugins.weights.read import read_weights
-from gn_plugins.weights.settings import ADOPTED_KEYS, adopt_settings, resnet_settings
+from gn_plugins.weights.settings import ADOPTED_KEYS, resnet_settings
 
 from .builders import (
     AFFINE_BLOBS,
@@ -33,9 +32,12 @@ from .builders import (
     FROZEN_BN,
     GN_BLOBS,
     I3D,
+    WS,
+    adopt_settings,
     caffe2_blobs,
     config,
     load,
+    loaded,
     randomized,
     same_tensors,
     save,
@@ -60,7 +62,7 @@ def imported_logits(source, pixels):
     # Every adopted setting starts out wrong.
     wrong = dict(zip(ADOPTED_KEYS, ("BGR", [0, 0, 0], [1, 1, 1], True), strict=True))
     cfg = config(CLASSIFIER, resnet_settings(weights) | settings | wrong)
-    model, _ = load(source, cfg, evaluating=True)
+    model, _ = load(source, cfg, evaluating=True, explicit=[WS])
     assert cfg.INPUT.FORMAT == "RGB"
     with torch.no_grad():
         return model.logits(model.normalize(pixels))[:, 0]
@@ -206,13 +208,13 @@ def test_detectron2s_configs_run_unchanged(tmp_path, name, settings, norm_blobs)
     source = save_pickle(
         tmp_path / "a.pkl", caffe2_blobs(build_model(config(CLASSIFIER, settings)), norm_blobs)
     )
-    cfg, explicit = load_config(zoo_config(name))
+    cfg, explicit = loaded(zoo_config(name))
     before = cfg.clone()
-    assert adopt_settings(cfg, read_weights(source), explicit, evaluating=False) == []
+    assert adopt_settings(cfg, read_weights(source), explicit, evaluating=False) == {}
     assert cfg == before
 
 
-def test_a_detectron2_file_follows_the_config_beside_it_or_else_the_users(tmp_path):
+def test_a_detectron2_file_follows_the_config_beside_it_or_else_the_users(tmp_path, caplog):
     settings = {"INPUT.FORMAT": "RGB", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS": (1.0, 1.0, 2.0, 2.0)}
     trained_with = config(zoo_config("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml"), settings)
     original = trained(trained_with)
@@ -223,8 +225,9 @@ def test_a_detectron2_file_follows_the_config_beside_it_or_else_the_users(tmp_pa
     )
 
     cfg = config(FPN)
-    (line,) = adopt_settings(cfg, read_weights(source), {}, evaluating=True)
-    assert "assuming INPUT.FORMAT BGR" in line
+    caplog.set_level("INFO", "gn_plugins")
+    adopt_settings(cfg, read_weights(source), {}, evaluating=True)
+    assert "assuming INPUT.FORMAT BGR" in caplog.text
     assert cfg == config(FPN)
 
     (tmp_path / "config.yaml").write_text(trained_with.dump())
@@ -315,9 +318,9 @@ def test_mmdetection_without_its_config_needs_explicit_settings(mmdetection_file
     cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64})
     with pytest.raises(InputError, match=r"Set MODEL\.PIXEL_STD, MODEL\.RESNETS\.STRIDE_IN_1X1 to"):
         load(source, cfg, explicit=ADOPTED_KEYS[:2])
-    assert "afresh: FPN" in load(source, cfg, explicit=ADOPTED_KEYS)[1][0]
+    assert "afresh: FPN" in load(source, cfg, explicit=[*ADOPTED_KEYS, WS])[1][0]
     with pytest.raises(InputError, match="only the ResNet"):
-        load(source, cfg, explicit=ADOPTED_KEYS, evaluating=True)
+        load(source, cfg, explicit=[*ADOPTED_KEYS, WS], evaluating=True)
 
 
 def test_mmdetections_copies_of_caffe_backbones_are_not_taken_for_torchvisions(tmp_path, timm_model):
@@ -368,23 +371,24 @@ def test_pytorchvideo(tmp_path):
         load(from_hub, cfg, evaluating=True)
 
 
-@pytest.mark.parametrize("sign", ["config", "name", "filters"])
-def test_foreign_standardized_weights_load_only_as_such(mmdetection_file, tmp_path, timm_gn, sign):
-    if sign == "config":
-        config_text = MMDETECTION_2.replace("depth=50", "conv_cfg=dict(type='ConvWS')")
-        source = mmdetection_file(meta={"config": config_text})
-    elif sign == "name":
-        source = str(Path(mmdetection_file()).rename(tmp_path / "resnet50_gn_ws-15beedd8.pth"))
-    else:
-        state = timm_gn.state_dict()
-        centred = {name: t - t.mean((1, 2, 3), keepdim=True) for name, t in state.items() if t.dim() == 4}
-        source = save(tmp_path / "a.pth", state | centred)
+def test_a_file_that_says_it_is_standardized_loads_only_as_such(mmdetection_file):
+    source = mmdetection_file(
+        meta={"config": MMDETECTION_2.replace("depth=50", "conv_cfg=dict(type='ConvWS')")}
+    )
     cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64})
-    explicit = ADOPTED_KEYS if sign == "name" else ()
-    with pytest.raises(InputError, match="WEIGHT_STANDARDIZATION True"):
-        load(source, cfg, explicit=explicit)
+    with pytest.raises(InputError, match=f"Set {WS} True"):
+        load(source, cfg)
     cfg.MODEL.WEIGHT_STANDARDIZATION = True
-    assert "afresh: FPN" in load(source, cfg, explicit=explicit)[1][0]
+    assert "afresh: FPN" in load(source, cfg)[1][0]
+
+
+@pytest.mark.parametrize("answer", [True, False])
+def test_the_user_is_asked_about_a_gn_file_that_does_not_say(answer, tmp_path, timm_gn):
+    source = save(tmp_path / "a.pth", timm_gn.state_dict())
+    cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, WS: answer})
+    with pytest.raises(InputError, match=f"add {WS} True. If not, add: {WS} False"):
+        load(source, cfg)
+    assert "afresh: FPN" in load(source, cfg, explicit=[WS])[1][0]
 
 
 @pytest.mark.parametrize(

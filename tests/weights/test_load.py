@@ -9,7 +9,7 @@ from detectron2.modeling import build_model
 from gn_plugins.errors import InputError
 from gn_plugins.weights.inflate import inflate
 from gn_plugins.weights.load import load_weights
-from gn_plugins.weights.provenance import FORMAT_VERSION, describe
+from gn_plugins.weights.provenance import FORMAT_VERSION
 from gn_plugins.weights.read import read_checkpoint, read_weights
 
 from .builders import (
@@ -21,6 +21,7 @@ from .builders import (
     R18,
     config,
     load,
+    record_of,
     same_tensors,
     save,
     save_ours,
@@ -66,7 +67,7 @@ def test_stock_detectron2_loads_our_checkpoint(detector):
 
 def test_the_record_is_the_same_for_a_wrapped_model(detector):
     cfg, model = config(FPN, FRUIT), detector[1]
-    assert describe(cfg, torch.nn.ModuleDict({"module": model})) == describe(cfg, model)
+    assert record_of(cfg, torch.nn.ModuleDict({"module": model})) == record_of(cfg, model)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +204,7 @@ def test_group_counts_come_from_the_record_and_are_32_without_one(tmp_path):
 def test_values_that_are_not_finite_are_refused(detector, value):
     weights, cfg = read_weights(detector[0]), config(FPN, FRUIT)
     weights.tensors["res3.1.conv2.weight"][0, 0, 0, 0] = value
-    with pytest.raises(InputError, match=r"NaN or infinite values in res3\.1\.conv2\.weight"):
+    with pytest.raises(InputError, match=r"NaN or infinite values in .*res3\.1\.conv2\.weight"):
         load_weights(build_model(cfg), weights, cfg, evaluating=False)
 
 
@@ -213,7 +214,9 @@ def test_one_missing_tensor_is_refused(detector):
     for missing in ("res5.1.conv2.norm.bias", "backbone.fpn_output3.weight"):
         tensors = {name: tensor for name, tensor in weights.tensors.items() if name != missing}
         with pytest.raises(InputError, match=f"lacks {missing}"):
-            load_weights(model, dataclasses.replace(weights, tensors=tensors), cfg, evaluating=False)
+            load_weights(
+                model, dataclasses.replace(weights, tensors=tensors, exact={}), cfg, evaluating=False
+            )
 
 
 @pytest.mark.parametrize(

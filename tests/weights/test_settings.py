@@ -1,12 +1,12 @@
 import pytest
 from detectron2.modeling import build_model
 
-from gn_plugins.config import get_value, load_config
+from gn_plugins.config import get_value
 from gn_plugins.errors import InputError
 from gn_plugins.weights.read import read_weights
-from gn_plugins.weights.settings import adopt_settings, resnet_settings
+from gn_plugins.weights.settings import resnet_settings
 
-from .builders import C4, CLASSIFIER, FPN, FROZEN_BN, I3D, R18, config, save_ours
+from .builders import C4, CLASSIFIER, FPN, FROZEN_BN, I3D, R18, adopt_settings, config, loaded, save_ours
 
 NARROW = FROZEN_BN | {"MODEL.RESNETS.STEM_OUT_CHANNELS": 4, "MODEL.RESNETS.WIDTH_PER_GROUP": 4}
 DETECTRON2_MEAN = [103.53, 116.28, 123.675]
@@ -21,14 +21,15 @@ def weights_of(tmp_path):
     return build
 
 
-def test_defaults_give_way_to_the_weights(weights_of):
+def test_defaults_give_way_to_the_weights(weights_of, caplog):
+    caplog.set_level("INFO", "gn_plugins")
     weights = weights_of(CLASSIFIER, {"MODEL.RESNETS.STRIDE_IN_1X1": True})
-    cfg, explicit = load_config(FPN, ["INPUT.FORMAT", "RGB"])
-    (line,) = adopt_settings(cfg, weights, explicit, evaluating=False)
-    assert "STRIDE_IN_1X1 True" in line
+    cfg, explicit = loaded(FPN, ["INPUT.FORMAT", "RGB"])
+    adopt_settings(cfg, weights, explicit, evaluating=False)
+    assert "STRIDE_IN_1X1 True" in caplog.text
     assert cfg.MODEL.RESNETS.STRIDE_IN_1X1
     assert cfg.MODEL.PIXEL_STD == config(CLASSIFIER).MODEL.PIXEL_STD
-    assert adopt_settings(cfg, weights, explicit, evaluating=False) == []
+    assert adopt_settings(cfg, weights, explicit, evaluating=False) == {}
 
 
 @pytest.mark.parametrize(
@@ -41,21 +42,21 @@ def test_defaults_give_way_to_the_weights(weights_of):
     ],
 )
 def test_a_contradicting_setting_is_an_error(weights_of, key, value):
-    cfg, explicit = load_config(FPN, [key, value])
+    cfg, explicit = loaded(FPN, [key, value])
     with pytest.raises(InputError, match=f"needs {key} .*the command line sets"):
         adopt_settings(cfg, weights_of(CLASSIFIER), explicit, evaluating=False)
 
 
 def test_the_stride_position_does_not_matter_without_bottlenecks(weights_of):
-    cfg, explicit = load_config(CLASSIFIER, ["MODEL.RESNETS.STRIDE_IN_1X1", "True"])
-    assert adopt_settings(cfg, weights_of(CLASSIFIER, R18), explicit, evaluating=True) == []
+    cfg, explicit = loaded(CLASSIFIER, ["MODEL.RESNETS.STRIDE_IN_1X1", "True"])
+    assert adopt_settings(cfg, weights_of(CLASSIFIER, R18), explicit, evaluating=True) == {}
 
 
 def test_the_two_bgr_means_agree_but_evaluation_prefers_the_trained_one(weights_of):
     weights = weights_of(FPN, {"MODEL.PIXEL_MEAN": DETECTRON2_MEAN})
-    cfg, _ = load_config(FPN)
-    assert adopt_settings(cfg, weights, {}, evaluating=False) == []
-    assert adopt_settings(cfg, weights, {"MODEL.PIXEL_MEAN": "my.yaml"}, evaluating=True) == []
+    cfg, _ = loaded(FPN)
+    assert adopt_settings(cfg, weights, {}, evaluating=False) == {}
+    assert adopt_settings(cfg, weights, {"MODEL.PIXEL_MEAN": "my.yaml"}, evaluating=True) == {}
     adopt_settings(cfg, weights, {}, evaluating=True)
     assert cfg.MODEL.PIXEL_MEAN == DETECTRON2_MEAN
 
@@ -71,8 +72,8 @@ def test_the_two_bgr_means_agree_but_evaluation_prefers_the_trained_one(weights_
 )
 def test_head_settings_bind_evaluation_only(weights_of, name, key, value):
     weights = weights_of(name, {key: value})
-    cfg, _ = load_config(name)
-    assert adopt_settings(cfg, weights, {key: "my.yaml"}, evaluating=False) == []
+    cfg, _ = loaded(name)
+    assert adopt_settings(cfg, weights, {key: "my.yaml"}, evaluating=False) == {}
     with pytest.raises(InputError, match=f"needs {key} .*my.yaml sets"):
         adopt_settings(cfg, weights, {key: "my.yaml"}, evaluating=True)
     adopt_settings(cfg, weights, {}, evaluating=True)
@@ -82,7 +83,7 @@ def test_head_settings_bind_evaluation_only(weights_of, name, key, value):
 def test_clips_follow_the_weights_unless_the_user_chose_them(weights_of):
     key = "INPUT.VIDEO.STRIDE"
     weights = weights_of(I3D, {key: 8})
-    cfg, _ = load_config(I3D)
+    cfg, _ = loaded(I3D)
     adopt_settings(cfg, weights, {key: "my.yaml"}, evaluating=True)
     assert get_value(cfg, key) == 2
     adopt_settings(cfg, weights, {}, evaluating=True)

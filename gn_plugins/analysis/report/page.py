@@ -66,6 +66,8 @@ def _predictions(run: Run, validation: Validation, draw_examples: DrawExamples) 
     if "classification" in validation.scores:
         confusion = read_confusion(validation.predictions)
         return part | ({"confusion": confusion} if confusion else {"absent": "No file was scored."})
+    if "bbox" not in validation.scores:
+        return part | {"absent": "gn-plugins predict draws this model's segments."}
     try:
         examples = draw_examples(run, validation)
     except InputError as error:

@@ -18,8 +18,22 @@ from ...files import read_json
 from ..json_lines import read_steps
 from ..monitor_file import FILE_NAME as MONITOR_FILE
 
-KINDS = {"bbox": "Boxes", "segm": "Masks", "classification": "Classification"}
-SCORE_CURVES = {"bbox/AP": "Box AP", "segm/AP": "Mask AP", "classification/top1": "Top-1"}
+KINDS = {
+    "bbox": "Boxes",
+    "segm": "Masks",
+    "keypoints": "Keypoints",
+    "sem_seg": "Semantic segmentation",
+    "panoptic_seg": "Panoptic segmentation",
+    "classification": "Classification",
+}
+SCORE_CURVES = {
+    "bbox/AP": "Box AP",
+    "segm/AP": "Mask AP",
+    "keypoints/AP": "Keypoint AP",
+    "sem_seg/mIoU": "IoU",
+    "panoptic_seg/PQ": "PQ",
+    "classification/top1": "Top-1",
+}
 _RUN_FILES = ("config.yaml", "metrics.json", "results.json", MONITOR_FILE)
 _MOST_POINTS = 100
 
@@ -60,6 +74,8 @@ class Run:
             classifies = "classification" in self.validations[0].scores
         else:
             classifies = "loss_box_reg" not in self.curves
+        if "loss_sem_seg" in self.curves:
+            return "Segmentation"
         return "Classification" if classifies else "Detection"
 
     @property
@@ -156,12 +172,18 @@ def _validation(title: str, source: str, results: dict[str, Any], folder: Path, 
     for kind in (kind for kind in KINDS if kind in results):
         entries = dict(results[kind])
         failed = entries.pop("failed", failed)
-        named = {key.removeprefix("AP-"): entries.pop(key) for key in list(entries) if key.startswith("AP-")}
+        named = {key.partition("-")[2]: entries.pop(key) for key in list(entries) if "-" in key}
         per_class[kind] = _numbers(entries.pop("per_class", named))
         scores[kind] = _numbers(entries)
     if not scores:
         raise KeyError(" or ".join(KINDS))
-    file_name = "predictions.json" if "classification" in scores else "coco_results.json"
+    file_name = (
+        "predictions.json"
+        if "classification" in scores
+        else "coco_results.json"
+        if "bbox" in scores
+        else "segments.json"
+    )
     median = results.get("median", {"steps": []})
     medians = {kind: _numbers(median[kind]) for kind in scores if kind in median}
     predictions = folder / f"{prefix}{file_name}"

@@ -16,8 +16,8 @@ from detectron2.modeling.roi_heads import (
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from ..roi_heads import GNConvFCHead, GNMaskHead, GNRes5ROIHeads
-from ..roi_hooks import OUR_HOOKS
+from ..heads.roi_heads import GNConvFCHead, GNMaskHead, GNRes5ROIHeads
+from ..heads.roi_hooks import OUR_HOOKS
 from .box_loss import BOX_LOSSES
 from .feature_maps import FeatureMaps
 from .matching import Objects

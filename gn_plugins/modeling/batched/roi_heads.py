@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...transfer import upload
-from ..roi_heads import GNRes5ROIHeads
+from ..heads.roi_heads import GNRes5ROIHeads
 from .box_loss import box_loss_of
 from .feature_maps import FeatureMaps
 from .mask_targets import mask_targets

@@ -16,6 +16,7 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
     tensors = {name: tensor for name, tensor in tensors.items() if name != "stem.conv1.bias"}
     kept = {name: t for name, t in tensors.items() if is_resnet(name) or name.startswith("linear.")}
     weights = Weights(source, kept, norm_kind(kept), needs_explicit_settings=True, standardized=None)
+    weights.may_be_standardized = weights.norm == "GN"
     if len(kept) < len(tensors):
         weights.fine_tuning_only = "only the ResNet of an mmdetection model is imported"
     meta = _section(meta)

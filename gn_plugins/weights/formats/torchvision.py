@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, norm_kind, not_a_plain_resnet
-from ..filters import looks_standardized
 
 # Tensors cannot tell these from timm's variants with other pooling or activations.
 _PLAIN_ARCHITECTURE = r"((tv|ssl|swsl|ig)_)?(resnet\d+(_gn)?|wide_resnet\d+_2|resnext\d+_\d+x\d+d)"
@@ -22,7 +21,7 @@ def read(source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict
     weights = Weights(source, tensors, norm_kind(tensors), input_settings("RGB", IMAGENET_MEAN, IMAGENET_STD))
     if weights.norm == "GN":
         # The authors of weight standardization keep torchvision's names.
-        weights.standardized = looks_standardized(Path(source).name, tensors)
+        weights.standardized, weights.may_be_standardized = None, True
     if isinstance(checkpoint.get("arch"), str):  # timm's training script saves it.
         _require_plain(source, {"architecture": checkpoint["arch"]})
     path = folder / "config.json"
@@ -54,6 +53,7 @@ def _follow_timm_config(weights: Weights, config: dict[str, Any]) -> None:
     if "architecture" not in config:
         return  # Some other program's file.
     _require_plain(weights.source, config)
+    weights.standardized = False
     data = config.get("pretrained_cfg", config)
     if "mean" in data and "std" in data:
         mean, std = ([round(255 * value, 6) for value in data[key]] for key in ("mean", "std"))

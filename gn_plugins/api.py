@@ -1,0 +1,103 @@
+"""The Python interface: train a model, and load one to call."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detectron2.engine import HookBase
+
+from .engine.distributed import Cluster, launch
+from .messages import showing_messages
+from .tasks import Results
+from .workflows import train as training
+from .workflows.predictor import Predictor
+from .workflows.request import Request
+from .workflows.show import show_evaluations
+from .workflows.trained_weights import TrainedWeights
+
+__all__ = ["Predictor", "load", "train"]
+
+
+def load(
+    run_or_checkpoint: str | Path,
+    device: Any = None,
+    *,
+    config: str | Path | None = None,
+    opts: Sequence[Any] = (),
+) -> Predictor:
+    """Opens a trained model, without running any code from its files.
+
+    Args:
+        run_or_checkpoint: A run's folder, or one of its checkpoints.
+        device: Such as ``"cpu"`` or ``"cuda:1"``. The default is the GPU if there is one.
+        config: Needed only for weights from elsewhere, and for a run that a Python config built.
+        opts: Config keys and their values in turn, such as ``["TEST.AUG.ENABLED", True]``.
+    """
+    options = [*map(str, opts), *([] if device is None else ["MODEL.DEVICE", str(device)])]
+    source = os.fspath(run_or_checkpoint)
+    request = Request(source, options) if config is None else Request(str(config), options, weights=source)
+    trained = TrainedWeights.open(request)
+    predictor = Predictor(trained.settings, trained.weights, trained.classes_for(None))
+    predictor.model.to(predictor.cfg.MODEL.DEVICE)
+    return predictor
+
+
+def train(
+    config: str | Path | None = None,
+    *,
+    train: str | Path | None = None,
+    val: str | Path | None = None,
+    out: str | Path | None = None,
+    opts: Sequence[Any] = (),
+    hooks: Sequence[HookBase] = (),
+    augmentations: Sequence[Any] = (),
+    weights: str | Path | None = None,
+    root: str | Path | None = None,
+    epochs: float | None = None,
+    resume: bool = False,
+    skip_bad: bool = False,
+    num_gpus: int = 1,
+    imports: Sequence[str | Path] = (),
+) -> Results:
+    """Trains a model as ``gn-plugins train`` does, and returns what it writes to results.json.
+
+    The result is empty without validation data. Bad input raises ``gn_plugins.errors.InputError``.
+    Ctrl-C saves the run and raises ``KeyboardInterrupt``.
+
+    Args:
+        config: A YAML or Python config. The default is the quick config for the kind of data in ``train``.
+        train: The training data: a file, a folder or the name of a registered dataset.
+        val: The data to score the model on.
+        out: The run's folder.
+        opts: Config keys and their values in turn, such as ``["SOLVER.MAX_ITER", 500]``.
+        hooks: detectron2 hooks. They run after each step, before it is saved or scored.
+        augmentations: These follow the config's own. A detector takes detectron2's augmentations, and a
+            classifier takes functions of a uint8 tensor.
+        weights: The weights to start from.
+        root: Where the images or videos lie, if not beside the annotations.
+        epochs: Passes over the data. The schedule is rescaled to fit.
+        resume: Whether to go on from the newest checkpoint in ``out``.
+        skip_bad: Whether to go on without missing or unreadable files.
+        num_gpus: How many processes to train with.
+        imports: Modules or .py files that register your own parts. Every process imports them.
+    """
+    paths = {"config": config, "train": train, "val": val, "out": out, "weights": weights, "root": root}
+    given: dict[str, Any] = {name: None if path is None else os.fspath(path) for name, path in paths.items()}
+    request = Request(
+        options=[*map(str, opts)],
+        epochs=epochs,
+        resume=resume,
+        skip_bad=skip_bad,
+        imports=[*map(str, imports)],
+        hooks=hooks,
+        augmentations=augmentations,
+        **given,
+    )
+    with showing_messages():
+        evaluations = launch(partial(training.train, request), Cluster(num_gpus)) or []
+        show_evaluations(evaluations)
+    if len(evaluations) == 1:
+        return evaluations[0].results
+    return {evaluation.results["data"]["path"]: evaluation.results for evaluation in evaluations}

@@ -1,0 +1,1 @@
+"""Class folders, and lists of files with a label each."""

@@ -1,0 +1,72 @@
+"""What a dataset holds for each file, and what a model is given for it."""
+
+from typing import Any, TypedDict
+
+import numpy as np
+from detectron2.structures import Instances
+from torch import Tensor
+
+# An object of a file as it was parsed, before any check.
+Json = dict[str, Any]
+
+
+class Annotation(TypedDict, total=False):
+    """An annotated object in detectron2's format, or a detected one."""
+
+    category_id: int  # An index into the classes.
+    bbox: list[float]  # x, y, width, height
+    bbox_mode: Any
+    iscrowd: int
+    area: float
+    segmentation: Any  # Polygons or RLE.
+    keypoints: list[float]  # x, y and visibility or score of each.
+    score: float
+
+
+class Segment(TypedDict):
+    """The pixels of a label image that have the value ``id``."""
+
+    id: int
+    category_id: int
+    iscrowd: int
+
+
+class Record(TypedDict, total=False):
+    file_name: str  # Absolute. For a sample that is held in memory, only its name.
+    name: str  # As the user listed it.
+    image_id: Any
+    height: int
+    width: int
+    frames: int
+    # A sample of a table or of Shapeset, or an image that a caller has decoded.
+    values: np.ndarray
+    picture: Any
+    stream: int  # The seed of the endless stream that begins with this record.
+
+    label: int
+    annotations: list[Annotation]
+    labels_file: str
+    segments: list[Segment]
+
+    # By these a run knows a file again: see digests.py.
+    key: int
+    digest: int
+    seen: bool
+    source: str  # By this a folder of predictions knows it again.
+
+
+class Sample(TypedDict, total=False):
+    image: Tensor
+    views: Tensor  # In testing a classifier.
+    height: int  # Before the resize.
+    width: int
+
+    label: int
+    instances: Instances
+    sem_seg: Tensor
+
+    name: str
+    seed: int
+    failed: dict[str, str]  # The unreadable files that this sample stands in for, with the reasons.
+    index: int  # In testing, with "error" in place of the rest if the file is unreadable.
+    error: str

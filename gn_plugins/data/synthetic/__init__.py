@@ -1,0 +1,1 @@
+"""Generated data: Shapeset's pictures, scenes and moving shapes."""

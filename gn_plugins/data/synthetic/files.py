@@ -1,0 +1,63 @@
+"""Writes Shapeset as ordinary datasets: a COCO file, or class folders of videos."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pycocotools import mask as mask_utils
+
+from ...files import write_json
+from ..video.clips import write_video
+from .shapes import MOTIONS, SHAPES, draw_scene, moving_shapes
+
+
+def write_scenes(
+    json_file: Path, count: int, seed: int, sizes: Sequence[tuple[int, int]] = ((128, 128),)
+) -> Path:
+    """Scenes of one to four shapes with instance masks. The images go to a folder named like the file."""
+    folder = json_file.with_suffix("")
+    folder.mkdir(parents=True, exist_ok=True)
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for index in range(count):
+        rng = np.random.default_rng([seed, index])
+        height, width = sizes[int(rng.integers(len(sizes)))]
+        scene = draw_scene(
+            rng, rng.integers(3, size=rng.integers(1, 5)).tolist(), (height, width), (0.25, 0.6)
+        )
+        name = f"{folder.name}/{index:05}.png"
+        Image.fromarray(scene.image).save(json_file.parent / name)
+        images.append({"id": index + 1, "file_name": name, "height": height, "width": width})
+        for kind, mask in zip(scene.kinds, scene.masks, strict=True):
+            rle = mask_utils.encode(np.asfortranarray(mask))
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": index + 1,
+                    "category_id": kind + 1,
+                    "bbox": mask_utils.toBbox(rle).tolist(),
+                    "area": int(mask.sum()),
+                    "iscrowd": 0,
+                    "segmentation": {"size": [height, width], "counts": rle["counts"].decode()},
+                }
+            )
+    categories = [{"id": kind + 1, "name": name} for kind, name in enumerate(SHAPES)]
+    info = {"description": f"Shapeset scenes, seed {seed}"}
+    write_json(
+        json_file, {"info": info, "images": images, "annotations": annotations, "categories": categories}
+    )
+    return json_file
+
+
+def write_motions(folder: Path, per_class: int, seed: int, frames: int = 24, side: int = 64) -> Path:
+    """One class folder for each direction in which the shapes move."""
+    for label, motion in enumerate(MOTIONS):
+        (folder / motion).mkdir(parents=True, exist_ok=True)
+        for index in range(per_class):
+            rng = np.random.default_rng([seed, label, index])
+            write_video(
+                folder / motion / f"{motion}_{index:03}.mp4", moving_shapes(rng, motion, frames, side)
+            )
+    return folder

@@ -1,0 +1,1 @@
+"""All that a run does beside its steps, as detectron2's hooks."""

@@ -1,0 +1,100 @@
+"""Writes a run's checkpoints and its final model."""
+
+import io
+import logging
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.engine import HookBase
+
+from ...config import flatten
+from ...errors import Diverged
+from ...weights.provenance import describe
+from ..batch_statistics import has_precise_bn
+from ..job import names_of
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoints(HookBase):
+    """The ``state_dict`` of each of the user's ``hooks`` is saved too, and loaded on a resume."""
+
+    def __init__(self, hooks: Sequence[HookBase]) -> None:
+        self.hooks = {
+            f"{name} {names_of(hooks[:place]).count(name)}": hooks[place]
+            for place, name in enumerate(names_of(hooks))
+        }
+
+    def before_train(self) -> None:
+        self.saved_steps = self.trainer.steps_done
+        for name, state in (self.trainer.job.state or {}).get("hooks", {}).items():
+            if name in self.hooks:
+                self.hooks[name].load_state_dict(state)
+
+    def after_step(self) -> None:
+        if not self.trainer.finished and self.trainer.ends(self.trainer.cfg.SOLVER.CHECKPOINT_PERIOD):
+            self.save()
+
+    def save(self) -> None:
+        """Saves the latest step once. A launcher kills soon after SIGTERM, so do this before slow work."""
+        if self.saved_steps != self.trainer.steps_done:
+            self.write(self.trainer.folder.checkpoint(self.trainer.steps_done - 1))
+
+    def write(self, path: Path) -> None:
+        trainer = self.trainer
+        trainer.metrics.read_losses()  # Nothing is saved past a loss that is not finite.
+
+        def write() -> None:
+            trainer.metrics.sync()
+            state = trainer.train_step.state_dict() | {
+                "steps_done": trainer.steps_done,
+                "epoch_scores": trainer.validation.epoch_scores.by_step,
+                "failed": trainer.interruptions.failed,
+                "settings": flatten(trainer.cfg),
+                "augmentations": names_of(trainer.job.extra_augmentations),
+                "hooks": {name: state for name, hook in self.hooks.items() if (state := _plain_state(hook))},
+            }
+            trainer.folder.save(path, self.weights() | {"trainer": state})
+            trainer.folder.prune(trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
+
+        trainer.world.from_main(write)  # The others wait, so that none exits and ends the save.
+        self.saved_steps = trainer.steps_done
+
+    def weights(self) -> dict[str, Any]:
+        """A checkpoint without the trainer's state."""
+        job, tensors = self.trainer.job, self.trainer.model.state_dict()
+        for name, tensor in tensors.items():
+            tensors[name] = tensor.cpu()
+            if not tensors[name].isfinite().all():
+                raise Diverged(
+                    f"{name} is not finite after step {self.trainer.steps_done - 1}", ", so it was not saved."
+                )
+        record = describe(job.cfg, job.model, job.task.recorded_keys(job.cfg))
+        return {"model": tensors, "gn_plugins": record, "files": job.files, "config": flatten(job.cfg)}
+
+
+class FinalModel(HookBase):
+    """Writes model_final.pth, so that the hooks after it find that file in ``after_train``."""
+
+    def after_train(self) -> None:
+        trainer = self.trainer
+        if not trainer.finished or trainer.iter < trainer.max_iter:  # An error has ended the loop.
+            return
+        if has_precise_bn(trainer.cfg, trainer.model):
+            trainer.checkpoints.save()
+        trainer.validation.settle_statistics()
+        trainer.checkpoints.write(trainer.folder.final)
+
+
+def _plain_state(hook: HookBase) -> dict[str, Any]:
+    """A checkpoint that held other objects could not be opened without running code."""
+    buffer, state = io.BytesIO(), hook.state_dict()
+    try:
+        torch.save(state, buffer)
+        return torch.load(io.BytesIO(buffer.getbuffer()), "cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        logger.warning(f"The state of {type(hook).__name__} is not saved. Use only tensors and plain data.")
+        return {}

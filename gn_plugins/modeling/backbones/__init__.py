@@ -1,0 +1,1 @@
+"""Backbones with our norms."""

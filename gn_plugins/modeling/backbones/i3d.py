@@ -1,0 +1,102 @@
+"""The ResNet I3D of the GN and Non-local papers, built with pytorchvideo."""
+
+from functools import partial
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import Backbone
+from pytorchvideo.models.resnet import BottleneckBlock, ResStage, create_bottleneck_block, create_resnet
+from pytorchvideo.models.stem import create_res_basic_stem
+from torch import Tensor, nn
+
+from ...errors import InputError
+from ..convs import RepeatableConv3d, rebuilt
+from ..norm_settings import GROUP_NORMS
+from ..norms import has_batch_statistics, norm_3d, require_divisible
+from .blocks import GNResBlock3d, GNStem3d
+from .traits import register_backbone
+
+_TEMPORAL, _POINTWISE = (3, 1, 1), (1, 1, 1)
+# pytorchvideo's block list is: stem, res2, a pool over time, res3, res4, res5.
+_BLOCKS_UP_TO_STAGE = (0, 1, 2, 4, 5, 6)
+
+
+class I3D(Backbone):
+    """Maps clips (N, 3, T, H, W) to ``{"res5": (N, C, T/8, H/32, W/32)}``."""
+
+    def __init__(self, blocks: nn.ModuleList, out_channels: int) -> None:
+        super().__init__()
+        self.blocks = blocks
+        self._out_features = ["res5"]
+        self._out_feature_channels = {"res5": out_channels}
+        self._out_feature_strides = {"res5": 32}
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        for block in self.blocks:
+            x = block(x)
+        return {"res5": x}
+
+
+@register_backbone(input="video", standardizes=False)
+def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
+    settings = cfg.MODEL.RESNETS
+    if settings.DEPTH not in (50, 101, 152):
+        raise InputError(f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; I3D takes 50, 101 or 152.")
+    norm = norm_3d(cfg, settings.NORM)
+    network = create_resnet(
+        input_channel=input_shape.channels,
+        model_depth=settings.DEPTH,
+        norm=lambda num_features, **_: norm(num_features),
+        stem=_unpadded_stem,
+        stem_dim_out=settings.STEM_OUT_CHANNELS,
+        stem_conv_kernel_size=(5, 7, 7),
+        stem_conv_stride=(2, 2, 2),
+        stem_pool_kernel_size=(2, 3, 3),
+        stem_pool_stride=(2, 2, 2),
+        stage1_pool=nn.MaxPool3d,
+        stage_conv_a_kernel_size=(
+            _TEMPORAL,
+            [_TEMPORAL, _POINTWISE],
+            [_TEMPORAL, _POINTWISE],
+            [_POINTWISE, _TEMPORAL],
+        ),
+        bottleneck=_stride_first_bottleneck if settings.STRIDE_IN_1X1 else create_bottleneck_block,
+        activation=partial(nn.ReLU, inplace=True),
+        head=None,
+    )
+    backbone = I3D(network.blocks, settings.STEM_OUT_CHANNELS * 32)
+    require_divisible(backbone, "backbone")
+    for module in backbone.modules():
+        if isinstance(module, BottleneckBlock):
+            nn.init.zeros_(module.norm_c.weight)  # pytorchvideo does this for BN only.
+    if settings.NORM in GROUP_NORMS:
+        _fuse(backbone.blocks)
+
+    frozen = backbone.blocks[: _BLOCKS_UP_TO_STAGE[min(cfg.MODEL.BACKBONE.FREEZE_AT, 5)]]
+    if has_batch_statistics(frozen):
+        raise InputError(
+            "I3D cannot freeze stages with BN: use MODEL.BACKBONE.FREEZE_AT 0, or NORM FrozenBN."
+        )
+    frozen.requires_grad_(False)
+    return backbone
+
+
+def _fuse(blocks: nn.ModuleList) -> None:
+    for parent in list(blocks.modules()):
+        for name, conv in list(parent.named_children()):
+            if isinstance(conv, nn.Conv3d):
+                setattr(parent, name, rebuilt(conv, RepeatableConv3d))
+    blocks[0] = GNStem3d(blocks[0])
+    for stage in blocks:
+        if isinstance(stage, ResStage):
+            stage.res_blocks = nn.ModuleList(map(GNResBlock3d, stage.res_blocks))
+
+
+def _unpadded_stem(**kwargs: Any) -> nn.Module:
+    # create_resnet pads the pool, which would give res2 nine frames for eight.
+    return create_res_basic_stem(**kwargs | {"pool_padding": (0, 0, 0)})
+
+
+def _stride_first_bottleneck(*, conv_a_stride: Any, conv_b_stride: Any, **kwargs: Any) -> nn.Module:
+    return create_bottleneck_block(conv_a_stride=conv_b_stride, conv_b_stride=conv_a_stride, **kwargs)

@@ -1,0 +1,86 @@
+"""Which parts a config names, and which of ours stand in for detectron2's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from detectron2.config import CfgNode
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, PanopticFPN, RetinaNet, SemanticSegmentor
+
+from .backbones.traits import traits_of
+
+META_ARCH = "MODEL.META_ARCHITECTURE"
+# detectron2's builders fix GN at 32 groups and eps 1e-5, and have no LN or IN in the paper's sense.
+OURS_FOR_STOCK = {
+    "build_resnet_backbone": "build_gn_resnet_backbone",
+    "build_resnet_fpn_backbone": "build_gn_resnet_fpn_backbone",
+    "build_retinanet_resnet_fpn_backbone": "build_gn_retinanet_resnet_fpn_backbone",
+    "Res5ROIHeads": "GNRes5ROIHeads",
+    "FastRCNNConvFCHead": "GNConvFCHead",
+    "MaskRCNNConvUpsampleHead": "GNMaskHead",
+    "KRCNNConvDeconvUpsampleHead": "GNKeypointHead",
+    "SemSegFPNHead": "GNSemSegFPNHead",
+    **{name: f"GN{name}" for name in ("GeneralizedRCNN", "RetinaNet", "SemanticSegmentor", "PanopticFPN")},
+}
+# R-CNNs of 0.2.0 kept this one's 32 groups whatever MODEL.GN said, and their run folders must still open.
+FIXED_GROUPS_BACKBONE = "build_retinanet_resnet_fpn_backbone"
+
+
+@dataclass(frozen=True)
+class Part:
+    norm_key: str
+    norm: str
+    builder_key: str
+    builder: str
+
+
+def is_a(cfg: CfgNode, kind: type) -> bool:
+    """Whether the config's meta-architecture is ``kind`` or derives from it."""
+    name = cfg.MODEL.META_ARCHITECTURE
+    built = META_ARCH_REGISTRY.get(name) if name in META_ARCH_REGISTRY else None
+    return isinstance(built, type) and issubclass(built, kind)
+
+
+def parts_of(cfg: CfgNode) -> Iterator[Part]:
+    """Each part of the configured model that we know to have norm layers."""
+    model = cfg.MODEL
+
+    def part(norm_node: str, builder_node: str) -> Part:
+        return Part(
+            f"MODEL.{norm_node}.NORM",
+            model[norm_node].NORM,
+            f"MODEL.{builder_node}.NAME",
+            model[builder_node].NAME,
+        )
+
+    if key := traits_of(cfg).norm_key:
+        yield part(key.split(".")[1], "BACKBONE")
+    if "fpn" in model.BACKBONE.NAME:
+        yield part("FPN", "BACKBONE")
+    if is_a(cfg, RetinaNet):
+        yield Part("MODEL.RETINANET.NORM", model.RETINANET.NORM, META_ARCH, model.META_ARCHITECTURE)
+    if is_a(cfg, SemanticSegmentor) or is_a(cfg, PanopticFPN):
+        yield part("SEM_SEG_HEAD", "SEM_SEG_HEAD")
+    if not is_a(cfg, GeneralizedRCNN):
+        return
+    if "Res5" in model.ROI_HEADS.NAME:
+        yield part("RESNETS", "ROI_HEADS")
+    elif model.ROI_BOX_HEAD.NUM_CONV:
+        yield part("ROI_BOX_HEAD", "ROI_BOX_HEAD")
+    if model.MASK_ON and model.ROI_MASK_HEAD.NUM_CONV:
+        yield part("ROI_MASK_HEAD", "ROI_MASK_HEAD")
+    if model.KEYPOINT_ON:
+        yield part("ROI_KEYPOINT_HEAD", "ROI_KEYPOINT_HEAD")
+
+
+def our_builders(cfg: CfgNode) -> dict[str, str]:
+    """The keys to change so that a detectron2 config gets the same model at our cost."""
+    parts, resnet = list(parts_of(cfg)), cfg.MODEL.RESNETS
+    names = {META_ARCH: cfg.MODEL.META_ARCHITECTURE}
+    if any(part.norm == "GN" for part in parts):
+        names |= {part.builder_key: part.builder for part in parts}
+    for part in parts:
+        # detectron2's LN is another norm, and its C4 head is three plain bottlenecks whatever these two say.
+        other_head = part.builder == "Res5ROIHeads" and (resnet.DEPTH < 50 or resnet.RES5_DILATION != 1)
+        if part.norm == "LN" or other_head:
+            names.pop(part.builder_key, None)
+    return {key: OURS_FOR_STOCK[name] for key, name in names.items() if name in OURS_FOR_STOCK}

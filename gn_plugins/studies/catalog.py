@@ -1,0 +1,162 @@
+"""What each study compares, and what the papers report for it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..config.schedule import follow_command_line
+from ..errors import InputError
+from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, backbone_norm_key
+from . import monitors
+
+_BATCH = 32
+_GN_TABLE_1 = {"BN": 23.6, "LN": 25.3, "IN": 28.4, "GN": 24.1, "BR": None, "WN": 28.2, "": None}
+_GN_TABLE_2: dict[str, dict[int, float | None]] = {
+    "BN": {32: 23.6, 16: 23.7, 8: 24.8, 4: 27.3, 2: 34.7},
+    "BR": {32: None, 16: None, 8: None, 4: 26.3, 2: None},
+    "GN": {32: 24.1, 16: 24.2, 8: 24.0, 4: 24.2, 2: 24.1},
+}
+_GN_TABLE_3 = {64: 24.6, 32: 24.1, 16: 24.6, 8: 24.4, 4: 24.6, 2: 24.7, 1: 25.3}
+_VGG_ERRORS = {"": None, "BN": 28.0, "GN": 27.6}
+# Each row's activation and initialisation, and its published errors.
+_GLOROT_TABLE_1 = {
+    "Softsign": ("softsign", "standard", {"Shapeset": 16.27, "MNIST": 1.64}),
+    "Softsign N": ("softsign", "normalized", {"Shapeset": 16.06, "MNIST": 1.72}),
+    "Tanh": ("tanh", "standard", {"Shapeset": 27.15, "MNIST": 1.76}),
+    "Tanh N": ("tanh", "normalized", {"Shapeset": 15.60, "MNIST": 1.64}),
+    "Sigmoid": ("sigmoid", "standard", {"Shapeset": 82.61, "MNIST": 2.21}),
+}
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One row of a study's table, which is run once for each seed."""
+
+    # Its place on the plot's axis. Arms that share a series are joined by a line.
+    place: str
+    settings: Mapping[str, Any]
+    published: float | None
+    series: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.series} {self.place}".strip()
+
+
+@dataclass(frozen=True)
+class Study:
+    config: str
+    axis: str
+    # The keys that the arms set, and the user may not.
+    varies: tuple[str, ...]
+    arms: Callable[[CfgNode], list[Arm]]
+    source: Callable[[CfgNode], str]
+    monitored: monitors.Monitored | None = None
+
+
+def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> dict[str, Any]:
+    """The other norms' settings go back to their defaults, or they would be refused as ignored."""
+    settings: dict[str, Any] = {backbone_norm_key(cfg): norm}
+    settings["MODEL.BN.BATCH"] = batch if norm in ("BN", "BR") else 0
+    if norm != "GN":
+        unused = ["NUM_GROUPS", "CHANNELS_PER_GROUP"] + ([] if norm in ("LN", "IN") else ["EPS"])
+        settings |= {f"MODEL.GN.{key}": GN_DEFAULTS[key] for key in unused}
+    if norm != "BR":
+        settings |= {f"MODEL.BN.{key}": value for key, value in RENORM_DEFAULTS.items()}
+    return settings
+
+
+def _with_batch(cfg: CfgNode, batch: int) -> dict[str, Any]:
+    """The linear scaling rule, for as many devices as take 32 images each in ``cfg``."""
+    devices, spare = divmod(cfg.SOLVER.IMS_PER_BATCH, _BATCH)
+    if spare:
+        raise InputError(f"SOLVER.IMS_PER_BATCH must be a multiple of {_BATCH} in this study.")
+    scaled, total = cfg.clone(), devices * batch
+    follow_command_line(scaled, {"SOLVER.IMS_PER_BATCH": total})
+    schedule = {
+        f"SOLVER.{key}": scaled.SOLVER[key] for key in ("BASE_LR", "MAX_ITER", "STEPS", "WARMUP_ITERS")
+    }
+    return schedule | {
+        "SOLVER.IMS_PER_BATCH": total,
+        "SOLVER.MICRO_BATCH": min(total, cfg.SOLVER.MICRO_BATCH),
+    }
+
+
+def _batch_size_arms(cfg: CfgNode) -> list[Arm]:
+    return [
+        Arm(str(batch), _with_norm(cfg, norm, batch) | _with_batch(cfg, batch), error, norm)
+        for norm, errors in _GN_TABLE_2.items()
+        for batch, error in errors.items()
+    ]
+
+
+def _norm_arms(cfg: CfgNode, errors: Mapping[str, float | None]) -> list[Arm]:
+    return [Arm(norm or "none", _with_norm(cfg, norm), error) for norm, error in errors.items()]
+
+
+def _group_arms(cfg: CfgNode) -> list[Arm]:
+    widths = (cfg.MODEL.RESNETS.STEM_OUT_CHANNELS, cfg.MODEL.RESNETS.RES2_OUT_CHANNELS)
+    return [
+        Arm(str(groups), {"MODEL.GN.NUM_GROUPS": groups}, error, "GN")
+        for groups, error in _GN_TABLE_3.items()
+        if not any(width % groups for width in widths)
+    ]
+
+
+def _glorot_data(cfg: CfgNode) -> str:
+    return "MNIST" if "mnist" in Path(cfg.DATASETS.TRAIN[0]).name.lower() else "Shapeset"
+
+
+def _init_arms(cfg: CfgNode) -> list[Arm]:
+    return [
+        Arm(
+            name,
+            {"MODEL.MLP.ACTIVATION": activation, "MODEL.CLASSIFIER.INIT": init},
+            errors[_glorot_data(cfg)],
+        )
+        for name, (activation, init, errors) in _GLOROT_TABLE_1.items()
+    ]
+
+
+STUDIES = {
+    "batch-size": Study(
+        "study/resnet.yaml",
+        "images per device",
+        ("MODEL.RESNETS.NORM", "MODEL.BN.BATCH"),
+        _batch_size_arms,
+        lambda _: "ResNet-50 on ImageNet (Wu & He, Table 2)",
+    ),
+    "norms": Study(
+        "study/resnet_long.yaml",
+        "norm",
+        ("MODEL.RESNETS.NORM", "MODEL.BN.BATCH"),
+        lambda cfg: _norm_arms(cfg, _GN_TABLE_1),
+        lambda _: "ResNet-50 on ImageNet (Wu & He, Table 1)",
+    ),
+    "groups": Study(
+        "study/resnet_long.yaml",
+        "groups",
+        ("MODEL.RESNETS.NORM", "MODEL.GN.NUM_GROUPS", "MODEL.GN.CHANNELS_PER_GROUP"),
+        _group_arms,
+        lambda _: "ResNet-50 on ImageNet (Wu & He, Table 3)",
+    ),
+    "features": Study(
+        "study/vgg.yaml",
+        "norm",
+        ("MODEL.VGG.NORM", "MODEL.BN.BATCH"),
+        lambda cfg: _norm_arms(cfg, _VGG_ERRORS),
+        lambda _: "VGG-16 on ImageNet (tensorpack's examples)",
+        monitors.FEATURES,
+    ),
+    "init": Study(
+        "study/mlp.yaml",
+        "net",
+        ("MODEL.MLP.ACTIVATION", "MODEL.CLASSIFIER.INIT"),
+        _init_arms,
+        lambda cfg: f"{_glorot_data(cfg)} (Glorot & Bengio, Table 1)",
+        monitors.INIT,
+    ),
+}

@@ -1,0 +1,181 @@
+"""Runs a study: each arm with each seed, on the one trainer, in a folder that remembers what is done."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from ..config import flatten, load_settings
+from ..data.synthetic.stream import SHAPESET, drawn
+from ..engine.distributed import World
+from ..errors import Diverged, InputError, capped
+from ..files import read_json, require_folder, write_json
+from ..tasks import task_of
+from ..workflows.datasets import check_files, open_run_data
+from ..workflows.models import build_on_cpu
+from ..workflows.request import Request, configure
+from ..workflows.train import train
+from .catalog import STUDIES, Arm, Study
+from .results import FILES, Outcome, Results, Row
+from .workers import side_by_side
+
+logger = logging.getLogger(__name__)
+
+MAX_SEEDS = 1000
+
+_HOLD_OUT = 0.2
+_SHARED_EXAMPLES = 500_000
+_SET_BY_STUDY = ("SEED", "OUTPUT_DIR")
+# These leave a run's result as it is. The data's fingerprints are compared in place of its paths.
+_MAY_CHANGE = (
+    *_SET_BY_STUDY,
+    *("DATASETS.TRAIN", "DATASETS.TEST", "DATASETS.ROOT", "DATALOADER.NUM_WORKERS", "MODEL.DEVICE"),
+    *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "DATALOADER.SKIP_BAD"),
+)
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    request: Request
+    folder: Path
+
+    @property
+    def outcome_file(self) -> Path:
+        return self.folder / "outcome.json"
+
+    def outcome(self) -> Outcome:
+        try:
+            return Outcome(**read_json(self.outcome_file))
+        except TypeError:
+            raise InputError(f"{self.outcome_file} is damaged. Delete it to score the run again.") from None
+
+
+def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | None) -> Results:
+    """``request`` holds the user's data and settings. The study supplies its config."""
+    if name not in STUDIES:
+        raise InputError(f"There is no study {name!r}; use one of {', '.join(STUDIES)}.")
+    if not 1 <= seeds <= MAX_SEEDS or (jobs is not None and jobs < 1):
+        raise InputError(f"--seeds must be from 1 to {MAX_SEEDS}, and --jobs at least 1.")
+    study = STUDIES[name]
+    trained = " ".join([study.config, *request.options])
+    request, cfg, data = _settle(study, replace(request, config=study.config, resume=True))
+    arms = study.arms(cfg)
+    settings = {arm.name: _checked_settings(_with_settings(request, arm.settings)) for arm in arms}
+    _claim(out, {"study": name, "data": data, "arms": settings})
+
+    runs = [[_plan(request, arm, seed, out) for arm in arms] for seed in range(seeds)]
+    pending = [run for of_seed in runs for run in of_seed if not run.outcome_file.exists()]
+    done = seeds * len(arms) - len(pending)
+    logger.info(
+        f"{name}: {len(arms)} arms with {seeds} seeds each. {done} runs are done, {len(pending)} to go."
+    )
+    for count, run in enumerate(side_by_side(_complete, pending, jobs, cfg.MODEL.DEVICE), done + 1):
+        outcome = run.outcome()
+        score = "diverged" if outcome.error is None else f"error {outcome.error:.1f}%"
+        logger.info(
+            f"[{count}/{seeds * len(arms)}] {run.name}: {score} in {outcome.cpu_seconds:.0f} s of CPU"
+        )
+
+    rows = [
+        Row(arm, [run.outcome() for run in of_arm], [run.folder for run in of_arm])
+        for arm, *of_arm in zip(arms, *runs, strict=True)
+    ]
+    examples = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
+    source = capped([Path(source).name for source in cfg.DATASETS.TRAIN])
+    ours = f"{trained} on {source}, {examples:,} examples a run, {seeds} seed{'s' * (seeds > 1)}"
+    return Results(study, rows, ours, study.source(cfg))
+
+
+def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]]:
+    """The request with a part held out if need be, its config, and the fingerprints of its checked data."""
+    given = load_settings(study.config, request.options).sources
+    if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in given]:
+        raise InputError(f"The study itself sets {' and '.join(taken)}. Leave that out.")
+    settings = configure(request, training=True)
+    cfg = settings.cfg
+    if study.monitored and not cfg.MONITOR.PERIOD:
+        raise InputError("This study reads the monitors, so MONITOR.PERIOD must be above 0.")
+    if not cfg.DATASETS.TEST:
+        if list(cfg.DATASETS.TRAIN) == [SHAPESET]:
+            request = replace(request, val=SHAPESET)
+        else:
+            request = _with_settings(request, {"DATASETS.HOLD_OUT": _HOLD_OUT})
+        settings = configure(request)
+    cfg, data = settings.cfg, open_run_data(settings)
+    training, validation = data.training, data.validation
+    for dataset in (*training, *validation):
+        check_files(task_of(cfg), dataset, cfg.DATALOADER.SKIP_BAD)
+    if cfg.DATASETS.HOLD_OUT and cfg.DATASETS.TEST == cfg.DATASETS.TRAIN:
+        logger.info(f"Holding out {len(validation[0].records)} samples, in equal shares of each class.")
+    return request, cfg, [dataset.fingerprint() for dataset in (*training, *validation)]
+
+
+def _with_settings(request: Request, settings: Mapping[str, Any]) -> Request:
+    return replace(
+        request, options=[*request.options, *(f"{key}={value}" for key, value in settings.items())]
+    )
+
+
+def _checked_settings(request: Request) -> dict[str, Any]:
+    settings = configure(request)
+    build_on_cpu(settings)  # So that an arm that cannot be built is refused before any other has run.
+    return json.loads(
+        json.dumps({k: value for k, value in flatten(settings.cfg).items() if k not in _MAY_CHANGE})
+    )
+
+
+def _claim(out: Path, plan: dict[str, Any]) -> None:
+    """Record the plan in a new folder, or require that it is the folder's own."""
+    path, remedy = out / "study.json", "Repeat its command, or choose another --out."
+    if not path.exists():
+        if taken := [name for name in (*FILES, "runs") if (out / name).exists()]:
+            raise InputError(f"{out} holds {capped(taken)}, but no study. Choose another --out.")
+        require_folder(out)
+        write_json(path, plan)
+        return
+    saved = read_json(path)
+    if not isinstance(saved, dict) or saved.keys() != plan.keys():
+        raise InputError(f"{path} is not a study's record. Choose another --out.")
+    if saved["study"] != plan["study"]:
+        raise InputError(f"{out} holds the study {saved['study']}. {remedy}")
+    if saved["data"] != plan["data"]:
+        raise InputError(f"The study in {out} was begun on other data. {remedy}")
+    changed: dict[str, str] = {}
+    for arm, settings in plan["arms"].items():
+        for key, before in saved["arms"].get(arm, {}).items():
+            if settings.get(key, before) != before:
+                changed.setdefault(key, f"{key} ({before} -> {settings[key]})")
+    if changed:
+        raise InputError(
+            f"The study in {out} was begun with other settings: {capped([*changed.values()])}. {remedy}"
+        )
+
+
+def _plan(request: Request, arm: Arm, seed: int, out: Path) -> _Run:
+    folder = out / "runs" / f"{arm.name.replace(' ', '_')}_seed{seed}"
+    request = _with_settings(replace(request, out=str(folder)), {**arm.settings, "SEED": seed})
+    return _Run(f"{arm.name}, seed {seed}", request, folder)
+
+
+def _complete(run: _Run, world: World) -> None:
+    drawn.capacity = _SHARED_EXAMPLES  # The arms of one seed see the same Shapeset stream.
+    began, error, message = sum(os.times()[:4]), None, ""
+    try:
+        evaluation = train(run.request, world)[0]
+    except Diverged as failure:
+        message = failure.finding
+    except InputError as failure:
+        raise InputError(f"{run.name}: {failure}") from None
+    else:
+        top1 = evaluation.results["classification"]["top1"]
+        if evaluation.failed and (top1 is None or not evaluation.skip_bad):
+            failed = capped([f"{name} ({why})" for name, why in evaluation.failed])
+            raise InputError(f"Validation files are unreadable: {failed}. Mend them, or use --skip-bad.")
+        error = 100 - top1
+    write_json(run.outcome_file, asdict(Outcome(error, round(sum(os.times()[:4]) - began, 1), message)))

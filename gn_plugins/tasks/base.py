@@ -1,0 +1,203 @@
+"""Task: all that differs between finding objects, labelling pixels and classifying."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from detectron2.config import CfgNode
+from PIL import Image
+from torch import nn
+
+from ..config import Changes, Settings
+from ..config.validate import validate
+from ..data.dataset import KIND_NAMES, Dataset
+from ..data.loaders import Mapper
+from ..data.media import IMAGE_SUFFIXES
+from ..data.records import Json, Record, Sample
+from ..data.verify import verify_files
+from ..errors import InputError
+from ..modeling.norm_settings import check_norm_settings
+
+# Percent scores by kind and name, such as ["bbox"]["AP"], and what results.json says beside them.
+Results = dict[str, Any]
+
+
+class Table(NamedTuple):
+    headers: list[str]
+    rows: list[list[Any]]
+
+
+class Task(ABC):
+    kind: ClassVar[str]  # Of the datasets that it takes.
+    model_name: ClassVar[str]
+    default_config: ClassVar[str]
+    predictions_file: ClassVar[str]
+    # The title of each main score, and its kind and name. Checkpoints are compared by the first.
+    headlines: ClassVar[dict[str, tuple[str, str]]]
+    # What ``predict`` takes from a folder.
+    files_name: ClassVar[str] = "images"
+    suffixes: ClassVar[frozenset[str]] = IMAGE_SUFFIXES
+    # Whether every file is decoded before a run. Labelled files are too many for that.
+    decodes_first: ClassVar[bool] = True
+    # Whether the samples of a batch may differ in size.
+    sizes_vary: ClassVar[bool] = True
+
+    # The config.
+
+    @abstractmethod
+    def matches(self, cfg: CfgNode) -> bool:
+        """Whether this is the task of the config's model."""
+
+    @abstractmethod
+    def check(self, settings: Settings) -> None:
+        """Refuses settings that this task would not honour."""
+
+    @abstractmethod
+    def class_counts(self, settings: Settings, classes: Sequence[str], data: Dataset | None) -> Changes:
+        """The keys that size the model's predictors. ``data`` is what the classes were read from, if any."""
+
+    @abstractmethod
+    def count_in(self, cfg: CfgNode) -> tuple[str, int]:
+        """The key that holds the number of classes, or "" if no one key does, and that number."""
+
+    @abstractmethod
+    def follow(self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
+        """The other settings that follow from the data."""
+
+    @abstractmethod
+    def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
+        """The keys that change a trained model's results, but not the shape of a tensor."""
+
+    # The data.
+
+    def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
+        """The dataset as this task trains or scores on it."""
+        if dataset.kind != self.kind:
+            raise InputError(
+                f"The config is for {self.model_name} and needs {KIND_NAMES[self.kind]}, "
+                f"but {dataset.source} holds {KIND_NAMES.get(dataset.kind, dataset.kind)}."
+            )
+        dataset.findings.require_sound()
+        return dataset
+
+    def accept_unlabelled(self, dataset: Dataset) -> Dataset:
+        """Likewise for ``predict``, which needs only the files."""
+        if dataset.in_memory or dataset.kind == "video":
+            raise InputError(
+                f"The model is {self.model_name}, but {dataset.source} lists no {self.files_name}."
+            )
+        return dataset
+
+    def require_fit(self, cfg: CfgNode, dataset: Dataset) -> None:  # noqa: B027
+        """Refuses data that the resolved config cannot take."""
+
+    def verify(self, dataset: Dataset) -> None:
+        """Decodes every file, and sets the bad ones aside."""
+        verify_files(dataset)
+
+    def learnable(self, records: list[Record]) -> list[Record]:
+        """Those with something to learn from."""
+        return records
+
+    def trainable(self, cfg: CfgNode, records: list[Record]) -> list[Record]:
+        return self.learnable(records) if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS else records
+
+    def require_labels(self, dataset: Dataset) -> None:  # noqa: B027
+        """Refuses a dataset in which there is nothing to learn or to score."""
+
+    def labels_of(self, record: Record) -> list[int]:
+        return [record["label"]]
+
+    @abstractmethod
+    def mapper(
+        self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
+    ) -> Mapper:
+        """``extra`` augmentations follow the config's own, and those in ``instead`` replace them."""
+
+    def record_of(self, given: Any) -> Record:
+        """For a path, a PIL image or an RGB array that a caller hands to a Predictor."""
+        if isinstance(given, str | Path):
+            return {"file_name": str(Path(given).expanduser())}
+        if isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] == (3,):
+            given = Image.fromarray(given)
+        if not isinstance(given, Image.Image):
+            found = f"{given.dtype} {given.shape}" if isinstance(given, np.ndarray) else type(given).__name__
+            raise InputError(f"Give a path, a PIL image or an RGB uint8 array (H, W, 3), and not {found}.")
+        return {"file_name": "the image", "picture": given}
+
+    # The predictions.
+
+    def batches_in_testing(self, model: nn.Module) -> bool:
+        """Whether a model is tested on micro-batches, and not on one file at a time."""
+        return False
+
+    @abstractmethod
+    def answer(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
+        """For each sample, what a Predictor returns."""
+
+    @abstractmethod
+    def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
+        """For each sample, a prediction small enough to keep for a whole dataset."""
+
+    def second_try(
+        self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]
+    ) -> tuple[list[int], Changes]:
+        """The positions that ``predict`` should take again, and with which changes."""
+        return [], {}
+
+    @abstractmethod
+    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results: ...
+
+    def headline(self, results: Results) -> float | None:
+        kind, name = next(iter(self.headlines.values()))
+        return results[kind][name]
+
+    @abstractmethod
+    def entries(self, dataset: Dataset, predictions: Sequence[Any]) -> list[Json]:
+        """The contents of ``predictions_file``. Each has a "file_name"."""
+
+    # What people see.
+
+    @abstractmethod
+    def tables(self, results: Results) -> list[Table]: ...
+
+    @abstractmethod
+    def summary(self, dataset: Dataset) -> list[Table]:
+        """What ``check`` says of each class."""
+
+    @abstractmethod
+    def draw_record(self, dataset: Dataset, record: Record) -> tuple[Image.Image, str]:
+        """A file with its annotations, and a caption."""
+
+    @abstractmethod
+    def draw_prediction(
+        self, dataset: Dataset, record: Record, prediction: Any, threshold: float
+    ) -> tuple[Image.Image, str]:
+        """A picture, and the same in words."""
+
+
+T = TypeVar("T", bound=type[Task])
+_TASKS: list[Task] = []
+
+
+def register_task(task: T) -> T:
+    """The class is asked whether it matches a config before any that was registered earlier."""
+    _TASKS.insert(0, task())
+    return task
+
+
+def task_of(cfg: CfgNode) -> Task:
+    return next(task for task in _TASKS if task.matches(cfg))
+
+
+def task_for(dataset: Dataset) -> Task:
+    """The plainest task that takes this kind of data."""
+    return next(task for task in reversed(_TASKS) if task.kind == dataset.kind)
+
+
+def check_settings(settings: Settings) -> None:
+    validate(settings)
+    task_of(settings.cfg).check(settings)
+    check_norm_settings(settings.cfg)

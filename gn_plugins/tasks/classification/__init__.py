@@ -1,0 +1,1 @@
+"""Giving one class to an image, a video or a vector."""

@@ -1,0 +1,52 @@
+"""Top-1, top-5 and per-class accuracy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...data.dataset import Dataset
+from ...data.records import Json
+
+
+def classification_scores(dataset: Dataset, probabilities: Sequence[np.ndarray]) -> Json:
+    """Percent scores over the files that were scored, beside the count of those that were listed."""
+    labels = np.array([record["label"] for record in dataset.records], int)
+    ranks = np.array(
+        [_ranking(row).tolist().index(label) for row, label in zip(probabilities, labels, strict=True)]
+    )
+    return {
+        "top1": _percent(ranks < 1),
+        "top5": _percent(ranks < 5),
+        "listed": len(labels) + len(dataset.skipped),
+        "scored": len(labels),
+        "failed": [name for name, _ in dataset.skipped],
+        "per_class": {
+            dataset.classes[label]: _percent(ranks[labels == label] < 1) for label in np.unique(labels)
+        },
+    }
+
+
+def as_predictions(dataset: Dataset, probabilities: Sequence[np.ndarray]) -> list[Json]:
+    """For each file its five likeliest classes, or why it failed."""
+    entries = []
+    for record, row in zip(dataset.records, probabilities, strict=True):
+        entry: Json = {"file_name": record["name"], "top": top_classes(row, dataset.classes)}
+        if "label" in record:
+            entry |= {"label": dataset.classes[record["label"]], "label_score": float(row[record["label"]])}
+        entries.append(entry)
+    return entries + [{"file_name": name, "error": reason} for name, reason in dataset.skipped]
+
+
+def top_classes(probabilities: np.ndarray, classes: Sequence[str]) -> list[Json]:
+    return [
+        {"class": classes[label], "score": float(probabilities[label])}
+        for label in _ranking(probabilities)[:5]
+    ]
+
+
+def _ranking(probabilities: np.ndarray) -> np.ndarray:
+    return np.argsort(-probabilities, kind="stable")
+
+
+def _percent(hits: np.ndarray) -> float | None:
+    return float(100 * hits.mean()) if len(hits) else None

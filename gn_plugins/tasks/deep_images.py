@@ -1,0 +1,59 @@
+"""Takes INPUT.VALUE_RANGE from the training images, and compares other images with it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ..config import Changes, Settings
+from ..data.dataset import Dataset
+from ..data.image import read_deep_values
+from ..data.media import suffix_of
+from ..data.value_range import FULL_RANGE, fitting_range, range_of
+from ..errors import UnreadableFile
+
+logger = logging.getLogger(__name__)
+
+_KEY = "INPUT.VALUE_RANGE"
+_SAMPLES = 200
+_NEVER_DEEP = (".jpg", ".jpeg", ".webp")
+
+
+def follow_values(settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
+    value_range = settings[_KEY]
+    if not value_range and training is not None and (span := _span(training)):
+        value_range = low, high = list(fitting_range(*span))
+        if (low, high) != FULL_RANGE:
+            logger.info(f"In images of more than 8 bits, {low:g} is black and {high:g} is white ({_KEY}).")
+    for dataset in tested if value_range else ():
+        _warn_of_other_values(value_range, dataset)
+    return {_KEY: value_range}
+
+
+def _warn_of_other_values(value_range: Sequence[float], dataset: Dataset) -> None:
+    low, high, floating = _span(dataset) or (0, 0, False)
+    black, white = (0, 1) if floating and tuple(value_range) == FULL_RANGE else value_range
+    shared = min(high, white) - max(low, black)
+    if low < high and shared < max((high - low) / 2, (white - black) / 16):
+        logger.warning(
+            f"{dataset.source}: its values span {low:g} to {high:g}, but the model was trained on "
+            f"{black:g} to {white:g}. If they are on another scale, add: {_KEY} {low:.9g},{high:.9g}"
+        )
+
+
+def _span(dataset: Dataset) -> tuple[float, float, bool] | None:
+    """The lowest and the highest value of its deep images, and whether all of those are floats."""
+    if not (ranges := list(_ranges(dataset))):
+        return None
+    lows, highs, floating = zip(*ranges, strict=True)
+    return min(lows), max(highs), all(floating)
+
+
+def _ranges(dataset: Dataset) -> Iterator[tuple[float, float, bool]]:
+    files = [] if dataset.in_memory else [record["file_name"] for record in dataset.records]
+    paths = [path for path in files if suffix_of(path) not in _NEVER_DEEP]
+    for index in np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLES)).round().astype(int):
+        with suppress(UnreadableFile):
+            if (values := read_deep_values(paths[index])) is not None:
+                yield *range_of(values), values.dtype.kind == "f"

@@ -1,0 +1,1 @@
+"""Finding objects: boxes, masks and keypoints."""

@@ -1,0 +1,76 @@
+"""Draws boxes, masks and keypoints."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from detectron2.utils.visualizer import GenericMask, Visualizer
+from matplotlib import colormaps, rc_context
+from PIL import Image
+from pycocotools import mask as mask_utils
+
+from ...data.formats.coco.objects import as_rle
+from ...data.records import Annotation, Record
+from ..fonts import lettering
+from ..pictures import readable_picture
+
+_SAME_BOX = 0.7
+
+
+def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[Annotation]:
+    """Those that reach the threshold. Of several classes for one box the best, as labels would overprint."""
+    kept: list[Annotation] = []
+    for item in sorted(detections, key=lambda item: -item["score"]):
+        overlaps = mask_utils.iou([item["bbox"]], [other["bbox"] for other in kept], [0] * len(kept))
+        if item["score"] >= threshold and np.max(overlaps, initial=0) < _SAME_BOX:
+            kept.append(item)
+    return kept
+
+
+def draw_objects(record: Record, objects: Sequence[Annotation], classes: Sequence[str]) -> Image.Image:
+    """The record's image at a readable size, with boxes, masks, class names and any scores."""
+    image, size = readable_picture(record)
+    names = lettering(tuple(classes))
+    with rc_context({"font.sans-serif": [names.family]}):
+        return _overlaid(image, size, objects, names.shown)
+
+
+def _overlaid(
+    image: Image.Image, size: tuple[int, int], objects: Sequence[Annotation], classes: Sequence[str]
+) -> Image.Image:
+    shown, scale = image.size, max(image.size) / max(size)
+    canvas = Visualizer(np.asarray(image))
+    canvas._default_font_size = max(max(shown) // 45, 12)
+    for has_mask in (False, True):
+        items = [item for item in objects if ("segmentation" in item) == has_mask]
+        if not items:
+            continue
+        boxes = np.array([item["bbox"] for item in items]) * scale
+        boxes[:, 2:] += boxes[:, :2]
+        canvas.overlay_instances(
+            boxes=boxes,
+            masks=[_outlines(item, size, shown) for item in items] if has_mask else None,
+            keypoints=_points(items, scale),
+            labels=[_label(item, classes) for item in items],
+            assigned_colors=[colormaps["tab10"](item["category_id"] % 10)[:3] for item in items],
+            alpha=0.35,
+        )
+    return Image.fromarray(canvas.output.get_image())
+
+
+def _outlines(item: Annotation, size: tuple[int, int], shown: tuple[int, int]) -> list[np.ndarray]:
+    """Polygons, since the Visualizer would keep a whole array for each mask."""
+    pixels = mask_utils.decode(as_rle(item["segmentation"], size))
+    pixels *= 255
+    columns = Image.fromarray(pixels.T).resize(shown[::-1], Image.Resampling.BILINEAR)
+    return GenericMask(np.asarray(columns).T > 127, shown[1], shown[0]).polygons
+
+
+def _label(item: Annotation, classes: Sequence[str]) -> str:
+    name = classes[item["category_id"]].replace("$", r"\$")  # matplotlib would read it as mathematics.
+    return f"{name} {item['score']:.0%}" if "score" in item else name
+
+
+def _points(items: Sequence[Annotation], scale: float) -> np.ndarray | None:
+    count = max(len(item.get("keypoints", ())) for item in items)
+    points = [item.get("keypoints") or [0] * count for item in items]
+    return np.reshape(points, (len(items), -1, 3)) * (scale, scale, 1) if count else None

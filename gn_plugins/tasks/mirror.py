@@ -1,0 +1,93 @@
+"""What a flip does to classes such as left and right."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from ..config import Changes, Settings
+from ..errors import capped
+
+logger = logging.getLogger(__name__)
+
+_SIDES = [
+    *(("left", "right"), ("leftward", "rightward"), ("leftwards", "rightwards")),
+    *(("counterclockwise", "clockwise"), ("anticlockwise", "clockwise"), ("ccw", "cw")),
+    *(
+        ("links", "rechts"),
+        ("linke", "rechte"),
+        ("linker", "rechter"),
+        ("gauche", "droite"),
+        ("gauche", "droit"),
+    ),
+    *(("izquierda", "derecha"), ("izquierdo", "derecho"), ("esquerda", "direita"), ("esquerdo", "direito")),
+    *(("sinistra", "destra"), ("sinistro", "destro"), ("левый", "правый"), ("левая", "правая")),
+    *(("左", "右"), ("왼", "오른"), ("좌측", "우측")),
+]
+# These may be sides, or letters of an alphabet. So a pair of them is neither swapped nor flipped.
+_ABBREVIATIONS = [("l", "r"), ("lh", "rh"), ("lt", "rt"), ("fl", "fr"), ("rl", "rr"), ("lf", "rf")]
+_ENDS = [("up", "down"), ("top", "bottom"), ("upper", "lower"), ("above", "below"), ("上", "下")]
+_WITHOUT_SPACES = re.compile(r"[\u3000-\ud7ff]")
+
+
+def mirrored_labels(classes: Sequence[str]) -> list[int]:
+    """Each class's label in a mirror: its partner's if it names a side, or else its own."""
+    return [label if partner is None else partner for label, partner in enumerate(_partners(classes, _SIDES))]
+
+
+def obstacles_to_flipping(classes: Sequence[str], direction: str) -> list[str]:
+    """The classes whose mirror image has no sure label."""
+    partners, doubtful = _partners(classes, _SIDES), _partners(classes, _ABBREVIATIONS)
+    # Upside down, a left hand is a right one, but an arrow to the left stays what it is.
+    vertical = direction == "vertical"
+    return [
+        name
+        for name, partner, doubt in zip(classes, partners, doubtful, strict=True)
+        if doubt is not None
+        or (vertical and (partner is not None or _names_any(name, _ENDS)))
+        or (partner is None and _names_any(name, _SIDES))
+    ]
+
+
+def follow_sides(settings: Settings, lists: Sequence[Sequence[str]]) -> Changes:
+    """Turns the flip off where it would mislabel one of these names, unless the command line asks for it."""
+    direction = settings["INPUT.RANDOM_FLIP"]
+    if direction == "none":
+        return {}
+    obstacles = [name for names in lists for name in obstacles_to_flipping(names, direction)]
+    if obstacles and not settings.typed("INPUT.RANDOM_FLIP"):
+        logger.info(
+            "Not flipping, since these seem to name a side and have no sure partner: "
+            f"{capped(obstacles)}. If they name none, add: INPUT.RANDOM_FLIP {direction}"
+        )
+        return {"INPUT.RANDOM_FLIP": "none"}
+    pairs = [
+        f"{names[a]}/{names[b]}" for names in lists for a, b in enumerate(mirrored_labels(names)) if a < b
+    ]
+    if pairs and direction == "horizontal":
+        logger.info(f"A flip swaps these labels: {capped(pairs)}.")
+    return {}
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)).casefold())
+
+
+def _names_any(name: str, pairs: Sequence[tuple[str, str]]) -> bool:
+    words = _words(name)
+    return any(side in (name if _WITHOUT_SPACES.match(side) else words) for pair in pairs for side in pair)
+
+
+def _partners(classes: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[int | None]:
+    # A side may be part of a word, as in "swipeleft". An abbreviation may not.
+    whole = pairs is _ABBREVIATIONS
+    keys = [(" " if whole else "").join(_words(name)) for name in classes]
+    labels = {key: label for label, key in enumerate(keys)}
+    partners: list[int | None] = [None] * len(keys)
+    for first, second in pairs:
+        pattern = re.compile(rf"\b({first}|{second})\b" if whole else f"({first}|{second})")
+        for label, key in enumerate(keys):
+            parts = pattern.split(key)
+            parts[1::2] = [second if side == first else first for side in parts[1::2]]
+            if len(parts) > 1 and partners[label] is None:
+                partners[label] = labels.get("".join(parts))
+    return partners

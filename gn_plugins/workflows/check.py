@@ -1,0 +1,72 @@
+"""Describes a dataset, and says what is wrong with it."""
+
+import logging
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..data.findings import describe
+from ..data.sources import read_dataset
+from ..data.verify import report_skipped
+from ..errors import InputError
+from ..files import require_folder
+from ..tasks import Table, Task, task_for
+from ..tasks.fonts import keyed
+from ..tasks.pictures import contact_sheet
+from .show import show_table
+
+logger = logging.getLogger(__name__)
+
+_PICTURES = 16
+
+
+def check(data: str, root: str, out: Path | None) -> None:
+    """``out`` is a file or a folder for a contact sheet."""
+    dataset = read_dataset(data, root)
+    task = task_for(dataset)
+    task.verify(dataset)
+    report_skipped(dataset)
+    noun = "vectors" if dataset.kind == "vector" else task.files_name
+    logger.info(
+        f"{len(dataset.records)} {noun} of {len(dataset.classes)} classes, "
+        f"and {len(dataset.skipped)} bad files\n"
+    )
+    for table in (*task.summary(dataset), _sizes(dataset)):
+        show_table(table)
+    if dataset.findings.notes:
+        logger.info("\n".join(["Notes:", *describe(dataset.findings.notes)]))
+    if out is not None and dataset.records:
+        if dataset.in_memory:
+            raise InputError(f"{data} has no image files for a contact sheet. Leave out --out.")
+        logger.info(f"Wrote {_write_contact_sheet(task, dataset, out)}")
+        if key := [name for name in keyed(dataset.classes) if name not in dataset.classes]:
+            logger.info(f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}")
+    dataset.findings.require_sound()
+    task.require_labels(dataset)
+    logger.info("The data is ready to use.")
+
+
+def _sizes(dataset: Dataset) -> Table:
+    records: list[Any] = dataset.records
+    sizes = {
+        key: [record[key] for record in records if key in record] for key in ("width", "height", "frames")
+    }
+    sizes["values"] = [record["values"].size for record in records if "values" in record]
+    sizes["object size"] = [round((item["bbox"][2] * item["bbox"][3]) ** 0.5) for item in dataset.objects()]
+    rows = [[name, min(own), round(median(own)), max(own)] for name, own in sizes.items() if own]
+    return Table(["", "least", "median", "most"], rows)
+
+
+def _write_contact_sheet(task: Task, dataset: Dataset, out: Path) -> Path:
+    """Files from all over the dataset, with their annotations."""
+    path = out if out.suffix.lower() in (".png", ".jpg", ".jpeg") else out / "contact_sheet.png"
+    if path.exists() and any(path.samefile(record["file_name"]) for record in dataset.records):
+        raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
+    chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _PICTURES).round().astype(int))
+    pictures, captions = zip(*(task.draw_record(dataset, dataset.records[i]) for i in chosen), strict=True)
+    require_folder(path.parent)
+    contact_sheet(pictures, captions).save(path)
+    return path

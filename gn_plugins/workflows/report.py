@@ -1,0 +1,47 @@
+"""Writes a report, with pictures from each detector's validation data where that can still be found."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from ..analysis.report.page import require_report_path, write_page
+from ..analysis.report.runs import Run, Validation, expecting_our_format, read_runs
+from ..data.sources import locate, read_dataset
+from ..errors import InputError
+from ..files import read_json
+from ..tasks.detection.examples import draw_examples
+
+
+def write_report(folders: Sequence[Path], out: Path, val: str = "", root: str = "") -> None:
+    """``val`` and ``root`` stand in for a run's own settings where those give no pictures."""
+    if val:
+        locate(val)
+    if root and not Path(root).expanduser().is_dir():
+        raise InputError(f"--root {root} is not a folder.")
+    runs = read_runs([folder.expanduser() for folder in folders])
+    require_report_path(out.expanduser())
+    write_page(runs, out.expanduser(), partial(_examples, val=val, root=root))
+
+
+def _examples(run: Run, validation: Validation, val: str, root: str) -> list[tuple[str, str, Image.Image]]:
+    own = (validation.source, run.settings.get("DATASETS.ROOT", ""))
+    problem = InputError("The folder does not say which data was scored: name it with --val.")
+    for source, folder in dict.fromkeys([own, (val or validation.source, root)]):
+        if source:
+            try:
+                return _draw(run, validation, source, folder)
+            except (InputError, OSError) as error:
+                problem = InputError(str(error))
+    raise problem
+
+
+def _draw(run: Run, validation: Validation, source: str, root: str) -> list[tuple[str, str, Image.Image]]:
+    dataset = read_dataset(source, root, run.settings.get("MODEL.CLASS_NAMES") or None)
+    if dataset.kind != "coco":
+        raise InputError(f"{source} is not a COCO file.")
+    failed = set(validation.failed)
+    dataset.set_aside({index: "" for index, record in enumerate(dataset.records) if record["name"] in failed})
+    with expecting_our_format(validation.predictions):
+        return draw_examples(dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"])

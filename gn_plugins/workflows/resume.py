@@ -1,0 +1,96 @@
+"""What may change between the parts of one run."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+
+from ..config import Changes, Settings, add_gn_config, as_lists, flatten, get_value
+from ..engine.job import Job, names_of
+from ..errors import InputError, capped
+from ..modeling.builders import META_ARCH, OURS_FOR_STOCK
+from ..weights.contents import ADOPTED_KEYS
+from .training_files import NEW_RUN_REMEDY
+
+logger = logging.getLogger(__name__)
+
+# Settled when the run began, by chance, by its data or by its first weights.
+_SETTLED = ("SEED", "MODEL.WEIGHTS", "INPUT.VALUE_RANGE", *ADOPTED_KEYS)
+_MAY_CHANGE = (
+    "SOLVER.",
+    "TEST.",
+    "DATASETS.",  # The training files are compared instead.
+    "DATALOADER.NUM_WORKERS",
+    "DATALOADER.SKIP_BAD",
+    "DATALOADER.MAX_BAD_SHARE",
+    "INPUT.MIN_SIZE_TEST",
+    "INPUT.MAX_SIZE_TEST",
+    "MODEL.DEVICE",
+    "MODEL.GN.RECOMPUTE",
+    "MODEL.GN.CHANNELS_LAST",
+    "MODEL.GN.BATCHING",
+    "MODEL.GN.COMPILE",
+    "MONITOR.",
+    "HOOKS",
+    "MODEL.PYTHON_CONFIG",
+    "MODEL.RETINANET.TOPK_CANDIDATES_TEST",
+    "MODEL.RETINANET.SCORE_THRESH_TEST",
+    "MODEL.RETINANET.NMS_THRESH_TEST",
+    "MODEL.CATEGORY_IDS",
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST",
+    "MODEL.ROI_HEADS.NMS_THRESH_TEST",
+    "MODEL.RPN.PRE_NMS_TOPK_",
+    "MODEL.RPN.POST_NMS_TOPK_",
+    "INPUT.RANDOM_FLIP",
+    "FLOAT32_PRECISION",
+    "CUDNN_BENCHMARK",
+    "OUTPUT_DIR",
+    "VIS_PERIOD",
+)
+_MAY_NOT_CHANGE = ("SOLVER.IMS_PER_BATCH", "SOLVER.OPTIMIZER")
+
+
+def settled_before(settings: Settings, saved: Mapping[str, Any]) -> Changes:
+    def holds(key: str) -> bool:
+        # A file's preprocessing was accepted when the run began, and may have been completed since.
+        unset = not settings.given(key) or (key == "SEED" and settings[key] < 0)
+        return unset or (key in ADOPTED_KEYS and not settings.typed(key))
+
+    return {key: saved[key] for key in _SETTLED if key in saved and holds(key)}
+
+
+def require_same_run(job: Job, state: Mapping[str, Any]) -> None:
+    """Say which changed settings apply from here on, and refuse the others by name."""
+    cfg, saved = job.cfg, _as_today(state["settings"], job.cfg)
+    changed = [
+        key for key, value in flatten(cfg).items() if key in saved and as_lists(value) != as_lists(saved[key])
+    ]
+    lines = {key: f"{key} ({saved[key]!r:.60} -> {get_value(cfg, key)!r:.60})" for key in changed}
+    refused = [lines[key] for key in changed if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)]
+    before, now = state.get("augmentations", []), names_of(job.extra_augmentations)
+    refused += [f"the augmentations ({before} -> {now})"] * (before != now)
+    if refused:
+        raise InputError(f"These cannot change on resume: {capped(refused)}. {NEW_RUN_REMEDY}")
+    if state["steps_done"] > cfg.SOLVER.MAX_ITER:
+        raise InputError(
+            f"SOLVER.MAX_ITER is {cfg.SOLVER.MAX_ITER}, but {state['steps_done']} steps are done."
+        )
+    for key in changed:
+        if key != "OUTPUT_DIR":
+            logger.info(f"Changed from here on: {lines[key]}")
+
+
+def _as_today(settings: Mapping[str, Any], cfg: CfgNode) -> dict[str, Any]:
+    """A key that came after the run began was at its default, and older runs name detectron2's builders."""
+    defaults = get_cfg()
+    add_gn_config(defaults)
+    saved, present = flatten(defaults) | dict(settings), flatten(cfg)
+    if OURS_FOR_STOCK.get(saved[META_ARCH]) == present[META_ARCH]:
+        saved["MODEL.GN.IGNORE_PADDING"] = False
+    swapped = (
+        key
+        for key, value in saved.items()
+        if isinstance(value, str) and OURS_FOR_STOCK.get(value, ()) == present.get(key)
+    )
+    return saved | {key: present[key] for key in swapped}

@@ -1,0 +1,61 @@
+"""Shows scores and tables among the messages."""
+
+import logging
+from collections.abc import Sequence
+
+from tabulate import tabulate
+
+from ..engine.inference import Evaluation
+from ..errors import InputError, capped
+from ..tasks import Table
+
+logger = logging.getLogger(__name__)
+
+
+def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
+    """Shows the scores, and then raises if files failed without leave, or the scores are not as expected."""
+    for evaluation in evaluations:
+        if seen := evaluation.results.get("seen_in_training"):
+            logger.info(
+                f"This is a training score: {seen} of these files, or copies, were in the training data.\n"
+            )
+        for table in evaluation.task.tables(evaluation.results):
+            show_table(table)
+        _show_median(evaluation)
+    for evaluation in evaluations:
+        require_none_failed(evaluation.failed, evaluation.skip_bad)
+        if evaluation.misses:
+            raise InputError(f"The scores miss TEST.EXPECTED_RESULTS: {'; '.join(evaluation.misses)}.")
+
+
+def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> None:
+    if not failed:
+        return
+    listing = capped([f"{name}: {reason}" for name, reason in failed], 10, "\n  ")
+    message = f"{len(failed)} files failed, and the results leave them out:\n  {listing}"
+    if not skip_bad:
+        raise InputError(
+            f"{message}\nMend them, or accept that with --skip-bad. After train, also add --resume."
+        )
+    logger.info(message)
+
+
+def show_table(table: Table) -> None:
+    if table.rows:
+        logger.info(
+            tabulate(table.rows, table.headers, floatfmt=".1f", missingval="-", disable_numparse=[0]) + "\n"
+        )
+
+
+def _show_median(evaluation: Evaluation) -> None:
+    median, headlines = evaluation.results.get("median", {"steps": []}), evaluation.task.headlines
+    scores = [
+        f"{title} {median[kind][name]:.1f}"
+        for title, (kind, name) in headlines.items()
+        if name in median.get(kind, {})
+    ]
+    if (count := len(median["steps"])) > 1:
+        logger.info(
+            f"Median of the last {count} epochs: {', '.join(scores)}. "
+            "The scores above are the final checkpoint's.\n"
+        )

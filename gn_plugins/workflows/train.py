@@ -1,0 +1,62 @@
+"""A whole training run: claim the folder, prepare, train and evaluate."""
+
+import logging
+from contextlib import ExitStack
+
+from ..config.schedule import recipe_micro_batch
+from ..engine.batch_statistics import require_whole_sub_batches
+from ..engine.devices import log_hardware
+from ..engine.distributed import World
+from ..engine.inference import Evaluation, evaluate_model, write_results
+from ..engine.job import Job
+from ..engine.results_folder import describe_data, describe_file, holds_other_results, move_results_aside
+from ..engine.run_folder import RunFolder
+from ..engine.trainer import Trainer
+from ..errors import capped
+from ..extensions import HOOKS, import_parts, registered
+from .prepare import prepare_job
+from .request import Request, configure
+
+logger = logging.getLogger(__name__)
+
+
+def train(request: Request, world: World) -> list[Evaluation]:
+    """Returns the final evaluation of each validation set."""
+    import_parts(request.imports)
+    with ExitStack() as held:
+
+        def prepare() -> Job:
+            settings = configure(request, training=True)
+            cfg = settings.cfg
+            require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
+            folder = RunFolder(cfg.OUTPUT_DIR)
+            held.enter_context(folder.claimed(request.resume))
+            log_hardware(cfg, world.device(cfg.MODEL.DEVICE))
+            return prepare_job(settings, request, folder, world.size)
+
+        job = world.from_main(prepare)
+        cfg, folder = job.cfg, RunFolder(job.cfg.OUTPUT_DIR)
+        logger.info(
+            f"Training on {len(job.train.records)} files of {len(job.train.classes)} classes "
+            f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps of {cfg.SOLVER.IMS_PER_BATCH} "
+            f"at rate {cfg.SOLVER.BASE_LR:g}, "
+            f"{job.micro_batch} at a time on {world.size} x {cfg.MODEL.DEVICE}."
+        )
+        hooks = [*(build(cfg) for build in registered(HOOKS, cfg.HOOKS)), *request.hooks]
+        trainer = Trainer(job, folder, world, hooks)
+        trainer.run()
+        logger.info(f"Saved {folder.final}")
+        evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
+        if not evaluations:
+            return []
+        if cfg.TEST.MEDIAN_EPOCHS:
+            trainer.validation.epoch_scores.add_medians(evaluations)
+        if world.is_main:
+            weights = describe_file(folder.final)
+            origins = [{"data": describe_data(dataset), "weights": weights} for dataset in job.validation]
+            if holds_other_results(folder.path, origins):
+                move_results_aside(folder.path)
+            write_results(cfg, evaluations, origins, folder.path)
+        if trainer.validation.best.exists():
+            trainer.validation.best.offer(trainer.model, evaluations[0].results, trainer.checkpoints.weights)
+        return evaluations
