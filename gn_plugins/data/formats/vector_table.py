@@ -17,6 +17,7 @@ from ..dataset import Dataset
 from ..findings import Findings
 from ..media import names_a_file
 from ..records import Record
+from .delimiter import find_delimiter
 from .labelled.labels import list_classes
 from .labelled.reader import LabelledFiles
 from .labelled.rows import Row
@@ -26,7 +27,6 @@ from .source import Source, register_format
 MAX_VALUES = 250_000_000
 MAX_LINE_LENGTH = 5_000_000
 
-_DELIMITERS = ",;\t"
 _SAMPLE_LINES = 20
 _USUAL_SHARE = 0.9
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
@@ -166,12 +166,8 @@ def _columns(path: Path, header: list[str]) -> tuple[int, int]:
 
 
 def _delimiter(path: Path) -> str:
-    votes: Counter[str] = Counter()
-    for delimiter in _DELIMITERS:
-        with suppress(InputError):
-            votes[delimiter] = sum(_holds_a_vector(cells) for _, cells in _first_lines(path, delimiter))
-    # On a tie, the commas are decimal ones.
-    return max(reversed(_DELIMITERS), key=votes.__getitem__)
+    lines = islice(filter(str.strip, _text_lines(path)), _SAMPLE_LINES)
+    return find_delimiter([*lines], _holds_a_vector) or ","
 
 
 def _first_lines(path: Path, delimiter: str) -> list[_Line]:
@@ -180,19 +176,28 @@ def _first_lines(path: Path, delimiter: str) -> list[_Line]:
 
 def _lines(path: Path, delimiter: str) -> Iterator[_Line]:
     """The number and cells of each line that is not blank."""
+    for number, line in enumerate(_text_lines(path), 1):
+        try:
+            cells = [
+                cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            ]
+        except csv.Error as error:
+            raise InputError(f"{path} cannot be read as a table: {error}") from None
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+def _text_lines(path: Path) -> Iterator[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with closing(opener(path, "rt", encoding="utf-8-sig")) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
                 if len(line) > MAX_LINE_LENGTH:
                     raise InputError(f"{path}: line {number} has more than {MAX_LINE_LENGTH:,} characters.")
-                cells = next(csv.reader([line.strip("\n")], delimiter=delimiter, skipinitialspace=True))
-                cells = [cell.strip() for cell in cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                if cells:
-                    yield number, cells
+                yield line.strip("\n")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.") from None
-    except (OSError, EOFError, zlib.error, csv.Error) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read as a table: {error}") from None

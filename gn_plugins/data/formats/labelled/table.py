@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ....errors import InputError
 from ...media import MEDIA_SUFFIXES, names_a_file
+from ..delimiter import DELIMITERS, find_delimiter
 
 _FILE_WORDS = ("file", "video", "image", "img", "clip")
 PATH_COLUMNS = frozenset(
@@ -26,7 +27,6 @@ PATH_THEN_REST = re.compile(
     rf"(.*?(?:{'|'.join(re.escape(suffix) for suffix in sorted(MEDIA_SUFFIXES))}))\s+(.+)", re.IGNORECASE
 )
 
-_DELIMITERS = "\t;,|"
 _EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
 _SAMPLE_LINES = 100
 
@@ -88,18 +88,14 @@ def _read_text(source: Path) -> str:
 def _find_delimiter(text: str, root: str) -> str | None:
     """The character that parts a path from its label on most lines. Names may hold the others."""
     sample = list(
-        islice((line for line in io.StringIO(text) if line.strip(" \n" + _DELIMITERS)), _SAMPLE_LINES)
+        islice((line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS)), _SAMPLE_LINES)
     )
-    votes = dict.fromkeys(_DELIMITERS, 0)
-    for delimiter in _DELIMITERS:
-        for line in sample:
-            head = line[: csv.field_size_limit()]
-            cells = next(csv.reader([head], delimiter=delimiter, skipinitialspace=True))
-            filled = [cell.strip() for cell in cells if cell.strip()]
-            if len(filled) > 1 and (_header_columns(filled) or any(names_a_file(root, c) for c in filled)):
-                votes[delimiter] += 1
-    best = max(votes, key=votes.__getitem__)
-    return best if votes[best] else None
+    return find_delimiter(
+        sample,
+        lambda cells: (
+            len(cells) > 1 and bool(_header_columns(cells) or any(names_a_file(root, cell) for cell in cells))
+        ),
+    )
 
 
 def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
@@ -122,7 +118,7 @@ def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
 
 def _whole_lines(text: str) -> Iterator[Line]:
     for number, line in enumerate(io.StringIO(text), 1):
-        if content := line.strip().strip(_DELIMITERS + " "):
+        if content := line.strip().strip(DELIMITERS + " "):
             yield Line(number, [content])
 
 
