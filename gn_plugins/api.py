@@ -60,7 +60,7 @@ def train(
     skip_bad: bool = False,
     num_gpus: int = 1,
     imports: Sequence[str | Path] = (),
-) -> Results:
+) -> Results | dict[str, Results]:
     """Trains a model as ``gn-plugins train`` does, and returns what it writes to results.json.
 
     The result is empty without validation data. Bad input raises ``gn_plugins.errors.InputError``.

@@ -5,6 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
+from gn_plugins.data.image import read_picture
+from gn_plugins.data.synthetic.shapes import SHAPE_SETS, SIDE, draw_scene
 from gn_plugins.data.video.clips import write_video
 
 SIDES = ("lit_left", "lit_right")
@@ -102,3 +104,14 @@ def write_segments(folder, count, seed):
     ]
     (folder / "panoptic.json").write_text(json.dumps(content | {"annotations": entries}))
     return folder
+
+
+def shapeset_example(seed, index):
+    """One image of Shapeset and its class, drawn by the code for scenes and not by the stream's."""
+    rng = np.random.default_rng([seed, index])
+    label = int(rng.integers(len(SHAPE_SETS)))
+    return draw_scene(rng, rng.permutation(SHAPE_SETS[label]).tolist(), (SIDE, SIDE)).image, label
+
+
+def read_image(*arguments):
+    return np.array(read_picture(*arguments))

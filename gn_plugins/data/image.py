@@ -34,20 +34,13 @@ _TURNS = {
 }
 
 
-def read_image(
-    path: Readable, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
-) -> np.ndarray:
-    """RGB uint8 (H, W, 3), upright unless the annotated ``size`` (H, W) fits only the stored pixels.
-
-    ``value_range`` is what black and white are in a 16-bit or floating-point image.
-    """
-    return np.array(read_picture(path, size, value_range))
-
-
 def read_picture(
     path: Readable, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
 ) -> Image.Image:
-    """As ``read_image``, without the copies that an array takes."""
+    """RGB, and upright unless the annotated ``size`` (H, W) fits only the stored pixels.
+
+    ``value_range`` is what black and white are in a 16-bit or floating-point image.
+    """
     return read_resized(path, size, value_range, lambda *own: own)[0]
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from detectron2.config import CfgNode
@@ -18,6 +18,7 @@ from ..data.records import Json
 from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
+from ..tasks.results import scores_in
 from .devices import naming_memory_setting, torch_settings
 from .distributed import World
 from .results_folder import RESULTS, Origin
@@ -42,7 +43,7 @@ class Evaluation:
         """The percentages, without the counts and lists."""
         kinds = [kind for kind, _ in self.task.headlines.values() if kind in self.results]
         return {
-            kind: {name: s for name, s in self.results[kind].items() if isinstance(s, float)}
+            kind: {name: s for name, s in scores_in(self.results, kind).items() if isinstance(s, float)}
             for kind in kinds
         }
 
@@ -82,6 +83,8 @@ def evaluate_model(cfg: CfgNode, model: nn.Module, datasets: list[Dataset], worl
     for dataset in datasets:
         scored, predictions = predict_dataset(cfg, model, dataset, world)
         results = world.from_main(partial(task.score, cfg, scored, predictions))
+        if scored.skipped and "classification" not in results:  # Those scores list them already.
+            results["failed"] = [name for name, _ in scored.skipped]
         if seen := sum(record.get("seen", False) for record in scored.records):
             results["seen_in_training"] = seen
         entries = partial(task.entries, scored, predictions)
@@ -94,7 +97,7 @@ def evaluate_model(cfg: CfgNode, model: nn.Module, datasets: list[Dataset], worl
 def write_results(cfg: CfgNode, evaluations: list[Evaluation], origins: Sequence[Origin], out: Path) -> None:
     """results.json, and the predictions behind it."""
     for evaluation, origin in zip(evaluations, origins, strict=True):
-        evaluation.results |= origin
+        evaluation.results.update(cast(Results, origin))
     by_source = {source: e.results for source, e in zip(cfg.DATASETS.TEST, evaluations, strict=True)}
     write_json(out / RESULTS, evaluations[0].results if len(evaluations) == 1 else by_source, indent=2)
     for number, evaluation in enumerate(evaluations, 1):
@@ -106,7 +109,7 @@ def write_results(cfg: CfgNode, evaluations: list[Evaluation], origins: Sequence
 def _misses(cfg: CfgNode, results: Results) -> list[str]:
     misses = []
     for kind, name, expected, tolerance in cfg.TEST.EXPECTED_RESULTS:
-        score = results.get(kind, {}).get(name)
+        score = scores_in(results, kind).get(name)
         if not isinstance(score, int | float) or abs(score - expected) > tolerance:
             misses.append(f"{kind} {name} is {score}, not within {tolerance} of {expected}")
     return misses

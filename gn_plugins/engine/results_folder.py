@@ -10,11 +10,10 @@ from ..data.dataset import Dataset
 from ..data.digests import content_digests, digest, file_digest
 from ..errors import InputError
 from ..files import read_json
+from ..tasks.base import predictions_files
 
 RESULTS = "results.json"
 SOURCES = "sources.json"  # Beside what predict writes.
-# With several validation sets, each one's predictions have its number in front.
-PREDICTIONS = ("coco_results.json", "predictions.json", "segments.json")
 
 # Under "data" and "weights", or "predictions" in place of weights: a "path" and a "digest".
 Origin = dict[str, dict[str, str]]
@@ -31,7 +30,8 @@ def describe_data(dataset: Dataset, decoded: bool = True) -> dict[str, str]:
 
 
 def result_files(folder: Path) -> list[Path]:
-    patterns = [RESULTS, *PREDICTIONS, *(f"[0-9]*_{name}" for name in PREDICTIONS)]
+    # With several validation sets, each one's predictions have its number in front.
+    patterns = [RESULTS, *(f"{number}{name}" for number in ("", "[0-9]*_") for name in predictions_files())]
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 

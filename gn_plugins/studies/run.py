@@ -174,7 +174,7 @@ def _complete(run: _Run, world: World) -> None:
         raise InputError(f"{run.name}: {failure}") from None
     else:
         top1 = evaluation.results["classification"]["top1"]
-        if evaluation.failed and (top1 is None or not evaluation.skip_bad):
+        if top1 is None or (evaluation.failed and not evaluation.skip_bad):
             failed = capped([f"{name} ({why})" for name, why in evaluation.failed])
             raise InputError(f"Validation files are unreadable: {failed}. Mend them, or use --skip-bad.")
         error = 100 - top1

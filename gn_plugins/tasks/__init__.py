@@ -1,6 +1,7 @@
 """The tasks. Each is one class that registers itself, and nothing outside this package branches on one."""
 
-from .base import Results, Table, Task, check_settings, register_task, task_for, task_of
+from .base import Table, Task, check_settings, register_task, task_for, task_of
+from .results import Results
 
 # A later one is asked first, so the task that takes any model comes first.
 # isort: off

@@ -19,9 +19,7 @@ from ..data.records import Json, Record, Sample
 from ..data.verify import verify_files
 from ..errors import InputError
 from ..modeling.norm_settings import check_norm_settings
-
-# Percent scores by kind and name, such as ["bbox"]["AP"], and what results.json says beside them.
-Results = dict[str, Any]
+from .results import Results, scores_in
 
 
 class Table(NamedTuple):
@@ -152,7 +150,7 @@ class Task(ABC):
 
     def headline(self, results: Results) -> float | None:
         kind, name = next(iter(self.headlines.values()))
-        return results[kind][name]
+        return scores_in(results, kind)[name]
 
     @abstractmethod
     def entries(self, dataset: Dataset, predictions: Sequence[Any]) -> list[Json]:
@@ -190,6 +188,10 @@ def register_task(task: T) -> T:
 
 def task_of(cfg: CfgNode) -> Task:
     return next(task for task in _TASKS if task.matches(cfg))
+
+
+def predictions_files() -> list[str]:
+    return sorted({task.predictions_file for task in _TASKS})
 
 
 def task_for(dataset: Dataset) -> Task:

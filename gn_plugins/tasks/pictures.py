@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from ..data.image import read_resized
 from ..data.records import Record
 from ..data.video.clips import read_clips
-from .base import Results, Table
+from .base import Table
 from .fonts import drawable
+from .results import Results, scores_in
 
 _LONG_SIDES = (640, 1600)
 _STRIP_SIDE = 160
@@ -60,7 +61,7 @@ def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], colu
 
 def score_tables(results: Results, titles: dict[str, str], measure: str) -> list[Table]:
     """For the kinds in ``titles``, whose scores for each class are named like AP-cat."""
-    kinds = {title: results[kind] for kind, title in titles.items() if kind in results}
+    kinds = {title: scores_in(results, kind) for kind, title in titles.items() if kind in results}
     first, mark = next(iter(kinds.values())), f"{measure}-"
     names, classes = ([name for name in first if name.startswith(mark) == own] for own in (False, True))
     overall = Table(["", *names], [[title, *map(scores.get, names)] for title, scores in kinds.items()])

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from detectron2.config import CfgNode
 from torch import nn
@@ -29,7 +30,7 @@ from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..extensions import import_parts
 from ..files import require_folder, write_json
-from ..tasks import task_for, task_of
+from ..tasks import Results, task_for, task_of
 from ..tasks.detection.results import read_results
 from ..tasks.detection.scores import coco_scores
 from .datasets import check_files, join, open_dataset, open_run_data, open_validation, trainable
@@ -76,7 +77,7 @@ def evaluate_predictions(predictions: Path, val: str, root: str, out: Path | Non
     origin = {"data": describe_data(dataset, decoded=False), "predictions": describe_file(predictions)}
     if out is not None:
         require_room(out, [origin], [predictions, dataset.source])
-    results = coco_scores(dataset, *detections) | origin
+    results = coco_scores(dataset, *detections) | cast(Results, origin)
     if out is not None:
         write_json(out / RESULTS, results, indent=2)
     return Evaluation(task, results, [])

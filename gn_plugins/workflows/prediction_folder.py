@@ -6,15 +6,16 @@ from typing import Any
 
 from ..data.dataset import Dataset
 from ..data.records import Json, Record
-from ..engine.results_folder import PREDICTIONS, SOURCES, require_no_input_among, result_files
+from ..engine.results_folder import SOURCES, require_no_input_among, result_files
 from ..errors import InputError
 from ..files import read_json, write_json
+from ..tasks.base import predictions_files
 
 _PICTURE_ENDING = "_pred.png"
 
 
 def is_output(file: Path, folder: Path) -> bool:
-    named_so = file.name.endswith(_PICTURE_ENDING) or file.name in (SOURCES, *PREDICTIONS)
+    named_so = file.name.endswith(_PICTURE_ENDING) or file.name in (SOURCES, *predictions_files())
     return named_so and file.parent.resolve() == folder.resolve()
 
 

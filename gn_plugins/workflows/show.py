@@ -48,13 +48,13 @@ def show_table(table: Table) -> None:
 
 
 def _show_median(evaluation: Evaluation) -> None:
-    median, headlines = evaluation.results.get("median", {"steps": []}), evaluation.task.headlines
+    median, headlines = evaluation.results.get("median") or {}, evaluation.task.headlines
     scores = [
         f"{title} {median[kind][name]:.1f}"
         for title, (kind, name) in headlines.items()
         if name in median.get(kind, {})
     ]
-    if (count := len(median["steps"])) > 1:
+    if (count := len(median.get("steps", ()))) > 1:
         logger.info(
             f"Median of the last {count} epochs: {', '.join(scores)}. "
             "The scores above are the final checkpoint's.\n"

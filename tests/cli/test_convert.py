@@ -6,9 +6,9 @@ from PIL import Image
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from gn_plugins.cli import main
-from gn_plugins.data.synthetic.shapes import shapeset_example
 
 from ..config.test_shipped_configs import ZOO
+from ..easy_data import shapeset_example
 from ..support import COMMON, config, results
 
 SMALL = ["INPUT.CROP_SIZE", "64", "INPUT.MIN_SIZE_TEST", "64"]

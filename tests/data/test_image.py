@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from gn_plugins.data.image import read_image
 from gn_plugins.errors import UnreadableFile
 
+from ..easy_data import read_image
 from .coco_cases import bent, change, picture, write
 
 

@@ -2,7 +2,9 @@ import numpy as np
 from pycocotools.coco import COCO
 
 from gn_plugins.data.synthetic.files import write_scenes
-from gn_plugins.data.synthetic.shapes import MOTIONS, SHAPE_SETS, draw_scene, moving_shapes, shapeset_example
+from gn_plugins.data.synthetic.shapes import MOTIONS, SHAPE_SETS, draw_scene, moving_shapes
+
+from ..easy_data import shapeset_example
 
 
 def test_the_stream_is_seeded_and_has_nine_classes():

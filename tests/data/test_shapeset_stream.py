@@ -6,8 +6,10 @@ from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.data.synthetic import stream
-from gn_plugins.data.synthetic.shapes import OUTLINES, SHAPE_SETS, shapeset_example
+from gn_plugins.data.synthetic.shapes import OUTLINES, SHAPE_SETS
 from gn_plugins.errors import InputError
+
+from ..easy_data import shapeset_example
 
 
 def pictures(records):

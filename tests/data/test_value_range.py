@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gn_plugins.data.image import read_image
 from gn_plugins.tasks import image_mapper
 
 from ..classifiers import RESNET
-from ..easy_data import write_coco
+from ..easy_data import read_image, write_coco
 from ..support import DETECTOR, config
 
 RAMP = np.linspace(0, 1, 64 * 64).reshape(64, 64)

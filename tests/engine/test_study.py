@@ -8,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from gn_plugins.data.synthetic.shapes import shapeset_example
 from gn_plugins.studies.catalog import STUDIES
 
+from ..easy_data import shapeset_example
 from ..support import config, final_weights, finish, metrics, results, start, validate
 
 TINY_MLP = ["MODEL.MLP.WIDTH", "8", "MODEL.MLP.DEPTH", "2", "MODEL.DEVICE", "cpu"]

@@ -11,12 +11,12 @@ from PIL import Image
 from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
 from gn_plugins.data.sources import read_dataset
-from gn_plugins.data.synthetic.shapes import shapeset_example
 from gn_plugins.engine.distributed import World
 from gn_plugins.engine.step import TrainStep
 from gn_plugins.tasks import task_of
 
 from ..config.test_shipped_configs import ZOO
+from ..easy_data import shapeset_example
 from ..support import (
     COMMON,
     DETECTOR,

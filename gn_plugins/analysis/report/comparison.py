@@ -28,7 +28,8 @@ class Table:
 
 def score_tables(runs: Sequence[Run]) -> list[Table]:
     tables = []
-    for kind, title in KINDS.items():
+    others = {kind: kind for run in runs for v in run.validations for kind in v.scores if kind not in KINDS}
+    for kind, title in (KINDS | others).items():
         scored = [v for run in runs for v in run.validations if kind in v.scores]
         keys = list(dict.fromkeys(key for v in scored for key in v.scores[kind]))
         rows = []

@@ -34,6 +34,7 @@ SCORE_CURVES = {
     "panoptic_seg/PQ": "PQ",
     "classification/top1": "Top-1",
 }
+_NO_SCORES = ("data", "weights", "predictions", "median")
 _RUN_FILES = ("config.yaml", "metrics.json", "results.json", MONITOR_FILE)
 _MOST_POINTS = 100
 
@@ -157,7 +158,7 @@ def _read_validations(folder: Path, name: str, settings: dict[str, Any]) -> list
     if not (folder / "results.json").exists():
         return []
     results = read_json(folder / "results.json")
-    if results.keys() & KINDS:
+    if results.keys() & {*KINDS, "data"}:
         sources = settings.get("DATASETS.TEST") or [""]
         return [_validation(name, str(sources[0]), results, folder, "")]
     names = _short_names([Path(source) for source in results])
@@ -169,7 +170,7 @@ def _read_validations(folder: Path, name: str, settings: dict[str, Any]) -> list
 
 def _validation(title: str, source: str, results: dict[str, Any], folder: Path, prefix: str) -> Validation:
     scores, per_class, failed = {}, {}, results.get("failed", [])
-    for kind in (kind for kind in KINDS if kind in results):
+    for kind in (kind for kind, own in results.items() if isinstance(own, dict) and kind not in _NO_SCORES):
         entries = dict(results[kind])
         failed = entries.pop("failed", failed)
         named = {key.partition("-")[2]: entries.pop(key) for key in list(entries) if "-" in key}

@@ -52,13 +52,6 @@ def draw_scene(
     return Scene((image * 255).round().astype(np.uint8), kinds, _visible(coverages))
 
 
-def shapeset_example(seed: int, index: int) -> tuple[np.ndarray, int]:
-    """One 32x32 grey image of Shapeset-3x2 and its class in SHAPE_SETS. shapeset_stream draws in bulk."""
-    rng = np.random.default_rng([seed, index])
-    label = int(rng.integers(len(SHAPE_SETS)))
-    return draw_scene(rng, rng.permutation(SHAPE_SETS[label]).tolist(), (SIDE, SIDE)).image, label
-
-
 def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.ndarray:
     """uint8 (T, H, W, 3). The picture wraps around, so that no single frame tells the motion."""
     image = draw_scene(rng, rng.integers(3, size=2).tolist(), (side, side), (0.3, 0.6)).image

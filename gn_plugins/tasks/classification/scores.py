@@ -6,9 +6,10 @@ import numpy as np
 
 from ...data.dataset import Dataset
 from ...data.records import Json
+from ..results import ClassificationScores
 
 
-def classification_scores(dataset: Dataset, probabilities: Sequence[np.ndarray]) -> Json:
+def classification_scores(dataset: Dataset, probabilities: Sequence[np.ndarray]) -> ClassificationScores:
     """Percent scores over the files that were scored, beside the count of those that were listed."""
     labels = np.array([record["label"] for record in dataset.records], int)
     ranks = np.array(

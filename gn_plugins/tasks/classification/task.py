@@ -26,11 +26,12 @@ from ...modeling.backbones.mlp import MLP_DEFAULTS
 from ...modeling.backbones.traits import traits_of
 from ...modeling.builders import is_a
 from ...weights.provenance import IMAGE_KEYS, RESNET_KEYS, VIDEO_KEYS
-from ..base import Results, Table, Task, register_task
+from ..base import Table, Task, register_task
 from ..deep_images import follow_values
 from ..fonts import keyed, lettering
 from ..mirror import follow_sides
 from ..pictures import MOST_CLASSES_SHOWN, draw_strip, with_caption
+from ..results import Results
 from .arrays import as_pictures, follow_vectors, require_same_vectors, without_augmentation
 from .mappers import ImageMapper, VideoMapper
 from .memory_mappers import VectorMapper

@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pycocotools import mask as mask_utils
@@ -15,6 +15,7 @@ from ...data.dataset import Dataset
 from ...data.formats.coco.objects import as_rle
 from ...data.formats.coco.reader import id_order
 from ...data.records import Annotation, Json, Record
+from ..results import Results, Scores
 
 # One image's detections.
 Detections = list[Annotation]
@@ -39,14 +40,14 @@ def detection_limit(records: Iterable[Record]) -> int:
 
 def coco_scores(
     dataset: Dataset, detections: Sequence[Detections], kinds: Sequence[str], sigmas: Sequence[float] = ()
-) -> dict[str, Any]:
+) -> Results:
     """Percent scores for each of ``kinds`` ("bbox", "segm", "keypoints"); None if nothing is to be found."""
     # pycocotools breaks ties between equal scores by image id, so the images keep that order.
     order = sorted(
         range(len(dataset.records)), key=lambda index: id_order(dataset.records[index]["image_id"])
     )
     records = [dataset.records[index] for index in order]
-    results: dict[str, Any] = {}
+    results: dict[str, Scores] = {}
     limit = detection_limit(records)
     for kind in kinds:
         truth = [
@@ -71,7 +72,7 @@ def coco_scores(
         results[kind] |= {
             f"AP-{name}": _percent(ap) for name, ap in zip(dataset.classes, per_class, strict=True)
         }
-    return results | {"max_detections": limit}
+    return cast(Results, {**results, "max_detections": limit})
 
 
 def _mean(precision: np.ndarray) -> float | None:

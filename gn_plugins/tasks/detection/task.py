@@ -19,11 +19,12 @@ from ...errors import InputError
 from ...modeling import GNGeneralizedRCNN
 from ...modeling.builders import is_a
 from ...weights.provenance import DETECTOR_KEYS, MASK_KEYS, RETINANET_KEYS
-from ..base import Results, Table, Task, register_task
+from ..base import Table, Task, register_task
 from ..deep_images import follow_values
 from ..fonts import keyed
 from ..mirror import follow_sides, mirrored_labels, obstacles_to_flipping
 from ..pictures import score_tables
+from ..results import Results
 from .limits import beyond_the_limit, follow_crowding
 from .mapper import DetectionMapper
 from .pictures import draw_objects, worth_drawing
@@ -156,8 +157,7 @@ class Detection(Task):
 
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results:
         kinds = ["bbox", *["segm"] * cfg.MODEL.MASK_ON, *["keypoints"] * cfg.MODEL.KEYPOINT_ON]
-        results = coco_scores(dataset, predictions, kinds, cfg.TEST.KEYPOINT_OKS_SIGMAS)
-        return results | ({"failed": [name for name, _ in dataset.skipped]} if dataset.skipped else {})
+        return coco_scores(dataset, predictions, kinds, cfg.TEST.KEYPOINT_OKS_SIGMAS)
 
     def entries(self, dataset: Dataset, predictions: Sequence[Any]) -> list[Json]:
         return as_results(dataset, predictions)

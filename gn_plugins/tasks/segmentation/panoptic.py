@@ -17,8 +17,9 @@ from ...data.records import Annotation, Record, Sample
 from ...errors import InputError
 from ...modeling.builders import is_a
 from ...weights.provenance import DETECTOR_KEYS, MASK_KEYS
-from ..base import Results, Table, register_task
+from ..base import Table, register_task
 from ..pictures import score_tables
+from ..results import Results
 from .segments import as_prediction, overlaps
 from .semantic import SemanticMapper, SemanticSegmentation, mean_of
 
@@ -115,9 +116,7 @@ class PanopticSegmentation(SemanticSegmentation):
         means = {"PQ": pq, "SQ": sq, "RQ": rq, "PQ_th": pq[:things], "PQ_st": pq[things:]}
         scores = {name: mean_of(own) for name, own in means.items()}
         scores |= {f"PQ-{name}": own for name, own in zip(dataset.classes, pq, strict=True)}
-        return {"panoptic_seg": scores} | (
-            {"failed": [name for name, _ in dataset.skipped]} if dataset.skipped else {}
-        )
+        return {"panoptic_seg": scores}
 
     def tables(self, results: Results) -> list[Table]:
         return score_tables(results, {"panoptic_seg": "panoptic"}, "PQ")

@@ -21,7 +21,7 @@ from ...data.records import Json, Record, Sample
 from ...errors import InputError, UnreadableFile
 from ...modeling.builders import is_a
 from ...weights.provenance import SEMANTIC_KEYS
-from ..base import Results, Table, Task, register_task
+from ..base import Table, Task, register_task
 from ..deep_images import follow_values
 from ..detection.results import as_results
 from ..detection.task import refuse_classifiers_keys
@@ -29,6 +29,7 @@ from ..fonts import keyed
 from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import follow_sides
 from ..pictures import score_tables
+from ..results import Results
 from .pictures import draw_segments
 from .segments import as_map, as_prediction, overlaps, read_segments
 
@@ -129,9 +130,7 @@ class SemanticSegmentation(Task):
             for i, name in enumerate(dataset.classes)
         }
         scores = {"mIoU": mean_of(ious.values()), "pACC": float(100 * right.sum() / max(int(true.sum()), 1))}
-        return {"sem_seg": scores | ious} | (
-            {"failed": [name for name, _ in dataset.skipped]} if dataset.skipped else {}
-        )
+        return {"sem_seg": scores | ious}
 
     def entries(self, dataset: Dataset, predictions: Sequence[Any]) -> list[Json]:
         return as_results(dataset, predictions)

@@ -1,0 +1,40 @@
+"""What results.json holds."""
+
+from typing import Any, TypedDict, cast
+
+# In percent, by name. None where there was nothing to score.
+Scores = dict[str, float | None]
+
+
+class ClassificationScores(TypedDict):
+    top1: float | None
+    top5: float | None
+    listed: int
+    scored: int
+    failed: list[str]
+    per_class: Scores
+
+
+class Results(TypedDict, total=False):
+    """A task of the user's may add its own kinds of score."""
+
+    bbox: Scores
+    segm: Scores
+    keypoints: Scores
+    sem_seg: Scores
+    panoptic_seg: Scores
+    classification: ClassificationScores
+
+    max_detections: int
+    failed: list[str]
+    seen_in_training: int
+    median: dict[str, Any]  # The "steps" that it is over, and each kind's scores.
+    # Each has a "path" and a "digest".
+    data: dict[str, str]
+    weights: dict[str, str]
+    predictions: dict[str, str]
+
+
+def scores_in(results: Results, kind: str) -> Scores:
+    """Empty if the results have none of that kind."""
+    return cast(Scores, results.get(kind, {}))
