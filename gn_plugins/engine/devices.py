@@ -42,11 +42,11 @@ def choose_device(settings: Settings, training: bool) -> str:
 @contextmanager
 def torch_settings(cfg: CfgNode) -> Iterator[None]:
     """CUDNN_BENCHMARK, and FLOAT32_PRECISION, which detectron2 has since 0.6 and applies on a GPU only."""
-    cudnn, precision = torch.backends.cudnn, cfg.MODEL.DEVICE != "cpu" and cfg.get("FLOAT32_PRECISION")
+    cudnn, precision = torch.backends.cudnn, cfg.get("FLOAT32_PRECISION")
     with ExitStack() as undo:
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.benchmark = cfg.CUDNN_BENCHMARK
-        if precision:
+        if precision and cfg.MODEL.DEVICE != "cpu":
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             torch.set_float32_matmul_precision(precision)

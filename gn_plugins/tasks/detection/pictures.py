@@ -72,5 +72,14 @@ def _label(item: Annotation, classes: Sequence[str]) -> str:
 
 def _points(items: Sequence[Annotation], scale: float) -> np.ndarray | None:
     count = max(len(item.get("keypoints", ())) for item in items)
-    points = [item.get("keypoints") or [0] * count for item in items]
-    return np.reshape(points, (len(items), -1, 3)) * (scale, scale, 1) if count else None
+    if not count:
+        return None
+    points = np.reshape([item.get("keypoints") or [0] * count for item in items], (len(items), -1, 3)) * (
+        scale,
+        scale,
+        1,
+    )
+    # The Visualizer shows scores above 0.05, which a briefly trained model never gives. Half its best will do.
+    scores = points[..., 2]
+    points[..., 2] = np.maximum(scores, 0.1 * scores / scores.max(axis=1, keepdims=True).clip(1e-12))
+    return points
