@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .extensions import AUGMENTATIONS, HOOKS, register_config
     from .modeling import register_backbone, register_norm
     from .tasks import register_task
-    from .weights.convert import convert_to_group_norm
+    from .weights.convert import convert_to_group_norm, load_converted, save_converted
 
 __version__ = "0.2.0"
 __all__ = [
@@ -22,11 +22,13 @@ __all__ = [
     "build_optimizer",
     "convert_to_group_norm",
     "load",
+    "load_converted",
     "register_backbone",
     "register_config",
     "register_format",
     "register_norm",
     "register_task",
+    "save_converted",
     "train",
 ]
 
@@ -39,7 +41,7 @@ _HOMES = {
     "build_optimizer": ".config.optimizer",
     "register_format": ".data.formats",
     "register_task": ".tasks",
-    "convert_to_group_norm": ".weights.convert",
+    **dict.fromkeys(("convert_to_group_norm", "load_converted", "save_converted"), ".weights.convert"),
 }
 
 

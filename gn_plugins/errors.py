@@ -33,6 +33,24 @@ class Diverged(InputError):
         return self.finding + self.details
 
 
+class PoorConversion(InputError):
+    """A GN copy that follows its BN model too loosely."""
+
+    def __init__(self, agreement: float, floor: float, remedies: Sequence[str]) -> None:
+        super().__init__(agreement, floor, remedies)
+        self.agreement, self.floor, self.remedies = agreement, floor, remedies
+
+    def explained(self, option: str, more: str = "") -> str:
+        return (
+            f"The GN copy agrees only {self.agreement:.2f} with the BN model, and the floor is "
+            f"{self.floor:g}. "
+            f"Try this: {'; '.join(self.remedies)}.{more} To accept the copy as it is, add: {option}0"
+        )
+
+    def __str__(self) -> str:
+        return self.explained("min_agreement=")
+
+
 class Stopped(KeyboardInterrupt):
     """The run was asked to stop, and has saved. Carries the signal's number and a message."""
 

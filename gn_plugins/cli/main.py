@@ -16,7 +16,7 @@ _COMMANDS = {
     "eval": "score a trained model, or a COCO results file",
     "predict": "run a trained model on images or videos, and draw the results",
     "check": "describe a dataset and list its problems",
-    "convert": "turn a BN ResNet into a GN one, with unlabelled photos",
+    "convert": "turn a BN model into a GN one, with unlabelled images or videos",
     "study": "compare norms, batch sizes or initialisations over several seeds",
     "report": "write one HTML page about one or more runs",
     "demo": "train and score a small detector and a video model on generated shapes",

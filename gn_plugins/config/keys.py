@@ -27,6 +27,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.ROI_KEYPOINT_HEAD.NORM = ""
     cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True})
+    cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2})
     cfg.MODEL.PYTHON_CONFIG = ""
     cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"})
     cfg.MODEL.MLP = CfgNode(dict(MLP_DEFAULTS))

@@ -33,6 +33,7 @@ _CHOICES = {
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),
     "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
     "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
+    "MODEL.I3D.STEM_TIME_STRIDE": (1, 2),
     "TEST.NUM_CROPS": (1, 3),
     "MODEL.CLASSIFIER.INIT": ("default", *INITIALIZATIONS),
     "MODEL.CLASSIFIER.LOSS": tuple(LOSSES),

@@ -7,6 +7,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, PanopticFPN, RetinaNet, SemanticSegmentor
 
 from .backbones.traits import traits_of
+from .norm_table import WIDE_GN
 
 META_ARCH = "MODEL.META_ARCHITECTURE"
 # detectron2's builders fix GN at 32 groups and eps 1e-5, and have no LN or IN in the paper's sense.
@@ -76,7 +77,7 @@ def our_builders(cfg: CfgNode) -> dict[str, str]:
     """The keys to change so that a detectron2 config gets the same model at our cost."""
     parts, resnet = list(parts_of(cfg)), cfg.MODEL.RESNETS
     names = {META_ARCH: cfg.MODEL.META_ARCHITECTURE}
-    if any(part.norm == "GN" for part in parts):
+    if any(part.norm in ("GN", WIDE_GN) for part in parts):
         names |= {part.builder_key: part.builder for part in parts}
     for part in parts:
         # detectron2's LN is another norm, and its C4 head is three plain bottlenecks whatever these two say.

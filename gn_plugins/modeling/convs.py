@@ -85,12 +85,19 @@ def replace_convs(part: nn.Module, standardize: bool) -> None:
             filters = unit_length if getattr(conv.norm, "unit_filters", False) else filters
             if filters is None and not isinstance(conv.norm, GroupNorm):
                 continue
+            if getattr(conv.norm, "needs_conv_bias", False):
+                add_bias(conv)
             ours = rebuilt(conv, NormedConv2d, norm=conv.norm, activation=conv.activation, filters=filters)
             setattr(parent, name, ours)
             # detectron2's FPN and heads also keep their convs in plain lists.
             for listed in vars(parent).values():
                 if isinstance(listed, list) and conv in listed:
                     listed[listed.index(conv)] = ours
+
+
+def add_bias(conv: nn.Conv2d | nn.Conv3d) -> None:
+    if conv.bias is None:
+        conv.bias = nn.Parameter(conv.weight.new_zeros(conv.out_channels), conv.weight.requires_grad)
 
 
 def rebuilt(conv: nn.Conv2d | nn.Conv3d, kind: Callable[..., nn.Module], **options: Any) -> nn.Module:

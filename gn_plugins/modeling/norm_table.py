@@ -11,13 +11,17 @@ from torch import nn
 
 from ..errors import InputError
 from ..layers import BatchRenorm, FrozenBatchNorm, GroupNorm, SubBatchNorm, WeightNormGain
+from ..layers.group_norm import wide_groups
 
 # From a channel count to a layer.
 NormFactory = Callable[[int], nn.Module]
 # From the config and the number of spatial dimensions, 2 or 3. None if the norm has no such form.
 NormBuilder = Callable[[CfgNode, int], NormFactory | None]
 
-GROUP_NORMS = ("GN", "LN", "IN")
+# What BN converts to most faithfully: GN in wide groups, after a conv that has a bias.
+WIDE_GN = "WideGN"
+GROUP_NORMS = ("GN", "LN", "IN", WIDE_GN)
+BATCH_NORMS = ("BN", "BR", "FrozenBN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,12 @@ def _group_norm(channels: int, **options: Any) -> nn.Module:
         return Indivisible(str(error))
 
 
+def _wide_group_norm(channels: int, eps: float) -> nn.Module:
+    norm: Any = GroupNorm(wide_groups(channels), channels, eps)
+    norm.needs_conv_bias = True
+    return norm
+
+
 def _batch_renorm(cfg: CfgNode, _: int) -> NormFactory:
     own = cfg.MODEL.BN
     return partial(BatchRenorm, batch=own.BATCH, r_max=own.RENORM_R_MAX, d_max=own.RENORM_D_MAX)
@@ -84,6 +94,7 @@ NORMS.update(
     ),
     LN=Norm(lambda cfg, _: group_norm(1, eps=cfg.MODEL.GN.EPS)),
     IN=Norm(lambda cfg, _: group_norm(channels_per_group=1, eps=cfg.MODEL.GN.EPS)),
+    WideGN=Norm(lambda cfg, _: partial(_wide_group_norm, eps=cfg.MODEL.GN.EPS)),
     BN=_stock("BN", nn.BatchNorm3d),
     BR=Norm(_batch_renorm),
     WN=Norm(lambda _, dimensions: WeightNormGain if dimensions == 2 else None),

@@ -19,6 +19,7 @@ from ..data.records import Json, Record, Sample
 from ..data.verify import verify_files
 from ..errors import InputError
 from ..modeling.norm_settings import check_norm_settings
+from ..weights.convert.samples import Forward
 from .results import Results, scores_in
 
 
@@ -138,6 +139,10 @@ class Task(ABC):
     @abstractmethod
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
         """For each sample, a prediction small enough to keep for a whole dataset."""
+
+    def calibration(self, samples: list[Sample]) -> tuple[list[Any], Forward | None]:
+        """The ``batches`` and the ``forward`` with which ``convert_to_group_norm`` takes this model."""
+        return [samples], None
 
     def second_try(
         self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]

@@ -55,6 +55,8 @@ class Weights:
     settings: dict[str, Any] = field(default_factory=dict)
     # The format has no convention to fall back on, so the user must state what the file does not.
     needs_explicit_settings: bool = False
+    # Keys that the user must set before the weights are run as they are, each with advice.
+    unstated: dict[str, str] = field(default_factory=dict)
     class_names: list[str] = field(default_factory=list)
     category_ids: list[Any] = field(default_factory=list)
     # By canonical layer name. Layers that are not listed have the usual 32 groups and eps 1e-5.

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, capped
 from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key, heads_use_gn
+from ..modeling.norm_table import WIDE_GN
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
 from .filters import require_same_standardization, require_same_weight_norms
 from .inflate import inflate
@@ -53,7 +54,7 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
         return _load_exactly(model, weights, cfg, evaluating)
     targets = canonical_tensors(model.state_dict())
     _require_same_backbone(weights, targets)
-    _require_same_norm(weights, targets, cfg, evaluating)
+    _require_same_norm(weights, targets, cfg)
     require_same_standardization(weights, cfg)
     if not evaluating and not any_match("conv2_offset", weights.tensors):
         # Deformable convs start from zero offsets, with which they are the file's plain convs.
@@ -100,7 +101,7 @@ def _is_of_this_model(weights: Weights, model: nn.Module, cfg: CfgNode) -> bool:
 
 
 def _load_exactly(model: nn.Module, weights: Weights, cfg: CfgNode, evaluating: bool) -> list[str]:
-    _require_same_norm(weights, weights.tensors, cfg, evaluating)
+    _require_same_norm(weights, weights.tensors, cfg)
     require_same_standardization(weights, cfg)
     require_same_weight_norms(weights, model, weights.tensors)
     _require_same_groups(weights, model, weights.tensors, evaluating=evaluating)
@@ -175,28 +176,29 @@ def _require_same_backbone(weights: Weights, targets: Tensors) -> None:
         )
 
 
-def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode, evaluating: bool) -> None:
+def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None:
     found, wanted = norm_kind(weights.tensors), norm_kind(targets)
-    norm, is_wn = backbone_norm(cfg), weights.norm == "WN"
-    if found == wanted and is_wn == (norm == "WN"):
+    norm = backbone_norm(cfg)
+    if found == wanted and all((weights.norm == kind) == (norm == kind) for kind in ("WN", WIDE_GN)):
         return
     resnet = backbone_kind(targets) == RESNET
     setting = "FrozenBN" if found == "BN" and resnet else weights.norm or '""'
-    if found != "GN":  # These would be refused next.
+    if found != "GN" or weights.norm == WIDE_GN:  # These would be refused next.
         grouping = (
             key for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP") if cfg.MODEL.GN[key] != GN_DEFAULTS[key]
         )
         setting += "".join(f" MODEL.GN.{key} {GN_DEFAULTS[key]}" for key in grouping if not heads_use_gn(cfg))
     change = f"{backbone_norm_key(cfg)} {setting}"
     remedy = f"Set {change}, or use other weights."
-    # convert takes 2D ResNets, keeps no detector's heads, and makes plain GN with a number of groups.
-    convertible = found == "BN" and resnet and weights.tensors["stem.conv1.weight"].dim() == 4
-    keeps_enough = not evaluating or "linear.weight" in weights.tensors
-    plain = norm == "GN" and not (cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.WEIGHT_STANDARDIZATION)
-    if convertible and keeps_enough and plain:
-        count = cfg.MODEL.GN.NUM_GROUPS
-        groups = "" if count == _USUAL_GROUP_NORM["groups"] else f" MODEL.GN.NUM_GROUPS {count}"
-        command = f"gn-plugins convert {weights.source} --calibrate PHOTOS --out FILE.pth{groups}"
+    if found == "BN" and norm in ("GN", WIDE_GN) and not cfg.MODEL.WEIGHT_STANDARDIZATION:
+        is_classifier = (
+            resnet and "linear.weight" in weights.tensors and weights.tensors["stem.conv1.weight"].dim() == 4
+        )
+        config = "" if weights.config or is_classifier else " --config ITS_CONFIG"
+        command = f"gn-plugins convert {weights.source}{config} --calibrate DATA --out NEW_RUN"
+        if config and all(map(is_resnet, weights.tensors)):
+            command = f"gn-plugins convert {weights.source} --calibrate DATA --out FILE.pth"
+            command += f" MODEL.GN.NUM_GROUPS {cfg.MODEL.GN.NUM_GROUPS}"
         remedy = f"Convert them with `{command}`, or set {change}."
     raise InputError(
         f"{weights.source} holds {weights.norm or 'unnormalized'} weights, but the model has "

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ..config import get_value
 from ..data.value_range import FULL_RANGE
 from ..errors import InputError
+from ..modeling.builders import parts_of
 from ..modeling.norm_settings import backbone_norm
-from ..modeling.norm_table import GROUP_NORMS
+from ..modeling.norm_table import GROUP_NORMS, WIDE_GN
 from .contents import ADOPTED_KEYS, Weights, norm_kind
 from .filters import weight_norms
 from .rename import canonical_layer, canonical_tensors
@@ -21,6 +22,7 @@ FORMAT_VERSION = 3
 # These change a trained model's results without changing the shape of a tensor.
 RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
 VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
+STEM_TIME_STRIDE = "MODEL.I3D.STEM_TIME_STRIDE"
 _VALUE_RANGE = "INPUT.VALUE_RANGE"
 IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES", _VALUE_RANGE)
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
@@ -52,13 +54,14 @@ def describe(cfg: CfgNode, model: nn.Module, recorded: tuple[str, ...]) -> dict[
     if backbone_norm(cfg) in (*GROUP_NORMS, "BR", "WN"):  # The tensors cannot tell these apart.
         norm = backbone_norm(cfg)
     gains, standardized = weight_norms(model), cfg.MODEL.WEIGHT_STANDARDIZATION
+    wide = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm == WIDE_GN}
     record = {
         "version": FORMAT_VERSION,
         "norm": norm,
         "group_norms": group_norms(model),
         "weight_norms": gains,
         "weight_standardization": standardized,
-        "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + recorded},
+        "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + recorded} | wide,
         "class_names": cfg.MODEL.CLASS_NAMES,
         "category_ids": cfg.MODEL.CATEGORY_IDS,
     }

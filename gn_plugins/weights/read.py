@@ -63,7 +63,9 @@ def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights
             "Detectron, detectron2, torchvision, timm, mmdetection or pytorchvideo."
         )
     if stem.endswith("blocks.0.conv.weight"):
-        return pytorchvideo.read(source, tensors, from_hub="model_state" in checkpoint)
+        return pytorchvideo.read(
+            source, tensors, from_hub="model_state" in checkpoint, ours="backbone." in stem
+        )
     if stem.endswith("stem.conv1.weight") and checkpoint.get("__author__") != "torchvision":
         zoo = checkpoint.get("__author__") == "Detectron2 Model Zoo" and not any_match("_tracked", stored)
         weights = detectron2.read(source, tensors, path.parent, zoo)

@@ -11,6 +11,9 @@ from ..config import Changes, Settings, get_value
 from ..errors import InputError
 from ..modeling.backbones.resnet import BLOCKS_PER_STAGE
 from ..modeling.backbones.traits import traits_of
+from ..modeling.builders import our_builders, parts_of
+from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS
+from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
 from .contents import ADOPTED_KEYS, DETECTRON_MEAN, IMAGENET_MEAN, MEAN, STRIDE_IN_1X1, Weights
 from .filters import require_stated_standardization
 from .provenance import IMAGE_KEYS, VIDEO_KEYS
@@ -32,6 +35,10 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
             f"they are: {' '.join(f'{key} {_CAFFE_SETTINGS[key]}' for key in unknown)}"
         )
     if recorded is not None:
+        for key in weights.unstated.keys() - explicit.keys():
+            raise InputError(
+                f"{weights.source} does not record {key}. Set it: it is {weights.unstated[key]}."
+            )
         # Testing on other clips or sizes than the training's is a choice that the user may make.
         keys += [key for key in recorded if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)]
     else:
@@ -39,7 +46,7 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
 
     require_stated_standardization(weights, settings)
 
-    changes = {}
+    changes = wide_norms(settings, weights.settings)
     for key in keys:
         current = get_value(cfg, key)
         needed = weights.settings.get(key, current)
@@ -61,6 +68,29 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
         assumed = {key: get_value(cfg, key) for key in unknown}
         logger.info(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
     return changes
+
+
+def wide_norms(settings: Settings, saved: Mapping[str, Any]) -> Changes:
+    """Each part that has WideGN in ``saved`` gets it in place of GN or BN, unless another is typed."""
+    changes: Changes = {
+        part.norm_key: WIDE_GN
+        for part in parts_of(settings.cfg)
+        if saved.get(part.norm_key) == WIDE_GN
+        and part.norm in ("GN", *BATCH_NORMS)
+        and not settings.typed(part.norm_key)
+    }
+    return with_norms(settings, changes) if changes else {}
+
+
+def with_norms(settings: Settings, norms: Changes) -> Changes:
+    """``norms``, the builders that they need, and the defaults of keys that no norm would read any more."""
+    cfg = settings.changed(norms).cfg
+    left, changes = {part.norm for part in parts_of(cfg)}, norms | our_builders(cfg)
+    if "GN" not in left:
+        changes |= {f"MODEL.GN.{name}": GN_DEFAULTS[name] for name in ("NUM_GROUPS", "CHANNELS_PER_GROUP")}
+    if left.isdisjoint(BATCH_NORMS):
+        changes |= {f"MODEL.BN.{name}": value for name, value in {"BATCH": 0, **RENORM_DEFAULTS}.items()}
+    return {key: value for key, value in changes.items() if settings[key] != value}
 
 
 def resnet_settings(weights: Weights) -> dict[str, Any]:

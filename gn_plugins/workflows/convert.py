@@ -1,188 +1,188 @@
-"""Turns a BN ResNet's weights into a GN ResNet's, and measures how well they agree."""
+"""Turns a BN model into a GN one: a whole model into a new run, or a ResNet into a file for detectron2."""
 
 import logging
-import random
-import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import torch
-from detectron2.config import CfgNode
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..config import SHIPPED_CONFIGS, Settings
-from ..data.media import IMAGE_SUFFIXES, files_with
+from ..config import SHIPPED_CONFIGS, Changes, Settings, flatten
+from ..config.run_config import dump_run_config
 from ..engine.distributed import World
-from ..errors import InputError, UnreadableFile, capped
+from ..engine.run_folder import RunFolder
+from ..errors import InputError, capped
 from ..files import replacing, require_folder
-from ..modeling import Classifier
+from ..modeling.builders import parts_of
 from ..modeling.norm_settings import GN_DEFAULTS
-from ..progress import progress
+from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
 from ..tasks import task_of
-from ..tasks.classification.mappers import ImageMapper
-from ..weights.contents import RESNET, backbone_kind
-from ..weights.convert import convert_to_group_norm
+from ..weights.contents import RESNET, Weights, backbone_kind
 from ..weights.load import load_weights
 from ..weights.provenance import describe
-from ..weights.read import Weights, read_weights
+from ..weights.read import read_weights
 from ..weights.rename import canonical_tensors, is_resnet
-from ..weights.settings import needed_settings, resnet_settings
+from ..weights.settings import needed_settings, resnet_settings, with_norms
+from .calibration import fit_group_norm, read_samples
 from .models import build_on_cpu
+from .predictor import Predictor
 from .request import Request, configure
+from .trained_weights import TrainedWeights
 
 logger = logging.getLogger(__name__)
 
-LEAST_PHOTOS, MOST_PHOTOS = 10, 300
-_HELD_OUT_SHARE = 0.1
-_BATCH = 8
+_CLASSIFIER = str(SHIPPED_CONFIGS / "imagenet/resnet_50_gn.yaml")
+_OTHER_WEIGHTS_FILES = (".pkl", ".pt", ".pyth", ".bin", ".ckpt", ".safetensors")
+# The conversion reads the model's structure from its gradients, which these would hide.
+_PLAINLY = {
+    "MODEL.GN.BATCHING": "apart",
+    "MODEL.GN.RECOMPUTE": "none",
+    "MODEL.GN.CHANNELS_LAST": False,
+    "MODEL.GN.COMPILE": False,
+}
 
 
-@dataclass
-class Agreement:
-    """Between the BN and the GN network, on photos that the conversion did not see."""
-
-    photos: int
-    feature_similarity: float
-    # Percent of photos with the same top class; None for weights without a classifier.
-    same_class: float | None
-
-
-class _Features(nn.Module):
-    """A classifier's last feature map, from normalised images."""
-
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        self.backbone = classifier.backbone
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.backbone(images)["res5"]
+def convert(request: Request, data: str, out: Path, min_agreement: float) -> None:
+    """``request.weights`` is the BN model, and ``request.config`` its config if it has none of its own."""
+    if out.suffix in _OTHER_WEIGHTS_FILES:
+        raise InputError(f"--out must be a folder for a run, or end in .pth for detectron2: not {out.name}.")
+    if out.suffix == ".pth":
+        _convert_resnet(request, data, out, min_agreement)
+    else:
+        with RunFolder(out).claimed(resume=False):
+            _convert_model(request, data, RunFolder(out), min_agreement)
 
 
-def convert(source: str, photos: Path, out: Path, options: Sequence[str], skip_bad: bool) -> Agreement:
-    if out.exists():
-        raise InputError(f"{out} already exists. Choose another --out, such as resnet_gn.pth.")
-    if out.suffix != ".pth":
-        raise InputError(f"--out must end in .pth, by which detectron2 knows the format: not {out.name}.")
-    settings = configure(Request(str(SHIPPED_CONFIGS / "imagenet/resnet_50_gn.yaml"), options))
-    images = _read_photos(settings.cfg, photos, skip_bad)
-    weights = read_weights(source)
-    settings = _settings_for(settings, weights)
-    cfg = settings.cfg
-    classifier = _teacher(settings, weights).to(World().device(cfg.MODEL.DEVICE))
-    require_folder(out.parent)
-
-    def batches(pixels: Sequence[Tensor]) -> Iterator[Tensor]:
-        for start in range(0, len(pixels), _BATCH):
-            rgb = torch.stack(list(pixels[start : start + _BATCH]))
-            yield classifier.normalize(rgb.flip(1) if cfg.INPUT.FORMAT == "BGR" else rgb)
-
-    held_out = max(round(_HELD_OUT_SHARE * len(images)), 2)
-    logger.info(f"Fitting GN on {len(images) - held_out} photos; {held_out} more are kept out to judge it.")
-    teacher = _Features(classifier).eval()
-    student = _fitted(teacher, batches(images[held_out:]), cfg.MODEL.GN.NUM_GROUPS)
-    has_classifier = "linear.weight" in weights.tensors
-    agreement = _agreement(
-        teacher, student, classifier.linear if has_classifier else None, batches(images[:held_out])
+def _convert_model(request: Request, data: str, folder: RunFolder, min_agreement: float) -> None:
+    source = _open_model(request)
+    teacher = Predictor(source.settings.changed(_PLAINLY), source.weights, source.classes_for(None))
+    settings = teacher.settings.changed({key: source.settings[key] for key in _PLAINLY})
+    norms = {part.norm_key: WIDE_GN for part in parts_of(settings.cfg) if part.norm in BATCH_NORMS}
+    if not norms or settings.lazy is not None:
+        raise InputError(
+            f"The config of {request.weights} names no BN to convert. For a Python config, or a part "
+            "that has its own BN, use gn_plugins.convert_to_group_norm."
+        )
+    if settings["MODEL.WEIGHT_STANDARDIZATION"] or any(settings["MODEL.RESNETS.DEFORM_ON_PER_STAGE"]):
+        raise InputError(
+            "convert rescales the filters, so it takes neither deformable nor standardized convs."
+        )
+    settings = settings.changed(with_norms(settings, norms) | {"MODEL.WEIGHTS": str(folder.final.absolute())})
+    cfg, task, model = settings.cfg, task_of(settings.cfg), build_on_cpu(settings)
+    batches, forward = task.calibration(read_samples(cfg, data, request.root or "", folder.path))
+    student = fit_group_norm(
+        teacher.model.to(World().device(cfg.MODEL.DEVICE)), batches, forward, min_agreement
+    )
+    if unplaced := student.state_dict().keys() ^ model.state_dict().keys():
+        raise InputError(
+            f"No config builds the converted model, which differs in {capped(sorted(unplaced), 2)}. "
+            "Use gn_plugins.convert_to_group_norm on it."
+        )
+    model.load_state_dict(student.state_dict())
+    record = describe(cfg, model, task.recorded_keys(cfg))
+    folder.save(
+        folder.final,
+        {
+            "model": model.state_dict(),
+            "gn_plugins": record,
+            "files": source.weights.files,
+            "config": flatten(cfg),
+        },
+    )
+    folder.metrics.touch()
+    with replacing(folder.config) as file:
+        file.write(dump_run_config(cfg, folder.final).encode())
+    logger.info(
+        f"Wrote {folder.path}. Fine-tune it with: gn-plugins train {folder.config} --train DATA --out RUN"
     )
 
-    classifier.backbone = student.backbone
-    tensors = canonical_tensors(classifier.cpu().state_dict())
+
+def _open_model(request: Request) -> TrainedWeights:
+    if request.config is not None:
+        return TrainedWeights.open(request)
+    source = str(request.weights)
+    if RunFolder(source).config.is_file():
+        return TrainedWeights.open(replace(request, config=source, weights=None))
+    weights = read_weights(source)
+    if weights.config is not None:
+        return TrainedWeights.open(replace(request, config=str(weights.path), weights=None))
+    if "linear.weight" not in weights.tensors or not _is_2d_resnet(weights):
+        raise InputError(
+            f"{source} is not a ResNet that classifies images, so give its config with --config."
+        )
+    settings = _classifier_settings(configure(replace(request, config=_CLASSIFIER)), weights)
+    frozen = {"MODEL.RESNETS.NORM": "FrozenBN", "DATASETS.TRAIN": (), "DATASETS.TEST": ()}
+    return TrainedWeights(settings.changed(frozen), weights)
+
+
+def _convert_resnet(request: Request, data: str, out: Path, min_agreement: float) -> None:
+    if out.exists():
+        raise InputError(f"{out} already exists. Choose another --out, such as resnet_gn.pth.")
+    if request.config is not None:
+        raise InputError(
+            "A .pth file takes only the ResNet. To convert the model of --config, give a folder as --out."
+        )
+    settings, weights = (
+        configure(replace(request, config=_CLASSIFIER, weights=None)),
+        read_weights(str(request.weights)),
+    )
+    settings = _classifier_settings(settings, weights)
+    cfg, task, has_classifier = settings.cfg, task_of(settings.cfg), "linear.weight" in weights.tensors
+    if cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.RESNETS.NORM != "GN":
+        raise InputError("A .pth file has GN with a number of groups: set only MODEL.GN.NUM_GROUPS.")
+    build_on_cpu(settings)  # Refuses a group count that does not divide.
+    if not has_classifier:
+        logger.info(
+            f"Only the ResNet of {weights.source} is converted. For a whole model, give a folder as --out."
+        )
+    batches, forward = task.calibration(read_samples(cfg, data, request.root or "", out))
+    usual = {f"MODEL.GN.{name}": value for name, value in GN_DEFAULTS.items()}
+    frozen = settings.changed(usual | {"MODEL.RESNETS.NORM": "FrozenBN"})
+    teacher = build_on_cpu(frozen)
+    load_weights(teacher, weights, frozen.cfg, evaluating=False)
+    require_folder(out.parent)
+    teacher.to(World().device(cfg.MODEL.DEVICE))
+    student = fit_group_norm(
+        teacher,
+        batches,
+        forward if has_classifier else _pooled_features,
+        min_agreement,
+        cfg.MODEL.GN.NUM_GROUPS,
+    )
+    tensors = canonical_tensors(student.cpu().state_dict())
     content = {
         "model": {name: t.contiguous() for name, t in tensors.items() if has_classifier or is_resnet(name)},
         "matching_heuristics": True,  # Lets detectron2 find these bare names inside an FPN or a C4 model.
-        "gn_plugins": describe(cfg, classifier, task_of(cfg).recorded_keys(cfg)),
+        "gn_plugins": describe(cfg, student, task.recorded_keys(cfg)),
     }
     with replacing(out) as file:
         torch.save(content, file)
-    return agreement
+    logger.info(f"Wrote {out}. Fine-tune from it with: gn-plugins train CONFIG --weights {out}")
 
 
-def _read_photos(cfg: CfgNode, folder: Path, skip_bad: bool) -> list[Tensor]:
-    """RGB centre crops of a seeded choice of the photos, so that no one subfolder stands for all."""
-    if not folder.is_dir():
-        raise InputError(f"--calibrate needs a folder of photos, and {folder} is not one.")
-    paths, others = files_with(IMAGE_SUFFIXES, folder)
-    if others:
-        logger.info(
-            f"Leaving out {len(others)} files that are not images by their extension: {capped(others)}"
-        )
-    random.Random(0).shuffle(paths)
-    mapper, images = ImageMapper(cfg, training=False), []
-    for path in paths:
-        try:
-            images.append(mapper.test_views(str(path))[0])
-        except UnreadableFile as error:
-            if not skip_bad:
-                raise InputError(f"{error}. Remove it, or go on with --skip-bad.") from None
-            logger.warning(f"Passing over {error}")
-        if len(images) == MOST_PHOTOS:
-            break
-    if len(images) < LEAST_PHOTOS:
-        raise InputError(
-            f"{folder} has {len(images)} photos. At least {LEAST_PHOTOS} are needed; {MOST_PHOTOS} is best."
-        )
-    return images
+def _pooled_features(classifier: Any, views: Tensor) -> Tensor:
+    return classifier.backbone(classifier.normalize(views))["res5"].mean(dim=(2, 3))
 
 
-def _settings_for(settings: Settings, weights: Weights) -> Settings:
-    """Of the GN classifier that these weights will become."""
-    cfg = settings.cfg
+def _is_2d_resnet(weights: Weights) -> bool:
+    return backbone_kind(weights.tensors) == RESNET and weights.tensors["stem.conv1.weight"].dim() == 4
+
+
+def _classifier_settings(settings: Settings, weights: Weights) -> Settings:
+    """Of the classifier that the ResNet in these weights belongs to."""
     if weights.norm not in ("BN", "BR"):
         raise InputError(f"{weights.source} has no BN to convert: its norm is {weights.norm or 'none'}.")
-    if backbone_kind(weights.tensors) != RESNET or weights.tensors["stem.conv1.weight"].dim() != 4:
-        kind = "a video network" if backbone_kind(weights.tensors) == RESNET else "not a ResNet"
-        raise InputError(f"{weights.source} is {kind}. Use gn_plugins.convert_to_group_norm on it.")
-    if weights.standardized or cfg.MODEL.WEIGHT_STANDARDIZATION:
+    if not _is_2d_resnet(weights):
+        raise InputError(f"{weights.source} is no ResNet for images, so give a folder as --out.")
+    if weights.standardized or settings["MODEL.WEIGHT_STANDARDIZATION"]:
         raise InputError("convert refits the filters, so it cannot follow MODEL.WEIGHT_STANDARDIZATION.")
-    if cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.RESNETS.NORM != "GN":
-        raise InputError("convert makes GN with a number of groups: set only MODEL.GN.NUM_GROUPS.")
     weights.needs_explicit_settings = True  # The config here is ours, and says nothing about these weights.
-    changes = resnet_settings(weights) | needed_settings(settings, weights, None)
+    changes: Changes = resnet_settings(weights) | needed_settings(settings, weights, None)
     if "linear.weight" in weights.tensors:
         changes |= {
             "MODEL.CLASSIFIER.NUM_CLASSES": weights.num_classes,
             "MODEL.CLASS_NAMES": weights.class_names,
         }
-    else:
-        logger.info(f"Only the ResNet of {weights.source} is converted.")
-    settings = settings.changed(changes)
-    build_on_cpu(settings)  # Refuses a group count that does not divide: no config could load the result.
-    return settings
-
-
-def _teacher(settings: Settings, weights: Weights) -> Classifier:
-    usual = {f"MODEL.GN.{name}": value for name, value in GN_DEFAULTS.items()}
-    frozen = settings.changed(usual | {"MODEL.RESNETS.NORM": "FrozenBN"})
-    classifier = cast(Classifier, build_on_cpu(frozen))
-    load_weights(classifier, weights, frozen.cfg, evaluating=False)
-    return classifier
-
-
-def _fitted(teacher: nn.Module, batches: Iterator[Tensor], groups: int) -> nn.Module:
-    with progress(None, "Converting") as bar, warnings.catch_warnings(record=True) as doubts:
-
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        warnings.simplefilter("always", UserWarning)
-        student = convert_to_group_norm(teacher, batches, num_groups=groups, progress=advance)
-    for doubt in doubts:
-        logger.warning(f"Warning: {doubt.message}.")
-    return student
-
-
-@torch.no_grad()
-def _agreement(
-    teacher: nn.Module, student: nn.Module, linear: nn.Module | None, batches: Iterator[Tensor]
-) -> Agreement:
-    pooled = [(teacher(images).mean((2, 3)), student(images).mean((2, 3))) for images in batches]
-    theirs, ours = (torch.cat(side) for side in zip(*pooled, strict=True))
-    # Less the mean over the photos, which even a broken network would get right.
-    similarity = torch.cosine_similarity(theirs - theirs.mean(0), ours - ours.mean(0)).mean().item()
-    if linear is None:
-        return Agreement(len(ours), similarity, None)
-    same = linear(theirs).argmax(1) == linear(ours).argmax(1)
-    return Agreement(len(ours), similarity, 100 * same.float().mean().item())
+    weights.needs_explicit_settings = False
+    return settings.changed(changes)

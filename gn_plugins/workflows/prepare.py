@@ -12,7 +12,7 @@ from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
 from torch import nn
 
-from ..config import Settings
+from ..config import Changes, Settings
 from ..config.lazy import lazy_part
 from ..config.run_config import dump_run_config
 from ..config.schedule import recipe_micro_batch
@@ -46,7 +46,7 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
     micro_batch = _micro_batch(cfg, processes)
     path, checkpoint = folder.newest_whole_checkpoint() or (None, {})
     state, before = checkpoint.get("trainer"), TrainingFiles.of(checkpoint.get("files"))
-    settled = {"SEED": cfg.SEED if cfg.SEED >= 0 else secrets.randbelow(2**31)}
+    settled: Changes = {"SEED": cfg.SEED if cfg.SEED >= 0 else secrets.randbelow(2**31)}
     settled |= settled_before(settings, state["settings"]) if state else {}
 
     data = open_run_data(settings, settled["SEED"], before.held_out if before else None)

@@ -11,6 +11,7 @@ from ..engine.job import Job, names_of
 from ..errors import InputError, capped
 from ..modeling.builders import META_ARCH, OURS_FOR_STOCK
 from ..weights.contents import ADOPTED_KEYS
+from ..weights.settings import wide_norms
 from .training_files import NEW_RUN_REMEDY
 
 logger = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def settled_before(settings: Settings, saved: Mapping[str, Any]) -> Changes:
         unset = not settings.given(key) or (key == "SEED" and settings[key] < 0)
         return unset or (key in ADOPTED_KEYS and not settings.typed(key))
 
-    return {key: saved[key] for key in _SETTLED if key in saved and holds(key)}
+    return {key: saved[key] for key in _SETTLED if key in saved and holds(key)} | wide_norms(settings, saved)
 
 
 def require_same_run(job: Job, state: Mapping[str, Any]) -> None:

@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     torch.save(ResNet(BasicBlock, [2, 2, 2, 2], num_classes=5).state_dict(), folder / "bn.pth")
     paths = [str(folder / "bn.pth"), "--calibrate", str(folder / "photos"), "--out", str(folder / "gn.pth")]
-    assert main(["convert", *paths, *SMALL]) == 0
+    assert main(["convert", *paths, *SMALL, "--min-agreement", "0"]) == 0
     return folder
 
 
@@ -72,8 +72,8 @@ def test_a_detector_starts_from_it_with_its_preprocessing_and_not_from_the_bn_fi
     ("source", "photos", "out", "options", "message"),
     [
         ("bn.pth", "photos", "bn.pth", [], "already exists"),
-        ("bn.pth", "photos", "new.pkl", [], ".pth"),
-        ("bn.pth", "absent", "new.pth", [], "folder of photos"),
+        ("bn.pth", "photos", "new.pkl", [], "end in .pth"),
+        ("bn.pth", "absent", "new.pth", [], "no file or folder"),
         ("gn.pth", "photos", "new.pth", [], "no BN to convert"),
         ("bn.pth", "photos", "new.pth", ["MODEL.GN.NUM_GROUPS", "48"], "do not divide"),
     ],
@@ -95,6 +95,6 @@ def test_a_detector_that_does_not_say_how_its_input_was_prepared_is_not_guessed_
         tmp_path / "gn.pth",
     ]
     remedy = cli(*command, *SMALL, status=1).partition("they are: ")[2].split()
-    cli(*command, *SMALL, *remedy)
+    cli(*command, *SMALL, *remedy, "--min-agreement", 0)
     settings = torch.load(tmp_path / "gn.pth")["gn_plugins"]["settings"]
     assert (settings["INPUT.FORMAT"], settings["MODEL.PIXEL_STD"]) == ("BGR", [1, 1, 1])

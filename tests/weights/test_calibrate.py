@@ -1,6 +1,7 @@
 """BN to GN conversion on tiny networks."""
 
 import copy
+import io
 import itertools
 import threading
 
@@ -9,11 +10,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from gn_plugins.errors import InputError
-from gn_plugins.layers import GroupNorm
-from gn_plugins.weights.convert import convert_to_group_norm
+from gn_plugins.errors import InputError, PoorConversion
+from gn_plugins.layers.group_norm import wide_groups
+from gn_plugins.weights.convert import convert_to_group_norm, load_converted, save_converted
 from gn_plugins.weights.convert.balance import fit_affine
-from gn_plugins.weights.convert.norms import choose_groups, copy_with_norms, make_group_norm
+from gn_plugins.weights.convert.norms import copy_with_norms, fitting_groups, make_group_norm
 from gn_plugins.weights.convert.refit import sample_patches
 from gn_plugins.weights.convert.teacher import Moments, Target, pick_positions
 
@@ -73,7 +74,7 @@ def test_detectron2_resnet_beats_copying_and_keeps_its_shape():
     resnet = pytest.importorskip("detectron2.modeling.backbone.resnet")
     blocks = [resnet.BottleneckBlock(width, 64, bottleneck_channels=32) for width in (32, 64)]
     model = trained(resnet.ResNet(resnet.BasicStem(3, 32), [blocks]), (32, 32))
-    converted = convert_to_group_norm(model, images(48, (32, 32)).split(16), num_groups=8)
+    converted = convert_to_group_norm(model, images(48, (32, 32)).split(16), num_groups=8, min_agreement=0)
 
     x = images(16, (32, 32))
     copied = copy_with_norms(model, lambda _, layer: make_group_norm(layer, 8))
@@ -83,10 +84,8 @@ def test_detectron2_resnet_beats_copying_and_keeps_its_shape():
     for name, layer in model.named_modules():
         twin = converted.get_submodule(name)
         if isinstance(layer, nn.BatchNorm2d):
-            assert type(twin) is GroupNorm and twin.num_groups == 8
+            assert type(twin) is nn.GroupNorm and twin.num_groups == 8
             assert twin.weight.abs().max() < 20 * layer.weight.abs().max()
-        elif isinstance(layer, nn.Conv2d):
-            torch.testing.assert_close(twin.weight.norm(), layer.weight.norm(), rtol=0.01, atol=0)
 
 
 def test_mixed_layers_and_batches():
@@ -100,7 +99,7 @@ def test_mixed_layers_and_batches():
 def test_3d():
     size = (4, 8, 8)
     model = trained(nn.Sequential(nn.Conv3d(3, 16, 3, bias=False), nn.BatchNorm3d(16)), size)
-    converted = convert_to_group_norm(model, [images(40, size)], num_groups=2)
+    converted = convert_to_group_norm(model, [images(48, size)], num_groups=2)
     x = images(8, size)
     assert error(converted(x), model(x)) < 0.1
 
@@ -116,16 +115,16 @@ def test_3d():
 )
 def test_other_batch_norm_classes(module, name):
     model = plain_net(getattr(pytest.importorskip(module), name)).eval()
-    converted = convert_to_group_norm(model, [images(40)], num_groups=4)
+    converted = convert_to_group_norm(model, [images(48)], num_groups=4)
     x = images(8)
-    assert isinstance(converted[1], GroupNorm)
+    assert isinstance(converted[1], nn.GroupNorm)
     assert error(converted(x), model(x)) < 0.1
     assert bool(converted(x).min() >= 0) == (name == "BatchNormAct2d")
 
 
 def test_leaves_no_trace_and_repeats_exactly():
     model = trained(plain_net()).train()
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images(32)), batch_size=5)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images(48)), batch_size=5)
     state, rng, threads = copy.deepcopy(model.state_dict()), torch.get_rng_state(), threading.active_count()
     first, second = (convert_to_group_norm(model, loader, num_groups=8) for _ in range(2))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
@@ -135,7 +134,7 @@ def test_leaves_no_trace_and_repeats_exactly():
 
 
 def test_endless_batches_are_cut_short_and_few_samples_warn():
-    with pytest.warns(UserWarning, match="only 6 samples"):
+    with pytest.warns(UserWarning, match="only 4 samples"):
         convert_to_group_norm(trained(plain_net()), itertools.repeat(images(4)), num_groups=2, max_samples=6)
 
 
@@ -145,8 +144,9 @@ def test_endless_batches_are_cut_short_and_few_samples_warn():
         (lambda: nn.Conv2d(3, 4, 1), [torch.ones(2, 3, 4, 4)], "no BatchNorm"),
         (plain_net, [], "no calibration batches"),
         (plain_net, [torch.full((2, 3, 4, 4), torch.nan)], "NaN"),
-        (plain_net, [torch.ones(2, 3, 4, 4, dtype=torch.uint8)], "floating-point"),
-        (lambda: nn.Sequential(*[nn.BatchNorm2d(3)] * 2), [torch.ones(2, 3, 4, 4)], "more than once"),
+        (plain_net, [torch.ones(2, 3, 4, 4, dtype=torch.uint8)], "does not run on the first batch"),
+        (plain_net, [{"left": torch.ones(2, 3, 4, 4), "right": torch.ones(2, 3, 4, 4)}], "forward=lambda"),
+        (plain_net, [torch.ones(1, 3, 4, 4)], "at least two"),
     ],
 )
 def test_bad_input(build, batches, message):
@@ -155,7 +155,8 @@ def test_bad_input(build, batches, message):
 
 
 def test_group_counts():
-    assert [choose_groups(channels, 32) for channels in (64, 32, 48, 24, 7, 1)] == [32, 32, 24, 12, 1, 1]
+    assert [fitting_groups(channels, 32) for channels in (64, 32, 48, 24, 7, 1)] == [32, 32, 24, 12, 1, 1]
+    assert [wide_groups(channels) for channels in (16, 127, 128, 240, 4096)] == [1, 1, 2, 3, 32]
 
 
 def test_patches_reproduce_the_conv():
@@ -172,3 +173,162 @@ def test_affine_fit_recovers_a_true_group_norm():
     target = Target(Moments.of(F.group_norm(x, 2, gamma, beta)), torch.ones(6), torch.ones(6))
     fit = fit_affine(Moments.of(x), target, 2, 1e-5)
     torch.testing.assert_close((fit.gamma, fit.beta), (gamma, beta), rtol=1e-3, atol=1e-3)
+
+
+class Awkward(nn.Module):
+    """A second argument, a layer that runs twice, and norms after a concatenation and a linear layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.twice = (
+            plain_net(),
+            nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32)),
+        )
+        self.joined, self.vector = nn.BatchNorm2d(64), nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
+
+    def forward(self, x, t):
+        x = self.stem(x) + t[:, None, None, None]
+        x = self.joined(torch.cat([self.twice(x), self.twice(x.relu())], dim=1))
+        return x, self.vector(x.mean((2, 3)))
+
+
+@pytest.fixture
+def awkward():
+    model = Awkward()
+    with torch.no_grad():
+        for _ in range(30):
+            model(images(16), torch.rand(16))
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("pack", "forward"),
+    [
+        (lambda x, t: (x, t, "label"), None),
+        (lambda x, t: {"x": x, "t": t, "name": ["a"] * len(x)}, None),
+        (lambda x, t: {"pixels": x, "step": t}, lambda model, batch: model(batch["pixels"], batch["step"])),
+    ],
+)
+def test_any_way_of_calling_a_model(pack, forward, awkward):
+    converted = convert_to_group_norm(
+        awkward, (pack(images(8), torch.rand(8)) for _ in range(15)), forward=forward
+    )
+    x, t = images(16, (36, 36)), torch.rand(16)
+    assert not any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in converted.modules())
+    assert error(converted(x, t)[0], awkward(x, t)[0]) < 0.01 and converted.gn_agreement > 0.99
+
+
+def test_an_image_beside_its_label_in_a_dict():
+    batches = [{"label": torch.ones(48), "photo": images(48)}]
+    assert convert_to_group_norm(trained(plain_net()), batches).gn_agreement > 0.99
+
+
+def test_the_agreement_is_measured_on_other_samples_and_has_a_floor():
+    model, x = trained(plain_net()), images(80)
+    x[72:] += 3 * torch.randn(8, 3, 1, 1)  # The tenth that is kept out.
+    with pytest.raises(PoorConversion, match=r"leave the group count.*min_agreement=0") as refusal:
+        convert_to_group_norm(model, [x], num_groups=32)
+    converted = convert_to_group_norm(model, [x], num_groups=32, min_agreement=0)
+    assert converted.gn_agreement == refusal.value.agreement
+    converted = convert_to_group_norm(model, [x], num_groups=2, min_agreement=0)
+    ours, theirs = converted(x[72:]).detach(), model(x[72:]).detach()
+    lost = (ours - theirs).square().sum() / (theirs - theirs.mean((0, 2, 3), keepdim=True)).square().sum()
+    assert converted.gn_agreement == pytest.approx(1 - lost.item(), abs=1e-4) and 0.01 < lost < 1
+
+
+@pytest.mark.parametrize("num_groups", [None, 4])
+def test_a_step_of_sgd_changes_the_output_as_much_as_with_frozen_bn(num_groups):
+    model, x = trained(plain_net()), images(8)
+    converted, direction = (
+        convert_to_group_norm(model, [images(80)], num_groups=num_groups),
+        torch.randn(8, 32, 12, 12),
+    )
+    theirs, ours = (
+        torch.autograd.grad((net(x) * direction).sum(), [net[0].weight, net[3].weight])
+        for net in (model, converted)
+    )
+    assert [(a.norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)] == pytest.approx(
+        [1, 1], rel=0.25
+    )
+
+
+@pytest.mark.parametrize("heads_have_bn", [False, True])
+def test_torchvisions_faster_rcnn(heads_have_bn):
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = trained(nn.Sequential(nn.AvgPool2d(4), *plain_net()))
+    backbone.out_channels = 32
+    head = (
+        detection.faster_rcnn.FastRCNNConvFCHead((32, 7, 7), [32], [1024], nn.BatchNorm2d)
+        if heads_have_bn
+        else None
+    )
+    anchors = detection.rpn.AnchorGenerator(((16,),), ((1.0,),))
+    pool = pytest.importorskip("torchvision.ops").MultiScaleRoIAlign(["0"], 7, 1)
+    model = detection.FasterRCNN(
+        backbone,
+        3,
+        48,
+        64,
+        rpn_anchor_generator=anchors,
+        rpn_post_nms_top_n_test=10,
+        box_roi_pool=pool,
+        box_head=head,
+    ).eval()
+    batches = [
+        ([*images(1, (48, 64)), *images(1, (48, 48))], [{"boxes": torch.ones(1, 4)}] * 2) for _ in range(20)
+    ]
+    converted, x = convert_to_group_norm(model, batches), [*images(1, (48, 48))]
+    assert sum(isinstance(layer, nn.GroupNorm) for layer in converted.modules()) == 2 + heads_have_bn
+    assert converted.gn_agreement > 0.98 and len(model(x)[0]["scores"]) > 2
+    torch.testing.assert_close(converted(x)[0]["scores"][0], model(x)[0]["scores"][0], atol=0.01, rtol=0)
+
+
+def test_a_saved_model_comes_back_whole_and_only_into_its_own_network(awkward, tmp_path):
+    converted = convert_to_group_norm(awkward, [(images(48), torch.rand(48))])
+    save_converted(converted, tmp_path / "gn.safetensors")
+    x, t = images(2), torch.rand(2)
+    torch.testing.assert_close(
+        load_converted(Awkward().eval(), tmp_path / "gn.safetensors")(x, t), converted(x, t), rtol=0, atol=0
+    )
+    with pytest.raises(InputError, match="not converted from a model like this one"):
+        load_converted(plain_net(), tmp_path / "gn.safetensors")
+    (tmp_path / "cut").write_bytes((tmp_path / "gn.safetensors").read_bytes()[:-9])
+    with pytest.raises(InputError, match="not a whole file"):
+        load_converted(Awkward(), tmp_path / "cut")
+
+
+def test_a_saved_model_keeps_a_fixed_group_count(tmp_path):
+    converted = convert_to_group_norm(trained(plain_net()), [images(48)], num_groups=4)
+    save_converted(converted, tmp_path / "gn.safetensors")
+    loaded, x = load_converted(plain_net(), tmp_path / "gn.safetensors"), images(2)
+    assert loaded.training and loaded[1].num_groups == 4 and torch.equal(loaded(x), converted(x))
+
+
+def as_onnx(model, inputs):
+    runtime, file = pytest.importorskip("onnxruntime"), io.BytesIO()
+    pytest.importorskip("onnx")
+    torch.onnx.export(model, inputs, file, input_names=["x", "t"], dynamo=False)
+    session = runtime.InferenceSession(file.getvalue())
+    return lambda x, t: tuple(map(torch.from_numpy, session.run(None, {"x": x.numpy(), "t": t.numpy()})))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model, _: torch.fx.symbolic_trace(model),
+        lambda model, _: torch.jit.script(model),
+        lambda model, inputs: torch.export.export(model, inputs).module(),
+        as_onnx,
+    ],
+    ids=["fx", "script", "export", "onnx"],
+)
+def test_the_copy_can_be_traced_and_exported(transform, awkward):
+    awkward.stem[1] = pytest.importorskip("timm.layers").BatchNormAct2d(32).eval()
+    converted, inputs = (
+        convert_to_group_norm(awkward, [(images(48), torch.rand(48))]),
+        (images(2), torch.rand(2)),
+    )
+    torch.testing.assert_close(
+        transform(converted, inputs)(*inputs), converted(*inputs), atol=1e-3, rtol=1e-3
+    )

@@ -15,11 +15,13 @@ import torchvision
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import build_model
 from PIL import Image
+from pytorchvideo.models.hub import i3d_r50
 from pytorchvideo.models.resnet import create_resnet
 from pytorchvideo.models.stem import create_res_basic_stem
 
 from gn_plugins.config import get_value
 from gn_plugins.errors import InputError
+from gn_plugins.weights.provenance import STEM_TIME_STRIDE
 from gn_plugins.weights.read import read_weights
 from gn_plugins.weights.settings import ADOPTED_KEYS, resnet_settings
 
@@ -360,15 +362,24 @@ def test_pytorchvideo(tmp_path):
     )
     state = randomized(original).state_dict()
     cfg = config(I3D, {"MODEL.RESNETS.NORM": "BN", "MODEL.RESNETS.STEM_OUT_CHANNELS": 8})
-    model, _ = load(save(tmp_path / "own.pth", state), cfg, evaluating=True)
+    with pytest.raises(InputError, match=f"does not record {STEM_TIME_STRIDE}"):
+        load(save(tmp_path / "own.pth", state), cfg, evaluating=True)
+    model, _ = load(str(tmp_path / "own.pth"), cfg, evaluating=True, explicit=[STEM_TIME_STRIDE])
     pixels = torch.randint(256, (1, 3, 8, 64, 64))
     expected = original((pixels / 255 - 0.45) / 0.225)
     torch.testing.assert_close(model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4)
 
-    from_hub = save(tmp_path / "I3D_8x8_R50.pyth", {"model_state": state})
-    assert same_tensors(load(from_hub, cfg)[0], model)
-    with pytest.raises(InputError, match="no time stride"):
-        load(from_hub, cfg, evaluating=True)
+
+def test_pytorchvideos_published_i3d(tmp_path):
+    original = randomized(i3d_r50(stem_dim_out=8, model_num_class=3, head_pool_kernel_size=(4, 2, 2)))
+    cfg = config(I3D, {"MODEL.RESNETS.NORM": "BN", "MODEL.RESNETS.STEM_OUT_CHANNELS": 8})
+    model, _ = load(
+        save(tmp_path / "I3D_8x8_R50.pyth", {"model_state": original.state_dict()}), cfg, evaluating=True
+    )
+    assert (cfg.INPUT.VIDEO.NUM_FRAMES, cfg.INPUT.VIDEO.STRIDE) == (8, 8)
+    pixels = torch.randint(256, (1, 3, 8, 64, 64))
+    expected = original((pixels / 255 - 0.45) / 0.225)
+    torch.testing.assert_close(model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_file_that_says_it_is_standardized_loads_only_as_such(mmdetection_file):

@@ -11,8 +11,9 @@ from pytorchvideo.models.stem import create_res_basic_stem
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ..convs import RepeatableConv3d, rebuilt
+from ..convs import RepeatableConv3d, add_bias, rebuilt
 from ..norm_settings import GROUP_NORMS
+from ..norm_table import WIDE_GN
 from ..norms import has_batch_statistics, norm_3d, require_divisible
 from .blocks import GNResBlock3d, GNStem3d
 from .traits import register_backbone
@@ -44,16 +45,18 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
     if settings.DEPTH not in (50, 101, 152):
         raise InputError(f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; I3D takes 50, 101 or 152.")
     norm = norm_3d(cfg, settings.NORM)
+    # pytorchvideo's own I3D takes 8 frames and keeps them all in its stem.
+    time_stride = cfg.MODEL.I3D.STEM_TIME_STRIDE
     network = create_resnet(
         input_channel=input_shape.channels,
         model_depth=settings.DEPTH,
         norm=lambda num_features, **_: norm(num_features),
-        stem=_unpadded_stem,
+        stem=_unpadded_stem if time_stride > 1 else create_res_basic_stem,
         stem_dim_out=settings.STEM_OUT_CHANNELS,
         stem_conv_kernel_size=(5, 7, 7),
-        stem_conv_stride=(2, 2, 2),
-        stem_pool_kernel_size=(2, 3, 3),
-        stem_pool_stride=(2, 2, 2),
+        stem_conv_stride=(time_stride, 2, 2),
+        stem_pool_kernel_size=(time_stride, 3, 3),
+        stem_pool_stride=(time_stride, 2, 2),
         stage1_pool=nn.MaxPool3d,
         stage_conv_a_kernel_size=(
             _TEMPORAL,
@@ -70,6 +73,8 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
     for module in backbone.modules():
         if isinstance(module, BottleneckBlock):
             nn.init.zeros_(module.norm_c.weight)  # pytorchvideo does this for BN only.
+        elif isinstance(module, nn.Conv3d) and settings.NORM == WIDE_GN:
+            add_bias(module)
     if settings.NORM in GROUP_NORMS:
         _fuse(backbone.blocks)
 

@@ -1,5 +1,6 @@
 """Classifying images, videos and vectors."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +26,8 @@ from ...modeling import Classifier
 from ...modeling.backbones.mlp import MLP_DEFAULTS
 from ...modeling.backbones.traits import traits_of
 from ...modeling.builders import is_a
-from ...weights.provenance import IMAGE_KEYS, RESNET_KEYS, VIDEO_KEYS
+from ...weights.convert.samples import Forward
+from ...weights.provenance import IMAGE_KEYS, RESNET_KEYS, STEM_TIME_STRIDE, VIDEO_KEYS
 from ..base import Table, Task, register_task
 from ..deep_images import follow_values
 from ..fonts import keyed, lettering
@@ -46,6 +48,7 @@ _OF_DETECTORS = (
     "VIS_PERIOD",
 )
 _NO_COLOR_CHANGES = {"INPUT.COLOR_JITTER": 0, "INPUT.PCA_LIGHTING": 0}
+_VIEWS_TO_CALIBRATE, _IMAGES_AT_A_TIME = 5, 8
 _NO_MLP = {f"MODEL.MLP.{name}": value for name, value in MLP_DEFAULTS.items()}
 
 
@@ -116,6 +119,15 @@ class ImageClassification(Task):
             [model(views[start : start + size]) for start in range(0, len(views), size)]
         )
         return list(probabilities.unflatten(0, (len(samples), -1)).mean(dim=1).cpu())
+
+    def calibration(self, samples: list[Sample]) -> tuple[list[Any], Forward | None]:
+        """The logits, since probabilities hide the errors of all but the likeliest classes."""
+        views = [
+            sample["views"][:: math.ceil(len(sample["views"]) / _VIEWS_TO_CALIBRATE)] for sample in samples
+        ]
+        size = min(_IMAGES_AT_A_TIME, math.ceil(len(views) / 10)) if self.kind != "video" else 1
+        batches = [torch.cat(views[start : start + size]) for start in range(0, len(views), size)]
+        return batches, _logits
 
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[np.ndarray]:
         return [row.numpy() for row in self.answer(cfg, model, samples)]
@@ -198,7 +210,7 @@ class VideoClassification(ImageClassification):
         return self._augmentation(settings, training)
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
-        return VIDEO_KEYS
+        return (*VIDEO_KEYS, STEM_TIME_STRIDE)
 
     def accept_unlabelled(self, dataset: Dataset) -> Dataset:
         if dataset.kind != self.kind:
@@ -269,6 +281,10 @@ class _Augmented:
         for augment in self.augmentations:
             sample["image"] = augment(sample["image"])
         return sample
+
+
+def _logits(model: Any, views: torch.Tensor) -> torch.Tensor:
+    return model.logits(model.normalize(views)).mean(dim=1)
 
 
 def _finite(dataset: Dataset, predictions: Sequence[np.ndarray]) -> Sequence[np.ndarray]:

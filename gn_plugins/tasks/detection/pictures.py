@@ -79,7 +79,7 @@ def _points(items: Sequence[Annotation], scale: float) -> np.ndarray | None:
         scale,
         1,
     )
-    # The Visualizer shows scores above 0.05, which a briefly trained model never gives. Half its best will do.
+    # The Visualizer shows scores above 0.05, which a brief training never gives. Half the best will do.
     scores = points[..., 2]
     points[..., 2] = np.maximum(scores, 0.1 * scores / scores.max(axis=1, keepdims=True).clip(1e-12))
     return points

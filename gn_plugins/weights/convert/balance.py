@@ -42,7 +42,7 @@ class AffineFit(NamedTuple):
     gain: Tensor
 
 
-def fit_affine(x: Moments, target: Target, groups: int, eps: float) -> AffineFit:
+def fit_affine(x: Moments, target: Target, groups: int, eps: float, ridge: float = _GAMMA_RIDGE) -> AffineFit:
     """Weighted least squares from GN's output to the target, over each sample's means and deviations.
 
     ``x.std`` is negative for a channel that runs opposite to its target.
@@ -57,8 +57,8 @@ def fit_affine(x: Moments, target: Target, groups: int, eps: float) -> AffineFit
     std_power = (std * std).mean(0)
     agreement = target.mean_cost * (mean * target.moments.mean).mean(0)
     agreement = agreement + target.std_cost * (std * target.moments.std).mean(0)
-    power = target.mean_cost * ((mean * mean).mean(0) + _GAMMA_RIDGE / 2)
-    power = power + target.std_cost * (std_power + _GAMMA_RIDGE / 2)
+    power = target.mean_cost * ((mean * mean).mean(0) + ridge / 2)
+    power = power + target.std_cost * (std_power + ridge / 2)
     gamma = agreement / (power + 1e-30)
     gain = 1 / (std_power + (mean * mean).mean(0) + 1e-3)
     return AffineFit(gamma, wanted_centre - gamma * centre, -gamma * agreement, gain)

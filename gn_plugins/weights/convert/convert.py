@@ -2,91 +2,148 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ...errors import InputError, capped
+from ...errors import InputError, PoorConversion, capped
+from ...layers.group_norm import wide_groups
+from .anchored import fit_anchored
 from .lockstep import layer_inputs
 from .memory import release_freed_memory
-from .norms import FixedNorm, check_convertible, choose_groups, copy_with_norms, make_group_norm
+from .norms import FixedNorm, check_convertible, copy_with_norms, fitting_groups, like, make_group_norm
+from .outputs import agreement, find_parts
 from .refit import positions_to_keep
-from .samples import float_tensors, gather_chunks
+from .samples import VALUES_PER_SAMPLE, Chunk, Forward, gather_chunks, hold_out
+from .sensitivity import match_sensitivities
 from .structure import Conv, Site, Stream, find_structure
 from .student import Student
-from .teacher import measure_teacher
+from .teacher import Target, measure_teacher
 
+MIN_AGREEMENT = 0.8
 _FEW_SAMPLES = 32
-_POOR_CORRELATION = 0.5
 
 
 def convert_to_group_norm(
     model: nn.Module,
     batches: Iterable[Any],
     *,
-    num_groups: int = 32,
+    num_groups: int | None = None,
+    forward: Forward | None = None,
     max_samples: int = 300,
+    min_agreement: float = MIN_AGREEMENT,
     progress: Callable[[int, int], None] | None = None,
 ) -> nn.Module:
-    """A copy of ``model`` with GN in place of BN, fitted to behave like it on ``batches``.
+    """A copy of ``model`` with ``nn.GroupNorm`` in place of BN, fitted to behave like it on ``batches``.
 
-    ``batches`` yields preprocessed inputs, or (input, label) pairs. Only the first ``max_samples``
-    samples are read, and fewer if they are larger than 3x224x224. A layer that ``num_groups`` does
-    not divide gets a smaller count that does. ``progress`` is called with (done, total).
+    The copy has the dtype, device and training mode of ``model``, which is left untouched. Its attribute
+    ``gn_agreement`` is the share of the variance of the original's outputs that it reproduces, on a tenth
+    of the samples that is kept out of the fit. The result is deterministic.
 
-    The copy has the same parameter names, dtype and training mode, but its convs are rescaled and
-    their inner channels reordered. The result is deterministic, and ``model`` is left untouched.
-    A warning is raised if the copy follows the original poorly.
+    Args:
+        model: Any module with BN, frozen BN, SyncBN or timm's fused BN layers.
+        batches: Preprocessed inputs: tensors, (input, label) pairs, dicts, lists of images, or tuples with
+            a value for each argument that ``model.forward`` requires.
+        num_groups: By default each layer gets groups of at least 64 channels, and its conv gets a bias.
+            With a count, every layer that it divides gets that count, and no parameter is added. That is
+            slower and less faithful.
+        forward: Takes a model and a batch and returns the model's output, for batches of any other form.
+        max_samples: Later batches are not read.
+        min_agreement: Below this, ``PoorConversion`` is raised.
+        progress: Is called with the work done and its total.
     """
-    if num_groups < 1 or max_samples < 1:
+    if (num_groups is not None and num_groups < 1) or max_samples < 1:
         raise InputError(f"num_groups and max_samples must be positive, not {num_groups} and {max_samples}")
     check_convertible(model)
-    like = next(t for t in itertools.chain(model.parameters(), model.buffers()) if t.is_floating_point())
     # A DataLoader draws from the global generator even when it does not shuffle.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-        chunks = gather_chunks(batches, max_samples, like.device)
+        chunks = gather_chunks(copy_with_norms(model, lambda _, layer: layer), batches, forward, max_samples)
+        chunks, held_out = hold_out(chunks)
         teacher = copy_with_norms(model, lambda _, layer: FixedNorm(layer)).requires_grad_()
-        sites, streams = find_structure(teacher, chunks[0][:1])
+        parts = find_parts(teacher, chunks[:2])
+        sites, streams = find_structure(teacher, chunks[:2], parts)
         teacher.requires_grad_(False)
-        positions = {site.norm: site.positions for site in sites}
+        by_norm = {site.norm: site for site in sites}
 
         def make_norm(name: str, layer: Any) -> nn.Module:
-            groups = choose_groups(len(layer.running_mean), num_groups, positions.get(name))
-            return make_group_norm(layer, groups)
+            channels, site = len(layer.running_mean), by_norm.get(name)
+            if num_groups is None:
+                return make_group_norm(layer, wide_groups(channels), has_before=bool(site and not site.conv))
+            return make_group_norm(
+                layer, fitting_groups(channels, num_groups, site.positions if site else None)
+            )
 
         converted = copy_with_norms(model, make_norm)
-        _fit(converted, teacher, sites, streams, chunks, progress)
-        _check(converted, teacher, sites, chunks)
-    for name, layer in model.named_modules():
-        converted.get_submodule(name).training = layer.training
-    return converted.to(like.dtype)
+        if num_groups is not None:
+            chunks = _within_memory(chunks, max_samples)
+        done = itertools.count(1)
+
+        def tick() -> None:
+            release_freed_memory()
+            if progress is not None:
+                progress(next(done), len(chunks) + len(sites))
+
+        kept = {} if num_groups is None else _kept_positions(converted, sites, chunks, parts)
+        targets, outputs, sensitivities = measure_teacher(teacher, chunks, parts, sites, kept, tick)
+        if num_groups is None:
+            for site in sites:
+                fit_anchored(
+                    converted, cast(FixedNorm, teacher.get_submodule(site.norm)), site, targets[site.norm]
+                )
+                tick()
+        else:
+            _fit_in_turn(converted, teacher, sites, streams, chunks, targets, outputs, tick)
+        match_sensitivities(converted, chunks, parts, sensitivities)
+        if not all(tensor.isfinite().all() for tensor in converted.parameters()):
+            raise InputError(
+                "the conversion gave NaN or infinite values: check the weights and preprocessing"
+            )
+        found = agreement(converted, teacher, held_out, parts)
+    _judge(found, min_agreement, teacher, sites, sum(chunk.samples for chunk in chunks), num_groups)
+    converted.gn_agreement = found  # type: ignore[assignment]
+    return like(model, converted)
 
 
-def _fit(
+def _within_memory(chunks: Sequence[Chunk], max_samples: int) -> list[Chunk]:
+    """Fitting in turn holds one layer's activations for all the samples."""
+    totals = itertools.accumulate((chunk.values for chunk in chunks), initial=0)
+    return [
+        chunk
+        for chunk, before in zip(chunks, totals, strict=False)
+        if before < max_samples * VALUES_PER_SAMPLE
+    ]
+
+
+def _kept_positions(
+    model: nn.Module, sites: Sequence[Site], chunks: Sequence[Chunk], parts: Sequence[str]
+) -> dict[str, int]:
+    if repeated := [site.norm for site in sites if site.calls > 1]:
+        raise InputError(f"{repeated[0]} runs more than once in a forward pass. Leave out num_groups.")
+    if len(parts) > 1:
+        raise InputError(f"{parts[-1]} may run on regions that the model selects. Leave out num_groups.")
+    samples = sum(chunk.samples for chunk in chunks)
+    convs = {site: model.get_submodule(site.conv) for site in sites if site.conv}
+    return {
+        site.norm: positions_to_keep(cast(Conv, conv), samples, site.positions)
+        for site, conv in convs.items()
+    }
+
+
+def _fit_in_turn(
     converted: nn.Module,
     teacher: nn.Module,
     sites: Sequence[Site],
     streams: Sequence[Stream],
-    chunks: Sequence[Tensor],
-    progress: Callable[[int, int], None] | None,
+    chunks: Sequence[Chunk],
+    targets: Mapping[str, Target],
+    outputs: dict[str, list[Tensor]],
+    tick: Callable[[], None],
 ) -> None:
-    done = itertools.count(1)
-
-    def tick() -> None:
-        release_freed_memory()
-        if progress is not None:
-            progress(next(done), len(chunks) + len(sites))
-
-    samples = sum(len(chunk) for chunk in chunks)
+    """Small groups lose much, so each layer is fitted on what the copy's earlier layers really give it."""
     layers = [converted.get_submodule(site.conv or site.norm) for site in sites]
-    kept_positions = {
-        site.norm: positions_to_keep(layer, samples, site.positions) if isinstance(layer, Conv) else 0
-        for site, layer in zip(sites, layers, strict=True)
-    }
-    targets, outputs = measure_teacher(teacher, chunks, kept_positions, tick)
     student = Student(converted, streams, targets)
     with closing(layer_inputs(converted, layers, chunks)) as all_inputs:
         for site, inputs in zip(sites, all_inputs, strict=True):
@@ -95,24 +152,23 @@ def _fit(
             tick()
 
 
-def _check(converted: nn.Module, teacher: nn.Module, sites: Sequence[Site], chunks: Sequence[Tensor]) -> None:
-    ours, theirs = (_varying_part(net(chunks[0].clone())) for net in (converted, teacher))
-    if not (ours.isfinite().all() and all(tensor.isfinite().all() for tensor in converted.parameters())):
-        raise InputError("the conversion gave NaN or infinite values: check the weights and preprocessing")
-    doubts = []
-    correlation = float(torch.cosine_similarity(ours, theirs, dim=0, eps=1e-30))
-    if correlation < _POOR_CORRELATION:
-        doubts.append(f"its outputs correlate only {correlation:.2f} with the original's")
-    if (samples := sum(len(chunk) for chunk in chunks)) < _FEW_SAMPLES:
-        doubts.append(f"it was fitted on only {samples} samples")
+def _judge(
+    found: float,
+    floor: float,
+    teacher: nn.Module,
+    sites: Sequence[Site],
+    samples: int,
+    num_groups: int | None,
+) -> None:
     norms = {name for name, layer in teacher.named_modules() if isinstance(layer, FixedNorm)}
     if idle := sorted(norms - {site.norm for site in sites}):
-        doubts.append(f"{capped(idle)} did not run in eval mode and could not be fitted")
-    if doubts:
-        warnings.warn(f"the GN model may be poor: {'; '.join(doubts)}", stacklevel=3)
-
-
-def _varying_part(output: Any) -> Tensor:
-    """The output less what all samples share, which even a broken model would get right."""
-    tensors = [torch.atleast_1d(tensor).double() for tensor in float_tensors(output)]
-    return torch.cat([(x - x.mean(0) if len(x) > 1 else x).ravel() for x in tensors])
+        message = f"{capped(idle)} did not run in eval mode, and became GN without being fitted"
+        warnings.warn(message, stacklevel=3)
+    if found < floor:
+        fixed = ["leave the group count to the conversion"] * (num_groups is not None)
+        more = [f"give about 300 samples, and not {samples}"] * (samples < 200)
+        raise PoorConversion(
+            found, floor, [*fixed, *more, "check that the samples are prepared as in training"]
+        )
+    if samples < _FEW_SAMPLES:
+        warnings.warn(f"the GN model was fitted on only {samples} samples, and judged on fewer", stacklevel=3)

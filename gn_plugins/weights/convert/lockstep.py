@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
+from .samples import Chunk
 
 
 class _Cancelled(BaseException):
@@ -18,7 +19,7 @@ class _Cancelled(BaseException):
 class _PausedForward(threading.Thread):
     """A forward pass that can wait midway. The thread only keeps its stack: one runs at a time."""
 
-    def __init__(self, model: nn.Module, batch: Tensor) -> None:
+    def __init__(self, model: nn.Module, batch: Chunk) -> None:
         super().__init__(daemon=True)
         self._model, self._batch = model, batch
         self._may_run, self._has_stopped = threading.Semaphore(0), threading.Semaphore(0)
@@ -31,7 +32,7 @@ class _PausedForward(threading.Thread):
         try:
             self._wait()
             with torch.no_grad():
-                self._model(self._batch.clone())
+                self._batch.run(self._model)
         except BaseException as error:
             self._error = error
         finally:
@@ -72,7 +73,7 @@ def _pause_if_target(layer: nn.Module, args: tuple[Any, ...]) -> None:
 
 
 def layer_inputs(
-    model: nn.Module, layers: Sequence[nn.Module], batches: Sequence[Tensor]
+    model: nn.Module, layers: Sequence[nn.Module], batches: Sequence[Chunk]
 ) -> Generator[list[Tensor], None, None]:
     """For each of ``layers``, in running order, its input on every batch, before the layer runs.
 

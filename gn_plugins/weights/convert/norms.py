@@ -1,26 +1,32 @@
 """Recognising BN layers and building what takes their place."""
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ...errors import InputError
-from ...layers import GroupNorm
 
 _BATCH_NORM_FIELDS = ("weight", "bias", "running_mean", "running_var", "eps")
 
 
-class GroupNormAct(GroupNorm):
-    """GN followed by the dropout and activation of a fused layer such as timm's ``BatchNormAct2d``."""
+class FusedGroupNorm(nn.GroupNorm):
+    """GN between other layers.
 
-    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        output = super().forward(input, *args, **kwargs)
-        for layer in self.children():
-            output = layer(output)
-        return output
+    ``before`` holds the scales and offsets that no conv could take. ``after`` holds the dropout and
+    the activation of a fused layer such as timm's ``BatchNormAct2d``.
+    """
+
+    def __init__(self, groups: int, channels: int, after: Iterable[nn.Module], device: torch.device) -> None:
+        super().__init__(groups, channels, device=device)
+        self.before, self.after = nn.Identity(), nn.Sequential(*after)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.after(F.group_norm(self.before(input), self.num_groups, self.weight, self.bias, self.eps))
 
 
 class FixedNorm(nn.Module):
@@ -34,24 +40,34 @@ class FixedNorm(nn.Module):
         shift = -batch_norm.running_mean * scale
         if batch_norm.bias is not None:
             shift = shift + batch_norm.bias.detach()
-        self.affine = ChannelAffine(scale, shift)
+        self.affine = _TeachersAffine(scale, shift)
         self.fused = nn.Sequential(*batch_norm.children())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fused(self.affine(x))
 
 
-class ChannelAffine(nn.Module):
-    """A scale and a shift for each channel."""
+class _TeachersAffine(nn.Module):
+    """Its shift always takes a gradient, so that a backward pass reaches every norm."""
 
     def __init__(self, scale: Tensor, shift: Tensor) -> None:
         super().__init__()
-        self.scale = nn.Buffer(scale)
-        self.shift = nn.Buffer(shift)
+        self.scale, self.shift = nn.Buffer(scale), shift.requires_grad_()
 
     def forward(self, x: Tensor) -> Tensor:
         shape = (-1,) + (1,) * (x.ndim - 2)
         return torch.addcmul(self.shift.view(shape), x, self.scale.view(shape))
+
+
+class ChannelAffine(nn.Module):
+    """A fixed scale and shift for each channel."""
+
+    def __init__(self, scale: Tensor, shift: Tensor) -> None:
+        super().__init__()
+        self.scale, self.shift = nn.Buffer(scale), nn.Buffer(shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.scale + self.shift
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -61,7 +77,7 @@ def is_batch_norm(module: nn.Module) -> bool:
     return all(hasattr(module, field) for field in _BATCH_NORM_FIELDS)
 
 
-def choose_groups(channels: int, num_groups: int, positions: int | None = None) -> int:
+def fitting_groups(channels: int, num_groups: int, positions: int | None = None) -> int:
     """``num_groups`` if it divides ``channels``, else the largest divisor below it.
 
     Where that would erase the signal, groups are made larger: a group of one channel loses that
@@ -72,16 +88,20 @@ def choose_groups(channels: int, num_groups: int, positions: int | None = None) 
     return max((groups for groups in range(1, limit + 1) if channels % groups == 0), default=1)
 
 
-def make_group_norm(batch_norm: Any, groups: int) -> GroupNorm:
+def make_group_norm(batch_norm: Any, groups: int, has_before: bool = False) -> Any:
     """A GN layer with the gamma, beta and fused layers of ``batch_norm``."""
-    fused = dict(batch_norm.named_children())
-    statistics = batch_norm.running_mean
-    # The default eps, not the BN's: a checkpoint does not record it, so loaders assume the default.
-    norm = (GroupNormAct if fused else GroupNorm)(
-        groups, len(statistics), device=statistics.device, dtype=statistics.dtype
+    fused, channels, device = (
+        [*batch_norm.children()],
+        len(batch_norm.running_mean),
+        batch_norm.running_mean.device,
     )
-    for name, layer in fused.items():
-        norm.add_module(name, layer)
+    # The default eps, not the BN's: a checkpoint does not record it, so loaders assume the default.
+    plain = not (fused or has_before)
+    norm = (
+        nn.GroupNorm(groups, channels, device=device)
+        if plain
+        else FusedGroupNorm(groups, channels, fused, device)
+    )
     with torch.no_grad():
         if batch_norm.weight is not None:
             norm.weight.copy_(batch_norm.weight)
@@ -99,6 +119,21 @@ def copy_with_norms(model: nn.Module, make: Callable[[str, nn.Module], nn.Module
             parent, _, child = name.rpartition(".")
             setattr(clone.get_submodule(parent), child, made[layer])
     return clone.eval()
+
+
+def like(model: nn.Module, converted: nn.Module) -> nn.Module:
+    """``converted`` in the dtype and the training modes of ``model``."""
+    converted.train(model.training)
+    twins = dict(converted.named_modules(remove_duplicate=False))
+    for name, layer in model.named_modules():
+        if name in twins:
+            twins[name].training = layer.training
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return converted.to(next(tensor.dtype for tensor in tensors if tensor.is_floating_point()))
+
+
+def scale_rows(filters: Tensor, scale: Tensor) -> Tensor:
+    return filters * scale.view(-1, *[1] * (filters.ndim - 1))
 
 
 def check_convertible(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """Finding how norms and convs are wired, from the autograd graph of one forward pass."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from .norms import FixedNorm
-from .samples import float_tensors
+from .outputs import outputs_of
+from .samples import Chunk
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
@@ -36,6 +38,8 @@ class Site:
     norm: str
     conv: str | None
     positions: int
+    dimensions: int
+    calls: int
 
 
 @dataclass(frozen=True)
@@ -52,22 +56,28 @@ class Stream:
 @dataclass(frozen=True)
 class _Call:
     conv: str | None
-    positions: int
-    channels: int
+    shape: torch.Size
     input_node: Any
     output_node: Any
 
 
-def find_structure(teacher: nn.Module, batch: Tensor) -> tuple[list[Site], list[Stream]]:
+def find_structure(
+    teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str]
+) -> tuple[list[Site], list[Stream]]:
     """The sites in running order, and the streams. ``teacher`` has ``FixedNorm`` layers."""
-    calls, outputs = _trace(teacher, batch)
+    # A head may get no regions in one image.
+    all_calls, outputs = max((_trace(teacher, chunk, parts) for chunk in chunks), key=lambda own: len(own[0]))
     users = _users(outputs)
+    calls = {name: own[0] for name, own in all_calls.items()}
     convs = {
-        name: call.conv
-        for name, call in calls.items()
-        if call.conv and _feeds_one_layer(call.input_node, teacher.get_submodule(call.conv), users)
+        name: own[0].conv
+        for name, own in all_calls.items()
+        if own[0].conv and _feeds_only(own, teacher, users)
     }
-    sites = [Site(name, convs.get(name), call.positions) for name, call in calls.items()]
+    sites = [
+        Site(name, convs.get(name), call.shape[2:].numel(), len(call.shape) - 2, len(all_calls[name]))
+        for name, call in calls.items()
+    ]
     readers = {
         calls[name].input_node: conv
         for name, conv in convs.items()
@@ -79,13 +89,15 @@ def find_structure(teacher: nn.Module, batch: Tensor) -> tuple[list[Site], list[
         if any(name in stream.norms for stream in streams):
             continue
         stream = _closed_stream(node, users, writers, readers)
-        if stream and len({calls[norm].channels for norm in stream.norms}) == 1:
+        if stream and len({calls[norm].shape[1] for norm in stream.norms}) == 1:
             streams.append(stream)
     return sites, streams
 
 
-def _trace(teacher: nn.Module, batch: Tensor) -> tuple[dict[str, _Call], list[Tensor]]:
-    calls: dict[str, _Call] = {}
+def _trace(
+    teacher: nn.Module, chunk: Chunk, parts: Sequence[str]
+) -> tuple[dict[str, list[_Call]], list[Tensor]]:
+    calls: dict[str, list[_Call]] = defaultdict(list)
     last_conv: list[tuple[str, Tensor]] = []
 
     def before_conv(name: str, conv: Conv, args: tuple[Tensor, ...]) -> None:
@@ -93,12 +105,11 @@ def _trace(teacher: nn.Module, batch: Tensor) -> tuple[dict[str, _Call], list[Te
             last_conv[:] = [(name, conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach())]
 
     def after_norm(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if name in calls:
-            raise InputError(f"{name} runs more than once in a forward pass: give each use its own layer")
         x = args[0]
         # Comparing values rules out subclasses that pad or standardise on their own.
         conv = next((conv for conv, y in last_conv if y.shape == x.shape and torch.allclose(y, x)), None)
-        calls[name] = _Call(conv, x[0, 0].numel(), x.shape[1], x.grad_fn, output.grad_fn)
+        if x.numel():
+            calls[name].append(_Call(conv, x.shape, x.grad_fn, output.grad_fn))
 
     with ExitStack() as hooks, torch.enable_grad():
         for name, layer in teacher.named_modules():
@@ -106,11 +117,9 @@ def _trace(teacher: nn.Module, batch: Tensor) -> tuple[dict[str, _Call], list[Te
                 hooks.enter_context(layer.register_forward_pre_hook(partial(before_conv, name)))
             elif isinstance(layer, FixedNorm):
                 hooks.enter_context(layer.affine.register_forward_hook(partial(after_norm, name)))
-        outputs = float_tensors(teacher(batch.detach().requires_grad_().clone()))
+        outputs = outputs_of(teacher, chunk, parts)
     if not calls:
         raise InputError("none of the model's BatchNorm layers runs on these batches")
-    if not any(output.requires_grad for output in outputs):
-        raise InputError("the model must return differentiable tensors, alone or in lists, tuples or dicts")
     return calls, outputs
 
 
@@ -128,12 +137,21 @@ def _users(outputs: list[Tensor]) -> dict[Any, list[Any]]:
     return users
 
 
-def _feeds_one_layer(node: Any, conv: nn.Module, users: dict[Any, list[Any]]) -> bool:
-    """Whether ``node`` is the only use of the conv's weight, and has only one user itself."""
-    if node is None or not node.name().startswith("ConvolutionBackward"):
-        return False
-    weight = node.next_functions[1][0]
-    return getattr(weight, "variable", None) is conv.weight and len(users[weight]) == len(users[node]) == 1
+def _feeds_only(calls: list[_Call], teacher: nn.Module, users: dict[Any, list[Any]]) -> bool:
+    """Whether one conv feeds every call of a norm, and its weight and its results have no other use."""
+    weight = teacher.get_submodule(calls[0].conv or "").weight
+    for call in calls:
+        node = call.input_node
+        if call.conv != calls[0].conv or node is None or not node.name().startswith("ConvolutionBackward"):
+            return False
+        source = node.next_functions[1][0]
+        if (
+            getattr(source, "variable", None) is not weight
+            or len(users[source]) > len(calls)
+            or len(users[node]) > 1
+        ):
+            return False
+    return True
 
 
 def _can_read_a_constant(conv: nn.Module) -> bool:

@@ -6,8 +6,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ...layers import GroupNorm
 from .balance import arranged, balance, fit_affine, reordered
+from .norms import scale_rows
 from .refit import refit_filters
 from .structure import Conv, Site, Stream
 from .teacher import Moments, Target
@@ -36,7 +36,7 @@ class Student:
 
     def fit(self, site: Site, inputs: Sequence[Tensor], bn_scale: Tensor, wanted: Sequence[Tensor]) -> None:
         """``inputs`` go into the site's conv, or its norm if it has none. ``wanted`` allows a refit."""
-        norm = cast(GroupNorm, self._model.get_submodule(site.norm))
+        norm = cast(nn.GroupNorm, self._model.get_submodule(site.norm))
         target = self._targets[site.norm]
         if site.conv is None:
             mean, std = Moments.join([Moments.of(x) for x in inputs])
@@ -86,7 +86,7 @@ class Student:
         """Rewrite the conv, and return the moments and the order of its new outputs."""
         conv = self._conv(name)
         constant = self._constant_inputs.get(name)
-        filters = _scale_rows(conv.weight, bn_scale)
+        filters = scale_rows(conv.weight, bn_scale)
         if constant is not None:
             filters[:, constant] = 0
         if wanted:
@@ -101,15 +101,15 @@ class Student:
             can_offset=conv.bias is not None or level > 1e-3,
             can_reorder=norm in self._lone_writers and conv.groups == 1,
         )
-        filters = _scale_rows(filters[arrangement.order], arrangement.scale)
+        filters = scale_rows(filters[arrangement.order], arrangement.scale)
         if conv.bias is None and constant is not None and level > 1e-3:
             centre_tap = [(size - 1) // 2 for size in conv.kernel_size]
             filters.movedim(0, -1)[(constant, *centre_tap)] += arrangement.offset / level
 
-        # GN ignores the size of a group's filters, but SGD does not: restore the original's.
+        # GN ignores the size of a group's filters, but SGD does not: give every group the same.
         sizes = filters.reshape(groups, -1).norm(dim=1).repeat_interleave(len(filters) // groups)
         resize = torch.where(sizes > 0, conv.weight.norm() / groups**0.5 / sizes, 1)
-        conv.weight.copy_(_scale_rows(filters, resize))
+        conv.weight.copy_(scale_rows(filters, resize))
         if conv.bias is not None:
             conv.bias.copy_(arrangement.offset * resize)
         mean, std = arranged(moments, arrangement)
@@ -119,13 +119,9 @@ class Student:
 def _standardise(conv: Conv, filters: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Moments]:
     """The filters scaled to outputs of unit deviation, and the moments of those outputs."""
     sizes = filters.flatten(1).double().norm(dim=1)
-    filters = _scale_rows(filters, torch.where(sizes > 1e-20, 1 / sizes, 0).float())
+    filters = scale_rows(filters, torch.where(sizes > 1e-20, 1 / sizes, 0).float())
     moments = Moments.join([Moments.of(conv._conv_forward(x, filters, None)) for x in inputs])
     deviations = moments.pooled_std()
     # A filter that reads only dead inputs must not be blown up until it dwarfs its group.
     scale = 1 / deviations.clamp(min=0.03 * float(deviations.mean()) + 1e-12)
-    return _scale_rows(filters, scale), Moments(moments.mean * scale, moments.std * scale)
-
-
-def _scale_rows(filters: Tensor, scale: Tensor) -> Tensor:
-    return filters * scale.view(-1, *[1] * (filters.ndim - 1))
+    return scale_rows(filters, scale), Moments(moments.mean * scale, moments.std * scale)

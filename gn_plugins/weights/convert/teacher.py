@@ -1,17 +1,21 @@
 """Measuring what each of the teacher's norms puts out, and how much each channel matters."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
-from .samples import float_tensors
+from .samples import Chunk
+from .sensitivity import conv_sensitivities
+from .structure import Site
 
-_SENSITIVITY_CHUNKS = 3
+# Of one call of a layer. A head may see a thousand regions in each image.
+_MOST_ROWS = 32
 # A channel that was idle on the few samples measured may not be on others.
 _SENSITIVITY_FLOOR = 0.03
 
@@ -24,6 +28,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Moments":
+        x = x[:: math.ceil(len(x) / _MOST_ROWS)]
         x = x.reshape(*x.shape[:2], -1)
         mean = x.mean(2)
         return cls(mean, torch.linalg.vector_norm(x - mean[..., None], dim=2) / x.shape[2] ** 0.5)
@@ -56,11 +61,16 @@ def pick_positions(total: int, count: int, chunk_index: int) -> Tensor:
 
 
 def measure_teacher(
-    teacher: nn.Module, chunks: Sequence[Tensor], kept_positions: Mapping[str, int], tick: Callable[[], None]
-) -> tuple[dict[str, Target], dict[str, list[Tensor]]]:
-    """Each norm's target, and for each chunk its output at ``kept_positions[norm]`` places."""
-    names = list(kept_positions)
-    costs = _sensitivities(teacher, chunks[:_SENSITIVITY_CHUNKS], names)
+    teacher: nn.Module,
+    chunks: Sequence[Chunk],
+    parts: Sequence[str],
+    sites: Sequence[Site],
+    kept_positions: Mapping[str, int],
+    tick: Callable[[], None],
+) -> tuple[dict[str, Target], dict[str, list[Tensor]], dict[str, float]]:
+    """Each norm's target, its outputs at ``kept_positions`` places, and each conv's sensitivity."""
+    names = [site.norm for site in sites]
+    costs, sensitivities = _sensitivities(teacher, chunks, parts, sites)
     moments: dict[str, list[Moments]] = {name: [] for name in names}
     outputs: dict[str, list[Tensor]] = {name: [] for name in names}
 
@@ -68,30 +78,31 @@ def measure_teacher(
         moments[name].append(Moments.of(output))
         if not moments[name][-1].std.isfinite().all():
             raise InputError(f"{name} puts out NaN or infinite values: check the weights and preprocessing")
-        if kept_positions[name]:
+        if kept_positions.get(name):
             flat = output.flatten(2)
             places = pick_positions(flat.shape[2], kept_positions[name], len(outputs[name]))
             outputs[name].append(flat[:, :, places].bfloat16())
 
     with _watching(teacher, names, record), torch.no_grad():
         for chunk in chunks:
-            teacher(chunk.clone())
+            chunk.run(teacher)
             tick()
     targets = {name: Target(Moments.join(moments[name]), costs[name][0], costs[name][1]) for name in names}
-    return targets, outputs
+    return targets, outputs, sensitivities
 
 
-def _sensitivities(teacher: nn.Module, chunks: Sequence[Tensor], names: list[str]) -> dict[str, Tensor]:
+def _sensitivities(
+    teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str], sites: Sequence[Site]
+) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Squared gradients of random projections of the output, to each channel's mean and deviation."""
-    totals: dict[str, Tensor] = {}
-    generator = torch.Generator().manual_seed(0)
+    layers: dict[str, Any] = {site.norm: teacher.get_submodule(f"{site.norm}.affine") for site in sites}
+    totals = {name: layer.scale.new_zeros(2, len(layer.scale)) for name, layer in layers.items()}
 
     def watch_gradient(name: str, output: Tensor) -> None:
         shape = (*output.shape[:2], -1)
         pattern = output.detach().reshape(shape)
         pattern = pattern - pattern.mean(2, keepdim=True)
         pattern /= pattern.square().mean((0, 2), keepdim=True).sqrt() + 1e-12
-        totals.setdefault(name, output.new_zeros(2, output.shape[1]))
 
         def add(gradient: Tensor) -> None:
             gradient = gradient.reshape(shape)
@@ -100,18 +111,14 @@ def _sensitivities(teacher: nn.Module, chunks: Sequence[Tensor], names: list[str
         if output.requires_grad:
             output.register_hook(add)
 
-    with _watching(teacher, names, watch_gradient), torch.enable_grad():
-        for chunk in chunks:
-            inputs = chunk.detach().requires_grad_()
-            projection = [
-                (output * torch.randn(output.shape, generator=generator).to(output)).sum()
-                for output in float_tensors(teacher(inputs.clone()))
-            ]
-            torch.autograd.grad(torch.stack(projection).sum(), inputs)
-    return {
+    convs, shifts = [site.conv for site in sites if site.conv], [layer.shift for layer in layers.values()]
+    with _watching(teacher, list(layers), watch_gradient):
+        sensitivities = conv_sensitivities(teacher, chunks, parts, convs, shifts)
+    costs = {
         name: (total + _SENSITIVITY_FLOOR * total.mean(1, keepdim=True)) / (total.mean() + 1e-30) + 1e-6
         for name, total in totals.items()
     }
+    return costs, sensitivities
 
 
 @contextmanager
@@ -119,5 +126,7 @@ def _watching(teacher: nn.Module, names: list[str], see: Callable[[str, Tensor],
     name_of = {teacher.get_submodule(f"{name}.affine"): name for name in names}
     with ExitStack() as hooks:
         for layer in name_of:
-            hooks.enter_context(layer.register_forward_hook(lambda layer, _, y: see(name_of[layer], y)))
+            hooks.enter_context(
+                layer.register_forward_hook(lambda layer, _, y: see(name_of[layer], y) if y.numel() else None)
+            )
         yield

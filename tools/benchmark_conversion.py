@@ -1,0 +1,78 @@
+#!/usr/bin/env python
+"""Converts six BN networks to GN, and prints what each keeps beside the plain swap of the layers."""
+
+import argparse
+import io
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import torch
+from conversion_networks import Network, net_3d, timm_network, unet
+from tabulate import tabulate
+from torch import nn
+
+from gn_plugins import convert_to_group_norm
+from gn_plugins.weights.convert.norms import copy_with_norms, fitting_groups, make_group_norm
+
+_TIMM = ("resnet50.tv_in1k", "resnet18.tv_in1k", "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k")
+NETWORKS: dict[str, Callable[[Path], Network]] = {
+    **{name: partial(timm_network, name) for name in _TIMM},
+    "unet": unet,
+    "3d": net_3d,
+}
+HEADERS = [
+    "Network",
+    "BN",
+    "Plain swap",
+    "Converted",
+    "Ratio",
+    "In bf16",
+    "At 3x the size",
+    "Agreement",
+    "Seconds",
+]
+
+
+def measure(network: Network, device: str) -> list[str]:
+    teacher, began = network.model.to(device), time.perf_counter()
+    student = convert_to_group_norm(teacher, network.calibration.split(8), min_agreement=0)
+    seconds = time.perf_counter() - began
+    swapped = copy_with_norms(
+        teacher, lambda _, bn: make_group_norm(bn, fitting_groups(len(bn.get_buffer("running_mean")), 32))
+    )
+
+    @torch.no_grad()
+    def score(model: nn.Module, times: int = 1, bf16: bool = False) -> float:
+        with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=bf16):
+            return network.score(
+                torch.cat([model(x.to(device)).cpu() for x in network.inputs(times).split(8 // times)])
+            )
+
+    bn, gn = score(teacher), score(student)
+    ratios = (
+        gn / bn,
+        score(student, bf16=True) / score(teacher, bf16=True),
+        score(student, 3) / score(teacher, 3),
+    )
+    scores = (f"{value:.1f}" for value in (bn, score(swapped), gn))
+    return [*scores, *(f"{value:.3f}" for value in (*ratios, student.gn_agreement)), f"{seconds:.0f}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data", type=Path, required=True, help="the folder that docs/measurements.md describes"
+    )
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    arguments = parser.parse_args()
+    rows = []
+    for name in arguments.networks:
+        with redirect_stdout(io.StringIO()):  # pycocotools prints as it loads.
+            built = NETWORKS[name](arguments.data)
+        rows.append([name, *measure(built, arguments.device)])
+        print(*rows[-1], flush=True)
+    print(tabulate(rows, HEADERS, "github", disable_numparse=True))
