@@ -32,3 +32,6 @@ dependencies:
   - pip:
       - pillow-heif<1.9
       - pillow-avif-plugin>=1.6
+      # For development
+      - onnx
+      - onnxruntime

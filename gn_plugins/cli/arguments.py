@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ..workflows.request import Request
 
-DATA_HELP = "a COCO JSON file, a folder of class folders, a list file or a registered dataset"
+DATA_HELP = "an export (COCO, YOLO, VOC, labelme, VIA), class folders, a list or a registered dataset"
 
 
 def add_imports(parser: ArgumentParser) -> None:

@@ -11,11 +11,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, help="draw a contact sheet: a .png or .jpg file, or a folder for it"
     )
+    parser.add_argument(
+        "--as-coco",
+        type=Path,
+        metavar="FILE.json",
+        help="write the boxes and masks, as they were read, in COCO's format",
+    )
     add_root(parser)
 
 
 def run(arguments: Namespace) -> int:
     from ..workflows.check import check
 
-    check(arguments.data, arguments.root or "", arguments.out and arguments.out.expanduser())
+    check(
+        arguments.data,
+        arguments.root or "",
+        *(path and path.expanduser() for path in (arguments.out, arguments.as_coco)),
+    )
     return 0

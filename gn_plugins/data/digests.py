@@ -11,6 +11,7 @@ from ..progress import progress
 from .dataset import listing
 from .media import suffix_of
 from .records import Record
+from .video.frame_folder import frames_in
 
 # In these, a change anywhere also changes the length, or a checksum or index at one end.
 _TOLD_BY_THEIR_ENDS = {".jpg", ".jpeg", ".png", ".mp4", ".m4v", ".mov", ".mkv", ".webm"}
@@ -55,5 +56,8 @@ def _of_record(record: Record) -> int:
         return digest(record["values"].tobytes(), record["name"].rpartition(" ")[2].encode())
     try:
         return file_digest(record["file_name"])
+    except IsADirectoryError:
+        frames = frames_in(record["file_name"])
+        return digest(*(b"%d" % file_digest(path) for path in frames[:: max(len(frames) // 2, 1)]))
     except OSError:  # Whoever decodes it reports that.
         return digest(os.fsencode(record["file_name"]))

@@ -72,6 +72,14 @@ def read_deep_values(path: Readable) -> np.ndarray | None:
         return values if values is None or values.ndim == 2 else values[..., :3]
 
 
+def shown_size(path: Readable) -> tuple[int, int]:
+    """The upright width and height, from the file's header."""
+    with _opened(path) as image:
+        # Pillow would decode a PNG to look for EXIF data after its pixels.
+        upright = image.format == "PNG" and "exif" not in image.info
+        return image.size if upright or _orientation(image) not in QUARTER_TURNS else image.size[::-1]
+
+
 def inspect_image(path: Readable) -> tuple[int, int, int]:
     """Stored width, height and EXIF orientation, after decoding the whole file."""
     with _opened(path) as image:

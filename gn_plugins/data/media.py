@@ -1,11 +1,12 @@
 """Tell images and videos by their names, and find them on disk."""
 
 # pathlib is several times slower, which shows on lists of a million files.
-# ruff: noqa: PTH112, PTH113, PTH118
+# ruff: noqa: PTH112, PTH113, PTH116, PTH118, PTH208
 
 import os
 import unicodedata
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from ..errors import InputError
@@ -65,10 +66,11 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
 
 
-def locate(root: str, name: str) -> tuple[str, bool]:
+def locate(root: str, name: str, suffixes: frozenset[str] = MEDIA_SUFFIXES) -> tuple[str, bool]:
     """The absolute path of a listed name, and whether a file is there.
 
-    The list may come from a system with other separators, or that stores accents another way.
+    The list may come from a system with other separators, or that stores accents another way. A name
+    without an extension stands for the one file that has it with one of ``suffixes``.
     """
     forward = name.replace("\\", "/")
     spellings = [name] if forward == name else [name, forward]
@@ -79,7 +81,25 @@ def locate(root: str, name: str) -> tuple[str, bool]:
         path = _joined(root, spelling)
         if os.path.isfile(path):
             return path, True
-    return _joined(root, forward), False
+    path = _joined(root, forward)
+    folder, stem = os.path.split(path)
+    if not is_media_name(name) and os.path.isdir(folder):
+        found = [
+            own
+            for own in _by_stem(folder, os.stat(folder).st_mtime_ns).get(stem, ())
+            if suffix_of(own) in suffixes
+        ]
+        if len(found) == 1:
+            return os.path.join(folder, found[0]), True
+    return path, False
+
+
+@lru_cache(8)
+def _by_stem(folder: str, _changed: int) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for name in filter(is_media_name, os.listdir(folder) if os.access(folder, os.R_OK) else ()):
+        names.setdefault(name.rpartition(".")[0], []).append(name)
+    return names
 
 
 def names_a_file(root: str, name: str) -> bool:

@@ -45,6 +45,9 @@ class Record(TypedDict, total=False):
 
     label: int
     annotations: list[Annotation]
+    # In LVIS: the classes that were looked for in this image, and those of which not every object is marked.
+    verified: list[int]
+    partly_labelled: list[int]
     labels_file: str
     segments: list[Segment]
 

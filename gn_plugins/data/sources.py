@@ -8,12 +8,16 @@ from detectron2.data import DatasetCatalog
 
 from ..errors import InputError
 from .dataset import Dataset
-from .formats import FORMATS, Source
+from .formats import Source
+from .formats.source import format_of, read_source
 from .synthetic.stream import SHAPESET
 
 
 def locate(source: str) -> str:
     """A registered name as it is; a path made absolute, so that it holds from any folder."""
+    whole, split = _parted(source)
+    if split:
+        return f"{locate(whole)}#{split}"
     path = Path(source).expanduser()
     if source == SHAPESET and path.exists():
         raise InputError(
@@ -29,14 +33,41 @@ def locate(source: str) -> str:
 
 def read_dataset(name: str, root: str = "", classes: Sequence[str] | None = None) -> Dataset:
     """Labels are matched to ``classes``, a model's own list, where it is given. No image is decoded."""
-    source = Source(locate(name), Path(root).expanduser().absolute() if root else None, classes)
+    source = _source(name, root, classes)
     if source.root is not None and not source.root.is_dir():
         raise InputError(f"--root {root} is not a folder.")
     # The collector would walk millions of new objects again and again, and none of them is garbage.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return next(read for recognises, read in FORMATS if recognises(source))(source)
+        dataset = read_source(source)
+        dataset.source = locate(name)
+        return dataset
     finally:
         if collecting:
             gc.enable()
+
+
+def other_splits(name: str, root: str = "") -> dict[str, str]:
+    """The DATA argument of the val and the test split, for an export that has them beside a train split."""
+    source = _source(name, root)
+    # Recognising a JSON file would parse it, and none has splits.
+    splits = () if source.split or source.path.suffix.lower() == ".json" else format_of(source).splits(source)
+    return {
+        split: f"{source.name}#{split}" for split in ("val", "test") if split in splits and "train" in splits
+    }
+
+
+def _source(name: str, root: str, classes: Sequence[str] | None = None) -> Source:
+    whole, split = _parted(name)
+    return Source(locate(whole), Path(root).expanduser().absolute() if root else None, classes, split)
+
+
+def _parted(name: str) -> tuple[str, str]:
+    """``data.yaml#val`` names a split, unless a file has that very name."""
+    whole, _, split = name.rpartition("#")
+    return (
+        (whole, split)
+        if whole and split in ("train", "val", "test") and not Path(name).expanduser().exists()
+        else (name, "")
+    )

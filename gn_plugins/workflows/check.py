@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dataset import Dataset
+from ..data.dataset import KIND_NAMES, Dataset
 from ..data.findings import describe
-from ..data.sources import read_dataset
+from ..data.formats.coco.writer import write_coco
+from ..data.sources import other_splits, read_dataset
 from ..data.verify import report_skipped
 from ..errors import InputError
 from ..files import require_folder
@@ -23,10 +24,14 @@ logger = logging.getLogger(__name__)
 _PICTURES = 16
 
 
-def check(data: str, root: str, out: Path | None) -> None:
-    """``out`` is a file or a folder for a contact sheet."""
+def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -> None:
+    """``out`` is a file or a folder for a contact sheet, and ``as_coco`` a file for the annotations."""
+    if as_coco is not None and as_coco.exists():
+        raise InputError(f"{as_coco} already exists. Choose another --as-coco.")
     dataset = read_dataset(data, root)
     task = task_for(dataset)
+    if as_coco is not None and dataset.kind != "coco":
+        raise InputError(f"--as-coco is for boxes and masks, but {data} holds {KIND_NAMES[dataset.kind]}.")
     task.verify(dataset)
     report_skipped(dataset)
     noun = "vectors" if dataset.kind == "vector" else task.files_name
@@ -46,6 +51,11 @@ def check(data: str, root: str, out: Path | None) -> None:
             logger.info(f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}")
     dataset.findings.require_sound()
     task.require_labels(dataset)
+    if as_coco is not None:
+        write_coco(dataset, as_coco)
+        logger.info(f"Wrote {as_coco}")
+    for split, name in other_splits(data, root).items():
+        logger.info(f"This was its train split. For its {split} split, give: {name}")
     logger.info("The data is ready to use.")
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from ..config import Settings
 from ..data.dataset import Dataset
 from ..data.digests import content_digests
-from ..data.sources import read_dataset
+from ..data.sources import other_splits, read_dataset
 from ..data.synthetic.stream import SHAPESET
 from ..engine.distributed import World
 from ..engine.inference import Evaluation, evaluate_model, write_results
@@ -67,9 +67,9 @@ def evaluate(request: Request, world: World) -> list[Evaluation]:
 
 def evaluate_predictions(predictions: Path, val: str, root: str, out: Path | None) -> Evaluation:
     """Scores a COCO results file. The images themselves are not needed."""
-    dataset = read_dataset(val, root)
+    dataset = read_dataset(next(iter(other_splits(val, root).values()), val), root)
     if dataset.kind != "coco":
-        raise InputError(f"--predictions scores detections, so {val} must be a COCO file.")
+        raise InputError(f"--predictions scores detections, so {val} must have annotated objects.")
     dataset.findings.require_sound()
     task = task_for(dataset)
     task.require_labels(dataset)

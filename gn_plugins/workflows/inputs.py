@@ -19,7 +19,7 @@ from .prediction_folder import is_output
 
 logger = logging.getLogger(__name__)
 
-_LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".gz")
+_LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".gz", ".yaml", ".yml", "#train", "#val", "#test")
 
 
 def gather_inputs(inputs: Sequence[str], task: Task, root: str, out: Path) -> Dataset:

@@ -8,7 +8,7 @@ from typing import Any
 from ..config import Changes, Settings, load_settings
 from ..config.run_config import for_training, runs_config
 from ..config.settings import COMMAND_LINE
-from ..data.sources import locate, read_dataset
+from ..data.sources import locate, other_splits, read_dataset
 from ..engine.devices import choose_device
 from ..errors import InputError
 from ..extensions import import_parts
@@ -62,11 +62,16 @@ def _default_config(request: Request) -> str:
 
 def _flags(request: Request, settings: Settings) -> Changes:
     train, test = settings["DATASETS.TRAIN"], settings["DATASETS.TEST"]
+    root = request.root or settings["DATASETS.ROOT"]
     if request.train is not None:
+        own = other_splits(request.train, root).get("val")
         # The config's validation set belongs to the config's training set.
-        train, test = (locate(request.train),), test if settings.typed("DATASETS.TEST") else ()
+        train, test = (
+            (locate(request.train),),
+            test if settings.typed("DATASETS.TEST") else (own,) if own else (),
+        )
     if request.val is not None:
-        test = (locate(request.val),)
+        test = (next(iter(other_splits(request.val, root).values()), locate(request.val)),)
     changes: Changes = {
         "DATASETS.TRAIN": train,
         "DATASETS.TEST": train if settings["DATASETS.HOLD_OUT"] and not test else test,

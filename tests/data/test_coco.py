@@ -317,7 +317,7 @@ def test_registered_datasets_get_the_same_checks(clean, tmp_path):
         (b'{"images": [', "line 1, column 13"),
         (b"[" * 100_000, "nested too deeply"),
         (b"[]", "--predictions"),
-        (b'{"shapes": []}', '"images"'),
+        (b'{"shapes": []}', "labelme. Give the folder"),
         (json.dumps(good()).encode("utf-16"), "UTF-8"),
     ],
     ids=["cut", "deep", "results", "labelme", "utf-16"],

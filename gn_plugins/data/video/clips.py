@@ -16,6 +16,7 @@ from av.video.frame import VideoFrame
 
 from ...errors import UnreadableFile
 from .container import VideoFile, open_video
+from .frame_folder import probe_frames, read_frames
 from .frames import InexactSeek, decode_frames, seek_frames
 from .picture import PictureMaker
 from .timeline import frame_seconds, scan
@@ -74,6 +75,9 @@ def read_random_clip(
 
 def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
     """Count the packets and decode the first frame, or with `decode` all of them."""
+    if Path(path).is_dir():
+        paths, width, height = probe_frames(path, decode)
+        return VideoInfo(len(paths), height, width)
     with open_video(path) as video:
         count = len(scan(video))
     with open_video(path) as video:
@@ -107,6 +111,8 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
 def _read(path: str | Path, windows: Windows, short_side: int | None, thorough: bool) -> torch.Tensor:
     if short_side is not None and short_side < 1:
         raise ValueError(f"short_side must be positive, not {short_side}")
+    if Path(path).is_dir():
+        return read_frames(path, windows, short_side)
     with open_video(path) as video:
         timeline = scan(video)
     indices = windows.frame_indices(timeline.seconds)

@@ -213,12 +213,24 @@ class VideoClassification(ImageClassification):
         return (*VIDEO_KEYS, STEM_TIME_STRIDE)
 
     def accept_unlabelled(self, dataset: Dataset) -> Dataset:
-        if dataset.kind != self.kind:
+        if (dataset := self._fitted(dataset)).kind != self.kind:
             raise InputError(f"The model is {self.model_name}, but {dataset.source} lists no videos.")
         return dataset
 
     def _fitted(self, dataset: Dataset) -> Dataset:
-        return dataset
+        """Images that each lie in a folder below their class's are the frames of videos."""
+        if (
+            dataset.kind != "image"
+            or dataset.in_memory
+            or not all(r["name"].count("/") > 1 for r in dataset.records)
+        ):
+            return dataset
+        videos = dict.fromkeys(
+            (r["file_name"].rpartition("/")[0], r["name"].rpartition("/")[0], r["label"])
+            for r in dataset.records
+        )
+        records = [Record(file_name=folder, name=name, label=label) for folder, name, label in videos]
+        return replace(dataset, kind=self.kind, records=records)
 
     def record_of(self, given: Any) -> Record:
         if not isinstance(given, str | Path):

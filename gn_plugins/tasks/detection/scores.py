@@ -51,9 +51,12 @@ def coco_scores(
     limit = detection_limit(records)
     for kind in kinds:
         truth = [
-            [_truth(item, record, kind, len(sigmas)) for item in record["annotations"]] for record in records
+            [_truth(item, record, kind, len(sigmas)) for item in _annotated(record)] for record in records
         ]
-        found = [[_found(item, kind) for item in detections[index]] for index in order]
+        found = [
+            [_found(item, kind) for item in _verified(dataset.records[index], detections[index])]
+            for index in order
+        ]
         with redirect_stdout(io.StringIO()):
             evaluation = COCOeval(_indexed(records, truth, dataset), _indexed(records, found, dataset), kind)
             if kind == "keypoints":
@@ -73,6 +76,24 @@ def coco_scores(
             f"AP-{name}": _percent(ap) for name, ap in zip(dataset.classes, per_class, strict=True)
         }
     return cast(Results, {**results, "max_detections": limit})
+
+
+def _annotated(record: Record) -> list[Annotation]:
+    """Where not every object of a class is marked, a crowd over the image excuses further detections."""
+    whole = [0.0, 0.0, record["width"], record["height"]]
+    crowds = [
+        Annotation(category_id=label, bbox=whole, area=whole[2] * whole[3], iscrowd=1)
+        for label in record.get("partly_labelled", ())
+    ]
+    return record["annotations"] + crowds
+
+
+def _verified(record: Record, found: Detections) -> Detections:
+    return (
+        [item for item in found if item["category_id"] in record["verified"]]
+        if "verified" in record
+        else found
+    )
 
 
 def _mean(precision: np.ndarray) -> float | None:

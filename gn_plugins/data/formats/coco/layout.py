@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from ....errors import InputError
 
@@ -23,6 +24,9 @@ def locate_images(
         bare = [PurePosixPath(name).name for name in listed]
         if len(set(bare)) == len(set(listed)):
             spellings.append(bare)
+
+    if any("%" in name for name in listed):  # Label Studio writes names as in a URL.
+        spellings += [[*map(unquote, spelling)] for spelling in spellings]
 
     folders = [folder for folder in _folders(json_file, root) if folder != masks]
     best: tuple[int, Path, list[str]] = (0, folders[0], listed)

@@ -19,6 +19,7 @@ _SLACK_SHARE = 0.02
 _ROUNDING = 0.02  # COCO's own boxes have two decimals.
 _LEAST_OVERLAP = 0.4
 _BOX_FORM = "bbox must be [x, y, width, height] in pixels"
+OUTSIDE = f"boxes lie outside their image; {_BOX_FORM}"
 
 
 class Unusable(Exception):
@@ -37,9 +38,7 @@ def clean_object(raw: Json, label: int, size: tuple[int, int], findings: Finding
     if extent is not None and not crowd and (cause := _disagreement(box, extent)):
         findings.doubt(cause, f"{where}: bbox {box}, mask within {[round(side) for side in extent]}")
     elif excess > max(_SLACK_PIXELS, _SLACK_SHARE * max(size)):
-        findings.doubt(
-            f"boxes lie outside their image; {_BOX_FORM}", f"{where}: {box} in {size[1]}x{size[0]}"
-        )
+        findings.doubt(OUTSIDE, f"{where}: {box} in {size[1]}x{size[0]}")
     elif excess > _ROUNDING:
         findings.note("boxes a little outside their image: clipped", where)
     if mask is None and as_number(cvat_attributes(raw).get("rotation") or 0) % 180:

@@ -10,14 +10,16 @@ from typing import Any
 from ....errors import InputError, UnreadableFile
 from ...dataset import Dataset
 from ...findings import Findings
-from ...image import MAX_PIXELS, read_picture
+from ...image import MAX_PIXELS, shown_size
 from ...records import Json, Record
 from ..source import Source, register_format
 from .cvat import CvatMasks
 from .layout import locate_images
-from .objects import Unusable, add_keypoints, clean_object
+from .objects import OUTSIDE, Unusable, add_keypoints, clean_object
 
 _RARE_SHARE = 0.001
+# Labellers draw over the edge now and then. Corners taken for sizes would put most boxes outside.
+_OVERHANGING_SHARE = 0.05
 
 
 @register_format(lambda source: source.path.suffix.lower() == ".json" and source.path.is_file())
@@ -74,6 +76,8 @@ def parse_coco(
             findings.error(problem.args[0], f"{where}: {problem.args[1]}")
 
     cvat_masks.settle()
+    if 0 < len(findings.doubts.get(OUTSIDE, ())) <= _OVERHANGING_SHARE * len(annotations):
+        findings.notes["boxes that reach outside their image: clipped"] = findings.doubts.pop(OUTSIDE)
     findings.settle_doubts(_RARE_SHARE * len(annotations))
     dataset.records = list(records.values())
     _survey(dataset)
@@ -131,7 +135,7 @@ def _read_images(
 
 def _size(image: Json, file_name: str) -> tuple[int, int]:
     if not image.get("height") or not image.get("width"):
-        width, height = read_picture(file_name).size
+        width, height = shown_size(file_name)
         return height, width
     height, width = round(float(image["height"])), round(float(image["width"]))
     if min(height, width) < 1 or height * width > MAX_PIXELS:
@@ -146,6 +150,8 @@ def _read_categories(
     findings = dataset.findings
     used = {id_key(raw.get("category_id")) for raw in annotations}
     parents = {class_name(category.get("supercategory")) for category in categories}
+    # VIA repeats its list of categories.
+    categories = list({(id_key(c.get("id")), class_name(c.get("name"))): c for c in categories}.values())
     ids_by_name: dict[str, Any] = {}
     for key, count in Counter(id_key(category.get("id")) for category in categories).items():
         if count > 1:

@@ -6,10 +6,26 @@ from typing import NamedTuple
 from ....errors import InputError, capped
 from ...findings import Findings
 from ...media import is_folder, is_media_name, locate, visible_entries, visible_files
+from ..source import SPLITS
 from .labels import class_name
 from .rows import Row
 
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_PARTS_OF_AN_EXPORT = {
+    "images",
+    "image",
+    "img",
+    "imgs",
+    "jpegimages",
+    "image_2",
+    "videos",
+    "data",
+    "masks",
+    "mask",
+    "labels",
+    "annotations",
+    "segmentationclass",
+    "segmentationobject",
+}
 
 
 class ClassFolders(NamedTuple):
@@ -39,6 +55,12 @@ def read_class_folders(source: Path) -> ClassFolders:
                 ignored.append(name)
     findings.require_sound()
     filled = sorted({row.label for row in rows})
-    if len(filled) > 1 and {label.lower() for label in filled} <= _SPLIT_NAMES:
+    if len(filled) > 1 and {label.lower() for label in filled} <= SPLITS.keys():
         raise InputError(f"{source}: holds splits ({capped(filled)}), not classes: give one of them")
+    if filled and {label.lower() for label in filled} <= _PARTS_OF_AN_EXPORT:
+        raise InputError(
+            f"{source}: holds {capped(sorted(classes))}, which are the parts of an export and not "
+            "classes. We know no annotations in it. Give its annotation file, "
+            "or export it as COCO, YOLO or Pascal VOC."
+        )
     return ClassFolders(rows, sorted(classes), ignored)

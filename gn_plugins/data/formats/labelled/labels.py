@@ -23,6 +23,11 @@ def class_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
+def plainest(name: str) -> str:
+    """The same for names that differ only in case, width or a closing mark."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+
+
 def whole_number(text: str) -> int | None:
     """Reads 12, 012, 12.0 and 1.2e+01. Not 1.000, which may be a thousand, nor the rounded 1.2e+03."""
     if not _DECIMAL.fullmatch(text) or _MAYBE_THOUSANDS.fullmatch(text):
@@ -67,7 +72,7 @@ def list_classes(rows: Sequence[Row], findings: Findings) -> tuple[list[str], di
             refuse(label, "labels mix numbers and class names; use one or the other")
     spellings: dict[str, str] = {}
     for label, name in names.items():
-        usual = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;"), name)
+        usual = spellings.setdefault(plainest(name), name)
         if name in _EMPTY_CELL_MARKS:
             refuse(label, "a spreadsheet's mark for no value, not a label")
         elif usual != name and len(name) > 1 and not is_folder_name(label):

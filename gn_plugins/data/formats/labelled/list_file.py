@@ -9,7 +9,7 @@ from ...findings import Findings
 from ...media import is_media_name, locate, names_a_file
 from .kinetics import kinetics_rows
 from .rows import Row
-from .table import KINETICS_COLUMN, LABEL_COLUMNS, PATH_COLUMNS, PATH_THEN_REST, Line, read_table
+from .table import ID_COLUMNS, KINETICS_COLUMN, LABEL_COLUMNS, PATH_COLUMNS, PATH_THEN_REST, Line, read_table
 
 _MAX_LINE_LENGTH = 5000
 _NUMBER_THEN_MORE = re.compile(r"\d+\s+\S")
@@ -22,7 +22,7 @@ def list_rows(source: Path, root: str) -> list[Row]:
         rows = kinetics_rows(table.header, table.lines, root, findings)
     else:
         rows = _plain_rows(source, table.header, table.lines, root, findings)
-    _check_duplicates(rows, findings)
+    check_duplicates(rows, findings)
     findings.require_sound()
     return rows
 
@@ -32,7 +32,8 @@ def _plain_rows(
 ) -> list[Row]:
     path_column, label_column, width = 0, 1, 2
     if header:
-        path_column = _column(source, header, PATH_COLUMNS, "path")
+        known = PATH_COLUMNS if PATH_COLUMNS.intersection(header.cells) else ID_COLUMNS
+        path_column = _column(source, header, known, "path")
         label_column = _column(source, header, LABEL_COLUMNS, "label")
         width = len(header.cells)
     rows, unquoted = [], []
@@ -115,7 +116,7 @@ def _check_stray_text(rows: list[Row], root: str, findings: Findings) -> None:
             findings.error_at("a file name where the label should be", row.line, row.label)
 
 
-def _check_duplicates(rows: list[Row], findings: Findings) -> None:
+def check_duplicates(rows: list[Row], findings: Findings) -> None:
     first_lines: dict[str, int] = {}
     for row in rows:
         first = first_lines.setdefault(row.path, row.line)

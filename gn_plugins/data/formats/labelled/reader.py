@@ -15,7 +15,7 @@ from ...records import Record
 from ..source import Source, register_format
 from .folders import read_class_folders
 from .labels import ModelClasses, list_classes
-from .list_file import list_rows
+from .list_file import check_duplicates, list_rows
 from .rows import Row
 
 Kind = Literal["image", "video"]
@@ -62,7 +62,35 @@ class LabelledFiles:
 
 @register_format(lambda _: True)
 def read_labelled_dataset(source: Source) -> Dataset:
-    files = read_labelled(source.path, source.root)
+    return _as_dataset(source, read_labelled(source.path, source.root))
+
+
+def named_dataset(source: Source, rows: list[Row], classes: list[str], kind: Kind | None = None) -> Dataset:
+    """For a format that lists its classes by name."""
+    indices, findings = {name: index for index, name in enumerate(classes)}, Findings(source.name)
+    for row in rows:
+        if row.label not in indices:
+            findings.error_at("the label is not among the classes", row.line, row.label)
+    findings.require_sound()
+    return labelled_dataset(source, rows, classes, indices, False, kind)
+
+
+def labelled_dataset(
+    source: Source,
+    rows: list[Row],
+    classes: list[str],
+    indices: dict[str, int],
+    numbered: bool,
+    kind: Kind | None,
+) -> Dataset:
+    """``indices`` has the class of each label as it is written."""
+    _check_not_empty(source.path, rows, "lists no files")
+    check_duplicates(rows, findings := Findings(source.name))
+    findings.require_sound()
+    return _as_dataset(source, _files(source.path, rows, classes, indices, numbered, kind))
+
+
+def _as_dataset(source: Source, files: LabelledFiles) -> Dataset:
     if source.classes is not None:
         files = files.with_classes(source.classes)
     columns = zip(files.paths, files.names, files.labels, strict=True)
@@ -88,16 +116,26 @@ def read_labelled(source: Path, root: Path | None = None) -> LabelledFiles:
         rows = list_rows(source, _list_root(source, root))
         _check_not_empty(source, rows, "lists no files")
         classes, indices, numbered = list_classes(rows, Findings(source))
+    return replace(_files(source, rows, classes, indices, numbered), ignored=ignored)
+
+
+def _files(
+    source: Path,
+    rows: list[Row],
+    classes: list[str],
+    indices: dict[str, int],
+    numbered: bool,
+    kind: Kind | None = None,
+) -> LabelledFiles:
     return LabelledFiles(
         source=source,
-        kind=_kind(source, rows),
+        kind=kind or _kind(source, rows),
         names=[row.name for row in rows],
         paths=[row.path for row in rows],
         labels=[indices[row.label] for row in rows],
         classes=classes,
         numbered=numbered,
         missing=[position for position, row in enumerate(rows) if not row.exists],
-        ignored=ignored,
         first_lines={indices[row.label]: row.line for row in reversed(rows)},
     )
 
@@ -118,8 +156,8 @@ def _check_not_empty(source: Path, rows: list[Row], cause: str) -> None:
 
 
 def _kind(source: Path, rows: list[Row]) -> Kind:
-    images = [row for row in rows if suffix_of(row.name) in IMAGE_SUFFIXES]
-    videos = [row for row in rows if suffix_of(row.name) in VIDEO_SUFFIXES]
+    images = [row for row in rows if suffix_of(row.path) in IMAGE_SUFFIXES]
+    videos = [row for row in rows if suffix_of(row.path) in VIDEO_SUFFIXES]
     if images and videos:
         findings = Findings(source)
         cause = f"mixes images ({len(images)}) and videos ({len(videos)}); the odd ones are"
@@ -128,7 +166,7 @@ def _kind(source: Path, rows: list[Row]) -> Kind:
         findings.require_sound()
     if images or videos:
         return "image" if images else "video"
-    return "image" if _is_image(next(row.path for row in rows if row.exists)) else "video"
+    return "image" if _is_image(next((row.path for row in rows if row.exists), "")) else "video"
 
 
 def _is_image(path: str) -> bool:

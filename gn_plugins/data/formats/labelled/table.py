@@ -17,6 +17,8 @@ _FILE_WORDS = ("file", "video", "image", "img", "clip")
 PATH_COLUMNS = frozenset(
     {"path", "name", *_FILE_WORDS} | {word + end for word in _FILE_WORDS for end in ("path", "name", "file")}
 )
+# These name the file only in a table that has none of the above.
+ID_COLUMNS = frozenset({"id", *(f"{word}id" for word in _FILE_WORDS)})
 LABEL_COLUMNS = frozenset(
     word + end
     for word in ("label", "class", "category", "action", "target")
@@ -129,7 +131,7 @@ def _header_columns(cells: list[str]) -> list[str]:
     if len(cells) == 1 and not set(columns) <= PATH_COLUMNS | LABEL_COLUMNS:
         # A title may well hold the words "video" and "labels".
         return []
-    has_both = PATH_COLUMNS.intersection(columns) and LABEL_COLUMNS.intersection(columns)
+    has_both = (PATH_COLUMNS | ID_COLUMNS).intersection(columns) and LABEL_COLUMNS.intersection(columns)
     return columns if has_both or KINETICS_COLUMN in columns else []
 
 

@@ -1,0 +1,41 @@
+"""HMDB51's lists, one for each class and fold. 1 marks a video to train on, 2 one to test, and 0 neither."""
+
+from pathlib import Path
+
+from ...errors import InputError
+from ..dataset import Dataset
+from ..findings import Findings
+from .labelled.reader import named_dataset
+from .labelled.rows import located_rows
+from .source import Source, register_format, text_lines
+
+_FIRST_FOLD = "_test_split1.txt"
+_MARKS = {"train": "1", "val": "2"}
+
+
+def _lists(source: Source) -> list[Path]:
+    return [path for path in source.entries if path.name.endswith(_FIRST_FOLD)]
+
+
+@register_format(lambda source: bool(_lists(source)) or "_test_split" in source.path.name, lambda _: _MARKS)
+def read_hmdb(source: Source) -> Dataset:
+    if not (lists := _lists(source)):
+        raise InputError(
+            f"{source.name} is one of HMDB51's lists, which has one class. Give the folder of all."
+        )
+    classes, listed, findings = (
+        [path.name.removesuffix(_FIRST_FOLD) for path in lists],
+        [],
+        Findings(source.name),
+    )
+    for path, label in zip(lists, classes, strict=True):
+        if not (lines := text_lines(path)):
+            findings.error("lists that are empty", path.name)
+        for line, text in lines:
+            name, mark = text[:-1].rstrip(), text[-1]
+            if mark not in "012" or not text[-2:-1].isspace():
+                findings.error_at(f"{path.name} needs a video and then 0, 1 or 2", line, text)
+            elif mark == _MARKS[source.split]:
+                listed.append((line, f"{label}/{name}", label))
+    findings.require_sound()
+    return named_dataset(source, located_rows(listed, lists[0], source.root), classes, "video")

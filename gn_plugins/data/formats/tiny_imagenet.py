@@ -1,0 +1,35 @@
+"""Tiny ImageNet's validation folder: images/, and a list with each one's class and box."""
+
+from pathlib import Path
+
+from ..dataset import Dataset
+from ..findings import Findings
+from .labelled.labels import list_classes
+from .labelled.reader import labelled_dataset
+from .labelled.rows import located_rows
+from .labelled.table import read_table
+from .source import Source, register_format
+
+_LIST = "val_annotations.txt"
+
+
+def _list(source: Source) -> Path:
+    return source.path if source.path.name == _LIST else source.path / _LIST
+
+
+@register_format(lambda source: _list(source).is_file() and _list(source).with_name("images").is_dir())
+def read_tiny_imagenet(source: Source) -> Dataset:
+    path, listed, findings = _list(source), [], Findings(_list(source))
+    root = source.root or path.with_name("images")
+    for line, cells in read_table(path, str(root)).lines:
+        if len(cells) == 6:
+            listed.append((line, cells[0], cells[1]))
+        else:
+            findings.error_at(
+                "needs an image, its class and its box, with tabs between", line, " ".join(cells)
+            )
+    if not listed:
+        findings.error("lists no files", path.name)
+    findings.require_sound()
+    rows = located_rows(listed, path, root)
+    return labelled_dataset(source, rows, *list_classes(rows, findings), "image")
