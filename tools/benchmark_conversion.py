@@ -5,16 +5,19 @@ import argparse
 import io
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from conversion_networks import Network, net_3d, timm_network, unet
 from tabulate import tabulate
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gn_plugins import convert_to_group_norm
+from gn_plugins.ops.backends import cpu_has_bf16
 from gn_plugins.weights.convert.norms import copy_with_norms, fitting_groups, make_group_norm
 
 _TIMM = ("resnet50.tv_in1k", "resnet18.tv_in1k", "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k")
@@ -36,6 +39,23 @@ HEADERS = [
 ]
 
 
+class Rounding(TorchFunctionMode):
+    """Rounds the inputs and the result of each conv and linear layer to bf16, as autocast does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in ("conv2d", "conv3d", "linear"):
+            return func(*args, **kwargs or {})
+        rounded = (x.bfloat16().float() if isinstance(x, torch.Tensor) else x for x in args)
+        return func(*rounded, **kwargs or {}).bfloat16().float()
+
+
+def mixed_precision(device: str) -> AbstractContextManager[Any]:
+    """A CPU without bf16 instructions would take many times as long under autocast."""
+    if device == "cpu" and not cpu_has_bf16():
+        return Rounding()
+    return torch.autocast(torch.device(device).type, torch.bfloat16)
+
+
 def measure(network: Network, device: str) -> list[str]:
     teacher, began = network.model.to(device), time.perf_counter()
     student = convert_to_group_norm(teacher, network.calibration.split(8), min_agreement=0)
@@ -46,7 +66,7 @@ def measure(network: Network, device: str) -> list[str]:
 
     @torch.no_grad()
     def score(model: nn.Module, times: int = 1, bf16: bool = False) -> float:
-        with torch.autocast(torch.device(device).type, torch.bfloat16, enabled=bf16):
+        with mixed_precision(device) if bf16 else nullcontext():
             return network.score(
                 torch.cat([model(x.to(device)).cpu() for x in network.inputs(times).split(8 // times)])
             )

@@ -51,8 +51,8 @@ class GroupNorm(nn.GroupNorm):
 
 
 def wide_groups(channels: int) -> int:
-    """The most groups, up to 32, of at least 64 channels each. A narrower layer is one group."""
-    return max(groups for groups in range(1, min(max(channels // 64, 1), 32) + 1) if channels % groups == 0)
+    """The most groups, up to 32, of at least 256 channels each. A narrower layer is one group."""
+    return max(groups for groups in range(1, min(max(channels // 256, 1), 32) + 1) if channels % groups == 0)
 
 
 def count_groups(channels: int, num_groups: int | None, channels_per_group: int | None) -> int:

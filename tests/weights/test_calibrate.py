@@ -156,7 +156,7 @@ def test_bad_input(build, batches, message):
 
 def test_group_counts():
     assert [fitting_groups(channels, 32) for channels in (64, 32, 48, 24, 7, 1)] == [32, 32, 24, 12, 1, 1]
-    assert [wide_groups(channels) for channels in (16, 127, 128, 240, 4096)] == [1, 1, 2, 3, 32]
+    assert [wide_groups(channels) for channels in (16, 511, 512, 960, 16384)] == [1, 1, 2, 3, 32]
 
 
 def test_patches_reproduce_the_conv():

@@ -47,7 +47,7 @@ def convert_to_group_norm(
         model: Any module with BN, frozen BN, SyncBN or timm's fused BN layers.
         batches: Preprocessed inputs: tensors, (input, label) pairs, dicts, lists of images, or tuples with
             a value for each argument that ``model.forward`` requires.
-        num_groups: By default each layer gets groups of at least 64 channels, and its conv gets a bias.
+        num_groups: By default each layer gets groups of at least 256 channels, and its conv gets a bias.
             With a count, every layer that it divides gets that count, and no parameter is added. That is
             slower and less faithful.
         forward: Takes a model and a batch and returns the model's output, for batches of any other form.
