@@ -16,7 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "inputs", nargs="+", metavar="INPUT", help="files, folders or a dataset; then KEY VALUE pairs"
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="where results and pictures go")
-    parser.add_argument("--threshold", type=float, default=0.5, help="the least score to draw (default 0.5)")
+    parser.add_argument(
+        "--threshold", type=float, help="the least score to draw (default: the best on validation, or 0.5)"
+    )
     add_model_arguments(parser)
 
 
@@ -28,7 +30,7 @@ def run(arguments: Namespace) -> int:
     first_key = next((index for index, word in enumerate(words) if _is_key(word)), len(words))
     if not first_key:
         raise InputError("Give at least one INPUT.")
-    if not 0 <= arguments.threshold <= 1:
+    if arguments.threshold is not None and not 0 <= arguments.threshold <= 1:
         raise InputError("--threshold is a score from 0 to 1.")
     arguments.options = words[first_key:]
     failed = predict(

@@ -25,6 +25,7 @@ class Results(TypedDict, total=False):
     panoptic_seg: Scores
     classification: ClassificationScores
 
+    best_f1: Scores  # A detector's "threshold", and the "F1", "precision" and "recall" at it.
     max_detections: int
     failed: list[str]
     seen_in_training: int

@@ -1,6 +1,7 @@
 """Runs a trained model on new files, and draws what it finds."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from ..data.dataset import Dataset
 from ..engine.distributed import World
 from ..engine.inference import predict_dataset
-from ..engine.results_folder import describe_file
+from ..engine.results_folder import describe_file, saved_results
 from ..files import require_folder
 from ..tasks import task_of
 from ..weights.read import Weights
@@ -23,7 +24,9 @@ from .trained_weights import TrainedWeights
 logger = logging.getLogger(__name__)
 
 
-def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float) -> list[tuple[str, str]]:
+def predict(
+    request: Request, inputs: Sequence[str], out: Path, threshold: float | None
+) -> list[tuple[str, str]]:
     """Writes the predictions and a picture of each file. Returns the files that failed, with reasons."""
     trained = TrainedWeights.open(request)
     task, weights, classes = task_of(trained.settings.cfg), trained.weights, trained.classes_for(None)
@@ -40,12 +43,24 @@ def predict(request: Request, inputs: Sequence[str], out: Path, threshold: float
     if dataset.in_memory:  # Rows by the thousand, and no files to draw.
         logger.info(f"Wrote {folder.predictions}.")
         return dataset.skipped
+    threshold = _best_threshold(weights.path) if threshold is None else threshold
     for record, prediction in zip(dataset.records, predictions, strict=True):
         picture, summary = task.draw_prediction(dataset, record, prediction, threshold)
         picture.save(folder.picture_of(record))
         logger.info(f"{record['name']}: {summary}")
     logger.info(f"Wrote {folder.predictions} and {len(predictions)} pictures.")
     return dataset.skipped
+
+
+def _best_threshold(weights: Path) -> float:
+    """The one with the best F1, if the run has scored these weights on files that it did not train on."""
+    for results in saved_results(weights.parent)[:1]:
+        own = results.get("weights", {}).get("digest") == describe_file(weights)["digest"]
+        if own and "best_f1" in results and "seen_in_training" not in results:
+            threshold = math.floor(1000 * results["best_f1"]["threshold"]) / 1000
+            logger.info(f"Drawing what scores {threshold:g} or more, which had the best F1 in validation.")
+            return threshold
+    return 0.5
 
 
 def _predict_all(predictor: Predictor, weights: Weights, dataset: Dataset) -> tuple[Dataset, list[Any]]:

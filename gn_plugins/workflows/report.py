@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from PIL import Image
-
+from ..analysis.report.detections import DetectorErrors
 from ..analysis.report.page import require_report_path, write_page
 from ..analysis.report.runs import Run, Validation, expecting_our_format, read_runs
 from ..data.sources import locate, read_dataset
 from ..errors import InputError
 from ..files import read_json
-from ..tasks.detection.examples import draw_examples
+from ..tasks.detection.examples import explain_errors
 
 
 def write_report(folders: Sequence[Path], out: Path, val: str = "", root: str = "") -> None:
@@ -22,26 +21,26 @@ def write_report(folders: Sequence[Path], out: Path, val: str = "", root: str = 
         raise InputError(f"--root {root} is not a folder.")
     runs = read_runs([folder.expanduser() for folder in folders])
     require_report_path(out.expanduser())
-    write_page(runs, out.expanduser(), partial(_examples, val=val, root=root))
+    write_page(runs, out.expanduser(), partial(_errors, val=val, root=root))
 
 
-def _examples(run: Run, validation: Validation, val: str, root: str) -> list[tuple[str, str, Image.Image]]:
+def _errors(run: Run, validation: Validation, val: str, root: str) -> DetectorErrors:
     own = (validation.source, run.settings.get("DATASETS.ROOT", ""))
     problem = InputError("The folder does not say which data was scored: name it with --val.")
     for source, folder in dict.fromkeys([own, (val or validation.source, root)]):
         if source:
             try:
-                return _draw(run, validation, source, folder)
+                return _explain(run, validation, source, folder)
             except (InputError, OSError) as error:
                 problem = InputError(str(error))
     raise problem
 
 
-def _draw(run: Run, validation: Validation, source: str, root: str) -> list[tuple[str, str, Image.Image]]:
+def _explain(run: Run, validation: Validation, source: str, root: str) -> DetectorErrors:
     dataset = read_dataset(source, root, run.settings.get("MODEL.CLASS_NAMES") or None)
     if dataset.kind != "coco":
-        raise InputError(f"{source} is not a COCO file.")
+        raise InputError(f"{source} has no annotated objects.")
     failed = set(validation.failed)
     dataset.set_aside({index: "" for index, record in enumerate(dataset.records) if record["name"] in failed})
     with expecting_our_format(validation.predictions):
-        return draw_examples(dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"])
+        return explain_errors(dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"])

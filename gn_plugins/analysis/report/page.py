@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
 from ... import __version__
 from ...errors import InputError, capped
 from ...files import replacing, require_folder
-from .charts import colours, picture_uri
+from .charts import colours
 from .comparison import class_tables, curve_charts, differing_settings, score_tables
 from .confusion import read_confusion
+from .detections import DetectorErrors, page_parts
 from .monitors import read_monitors
 from .runs import Run, Validation
 
-# A file's name, a caption and a picture for each example. Raises InputError to say why there are none.
-DrawExamples = Callable[[Run, Validation], list[tuple[str, str, Image.Image]]]
+# Raises InputError to say why it cannot.
+FindErrors = Callable[[Run, Validation], DetectorErrors]
 
 _MARK = b'<meta name="generator" content="gn-plugins report'
 
@@ -34,7 +34,7 @@ def require_report_path(out: Path) -> None:
     require_folder(out.parent)
 
 
-def write_page(runs: Sequence[Run], out: Path, draw_examples: DrawExamples) -> None:
+def write_page(runs: Sequence[Run], out: Path, find_errors: FindErrors) -> None:
     colour_of = dict(zip([run.name for run in runs], colours(len(runs)), strict=True))
     environment = Environment(
         loader=PackageLoader(__package__, "."),
@@ -51,7 +51,7 @@ def write_page(runs: Sequence[Run], out: Path, draw_examples: DrawExamples) -> N
         scores=score_tables(runs),
         class_scores=class_tables(runs),
         curves=curve_charts(runs, colour_of),
-        predictions=[_predictions(run, v, draw_examples) for run in runs for v in run.validations],
+        predictions=[_predictions(run, v, find_errors) for run in runs for v in run.validations],
         monitors={run.name: found for run in runs if (found := read_monitors(run.folder))},
         settings=differing_settings(runs),
     )
@@ -59,8 +59,14 @@ def write_page(runs: Sequence[Run], out: Path, draw_examples: DrawExamples) -> N
         file.write(page.encode(errors="backslashreplace"))  # A file's name need not be valid Unicode.
 
 
-def _predictions(run: Run, validation: Validation, draw_examples: DrawExamples) -> dict[str, Any]:
-    part: dict[str, Any] = {"title": validation.title, "confusion": None, "examples": [], "absent": ""}
+def _predictions(run: Run, validation: Validation, find_errors: FindErrors) -> dict[str, Any]:
+    part: dict[str, Any] = {
+        "title": validation.title,
+        "confusion": None,
+        "examples": [],
+        "absent": "",
+        "errors": None,
+    }
     if not validation.predictions.exists():
         return part | {"absent": f"The folder has no {validation.predictions.name}."}
     if "classification" in validation.scores:
@@ -69,7 +75,6 @@ def _predictions(run: Run, validation: Validation, draw_examples: DrawExamples) 
     if "bbox" not in validation.scores:
         return part | {"absent": "gn-plugins predict draws this model's segments."}
     try:
-        examples = draw_examples(run, validation)
+        return part | page_parts(find_errors(run, validation))
     except InputError as error:
         return part | {"absent": f"No pictures. {error}"}
-    return part | {"examples": [(name, caption, picture_uri(p, "jpeg")) for name, caption, p in examples]}

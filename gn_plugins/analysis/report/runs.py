@@ -34,7 +34,7 @@ SCORE_CURVES = {
     "panoptic_seg/PQ": "PQ",
     "classification/top1": "Top-1",
 }
-_NO_SCORES = ("data", "weights", "predictions", "median")
+_NO_SCORES = ("data", "weights", "predictions", "median", "best_f1")
 _RUN_FILES = ("config.yaml", "metrics.json", "results.json", MONITOR_FILE)
 _MOST_POINTS = 100
 

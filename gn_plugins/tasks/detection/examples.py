@@ -1,46 +1,69 @@
-"""A few pictures from a results file, drawn only on the images that it was made from."""
+"""The errors in a results file, judged only on the images that it was made from."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
 from PIL import Image, ImageOps
 
+from ...analysis.report.detections import DetectorErrors
 from ...data.dataset import Dataset
 from ...data.formats.coco.reader import id_key
-from ...data.records import Annotation, Json
+from ...data.records import Annotation, Json, Record
 from ...errors import InputError, capped
 from ..fonts import keyed
-from .pictures import draw_objects, worth_drawing
-from .scores import Detections, coco_scores
+from .errors import MEANINGS, answers_in, ap50_after_mending, find_errors
+from .pictures import draw_objects, draw_truth, worth_drawing
+from .scores import Detections, coco_scores, evaluate_boxes
 
 _EXAMPLES = 6
 _THRESHOLD = 0.5
 _SIDE = 640
-_MOST_TO_RESCORE = 20_000
 
 
-def draw_examples(
-    dataset: Dataset, entries: Sequence[Json], box_ap: float | None
-) -> list[tuple[str, str, Image.Image]]:
-    """The name, a caption and the picture of images spread evenly over the dataset."""
+def explain_errors(dataset: Dataset, entries: Sequence[Json], box_ap: float | None) -> DetectorErrors:
     detections = _by_image(dataset, entries)
     # Two splits often use the same ids and names, but never give the same score.
-    if detections is None or (len(entries) <= _MOST_TO_RESCORE and not _gives(box_ap, dataset, detections)):
+    results = coco_scores(dataset, detections, ["bbox"]) if detections else None
+    if not detections or not results or abs((results["bbox"]["AP"] or 0) - (box_ap or 0)) > 1e-3:
         raise InputError(
             f"The predictions were not scored against {dataset.source}: name their data with --val."
         )
-    examples = []
-    for index in np.unique(np.linspace(0, len(detections) - 1, _EXAMPLES).round().astype(int)):
-        record, found = dataset.records[index], worth_drawing(detections[index], _THRESHOLD)
-        picture = ImageOps.contain(draw_objects(record, found, dataset.classes), (_SIDE, _SIDE))
-        caption = (
-            f"Found with a score of {_THRESHOLD:.0%} or more: {_counted(found, dataset)}. "
-            f"Annotated: {_counted(record['annotations'], dataset)}."
-        )
-        examples.append((record["name"], caption, picture))
-    return examples
+    threshold = results.get("best_f1", {}).get("threshold") or _THRESHOLD
+    shown = [[item for item in own if item["score"] >= threshold] for own in detections]
+    errors, counts = (
+        find_errors(dataset, detections),
+        Counter(error.kind for error in find_errors(dataset, shown)),
+    )
+    kinds = {}
+    for kind, meaning in MEANINGS.items():
+        mended = ap50_after_mending(dataset, detections, [error for error in errors if error.kind == kind])
+        kinds[kind] = meaning, counts[kind], max(mended - (results["bbox"]["AP50"] or 0), 0.0)
+    precision, _ = evaluate_boxes(dataset, detections)
+    curves = {name: curve for name, curve in zip(dataset.classes, precision.T, strict=True) if curve[0] >= 0}
+    answers = [
+        answers_in(r["annotations"], own, dataset.classes)
+        for r, own in zip(dataset.records, shown, strict=True)
+    ]
+    worst = sorted(range(len(shown)), key=lambda index: -sum(true != said for true, said in answers[index]))
+    return DetectorErrors(
+        threshold,
+        curves,
+        kinds,
+        [
+            (*answer, record["name"])
+            for record, own in zip(dataset.records, answers, strict=True)
+            for answer in own
+        ],
+        [_example(dataset, dataset.records[index], shown[index]) for index in worst[:_EXAMPLES]],
+    )
+
+
+def _example(dataset: Dataset, record: Record, found: Detections) -> tuple[str, str, Image.Image]:
+    picture = draw_objects(record, worth_drawing(found, 0), dataset.classes)
+    draw_truth(picture, record, dataset.classes)
+    caption = f"Found: {_counted(found, dataset)}. Annotated: {_counted(record['annotations'], dataset)}."
+    return record["name"], caption, ImageOps.contain(picture, (_SIDE, _SIDE))
 
 
 def _by_image(dataset: Dataset, entries: Sequence[Json]) -> list[Detections] | None:
@@ -54,10 +77,6 @@ def _by_image(dataset: Dataset, entries: Sequence[Json]) -> list[Detections] | N
             return None
         detections[place].append(cast(Annotation, entry | {"category_id": labels[entry["category_name"]]}))
     return detections or None
-
-
-def _gives(box_ap: float | None, dataset: Dataset, detections: list[Detections]) -> bool:
-    return abs((coco_scores(dataset, detections, ["bbox"])["bbox"]["AP"] or 0) - (box_ap or 0)) < 1e-3
 
 
 def _counted(objects: Sequence[Annotation], dataset: Dataset) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from detectron2.utils.visualizer import GenericMask, Visualizer
 from matplotlib import colormaps, rc_context
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from pycocotools import mask as mask_utils
 
 from ...data.formats.coco.objects import as_rle
@@ -32,6 +32,25 @@ def draw_objects(record: Record, objects: Sequence[Annotation], classes: Sequenc
     names = lettering(tuple(classes))
     with rc_context({"font.sans-serif": [names.family]}):
         return _overlaid(image, size, objects, names.shown)
+
+
+def draw_truth(picture: Image.Image, record: Record, classes: Sequence[str]) -> None:
+    """The record's own boxes in white, with their classes at the bottom, where no detection's label is."""
+    names, pen, scale = lettering(tuple(classes)), ImageDraw.Draw(picture), picture.width / record["width"]
+    font = ImageFont.truetype(names.path, max(max(picture.size) // 45, 12))
+    for item in record["annotations"]:
+        x, y, width, height = (side * scale for side in item["bbox"])
+        pen.rectangle((x - 1, y - 1, x + width + 1, y + height + 1), outline="black", width=4)
+        pen.rectangle((x, y, x + width, y + height), outline="white", width=2)
+        pen.text(
+            (x + 4, y + height - 4),
+            names.shown[item["category_id"]],
+            "white",
+            font,
+            "ld",
+            stroke_width=2,
+            stroke_fill="black",
+        )
 
 
 def _overlaid(

@@ -42,32 +42,15 @@ def coco_scores(
     dataset: Dataset, detections: Sequence[Detections], kinds: Sequence[str], sigmas: Sequence[float] = ()
 ) -> Results:
     """Percent scores for each of ``kinds`` ("bbox", "segm", "keypoints"); None if nothing is to be found."""
-    # pycocotools breaks ties between equal scores by image id, so the images keep that order.
-    order = sorted(
-        range(len(dataset.records)), key=lambda index: id_order(dataset.records[index]["image_id"])
-    )
-    records = [dataset.records[index] for index in order]
     results: dict[str, Scores] = {}
-    limit = detection_limit(records)
     for kind in kinds:
-        truth = [
-            [_truth(item, record, kind, len(sigmas)) for item in _annotated(record)] for record in records
-        ]
-        found = [
-            [_found(item, kind) for item in _verified(dataset.records[index], detections[index])]
-            for index in order
-        ]
-        with redirect_stdout(io.StringIO()):
-            evaluation = COCOeval(_indexed(records, truth, dataset), _indexed(records, found, dataset), kind)
-            if kind == "keypoints":
-                evaluation.params.kpt_oks_sigmas = np.array(sigmas)
-            evaluation.params.maxDets = [_keypoint_limit(records) if kind == "keypoints" else limit]
-            evaluation.evaluate()
-            evaluation.accumulate()
+        evaluation = _evaluated(dataset, detections, kind, sigmas)
+        if kind == "bbox" and (best := _best_f1(evaluation)):
+            results["best_f1"] = best
         # Its axes are IoU, recall, class and area. pycocotools' own summary knows only the limit of 100.
         precision, areas = evaluation.eval["precision"][..., 0], evaluation.params.areaRngLbl
         results[kind] = {
-            name: _mean(precision[ious, :, :, areas.index(area)])
+            name: mean_precision(precision[ious, :, :, areas.index(area)])
             for name, (ious, area) in _SCORES.items()
             if area in areas
         }
@@ -75,7 +58,81 @@ def coco_scores(
         results[kind] |= {
             f"AP-{name}": _percent(ap) for name, ap in zip(dataset.classes, per_class, strict=True)
         }
-    return cast(Results, {**results, "max_detections": limit})
+    return cast(Results, {**results, "max_detections": detection_limit(dataset.records)})
+
+
+def evaluate_boxes(
+    dataset: Dataset, detections: Sequence[Detections]
+) -> tuple[np.ndarray, list[tuple[set[int], set[int]]]]:
+    """At an IoU of 0.5: the precision by recall and class, and each image's false and missed boxes."""
+    evaluation = _evaluated(dataset, detections, "bbox", (), only_ap50=True)
+    outcomes: list[tuple[set[int], set[int]]] = [(set(), set()) for _ in dataset.records]
+    for entry in filter(None, evaluation.evalImgs):
+        for side, (name, coco) in enumerate((("dt", evaluation.cocoDt), ("gt", evaluation.cocoGt))):
+            unmatched = (entry[f"{name}Matches"][0] == 0) & (np.ravel(entry[f"{name}Ignore"]) == 0)
+            for number in np.array(entry[f"{name}Ids"], int)[unmatched].tolist():
+                image, place = coco.anns[number]["place"]
+                outcomes[image][side].add(place)
+    return evaluation.eval["precision"][0, :, :, 0, 0], outcomes
+
+
+def _evaluated(
+    dataset: Dataset,
+    detections: Sequence[Detections],
+    kind: str,
+    sigmas: Sequence[float],
+    only_ap50: bool = False,
+) -> COCOeval:
+    # pycocotools breaks ties between equal scores by image id, so the images keep that order.
+    order = sorted(
+        range(len(dataset.records)), key=lambda index: id_order(dataset.records[index]["image_id"])
+    )
+    records, truth, found = [dataset.records[index] for index in order], [], []
+    for index, record in zip(order, records, strict=True):
+        truth.append(
+            [
+                _truth(item, record, kind, len(sigmas)) | {"place": (index, place)}
+                for place, item in enumerate(_annotated(record))
+            ]
+        )
+        found.append(
+            [
+                _found(item, kind) | {"place": (index, place)}
+                for place, item in enumerate(detections[index])
+                if _is_judged(record, item)
+            ]
+        )
+    with redirect_stdout(io.StringIO()):
+        evaluation = COCOeval(_indexed(records, truth, dataset), _indexed(records, found, dataset), kind)
+        options = evaluation.params
+        options.kpt_oks_sigmas = np.array(sigmas)
+        options.maxDets = [_keypoint_limit(records) if kind == "keypoints" else detection_limit(records)]
+        if only_ap50:
+            options.iouThrs, options.areaRng = options.iouThrs[:1], options.areaRng[:1]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    return evaluation
+
+
+def _best_f1(evaluation: COCOeval) -> Scores:
+    """Over all classes, at an IoU of 0.5. Empty if nothing was found."""
+    entries = [
+        entry for entry in evaluation.evalImgs if entry and entry["aRng"] == evaluation.params.areaRng[0]
+    ]
+    columns = [
+        np.stack([e["dtScores"], e["dtMatches"][0] > 0])[:, ~e["dtIgnore"][0].astype(bool)] for e in entries
+    ]
+    scores, hits = np.concatenate([np.empty((2, 0)), *columns], axis=1)
+    if not hits.any():
+        return {}
+    objects, order = sum(int((entry["gtIgnore"] == 0).sum()) for entry in entries), np.argsort(-scores)
+    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # Equal scores stand or fall together.
+    right, kept = hits[order].cumsum()[ends], ends + 1
+    best = (right / (kept + objects)).argmax()
+    shares = {"F1": 2 / (kept[best] + objects), "precision": 1 / kept[best], "recall": 1 / objects}
+    return {"threshold": float(scores[order][ends[best]])} | {
+        name: float(100 * right[best] * share) for name, share in shares.items()
+    }
 
 
 def _annotated(record: Record) -> list[Annotation]:
@@ -88,15 +145,11 @@ def _annotated(record: Record) -> list[Annotation]:
     return record["annotations"] + crowds
 
 
-def _verified(record: Record, found: Detections) -> Detections:
-    return (
-        [item for item in found if item["category_id"] in record["verified"]]
-        if "verified" in record
-        else found
-    )
+def _is_judged(record: Record, item: Annotation) -> bool:
+    return "verified" not in record or item["category_id"] in record["verified"]
 
 
-def _mean(precision: np.ndarray) -> float | None:
+def mean_precision(precision: np.ndarray) -> float | None:
     known = precision[precision > -1]
     return _percent(np.mean(known)) if known.size else None
 

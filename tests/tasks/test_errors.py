@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import pytest
+
+from gn_plugins.data import Dataset, Findings
+from gn_plugins.tasks.detection.errors import NOTHING, answers_in, ap50_after_mending, find_errors
+from gn_plugins.tasks.detection.scores import coco_scores
+
+from ..support import results
+
+
+def box(label, x, width=10, **more):
+    return {"category_id": label, "bbox": [x, 0, width, 10]} | more
+
+
+OBJECTS = [box(label, x, iscrowd=0, area=100) for label, x in [(0, 0), (0, 20), (0, 40), (0, 60), (1, 80)]]
+CROWD = box(0, 200, 50, iscrowd=1, area=500)
+DATASET = Dataset(
+    "",
+    "coco",
+    [{"image_id": 1, "height": 10, "width": 300, "annotations": [*OBJECTS, CROWD]}],
+    ["a", "b"],
+    Findings(""),
+)
+FOUND = {
+    "background": box(0, 100, score=0.95),
+    "hit": box(0, 0, score=0.9),
+    "duplicate": box(0, 1, score=0.8),
+    "class": box(1, 20, score=0.7),
+    "position": box(0, 46, score=0.6),
+    "both": box(0, 86, score=0.5),
+    "other hit": box(1, 80, score=0.4),
+    "in a crowd": box(0, 210, score=0.3),
+}
+
+
+def test_each_kind_of_error_and_what_mending_it_gives():
+    found = [[*FOUND.values()]]
+    errors = find_errors(DATASET, found)
+    assert [(error.kind, error.truth) for error in errors] == [
+        ("background", None),
+        ("duplicate", None),
+        ("class", 1),
+        ("position", 2),
+        ("both", None),
+        ("miss", 3),
+    ]
+    # Class a reaches a recall of 1/4, which is 26 of the 101 points, at a precision of 1/2.
+    # Class b has 1/2 throughout.
+    before = 50 * (26 / 101 / 2 + 1 / 2)
+    assert (
+        ap50_after_mending(DATASET, found, [])
+        == pytest.approx(before)
+        == coco_scores(DATASET, found, ["bbox"])["bbox"]["AP50"]
+    )
+    assert ap50_after_mending(DATASET, found, errors[:1]) == pytest.approx(50 * (26 / 101 + 1 / 2))
+    assert ap50_after_mending(DATASET, found, errors[2:3]) == pytest.approx(50 * (51 / 101 / 2 + 1))
+    assert ap50_after_mending(DATASET, found, errors) == pytest.approx(100)
+
+
+def test_the_confusion_counts_each_box_once():
+    wrong = [(NOTHING, "a")] * 4 + [("a", NOTHING)] * 2
+    assert sorted(answers_in([*OBJECTS, CROWD], [*FOUND.values()], "ab")) == sorted(
+        [("a", "a"), ("b", "b"), ("a", "b"), *wrong]
+    )
+
+
+def test_the_best_f1():
+    # The top two give 2/7, and the top seven 4/12. Equal scores stand or fall together.
+    best = coco_scores(DATASET, [[*FOUND.values()]], ["bbox"])["best_f1"]
+    assert best == pytest.approx({"threshold": 0.4, "F1": 100 / 3, "precision": 200 / 7, "recall": 40})
+    tied = [FOUND["hit"], FOUND["background"] | {"score": 0.9}]
+    assert coco_scores(DATASET, [tied], ["bbox"])["best_f1"]["precision"] == 50
+    assert "best_f1" not in coco_scores(DATASET, [[FOUND["background"]]], ["bbox"])
+
+
+def test_predict_and_the_report_use_that_threshold(cli, detection_run, scenes, tmp_path):
+    run = shutil.copytree(detection_run, tmp_path / "run")
+    photo, scores = scenes.with_suffix("") / "00000.png", results(run)
+    scores["best_f1"]["threshold"] = 0.999
+    (run / "results.json").write_text(json.dumps(scores))
+    assert "0.999" not in cli("predict", run, photo, "--out", tmp_path / "seen")  # It is a training score.
+    del scores["seen_in_training"]
+    (run / "results.json").write_text(json.dumps(scores))
+    assert "nothing scores 0.999" in cli("predict", run, photo, "--out", tmp_path / "unseen")
+    assert "nothing" not in cli("predict", run, photo, "--out", tmp_path / "given", "--threshold", 0)
+    cli("report", detection_run, "--out", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert f"{results(detection_run)['best_f1']['threshold']:.2f}" in page and "AP50 lost" in page
