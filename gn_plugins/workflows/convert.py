@@ -49,6 +49,8 @@ def convert(request: Request, data: str, out: Path, min_agreement: float) -> Non
         raise InputError(f"--out must be a folder for a run, or end in .pth for detectron2: not {out.name}.")
     if out.suffix == ".pth":
         _convert_resnet(request, data, out, min_agreement)
+    elif RunFolder(out).config.exists() or RunFolder(out).checkpoints():
+        raise InputError(f"{out} already holds a run. Choose another --out.")
     else:
         with RunFolder(out).claimed(resume=False):
             _convert_model(request, data, RunFolder(out), min_agreement)

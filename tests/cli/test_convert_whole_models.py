@@ -67,7 +67,7 @@ def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
     for score in ("bbox", "segm"):
         assert results(gn)[score]["AP"] > 0.9 * results(bn)[score]["AP"] > 10
     cli("predict", gn, tmp_path / "b_1.png", "--out", tmp_path / "new")
-    assert "already holds a run" in cli("convert", bn, "--calibrate", train, "--out", gn, status=1)
+    assert "already holds a run. Choose" in cli("convert", bn, "--calibrate", train, "--out", gn, status=1)
     still = ["--train", train, "SOLVER.MAX_ITER=1", "SOLVER.BASE_LR=0"]
     cli("train", gn / "config.yaml", *still, "--out", tmp_path / "own")
     cli("train", bn / "config.yaml", "--weights", gn, *still, "--out", tmp_path / "old")

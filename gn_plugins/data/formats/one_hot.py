@@ -1,5 +1,6 @@
 """A table with a file and then a 0 or a 1 for each class, as Roboflow's _classes.csv."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from .labelled.rows import located_rows
 from .labelled.table import Line, read_table
 from .source import Source, head_of, register_format
 
+_ROW = re.compile(r'(.{1,500}?)(?:[,;\t|][ "]*[01](?:[.,]0+)?[ "]*){2}[-\d,;\t|. "]*')
+
 
 def _path(source: Source) -> Path:
     return source.path / "_classes.csv" if source.path.is_dir() else source.path
@@ -24,11 +27,9 @@ def _table(source: Source) -> tuple[list[str], list[Line]] | None:
     root = str(source.root or path.parent)
     if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
         return None
-    # Only a table that begins with such rows is read whole.
-    if not any(
-        sum(map(line.count, ",;\t|")) > 1 and line.rstrip(' ",;\t|\r')[-1:] in ("0", "1")
-        for line in head_of(path).split("\n")
-    ):
+    # A table of vectors may be huge, so only one that begins with such rows is read whole.
+    starts = filter(None, (_ROW.fullmatch(line) for line in head_of(path).splitlines()[:20]))
+    if not any(names_a_file(root, start[1].strip('" ')) for start in starts):
         return None
     with suppress(InputError):  # The list reader says what is wrong with it.
         table = read_table(path, root)

@@ -16,7 +16,7 @@ _FILES = [
     (".json", r'(?s)\A\s*\[.*"(from_name|annotation_id)"', "Label Studio's own JSON", _CONVERT),
     (".json", r'"dm_format_version"|(?s:\A\s*\{.*"items".*"annotations")', "Datumaro", _CONVERT),
     (".json", r'"geometry_config"|"geometryType"', "Supervisely", _CONVERT),
-    (".csv", r"(?i)\A.*\bx_?min\b.*\by_?max\b", "a table of boxes", _CONVERT),
+    (".csv", r"(?i)\A(?=.*(file|image|path)).*\bx_?min\b.*\by_?max\b", "a table of boxes", _CONVERT),
     (".csv", r"\A.*region_shape_attributes", "VIA's CSV", "Export it from VIA as JSON or COCO."),
     (".txt", r"\A\s*\S+ [\d.]+ \d -?[\d.]+( -?[\d.]+){11}", "KITTI", _CONVERT),
     (".tfrecord", "", "TFRecord", _CONVERT),
@@ -27,7 +27,7 @@ _FILES = [
 
 def _refusal(source: Source) -> str | None:
     is_file = source.path.is_file()
-    # Beside class folders, an archive or a table may be the same data in another form.
+    # Beside class folders, such a file may be the same data in another form.
     folders = [path.name.lower() for path in source.entries if path.is_dir()]
     if (
         not is_file
@@ -35,6 +35,8 @@ def _refusal(source: Source) -> str | None:
     ):
         return None
     for suffix, evidence, name, remedy in _FILES:
+        if folders and not evidence:  # An archive beside what was unpacked from it.
+            continue
         files = (
             [source.path] * (source.path.suffix.lower() == suffix)
             if is_file

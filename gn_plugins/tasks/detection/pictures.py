@@ -14,6 +14,8 @@ from ..fonts import lettering
 from ..pictures import readable_picture
 
 _SAME_BOX = 0.7
+# Without grey, which would pass for an annotation's white.
+_COLOURS = [colormaps["tab10"](index)[:3] for index in range(10) if index != 7]
 
 
 def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[Annotation]:
@@ -70,7 +72,7 @@ def _overlaid(
             masks=[_outlines(item, size, shown) for item in items] if has_mask else None,
             keypoints=_points(items, scale),
             labels=[_label(item, classes) for item in items],
-            assigned_colors=[colormaps["tab10"](item["category_id"] % 10)[:3] for item in items],
+            assigned_colors=[_COLOURS[item["category_id"] % len(_COLOURS)] for item in items],
             alpha=0.35,
         )
     return Image.fromarray(canvas.output.get_image())
