@@ -18,6 +18,7 @@ dependencies:
   - tensorboard
   - matplotlib-base
   - jinja2
+  - networkx
   - tqdm
   - pip
   # For development
@@ -32,6 +33,5 @@ dependencies:
   - pip:
       - pillow-heif<1.9
       - pillow-avif-plugin>=1.6
-      # For development
       - onnx
       - onnxruntime

@@ -32,6 +32,8 @@ setup(
         "safetensors>=0.4.5",
         "huggingface_hub>=0.34",
         "jinja2>=3.1",
+        "networkx>=3",
     ],
+    extras_require={"onnx": ["onnx>=1.17", "onnxruntime>=1.20"]},
     entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
 )

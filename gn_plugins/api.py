@@ -56,6 +56,7 @@ def train(
     weights: str | Path | None = None,
     root: str | Path | None = None,
     epochs: float | None = None,
+    minutes: float | None = None,
     resume: bool = False,
     skip_bad: bool = False,
     num_gpus: int = 1,
@@ -67,7 +68,7 @@ def train(
     Ctrl-C saves the run and raises ``KeyboardInterrupt``.
 
     Args:
-        config: A YAML or Python config. The default is the quick config for the kind of data in ``train``.
+        config: A YAML or Python config. Without one, it is chosen for the data and the machine.
         train: The training data: a file, a folder or the name of a registered dataset.
         val: The data to score the model on.
         out: The run's folder.
@@ -78,6 +79,7 @@ def train(
         weights: The weights to start from.
         root: Where the images or videos lie, if not beside the annotations.
         epochs: Passes over the data. The schedule is rescaled to fit.
+        minutes: How long the run may take. A few steps are timed, and the schedule is rescaled to fit.
         resume: Whether to go on from the newest checkpoint in ``out``.
         skip_bad: Whether to go on without missing or unreadable files.
         num_gpus: How many processes to train with.
@@ -88,6 +90,7 @@ def train(
     request = Request(
         options=[*map(str, opts)],
         epochs=epochs,
+        minutes=minutes,
         resume=resume,
         skip_bad=skip_bad,
         imports=[*map(str, imports)],

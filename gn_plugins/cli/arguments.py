@@ -1,12 +1,19 @@
 """Arguments that several commands share."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..workflows.request import Request
 
+_KEY = re.compile(
+    r"(MODEL|INPUT|TEST|SOLVER|DATALOADER|DATASETS|MONITOR)\.[A-Z]"
+    r"|(SEED|HOOKS|OUTPUT_DIR|VIS_PERIOD|CUDNN_BENCHMARK)(=|$)"
+    r"|(model|dataloader|train)\.[\w.]+="
+)
 DATA_HELP = "an export (COCO, YOLO, VOC, labelme, VIA), class folders, a list or a registered dataset"
 
 
@@ -48,3 +55,8 @@ def as_request(arguments: Namespace) -> "Request":
     return Request(
         **{field.name: getattr(arguments, field.name) for field in fields(Request) if field.name in arguments}
     )
+
+
+def is_key(word: str) -> bool:
+    """Whether a word of the command line is a config key, and not a file."""
+    return bool(_KEY.match(word)) and not Path(word).exists()

@@ -1,11 +1,10 @@
 """gn-plugins predict"""
 
-import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..errors import InputError
-from .arguments import add_model_arguments, as_request
+from .arguments import add_model_arguments, as_request, is_key
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,7 +26,7 @@ def run(arguments: Namespace) -> int:
     from ..workflows.show import require_none_failed
 
     words = arguments.inputs
-    first_key = next((index for index, word in enumerate(words) if _is_key(word)), len(words))
+    first_key = next((index for index, word in enumerate(words) if is_key(word)), len(words))
     if not first_key:
         raise InputError("Give at least one INPUT.")
     if arguments.threshold is not None and not 0 <= arguments.threshold <= 1:
@@ -38,15 +37,3 @@ def run(arguments: Namespace) -> int:
     )
     require_none_failed(failed, arguments.skip_bad)
     return 0
-
-
-def _is_key(word: str) -> bool:
-    return (
-        bool(
-            re.match(
-                r"(MODEL|INPUT|TEST|SOLVER|DATALOADER|DATASETS)\.[A-Z]|SEED(=|$)|(model|dataloader|train)\.[\w.]+=",
-                word,
-            )
-        )
-        and not Path(word).exists()
-    )

@@ -35,12 +35,15 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.CLASS_NAMES = []
     cfg.MODEL.CATEGORY_IDS = []
     cfg.MODEL.KEYPOINT_NAMES = []
+    cfg.INPUT.TRAINED_SIDE = 0
     # A run's config.yaml says with these which weights it began and ended with.
     cfg.MODEL.INITIAL_WEIGHTS = ""
     cfg.MODEL.TRAINED_WEIGHTS = ""
 
     cfg.INPUT.CROP_SIZE = 224
     cfg.INPUT.COLOR_JITTER = 0.0
+    cfg.INPUT.SCALE_JITTER = 0.0
+    cfg.INPUT.TILE = 0
     cfg.INPUT.PCA_LIGHTING = 0.0
     cfg.INPUT.SMALL_IMAGES = False
     cfg.INPUT.VALUE_RANGE = []
@@ -49,16 +52,19 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
     cfg.TEST.MEDIAN_EPOCHS = 0
+    cfg.TEST.KEEP_BEST = False
     cfg.HOOKS = []
     cfg.MONITOR = CfgNode({"PERIOD": 0, "PROBE_SIZE": 0})
 
     cfg.DATASETS.ROOT = ""
     cfg.DATASETS.HOLD_OUT = 0.0
+    cfg.DATASETS.HOLD_OUT_GROUPS = False
     cfg.DATALOADER.SKIP_BAD = False
     cfg.DATALOADER.MAX_BAD_SHARE = 0.1
 
     cfg.SOLVER.OPTIMIZER = "SGD"
     cfg.SOLVER.BETAS = []
+    cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     cfg.SOLVER.MICRO_BATCH = 0
     cfg.SOLVER.KEEP_CHECKPOINTS = 3
     cfg.SOLVER.AMP.DTYPE = "auto"

@@ -14,7 +14,7 @@ from ..extensions import CONFIG_KEYS, IMPORT_HINT
 from .keys import add_gn_config, flatten, set_value
 from .lazy import read_lazy, require_no_replaced_key
 from .schedule import follow_command_line
-from .settings import COMMAND_LINE, Settings
+from .settings import COMMAND_LINE, Changes, Settings
 from .yaml_file import read_settings
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -32,9 +32,15 @@ def default_config() -> CfgNode:
 
 
 def load_settings(
-    name: str | Path, options: Sequence[str] = (), saved: dict[str, Any] | None = None
+    name: str | Path,
+    options: Sequence[str] = (),
+    saved: dict[str, Any] | None = None,
+    chosen: Changes | None = None,
 ) -> Settings:
-    """``saved`` are the values that the checkpoint ``name`` holds, in place of a config file's."""
+    """``saved`` are the values that the checkpoint ``name`` holds, in place of a config file's.
+
+    ``chosen`` goes on top of the file. Like a shipped config, it does not count as set by the user.
+    """
     cfg, lazy = default_config(), None
     defaults, explicit = flatten(cfg), {}
     file = _find(str(name), Path())
@@ -50,6 +56,8 @@ def load_settings(
             set_value(cfg, key, _checked(key, value, defaults, str(path)))
             if not path.is_relative_to(SHIPPED_CONFIGS):
                 explicit[key] = str(path)
+    for key, value in (chosen or {}).items():
+        set_value(cfg, key, _checked(key, value, defaults, str(name)))
 
     given = {key: _checked(key, value, defaults, COMMAND_LINE) for key, value in _pairs(options, defaults)}
     follow_command_line(cfg, given)

@@ -10,6 +10,8 @@ from torch import nn
 
 from ..errors import InputError
 
+Group = dict[str, Any]
+
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     """Like detectron2's ``build_optimizer``, but it follows SOLVER.OPTIMIZER."""
@@ -27,7 +29,24 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
+    if solver.BACKBONE_LR_FACTOR != 1:
+        groups = _with_own_backbone_rate(groups, model, solver.BASE_LR, solver.BACKBONE_LR_FACTOR)
     clipped = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
     return clipped(
         groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options[solver.OPTIMIZER]
     )
+
+
+def _with_own_backbone_rate(groups: list[Group], model: Any, rate: float, factor: float) -> list[Group]:
+    """An FPN is new like the heads, so only the network below it counts. The first group is the heads'."""
+    backbone = set(getattr(model.backbone, "bottom_up", model.backbone).parameters())
+    split = [
+        group
+        | {
+            "params": [p for p in group["params"] if (p in backbone) == inside],
+            "lr": group.get("lr", rate) * (factor if inside else 1),
+        }
+        for inside in (False, True)
+        for group in groups
+    ]
+    return [group for group in split if group["params"]]

@@ -1,5 +1,6 @@
 """Keeps a recipe's schedule in proportion when its length or batch changes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,9 @@ def at_length(cfg: CfgNode, max_iter: int) -> dict[str, Any]:
     """MAX_ITER, with the rate's drops and the warm-up moved in proportion."""
     solver, ratio = cfg.SOLVER, max_iter / cfg.SOLVER.MAX_ITER
     steps = {round(step * ratio) for step in solver.STEPS}
-    return {
+    # A run that hands back its best model keeps its number of candidates.
+    candidates = {"TEST.EVAL_PERIOD": math.ceil(cfg.TEST.EVAL_PERIOD * ratio)} if cfg.TEST.KEEP_BEST else {}
+    return candidates | {
         "SOLVER.STEPS": tuple(sorted(step for step in steps if 0 < step < max_iter)),
         "SOLVER.WARMUP_ITERS": round(solver.WARMUP_ITERS * ratio),
         "SOLVER.MAX_ITER": max_iter,

@@ -49,6 +49,8 @@ _AT_LEAST = {
     "SOLVER.KEEP_CHECKPOINTS": 1,
     "DATALOADER.NUM_WORKERS": 0,
     "MODEL.BACKBONE.FREEZE_AT": 0,
+    "SOLVER.BACKBONE_LR_FACTOR": 0,
+    "INPUT.SCALE_JITTER": 0,
     "INPUT.CROP_SIZE": 32,
     "INPUT.VIDEO.NUM_FRAMES": 8,
     "INPUT.VIDEO.STRIDE": 1,
@@ -81,6 +83,8 @@ def validate(settings: Settings) -> None:
         raise InputError(
             "MODEL.LOAD_PROPOSALS is set, but gn-plugins' commands do not handle precomputed proposals."
         )
+    if cfg.INPUT.TILE and cfg.INPUT.TILE < 32:
+        raise InputError(f"A tile must be at least 32 pixels wide, not {cfg.INPUT.TILE}.")
     if len(cfg.SOLVER.BETAS) not in (0, 2):
         raise InputError("SOLVER.BETAS must be two numbers.")
     for key in ("MODEL.CLASSIFIER.DROPOUT", "DATASETS.HOLD_OUT"):

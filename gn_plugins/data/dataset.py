@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,6 +56,10 @@ class Dataset:
         held = {
             p for group in members.values() for p in group[: min(round(share * len(group)), len(group) - 1)]
         }
+        return self.parted(held)
+
+    def parted(self, held: Collection[int]) -> tuple["Dataset", "Dataset"]:
+        """Without the records at these positions, and with only those."""
         return (
             replace(self, records=[r for position, r in enumerate(self.records) if position not in held]),
             replace(self, records=[self.records[position] for position in sorted(held)], skipped=[]),

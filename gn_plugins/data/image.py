@@ -72,6 +72,14 @@ def read_deep_values(path: Readable) -> np.ndarray | None:
         return values if values is None or values.ndim == 2 else values[..., :3]
 
 
+def read_thumbnail(path: Readable, side: int) -> np.ndarray:
+    """The grey values of the image as it is stored, averaged down to a square."""
+    with _opened(path) as image:
+        image.draft(None, (4 * side, 4 * side))
+        grey = image if image.mode.startswith(("I", "F")) else image.convert("L")
+        return np.nan_to_num(np.asarray(grey.convert("F").resize((side, side), Image.Resampling.BOX)))
+
+
 def shown_size(path: Readable) -> tuple[int, int]:
     """The upright width and height, from the file's header."""
     with _opened(path) as image:

@@ -35,6 +35,24 @@ class BestModel:
             self.score = score
             self.world.from_main(lambda: self.folder.save(self.folder.best, weights()))
 
+    def hand_back(self, model: nn.Module, results: Results) -> bool:
+        """Puts the best weights into ``model`` and model_final.pth, if they beat the last ones."""
+        last = task_of(self.cfg).headline(results)
+        if self.score is None or last is None or self.score <= last:
+            return False
+
+        def exchange() -> dict[str, Any]:
+            final, best = read_checkpoint(self.folder.final), read_checkpoint(self.folder.best)["model"]
+            final["trainer"].setdefault("last_model", final["model"])  # A longer run goes on from these.
+            self.folder.save(self.folder.final, final | {"model": best})
+            return best
+
+        model.load_state_dict(self.world.from_main(exchange))
+        logger.info(
+            f"An earlier step scored {self.score:.1f} and the last {last:.1f}, so the earlier model is kept."
+        )
+        return True
+
     def _score_saved(self, model: nn.Module) -> float | None:
         """After a resume it is scored again, since the data or the test settings may have changed."""
         try:

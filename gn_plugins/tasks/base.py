@@ -20,6 +20,7 @@ from ..data.verify import verify_files
 from ..errors import InputError
 from ..modeling.norm_settings import check_norm_settings
 from ..weights.convert.samples import Forward
+from .recipe import Hardware, Recipe
 from .results import Results, scores_in
 
 
@@ -68,6 +69,14 @@ class Task(ABC):
     @abstractmethod
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         """The keys that change a trained model's results, but not the shape of a tensor."""
+
+    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
+        """For a run that is given no config."""
+        return Recipe(self.default_config)
+
+    def full_load(self, cfg: CfgNode) -> Changes:
+        """Changes with which an untrained model has as much work as a trained one, for timing it."""
+        return {}
 
     # The data.
 

@@ -14,12 +14,29 @@ from ..modeling.backbones.traits import traits_of
 from ..modeling.builders import our_builders, parts_of
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS
 from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
-from .contents import ADOPTED_KEYS, DETECTRON_MEAN, IMAGENET_MEAN, MEAN, STRIDE_IN_1X1, Weights
+from .contents import (
+    ADOPTED_KEYS,
+    DETECTRON_MEAN,
+    IMAGENET_MEAN,
+    MEAN,
+    RESNET,
+    STRIDE_IN_1X1,
+    Weights,
+    backbone_kind,
+)
 from .filters import require_stated_standardization
 from .provenance import IMAGE_KEYS, VIDEO_KEYS
 
 logger = logging.getLogger(__name__)
 
+SHAPE_KEYS = tuple(
+    f"MODEL.RESNETS.{name}"
+    for name in ("DEPTH", "STEM_OUT_CHANNELS", "RES2_OUT_CHANNELS", "NUM_GROUPS", "WIDTH_PER_GROUP")
+)
+_CONVERTIBLE = (
+    *("build_gn_resnet_backbone", "build_gn_resnet_fpn_backbone", "build_gn_retinanet_resnet_fpn_backbone"),
+    "build_i3d_backbone",
+)
 _CAFFE_SETTINGS = dict(zip(ADOPTED_KEYS, ("BGR", "103.53,116.28,123.675", "1,1,1", "True"), strict=True))
 
 
@@ -67,6 +84,39 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
     if unknown:
         assumed = {key: get_value(cfg, key) for key in unknown}
         logger.info(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
+    return changes
+
+
+def is_2d_resnet(weights: Weights) -> bool:
+    return backbone_kind(weights.tensors) == RESNET and weights.tensors["stem.conv1.weight"].dim() == 4
+
+
+def needs_conversion(settings: Settings, weights: Weights) -> bool:
+    """Whether these are a BN ResNet's weights, which can be converted for the config's GN backbone."""
+    model = settings["MODEL"]
+    return (
+        weights.norm in ("BN", "BR")
+        and is_2d_resnet(weights)
+        and model.RESNETS.NORM in ("GN", WIDE_GN)
+        and model.BACKBONE.NAME in _CONVERTIBLE
+        and settings.lazy is None
+        and not (weights.standardized or model.WEIGHT_STANDARDIZATION or model.GN.CHANNELS_PER_GROUP)
+        and not any(model.RESNETS.DEFORM_ON_PER_STAGE)
+    )
+
+
+def settings_for_conversion(settings: Settings, weights: Weights) -> Changes:
+    """The depth and widths of the file, and the GN that keeps most of it, unless others are typed."""
+    if not needs_conversion(settings, weights):
+        return {}
+    shape = {key: value for key, value in resnet_settings(weights).items() if settings[key] != value}
+    for key in filter(settings.typed, shape):
+        raise InputError(
+            f"{weights.source} has {key} {shape[key]}. Leave out that setting, or use other weights."
+        )
+    changes = shape | wide_norms(settings, {"MODEL.RESNETS.NORM": WIDE_GN})
+    if changes:
+        logger.info(f"Set for converting {weights.source}: {_listed(changes)}.")
     return changes
 
 

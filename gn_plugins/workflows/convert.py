@@ -3,36 +3,29 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from ..config import SHIPPED_CONFIGS, Changes, Settings, flatten
+from ..config import Changes, Settings, flatten
 from ..config.run_config import dump_run_config
 from ..engine.distributed import World
 from ..engine.run_folder import RunFolder
 from ..errors import InputError, capped
 from ..files import replacing, require_folder
 from ..modeling.builders import parts_of
-from ..modeling.norm_settings import GN_DEFAULTS
 from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
 from ..tasks import task_of
-from ..weights.contents import RESNET, Weights, backbone_kind
-from ..weights.load import load_weights
+from ..weights.contents import Weights
 from ..weights.provenance import describe
 from ..weights.read import read_weights
-from ..weights.rename import canonical_tensors, is_resnet
-from ..weights.settings import needed_settings, resnet_settings, with_norms
+from ..weights.settings import is_2d_resnet, needed_settings, resnet_settings, with_norms
 from .calibration import fit_group_norm, read_samples
 from .models import build_on_cpu
 from .predictor import Predictor
 from .request import Request, configure
+from .resnet_conversion import CLASSIFIER, convert_resnet, save_resnet
 from .trained_weights import TrainedWeights
 
 logger = logging.getLogger(__name__)
 
-_CLASSIFIER = str(SHIPPED_CONFIGS / "imagenet/resnet_50_gn.yaml")
 _OTHER_WEIGHTS_FILES = (".pkl", ".pt", ".pyth", ".bin", ".ckpt", ".safetensors")
 # The conversion reads the model's structure from its gradients, which these would hide.
 _PLAINLY = {
@@ -109,11 +102,11 @@ def _open_model(request: Request) -> TrainedWeights:
     weights = read_weights(source)
     if weights.config is not None:
         return TrainedWeights.open(replace(request, config=str(weights.path), weights=None))
-    if "linear.weight" not in weights.tensors or not _is_2d_resnet(weights):
+    if "linear.weight" not in weights.tensors or not is_2d_resnet(weights):
         raise InputError(
             f"{source} is not a ResNet that classifies images, so give its config with --config."
         )
-    settings = _classifier_settings(configure(replace(request, config=_CLASSIFIER)), weights)
+    settings = _classifier_settings(configure(replace(request, config=CLASSIFIER)), weights)
     frozen = {"MODEL.RESNETS.NORM": "FrozenBN", "DATASETS.TRAIN": (), "DATASETS.TEST": ()}
     return TrainedWeights(settings.changed(frozen), weights)
 
@@ -126,7 +119,7 @@ def _convert_resnet(request: Request, data: str, out: Path, min_agreement: float
             "A .pth file takes only the ResNet. To convert the model of --config, give a folder as --out."
         )
     settings, weights = (
-        configure(replace(request, config=_CLASSIFIER, weights=None)),
+        configure(replace(request, config=CLASSIFIER, weights=None)),
         read_weights(str(request.weights)),
     )
     settings = _classifier_settings(settings, weights)
@@ -138,44 +131,18 @@ def _convert_resnet(request: Request, data: str, out: Path, min_agreement: float
         logger.info(
             f"Only the ResNet of {weights.source} is converted. For a whole model, give a folder as --out."
         )
-    batches, forward = task.calibration(read_samples(cfg, data, request.root or "", out))
-    usual = {f"MODEL.GN.{name}": value for name, value in GN_DEFAULTS.items()}
-    frozen = settings.changed(usual | {"MODEL.RESNETS.NORM": "FrozenBN"})
-    teacher = build_on_cpu(frozen)
-    load_weights(teacher, weights, frozen.cfg, evaluating=False)
+    batches, _ = task.calibration(read_samples(cfg, data, request.root or "", out))
     require_folder(out.parent)
-    teacher.to(World().device(cfg.MODEL.DEVICE))
-    student = fit_group_norm(
-        teacher,
-        batches,
-        forward if has_classifier else _pooled_features,
-        min_agreement,
-        cfg.MODEL.GN.NUM_GROUPS,
-    )
-    tensors = canonical_tensors(student.cpu().state_dict())
-    content = {
-        "model": {name: t.contiguous() for name, t in tensors.items() if has_classifier or is_resnet(name)},
-        "matching_heuristics": True,  # Lets detectron2 find these bare names inside an FPN or a C4 model.
-        "gn_plugins": describe(cfg, student, task.recorded_keys(cfg)),
-    }
-    with replacing(out) as file:
-        torch.save(content, file)
+    student = convert_resnet(settings, weights, batches, cfg.MODEL.GN.NUM_GROUPS, min_agreement)
+    save_resnet(settings, student, has_classifier, out)
     logger.info(f"Wrote {out}. Fine-tune from it with: gn-plugins train CONFIG --weights {out}")
-
-
-def _pooled_features(classifier: Any, views: Tensor) -> Tensor:
-    return classifier.backbone(classifier.normalize(views))["res5"].mean(dim=(2, 3))
-
-
-def _is_2d_resnet(weights: Weights) -> bool:
-    return backbone_kind(weights.tensors) == RESNET and weights.tensors["stem.conv1.weight"].dim() == 4
 
 
 def _classifier_settings(settings: Settings, weights: Weights) -> Settings:
     """Of the classifier that the ResNet in these weights belongs to."""
     if weights.norm not in ("BN", "BR"):
         raise InputError(f"{weights.source} has no BN to convert: its norm is {weights.norm or 'none'}.")
-    if not _is_2d_resnet(weights):
+    if not is_2d_resnet(weights):
         raise InputError(f"{weights.source} is no ResNet for images, so give a folder as --out.")
     if weights.standardized or settings["MODEL.WEIGHT_STANDARDIZATION"]:
         raise InputError("convert refits the filters, so it cannot follow MODEL.WEIGHT_STANDARDIZATION.")

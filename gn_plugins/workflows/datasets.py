@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from ..config import Settings
 from ..data.dataset import Dataset
 from ..data.digests import assign_keys
+from ..data.hold_out import hold_out_groups
 from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET, stream_start
 from ..data.verify import report_skipped
@@ -57,14 +58,11 @@ def open_validation(
 
 def _split(cfg: CfgNode, dataset: Dataset, held_out: Mapping[int, str] | None) -> tuple[Dataset, Dataset]:
     """As a run has split it before, or else afresh."""
-    if not held_out:
-        return dataset.split(cfg.DATASETS.HOLD_OUT)
-    return (
-        replace(dataset, records=[record for record in dataset.records if record["key"] not in held_out]),
-        replace(
-            dataset, records=[record for record in dataset.records if record["key"] in held_out], skipped=[]
-        ),
-    )
+    if held_out:
+        return dataset.parted({place for place, r in enumerate(dataset.records) if r["key"] in held_out})
+    if dataset.kind == "coco" or (cfg.DATASETS.HOLD_OUT_GROUPS and not dataset.in_memory):
+        return dataset.parted(hold_out_groups(dataset, cfg.DATASETS.HOLD_OUT))
+    return dataset.split(cfg.DATASETS.HOLD_OUT)
 
 
 def check_files(task: Task, dataset: Dataset, skip_bad: bool, labelled: bool = True) -> None:
@@ -101,7 +99,7 @@ def open_run_data(settings: Settings, seed: int = 0, held_out: Mapping[int, str]
         parts = [_split(cfg, dataset, held_out) for dataset in training]
         training = [rest for rest, _ in parts]
         held |= {record["key"]: record["name"] for _, part in parts for record in part.records}
-    validation = [open_validation(cfg, source, classes, held_out) for source in cfg.DATASETS.TEST]
+    validation = [open_validation(cfg, source, classes, held) for source in cfg.DATASETS.TEST]
     return RunData(training, validation, held)
 
 
@@ -127,6 +125,11 @@ def trainable(cfg: CfgNode, dataset: Dataset) -> Dataset:
     task.require_labels(dataset)
     if not (records := task.trainable(cfg, dataset.records)):
         raise InputError(f"No file of {dataset.source} has enough labels to train on.")
+    known = {label for record in records for label in task.labels_of(record)}
+    if not dataset.in_memory and (
+        absent := [name for label, name in enumerate(dataset.classes) if label not in known]
+    ):
+        logger.warning(f"These classes have no training example, so they cannot be learnt: {capped(absent)}.")
     return replace(dataset, records=records)
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -26,16 +27,22 @@ from ..errors import InputError
 from ..extensions import AUGMENTATIONS, HOOKS, registered
 from ..files import replacing
 from ..tasks import task_of
+from ..weights.fetch import fetch
 from ..weights.load import load_weights
 from ..weights.read import Weights, read_weights
+from ..weights.settings import needs_conversion
 from .datasets import RunData, check_files, join, open_run_data, trainable
 from .models import build_on_cpu, require_nothing_frozen
 from .request import Request
 from .resolve import resolve
 from .resume import require_same_run, settled_before
+from .starting_weights import converted_backbone
+from .timing import announce, fitted_length, measure_pace
 from .training_files import OTHER_DATA, TrainingFiles, as_before, without_validation_files
 
 logger = logging.getLogger(__name__)
+
+_SCHEDULE = ("SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS", "TEST.EVAL_PERIOD")
 
 
 def prepare_job(settings: Settings, request: Request, folder: RunFolder, processes: int) -> Job:
@@ -48,7 +55,16 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
     state, before = checkpoint.get("trainer"), TrainingFiles.of(checkpoint.get("files"))
     settled: Changes = {"SEED": cfg.SEED if cfg.SEED >= 0 else secrets.randbelow(2**31)}
     settled |= settled_before(settings, state["settings"]) if state else {}
+    if request.minutes is not None:
+        if request.epochs is not None or settings.typed("SOLVER.MAX_ITER"):
+            raise InputError("Give only one of --minutes, --epochs and SOLVER.MAX_ITER.")
+        settled |= (
+            {key: state["settings"][key] for key in _SCHEDULE if not settings.typed(key)} if state else {}
+        )
 
+    if cfg.MODEL.WEIGHTS and state is None:
+        fetch(cfg.MODEL.WEIGHTS)
+    began = time.monotonic()  # --minutes leaves the download out.
     data = open_run_data(settings, settled["SEED"], before.held_out if before else None)
     require_no_input_among(result_files(folder.path), [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
     weights = read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS and state is None else None
@@ -61,6 +77,7 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
     train, files = _training_set(cfg, data, listed, state, before)
     repeats = _repeats(cfg, train)
 
+    converts = weights is not None and needs_conversion(settings, weights)
     samples = None if request.epochs is None else request.epochs * sum(repeats)
     settings = resolve(
         settings,
@@ -74,6 +91,10 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
     cfg = settings.cfg
     for dataset in data.training:
         task.require_fit(cfg, dataset)
+    if weights is not None and converts:
+        for dataset in () if checks_first else datasets:
+            check_files(task, dataset, skip_bad=False)
+        checks_first, weights = True, converted_backbone(settings, weights, train)
     model = _initial_model(settings, weights, resumes=state is not None)
     _require_even_sync(model, cfg.SOLVER.IMS_PER_BATCH, micro_batch, processes)
     for dataset in () if checks_first else datasets:
@@ -97,8 +118,20 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
     )
     if state is not None:
         require_same_run(job, state)
-        _restore(model, checkpoint["model"], path)
+        goes_on = state["steps_done"] < cfg.SOLVER.MAX_ITER
+        _restore(
+            model, state["last_model"] if goes_on and "last_model" in state else checkpoint["model"], path
+        )
         _reopen(cfg, folder, path, state)
+    elif request.config is None or request.minutes is not None:
+        pace = measure_pace(settings, job, processes)
+        if request.minutes is not None:
+            settings = settings.changed(
+                fitted_length(settings, pace, began + 60 * request.minutes - time.monotonic())
+            )
+        announce(settings, pace)
+        job.cfg = cfg = settings.cfg
+        logger.info(f"The settings are in {folder.config}. To change them, edit a copy and give it to train.")
     with replacing(folder.config) as file:
         file.write(dump_run_config(cfg, folder.final).encode())
     return job

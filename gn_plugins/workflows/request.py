@@ -8,12 +8,12 @@ from typing import Any
 from ..config import Changes, Settings, load_settings
 from ..config.run_config import for_training, runs_config
 from ..config.settings import COMMAND_LINE
-from ..data.sources import locate, other_splits, read_dataset
+from ..data.sources import locate, other_splits
 from ..engine.devices import choose_device
 from ..errors import InputError
 from ..extensions import import_parts
 from ..modeling.builders import FIXED_GROUPS_BACKBONE, META_ARCH, our_builders
-from ..tasks import check_settings, task_for
+from ..tasks import check_settings
 
 _IGNORE_PADDING, _BACKBONE = "MODEL.GN.IGNORE_PADDING", "MODEL.BACKBONE.NAME"
 
@@ -28,6 +28,7 @@ class Request:
     out: str | None = None
     weights: str | None = None
     epochs: float | None = None
+    minutes: float | None = None
     resume: bool = False
     skip_bad: bool = False
     imports: Sequence[str] = ()
@@ -35,10 +36,15 @@ class Request:
     augmentations: Sequence[Any] = ()
 
 
-def configure(request: Request, training: bool = False, saved: dict[str, Any] | None = None) -> Settings:
-    """The checked config with the request's flags applied. ``saved`` is as for ``load_settings``."""
+def configure(
+    request: Request,
+    training: bool = False,
+    saved: dict[str, Any] | None = None,
+    chosen: Changes | None = None,
+) -> Settings:
+    """The checked config with the request's flags applied. The rest is as for ``load_settings``."""
     import_parts(request.imports)
-    settings = load_settings(request.config or _default_config(request), request.options, saved)
+    settings = load_settings(request.config or "", request.options, saved, chosen)
     if settings["MODEL.PYTHON_CONFIG"] and settings.lazy is None:
         raise InputError(
             "This model was built by a Python config. That is code, so it is run only when you name it. "
@@ -52,12 +58,6 @@ def configure(request: Request, training: bool = False, saved: dict[str, Any] | 
     settings = settings.changed(_flags(request, settings) | _builders(settings))
     check_settings(settings)
     return settings.changed({"MODEL.DEVICE": choose_device(settings, training)})
-
-
-def _default_config(request: Request) -> str:
-    if request.train is None:
-        raise InputError("Give a config, training data, or both.")
-    return task_for(read_dataset(request.train, request.root or "")).default_config
 
 
 def _flags(request: Request, settings: Settings) -> Changes:

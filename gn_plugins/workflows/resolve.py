@@ -10,7 +10,7 @@ from ..data.dataset import Dataset
 from ..errors import InputError
 from ..tasks import task_of
 from ..weights.contents import Weights
-from ..weights.settings import needed_settings
+from ..weights.settings import needed_settings, settings_for_conversion
 
 
 def resolve(
@@ -40,6 +40,7 @@ def resolve(
     settings = settings.changed(task.class_counts(settings, classes, labelled))
     settings = settings.changed(task.follow(settings, training, tested) | settled)
     if weights is not None and training is not None:  # Their input's scaling outranks the data's.
+        settings = settings.changed(settings_for_conversion(settings, weights))
         settings = settings.changed(needed_settings(settings, weights, None))
     if samples is not None:
         settings = settings.changed(_length(settings, samples))

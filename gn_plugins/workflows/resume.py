@@ -10,8 +10,9 @@ from ..config import Changes, Settings, add_gn_config, as_lists, flatten, get_va
 from ..engine.job import Job, names_of
 from ..errors import InputError, capped
 from ..modeling.builders import META_ARCH, OURS_FOR_STOCK
+from ..modeling.norm_table import WIDE_GN
 from ..weights.contents import ADOPTED_KEYS
-from ..weights.settings import wide_norms
+from ..weights.settings import SHAPE_KEYS, wide_norms
 from .training_files import NEW_RUN_REMEDY
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ _MAY_CHANGE = (
     "MODEL.RPN.PRE_NMS_TOPK_",
     "MODEL.RPN.POST_NMS_TOPK_",
     "INPUT.RANDOM_FLIP",
+    "INPUT.TRAINED_SIDE",
     "FLOAT32_PRECISION",
     "CUDNN_BENCHMARK",
     "OUTPUT_DIR",
@@ -58,7 +60,12 @@ def settled_before(settings: Settings, saved: Mapping[str, Any]) -> Changes:
         unset = not settings.given(key) or (key == "SEED" and settings[key] < 0)
         return unset or (key in ADOPTED_KEYS and not settings.typed(key))
 
-    return {key: saved[key] for key in _SETTLED if key in saved and holds(key)} | wide_norms(settings, saved)
+    settled = {key: saved[key] for key in _SETTLED if key in saved and holds(key)}
+    if saved.get("MODEL.WEIGHTS") and saved.get("MODEL.RESNETS.NORM") in ("GN", WIDE_GN):
+        # Converted weights brought their shape. What the user has typed since is still refused.
+        same_weights = settings["MODEL.WEIGHTS"] == saved["MODEL.WEIGHTS"]
+        settled |= {key: saved[key] for key in SHAPE_KEYS if same_weights and not settings.typed(key)}
+    return settled | wide_norms(settings, saved)
 
 
 def require_same_run(job: Job, state: Mapping[str, Any]) -> None:

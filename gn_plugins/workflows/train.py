@@ -1,8 +1,11 @@
 """A whole training run: claim the folder, prepare, train and evaluate."""
 
 import logging
+import math
 from contextlib import ExitStack
+from dataclasses import replace
 
+from ..config import Settings
 from ..config.schedule import recipe_micro_batch
 from ..engine.batch_statistics import require_whole_sub_batches
 from ..engine.devices import log_hardware
@@ -12,8 +15,9 @@ from ..engine.job import Job
 from ..engine.results_folder import describe_data, describe_file, holds_other_results, move_results_aside
 from ..engine.run_folder import RunFolder
 from ..engine.trainer import Trainer
-from ..errors import capped
+from ..errors import InputError, capped
 from ..extensions import HOOKS, import_parts, registered
+from .choose import choose_config
 from .prepare import prepare_job
 from .request import Request, configure
 
@@ -26,7 +30,7 @@ def train(request: Request, world: World) -> list[Evaluation]:
     with ExitStack() as held:
 
         def prepare() -> Job:
-            settings = configure(request, training=True)
+            settings = _settings(request, world.size)
             cfg = settings.cfg
             require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
             folder = RunFolder(cfg.OUTPUT_DIR)
@@ -49,6 +53,11 @@ def train(request: Request, world: World) -> list[Evaluation]:
         evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
         if not evaluations:
             return []
+        best = trainer.validation.best
+        if best.exists():
+            best.offer(trainer.model, evaluations[0].results, trainer.checkpoints.weights)
+        if cfg.TEST.KEEP_BEST and best.hand_back(trainer.model, evaluations[0].results):
+            evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
         if cfg.TEST.MEDIAN_EPOCHS:
             trainer.validation.epoch_scores.add_medians(evaluations)
         if world.is_main:
@@ -57,6 +66,16 @@ def train(request: Request, world: World) -> list[Evaluation]:
             if holds_other_results(folder.path, origins):
                 move_results_aside(folder.path)
             write_results(cfg, evaluations, origins, folder.path)
-        if trainer.validation.best.exists():
-            trainer.validation.best.offer(trainer.model, evaluations[0].results, trainer.checkpoints.weights)
         return evaluations
+
+
+def _settings(request: Request, processes: int) -> Settings:
+    if request.minutes is not None and not 0 < request.minutes < math.inf:
+        raise InputError("--minutes must be above 0.")
+    if request.config is not None:
+        return configure(request, training=True)
+    own = RunFolder(request.out or "output").config
+    if request.resume and own.is_file():  # The choices are made once.
+        return configure(replace(request, config=str(own)), training=True)
+    config, chosen = choose_config(request, processes)
+    return configure(replace(request, config=config), training=True, chosen=chosen)

@@ -94,7 +94,7 @@ def _of_run(request: Request, folder: RunFolder) -> Settings:
         newest = next(iter(folder.checkpoints()), None)
         hint = f" To use its newest checkpoint, add --weights {newest}" if newest else ""
         raise InputError(f"{folder.path} has not finished training.{hint}")
-    if folder.best.exists():
+    if folder.best.exists() and not settings["TEST.KEEP_BEST"]:
         logger.info(f"Using the final weights. For the best on validation, add: --weights {folder.best}")
     return settings.changed({"MODEL.WEIGHTS": str(folder.final)})
 

@@ -33,10 +33,12 @@ from ..deep_images import follow_values
 from ..fonts import keyed, lettering
 from ..mirror import follow_sides
 from ..pictures import MOST_CLASSES_SHOWN, draw_strip, with_caption
+from ..recipe import Hardware, Recipe
 from ..results import Results
 from .arrays import as_pictures, follow_vectors, require_same_vectors, without_augmentation
 from .mappers import ImageMapper, VideoMapper
 from .memory_mappers import VectorMapper
+from .recipes import image_recipe, video_recipe
 from .scores import as_predictions, classification_scores, top_classes
 
 _OF_DETECTORS = (
@@ -44,6 +46,8 @@ _OF_DETECTORS = (
     "MODEL.KEYPOINT_ON",
     "INPUT.CROP.",
     "INPUT.MAX_SIZE_",
+    "INPUT.TILE",
+    "INPUT.SCALE_JITTER",
     "TEST.AUG.ENABLED",
     "VIS_PERIOD",
 )
@@ -86,6 +90,9 @@ class ImageClassification(Task):
         if training.in_memory:
             return without_augmentation(settings, training)
         return follow_sides(settings, [settings["MODEL.CLASS_NAMES"]])
+
+    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
+        return image_recipe(data, hardware)
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (traits_of(cfg).shape_keys or RESNET_KEYS) + IMAGE_KEYS
@@ -209,6 +216,9 @@ class VideoClassification(ImageClassification):
     def follow(self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
         return self._augmentation(settings, training)
 
+    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
+        return video_recipe(data, hardware)
+
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (*VIDEO_KEYS, STEM_TIME_STRIDE)
 
@@ -269,6 +279,9 @@ class VectorClassification(ImageClassification):
         return super().follow(settings, training, tested) | (
             follow_vectors(settings, training) if training else {}
         )
+
+    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
+        return Recipe(self.default_config, holds_out=True)
 
     def require_fit(self, cfg: CfgNode, dataset: Dataset) -> None:
         require_same_vectors(cfg, dataset)

@@ -1,6 +1,7 @@
 """Raises the limits on proposals and detections that crowded images would reach."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ...config import Changes, Settings
@@ -39,7 +40,7 @@ def beyond_the_limit(
     settings: Settings, dataset: Dataset, found: Sequence[Detections]
 ) -> tuple[list[int], Changes]:
     limit = settings[_DETECTIONS]
-    full = [index for index, own in enumerate(found) if sum(item["score"] >= _SURE for item in own) >= limit]
+    full = [index for index, own in enumerate(found) if _most_at_once(own, settings["INPUT.TILE"]) >= limit]
     names = capped([dataset.records[index]["name"] for index in full])
     if full and (limit >= _MOST_DETECTIONS or settings.typed(_DETECTIONS)):
         logger.warning(f"{_DETECTIONS} is {limit}, and these may have more objects than that: {names}")
@@ -48,6 +49,12 @@ def beyond_the_limit(
         logger.info(f"Taking {names} again with {_listed(changes)}.")
         return full, changes
     return [], {}
+
+
+def _most_at_once(found: Detections, tile: int) -> int:
+    """How many sure detections the image has, or about how many its fullest tile has."""
+    corners = (item["bbox"][:2] for item in found if item["score"] >= _SURE)
+    return max(Counter((x // tile, y // tile) if tile else None for x, y in corners).values(), default=0)
 
 
 def _raised(settings: Settings, factors: Mapping[str, int], detections: int) -> Changes:

@@ -9,9 +9,11 @@ from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 
 from ...data.formats.coco.objects import as_rle
+from ...data.image import read_picture
 from ...data.records import Record, Sample
 from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import mirrored_labels
+from .windows import cut_out, random_window
 
 # After these, polygons still fit and a box is still its mask's.
 _WHOLE_IMAGE = (T.NoOpTransform, T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, T.BlendTransform)
@@ -22,10 +24,19 @@ class DetectionMapper(ImageMapper):
 
     def __init__(self, cfg: CfgNode, *args: Any) -> None:
         super().__init__(cfg, *args)
+        self.tile, self.jitter = cfg.INPUT.TILE, cfg.INPUT.SCALE_JITTER
+        if self.tile:  # In testing, the tiles are cut from the image as it is.
+            self.test_sizes = 0, 0
         self.mask_format = cfg.INPUT.MASK_FORMAT if cfg.MODEL.MASK_ON else None
         self.keypoints = (
             np.array(mirrored_labels(cfg.MODEL.KEYPOINT_NAMES)) if cfg.MODEL.KEYPOINT_ON else None
         )
+
+    def __call__(self, record: Record) -> Sample:
+        if self.training and (self.tile or self.jitter):
+            picture = read_picture(record["file_name"], (record["height"], record["width"]), self.value_range)
+            record = cut_out(record, picture, random_window(record, self.tile, self.jitter))
+        return super().__call__(record)
 
     def targets(
         self, record: Record, transforms: T.TransformList, before: tuple[int, int], size: tuple[int, int]

@@ -130,9 +130,8 @@ def _best_f1(evaluation: COCOeval) -> Scores:
     right, kept = hits[order].cumsum()[ends], ends + 1
     best = (right / (kept + objects)).argmax()
     shares = {"F1": 2 / (kept[best] + objects), "precision": 1 / kept[best], "recall": 1 / objects}
-    return {"threshold": float(scores[order][ends[best]])} | {
-        name: float(100 * right[best] * share) for name, share in shares.items()
-    }
+    percentages = {name: float(100 * right[best] * share) for name, share in shares.items()}
+    return {"threshold": float(scores[order][ends[best]]), **percentages}
 
 
 def _annotated(record: Record) -> list[Annotation]:

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 from typing import Any, ClassVar
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA, RetinaNet
+from detectron2.modeling import GeneralizedRCNN, RetinaNet, detector_postprocess
 from PIL import Image
 from torch import nn
 
@@ -24,16 +25,19 @@ from ..deep_images import follow_values
 from ..fonts import keyed
 from ..mirror import follow_sides, mirrored_labels, obstacles_to_flipping
 from ..pictures import score_tables
+from ..recipe import Hardware, Recipe
 from ..results import Results
+from .inference import keeps_masks_small, small_detections, whole_detections
 from .limits import beyond_the_limit, follow_crowding
 from .mapper import DetectionMapper
 from .pictures import draw_objects, worth_drawing
+from .recipe import detection_recipe
 from .results import as_results, detections_of
 from .scores import Detections, coco_scores
 
 
 def refuse_classifiers_keys(settings: Settings, reader: str) -> None:
-    unset = {"MODEL.CLASSIFIER.INIT": "default", "MODEL.CLASSIFIER.LOSS": "log", "DATASETS.HOLD_OUT": 0}
+    unset = {"MODEL.CLASSIFIER.INIT": "default", "MODEL.CLASSIFIER.LOSS": "log"}
     require_unset(settings.cfg, unset | {"INPUT.SMALL_IMAGES": False}, reader)
     refuse_ignored(settings, reader, ("INPUT.CROP_SIZE", "INPUT.PCA_LIGHTING", "MODEL.MLP."))
 
@@ -90,6 +94,8 @@ class Detection(Task):
             changes["TEST.AUG.FLIP"] = False
         if training is not None:
             changes |= follow_sides(settings, self.sided_names(settings, training))
+            sides = [min(r["height"], r["width"]) for r in training.records if "height" in r]
+            changes["INPUT.TRAINED_SIDE"] = settings["INPUT.TILE"] or round(median(sides or [0]))
             masks = (item.get("segmentation") for item in training.objects() if not item["iscrowd"])
             if settings["INPUT.CROP.ENABLED"] or any(isinstance(mask, dict) for mask in masks):
                 changes["INPUT.MASK_FORMAT"] = "bitmask"
@@ -97,6 +103,14 @@ class Detection(Task):
 
     def sided_names(self, settings: Settings, training: Dataset) -> list[Sequence[str]]:
         return [settings["MODEL.CLASS_NAMES"]]
+
+    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
+        return detection_recipe(data, hardware)
+
+    def full_load(self, cfg: CfgNode) -> Changes:
+        """The heads' work grows with the number of regions that match an object."""
+        lone = cfg.MODEL.ROI_HEADS.NAME != "CascadeROIHeads" and len(cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS) == 1
+        return {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.01]} if lone else {}
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return DETECTOR_KEYS + MASK_KEYS * cfg.MODEL.MASK_ON + RETINANET_KEYS * is_a(cfg, RetinaNet)
@@ -134,21 +148,15 @@ class Detection(Task):
         return isinstance(model, GNGeneralizedRCNN) and model.is_together  # Others mind their batch-mates.
 
     def answer(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
-        outputs = (GeneralizedRCNNWithTTA(cfg, model) if cfg.TEST.AUG.ENABLED else model)(samples)
-        if not all(isinstance(output, dict) and "instances" in output for output in outputs):
-            raise InputError(
-                f'{type(model).__name__} returns no "instances". Register a Task for what it returns.'
-            )
-        return [output["instances"].to("cpu") for output in outputs]
+        if not cfg.INPUT.TILE:
+            return whole_detections(cfg, model, samples)
+        return [detector_postprocess(own, *own.image_size) for own in small_detections(cfg, model, samples)]
 
     def predict(self, cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Detections]:
-        # Our own model can leave its masks small, and a large photo then takes little memory.
-        small = type(model) is GNGeneralizedRCNN and not cfg.TEST.AUG.ENABLED
-        found = model.inference(samples, do_postprocess=False) if small else self.answer(cfg, model, samples)
-        return [
-            detections_of(own, (s["height"], s["width"]) if small else None)
-            for own, s in zip(found, samples, strict=True)
-        ]
+        if not cfg.INPUT.TILE and not keeps_masks_small(cfg, model):
+            return [detections_of(own, None) for own in self.answer(cfg, model, samples)]
+        found = zip(small_detections(cfg, model, samples), samples, strict=True)
+        return [detections_of(own, (sample["height"], sample["width"])) for own, sample in found]
 
     def second_try(
         self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]

@@ -67,7 +67,8 @@ class SemanticSegmentation(Task):
     def check(self, settings: Settings) -> None:
         refuse_classifiers_keys(settings, self.model_name)
         require_registered(settings.cfg, "MODEL.SEM_SEG_HEAD.NAME", SEM_SEG_HEADS_REGISTRY)
-        require_unset(settings.cfg, {"TEST.AUG.ENABLED": False, "MODEL.KEYPOINT_ON": False}, self.model_name)
+        unset = {"TEST.AUG.ENABLED": False, "MODEL.KEYPOINT_ON": False, "INPUT.SCALE_JITTER": 0}
+        require_unset(settings.cfg, unset | {"INPUT.TILE": 0, "DATASETS.HOLD_OUT": 0}, self.model_name)
 
     def count_in(self, cfg: CfgNode) -> tuple[str, int]:
         return "MODEL.SEM_SEG_HEAD.NUM_CLASSES", cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES

@@ -1,0 +1,31 @@
+# What train starts from for annotated objects on a GPU: the paper's R50-FPN, trained in the CPU recipe's way.
+_BASE_: ../coco/base_fpn.yaml
+MODEL:
+  WEIGHTS: hf://timm/resnet50.tv_in1k
+  PIXEL_STD: [57.375, 57.12, 58.395]
+  ROI_HEADS:
+    SCORE_THRESH_TEST: 0.01
+  ROI_BOX_HEAD:
+    BBOX_REG_LOSS_TYPE: giou
+    BBOX_REG_LOSS_WEIGHT: 10.0
+INPUT:
+  SCALE_JITTER: 0.5
+DATALOADER:
+  FILTER_EMPTY_ANNOTATIONS: False
+TEST:
+  KEEP_BEST: True
+  EVAL_PERIOD: 125
+SOLVER:
+  OPTIMIZER: AdamW
+  IMS_PER_BATCH: 8
+  BASE_LR: 0.0005
+  BACKBONE_LR_FACTOR: 0.2
+  WEIGHT_DECAY: 0.05
+  WEIGHT_DECAY_BIAS: 0.0
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  STEPS: []
+  WARMUP_ITERS: 50
+  MAX_ITER: 1000
+  CHECKPOINT_PERIOD: 2000
+  AMP:
+    ENABLED: True
