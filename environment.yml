@@ -35,3 +35,5 @@ dependencies:
       - pillow-avif-plugin>=1.6
       - onnx
       - onnxruntime
+      # For development
+      - supervision

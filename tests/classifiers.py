@@ -19,13 +19,13 @@ def with_norm(norm):
     return [*RESNET, "MODEL.RESNETS.NORM", norm, "MODEL.GN.NUM_GROUPS", "32"]
 
 
-def write_tinted_noise(folder, count, seed=0):
+def write_tinted_noise(folder, count, seed=0, faintest=0):
     """``count`` pictures of each of three classes."""
     generator = np.random.default_rng(seed)
     for channel, name in enumerate(["red", "green", "blue"]):
         (folder / name).mkdir(parents=True)
         for index in range(count):
             pixels = generator.integers(0, 200, (40, 48, 3), np.uint8)
-            pixels[..., channel] += generator.integers(55, dtype=np.uint8)
+            pixels[..., channel] += generator.integers(faintest, 55, dtype=np.uint8)
             Image.fromarray(pixels).save(folder / name / f"{index}.png")
     return folder

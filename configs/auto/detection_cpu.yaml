@@ -3,8 +3,6 @@ _BASE_: ../coco/base_fpn.yaml
 MODEL:
   WEIGHTS: hf://timm/resnet18.tv_in1k
   PIXEL_STD: [57.375, 57.12, 58.395]
-  GN:
-    NUM_GROUPS: 4
   RESNETS:
     DEPTH: 18
     RES2_OUT_CHANNELS: 64

@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,6 +55,12 @@ def as_request(arguments: Namespace) -> "Request":
     return Request(
         **{field.name: getattr(arguments, field.name) for field in fields(Request) if field.name in arguments}
     )
+
+
+def score(word: str) -> float:
+    if not 0 <= float(word) <= 1:
+        raise ArgumentTypeError("it must be a score from 0 to 1")
+    return float(word)
 
 
 def is_key(word: str) -> bool:

@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> int:
         f"\nThe pictures are in {out / 'detection/predictions'} and {out / 'video/predictions'}.\n"
         f"The report of both runs is {out / 'report.html'}: open it in a browser.\n"
         "Next, your own data:\n"
-        "  gn-plugins train quick/mask_rcnn_gn.yaml --train train.json --val val.json --out output/mine"
+        "  gn-plugins train --train YOUR_EXPORT --out output/mine --minutes 15"
     )
     return 0
 

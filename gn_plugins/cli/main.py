@@ -15,6 +15,7 @@ _COMMANDS = {
     "train": "train a model",
     "eval": "score a trained model, or a COCO results file",
     "predict": "run a trained model on images or videos, and draw the results",
+    "export": "write a trained model for ONNX Runtime, torch, stock detectron2 or the hub",
     "check": "describe a dataset and list its problems",
     "convert": "turn a BN model into a GN one, with unlabelled images or videos",
     "study": "compare norms, batch sizes or initialisations over several seeds",

@@ -18,6 +18,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--threshold", type=float, help="the least score to draw (default: the best on validation, or 0.5)"
     )
+    parser.add_argument(
+        "--tile",
+        type=int,
+        metavar="PIXELS",
+        help="detect in overlapping tiles of this side; 0 for whole images",
+    )
+    parser.add_argument(
+        "--labels", choices=("yolo", "voc", "labelme", "coco"), help="also write annotations in this format"
+    )
+    parser.add_argument(
+        "--timeline", action="store_true", help="write a video classifier's timeline for short videos too"
+    )
     add_model_arguments(parser)
 
 
@@ -31,9 +43,16 @@ def run(arguments: Namespace) -> int:
         raise InputError("Give at least one INPUT.")
     if arguments.threshold is not None and not 0 <= arguments.threshold <= 1:
         raise InputError("--threshold is a score from 0 to 1.")
-    arguments.options = words[first_key:]
+    arguments.options = words[first_key:] + (
+        [] if arguments.tile is None else ["INPUT.TILE", str(arguments.tile)]
+    )
     failed = predict(
-        as_request(arguments), words[:first_key], Path(arguments.out).expanduser(), arguments.threshold
+        as_request(arguments),
+        words[:first_key],
+        Path(arguments.out).expanduser(),
+        arguments.threshold,
+        arguments.labels,
+        arguments.timeline,
     )
     require_none_failed(failed, arguments.skip_bad)
     return 0

@@ -15,7 +15,7 @@ from ..config.validate import validate
 from ..data.dataset import KIND_NAMES, Dataset
 from ..data.loaders import Mapper
 from ..data.media import IMAGE_SUFFIXES
-from ..data.records import Json, Record, Sample
+from ..data.records import Annotation, Json, Record, Sample
 from ..data.verify import verify_files
 from ..errors import InputError
 from ..modeling.norm_settings import check_norm_settings
@@ -43,6 +43,9 @@ class Task(ABC):
     decodes_first: ClassVar[bool] = True
     # Whether the samples of a batch may differ in size.
     sizes_vary: ClassVar[bool] = True
+
+    # How the names of the files end that ``watch`` writes. Empty if it takes no videos.
+    video_outputs: ClassVar[tuple[str, ...]] = ()
 
     # The config.
 
@@ -153,6 +156,27 @@ class Task(ABC):
         """The ``batches`` and the ``forward`` with which ``convert_to_group_norm`` takes this model."""
         return [samples], None
 
+    def threshold_keys(self, cfg: CfgNode) -> tuple[str, ...]:
+        """The keys that hold the least score of a prediction."""
+        return ()
+
+    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> None:  # noqa: B027
+        """Says if these inputs are too unlike the training data's."""
+
+    def is_worth_watching(self, cfg: CfgNode, path: str) -> bool:
+        """Whether ``predict`` follows this video through time without being asked."""
+        return bool(self.video_outputs)
+
+    def watch(
+        self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
+    ) -> str:
+        """Follows a video through time, writes ``outputs``, and sums up in a few words."""
+        raise NotImplementedError
+
+    def as_labels(self, prediction: Any, threshold: float) -> list[Annotation]:
+        """The objects that ``predict --labels`` writes."""
+        raise InputError(f"--labels writes a detector's objects, but the model is {self.model_name}.")
+
     def second_try(
         self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]
     ) -> tuple[list[int], Changes]:
@@ -202,6 +226,10 @@ def register_task(task: T) -> T:
 
 def task_of(cfg: CfgNode) -> Task:
     return next(task for task in _TASKS if task.matches(cfg))
+
+
+def video_endings() -> tuple[str, ...]:
+    return tuple(ending for task in _TASKS for ending in task.video_outputs)
 
 
 def predictions_files() -> list[str]:

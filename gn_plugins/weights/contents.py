@@ -71,6 +71,8 @@ class Weights:
     folded_statistics: bool = False
     # Why none of our models reproduces the file's own results, if none does.
     fine_tuning_only: str = ""
+    # The score above which a published detector had its best F1.
+    threshold: float | None = None
     path: Path = Path()
     # Of our own checkpoints: the tensors by their own names, the training files, the config's values and the
     # trainer's state.

@@ -1,6 +1,7 @@
 """Decodes torch files, safetensors and pickles without running code from them."""
 
 import codecs
+import json
 import pickle
 import re
 import tarfile
@@ -18,6 +19,8 @@ from torch.torch_version import TorchVersion
 
 from ..errors import DamagedFile, InputError
 
+# The entry of a safetensors header that holds all else of one of our checkpoints.
+OUR_METADATA = "gn_plugins_checkpoint"
 # The first pickle of a torch file from before the zip format holds this number.
 _OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
@@ -110,7 +113,10 @@ def _decode(path: Path, start: bytes) -> Any:
     if _OLD_TORCH_MAGIC in start:
         return _load_torch(path)
     if start[5:9] == b"\0\0\0{":  # The end of the header's 64-bit length, and the start of its JSON.
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            ours = (file.metadata() or {}).get(OUR_METADATA)
+        tensors = safetensors.torch.load_file(path)
+        return tensors if ours is None else json.loads(ours) | {"model": tensors}
     if any(start) and tarfile.is_tarfile(path):
         raise InputError(
             f"{path} is a tar archive, which cannot be loaded safely. Unpack it or, if it is one of "

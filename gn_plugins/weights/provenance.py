@@ -111,6 +111,7 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
             group_norms=dict(record["group_norms"]),
             weight_norms=[str(name) for name in record.get("weight_norms", [])],
             standardized=bool(record.get("weight_standardization", False)),
+            threshold=None if record.get("threshold") is None else float(record["threshold"]),
         )
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{source} has a damaged gn_plugins record. Use another checkpoint.") from None

@@ -24,8 +24,7 @@ logger = logging.getLogger(__name__)
 _HOLD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 2000, 10
 _FEWEST_TO_CHOOSE_BY = 10
 _FROM_SCRATCH = {"MODEL.WEIGHTS": "", "MODEL.BACKBONE.FREEZE_AT": 0, "SOLVER.BACKBONE_LR_FACTOR": 1.0}
-_LONGER_FEWEST_TO_CHOOSE_BY = 10
-_FROM_SCRATCH = 3
+_LONGER_FROM_SCRATCH = 3
 
 
 def choose_config(request: Request, processes: int) -> tuple[str, Changes]:

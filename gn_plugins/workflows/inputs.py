@@ -9,7 +9,7 @@ from detectron2.data import DatasetCatalog
 
 from ..data.dataset import Dataset
 from ..data.findings import Findings
-from ..data.media import files_with
+from ..data.media import VIDEO_SUFFIXES, files_with
 from ..data.records import Record
 from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET
@@ -22,9 +22,9 @@ logger = logging.getLogger(__name__)
 _LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".gz", ".yaml", ".yml", "#train", "#val", "#test")
 
 
-def gather_inputs(inputs: Sequence[str], task: Task, root: str, out: Path) -> Dataset:
+def gather_inputs(inputs: Sequence[str], task: Task, root: str, out: Path, videos: bool = False) -> Dataset:
     """Files and folders of files, or one dataset, whose image ids then carry over to the results."""
-    wanted, suffixes = task.files_name, task.suffixes
+    wanted, suffixes = task.files_name, task.suffixes | (VIDEO_SUFFIXES if videos else frozenset())
     if any(
         name == SHAPESET or name in DatasetCatalog or name.lower().endswith(_LIST_SUFFIXES) for name in inputs
     ):

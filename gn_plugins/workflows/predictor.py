@@ -50,6 +50,7 @@ class Predictor:
             return self([images])[0]
         task, answers = task_of(self.cfg), []
         mapper, records = task.mapper(self.cfg, False), [task.record_of(image) for image in images]
+        task.warn_of(self.cfg, records)
         size = recipe_micro_batch(self.cfg) if task.batches_in_testing(self.model) else 1
         with torch_settings(self.cfg), inference_context(self.model), torch.no_grad():
             for start in range(0, len(records), size):

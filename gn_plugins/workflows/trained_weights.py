@@ -1,6 +1,7 @@
 """Finds the weights and the config that a request names: a run, a checkpoint, or a config with weights."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from ..config import Settings, load_settings
 from ..config.run_config import lies_in_a_run, names_other_weights, runs_config
 from ..data.dataset import Dataset
+from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..extensions import import_parts
@@ -30,8 +32,11 @@ class TrainedWeights:
     def open(cls, request: Request) -> "TrainedWeights":
         import_parts(request.imports)
         folder = RunFolder(request.config or "")
-        if folder.path.suffix == ".pth" and not folder.path.is_dir():
-            return cls._of_checkpoint(request, RunFolder(folder.path.parent))
+        published = str(request.config).startswith("hf://") or (
+            (folder.path / "model.safetensors").is_file() and not folder.config.exists()
+        )
+        if published or (folder.path.suffix in (".pth", ".safetensors") and not folder.path.is_dir()):
+            return cls._of_checkpoint(request, RunFolder("output" if published else folder.path.parent))
         if lies_in_a_run(folder.path):
             # Wherever the run has been copied to, its config stands for that folder.
             own = load_settings(folder.path)
@@ -49,10 +54,25 @@ class TrainedWeights:
         weights = read_weights(str(request.config))
         request = replace(request, weights=str(weights.path))
         if weights.config is not None:
-            return cls(_configure_afresh(request, folder, weights.config), weights)
+            return cls(
+                _configure_afresh(replace(request, config=str(weights.path)), folder, weights.config), weights
+            )
         if not weights.exact or not folder.config.is_file():
             raise InputError(f"{request.config} holds no config. Give one, and this file with --weights.")
         return cls(_of_run(request, folder), weights)
+
+    def results(self) -> dict[str, Any]:
+        """Those that lie beside these weights, if they are of them."""
+        own = describe_file(self.weights.path)["digest"]
+        saved = saved_results(self.weights.path.parent)[:1]
+        return next((results for results in saved if results.get("weights", {}).get("digest") == own), {})
+
+    def best_threshold(self) -> float | None:
+        """The one with the best F1, if these weights were scored on files that they were not trained on."""
+        results = self.results()
+        if "best_f1" in results and "seen_in_training" not in results:
+            return math.floor(1000 * results["best_f1"]["threshold"]) / 1000
+        return self.weights.threshold
 
     @property
     def class_names(self) -> list[str] | None:

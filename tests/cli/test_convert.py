@@ -45,9 +45,7 @@ def test_eval_scores_it(cli, folder, tmp_path):
     assert results(tmp_path)["classification"]["top5"] == 100
 
 
-def test_a_detector_starts_from_it_with_its_preprocessing_and_not_from_the_bn_file(
-    cli, folder, scenes, tmp_path
-):
+def test_a_detector_starts_from_it_with_its_preprocessing(cli, folder, scenes, tmp_path):
     command = [
         "train",
         "quick/mask_rcnn_R_50_gn_finetune.yaml",
@@ -59,7 +57,6 @@ def test_a_detector_starts_from_it_with_its_preprocessing_and_not_from_the_bn_fi
         *COMMON,
     ]
     command += ["SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "(64, 64)", "--weights"]
-    assert "gn-plugins convert" in cli(*command, folder / "bn.pth", status=1)
     assert "needs INPUT.FORMAT RGB" in cli(*command, folder / "gn.pth", "INPUT.FORMAT", "BGR", status=1)
     cli(*command, folder / "gn.pth")
     assert config(tmp_path / "config.yaml").INPUT.FORMAT == "RGB"

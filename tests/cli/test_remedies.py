@@ -47,26 +47,18 @@ def test_settings(model, setting, pattern, cli, train):
     follow(cli, [*train(model), *wide, *setting.split()], pattern)
 
 
-@pytest.mark.parametrize(
-    ("model", "other", "pattern"),
-    [
-        (VIDEO_MODEL, "MODEL.RESNETS.NORM=BN MODEL.GN.NUM_GROUPS=32", r"Set (.*), or"),
-        (RESNET, "MODEL.RESNETS.NORM=BN MODEL.GN.NUM_GROUPS=32", r"or set (.*)\."),
-        (DETECTOR, "MODEL.RESNETS.NORM=BN", r"or set (.*)\."),
-    ],
-)
-def test_bn_weights_for_a_gn_model(model, other, pattern, cli, train, tmp_path):
-    command = train(model)
-    cli(*command, *other.split(), "--out", tmp_path / "bn")
-    follow(cli, [*command, "--weights", tmp_path / "bn"], pattern)
+def test_bn_weights_of_a_video_model_for_a_gn_one(cli, train, tmp_path):
+    command = train(VIDEO_MODEL)
+    cli(*command, "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
+    follow(cli, [*command, "--weights", tmp_path / "bn"], r"or set (.*)\.")
 
 
 def test_the_convert_command_that_is_named(cli, train, tmp_path):
-    command = train(RESNET)
-    cli(*command, "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
+    cli(*train(RESNET), "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
+    photos, converted = write_tinted_noise(tmp_path / "photos", 4), tmp_path / "gn"
+    command = ["eval", *RESNET, "--val", photos, "--out", tmp_path / "scores"]
     named = re.search(r"`gn-plugins (.*)`", cli(*command, "--weights", tmp_path / "bn", status=1))[1]
-    photos, converted = write_tinted_noise(tmp_path / "photos", 4), tmp_path / "gn.pth"
-    cli(*named.replace("PHOTOS", str(photos)).replace("FILE.pth", str(converted)).split())
+    cli(*named.replace("DATA", str(photos)).replace("NEW_RUN", str(converted)).split())
     cli(*command, "--weights", converted)
 
 

@@ -259,7 +259,8 @@ def test_colours_are_right_to_the_edge(tmp_path, tags, colours, short_side):
 
 def test_files_that_are_no_video(good, tmp_path):
     assert_unreadable(tmp_path / "absent.mp4", "no such file")
-    assert_unreadable(tmp_path, "not a file")
+    assert_unreadable(tmp_path, "has no frames")
+    assert_unreadable("/dev/null", "not a file")
     (tmp_path / "empty.mp4").touch()
     assert_unreadable(tmp_path / "empty.mp4", "empty file")
     assert_unreadable(with_sound_and_cover(tmp_path / "sound.mp4"), "no video stream")

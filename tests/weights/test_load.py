@@ -176,17 +176,16 @@ def test_a_deeper_file_is_refused(tmp_path):
 
 def test_bn_weights_for_a_gn_model_name_the_convert_command(tmp_path):
     source, _ = saved(tmp_path, CLASSIFIER, R18 | FROZEN_BN)
-    with pytest.raises(InputError, match=r"gn-plugins convert \S+ --calibrate PHOTOS --out FILE"):
+    with pytest.raises(InputError, match=r"gn-plugins convert \S+ --calibrate DATA --out NEW_RUN"):
         load(source, config(FPN, R18))
 
 
 @pytest.mark.parametrize("name", [I3D, FPN])
-def test_bn_weights_that_convert_cannot_serve_get_a_remedy_that_works(name, tmp_path):
+def test_a_whole_bn_model_is_not_evaluated_as_a_gn_one(name, tmp_path):
     cfg = config(name, FROZEN_BN)
     source = save_ours(tmp_path / "a.pth", cfg, trained(cfg))
-    with pytest.raises(InputError, match=r"Set MODEL\.RESNETS\.NORM FrozenBN, or") as refusal:
+    with pytest.raises(InputError, match=r"gn-plugins convert .* or set MODEL\.RESNETS\.NORM FrozenBN"):
         load(source, config(name), evaluating=True)
-    assert "convert" not in str(refusal.value).replace(source, "")
     load(source, config(name, FROZEN_BN), evaluating=True)
 
 

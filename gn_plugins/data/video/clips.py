@@ -13,6 +13,7 @@ import av
 import numpy as np
 import torch
 from av.video.frame import VideoFrame
+from PIL import Image
 
 from ...errors import UnreadableFile
 from .container import VideoFile, open_video
@@ -52,6 +53,21 @@ def read_clips(
         raise ValueError(f"num_clips must be positive, not {num_clips}")
     windows = Windows(num_frames, stride, fps, partial(even_starts, num_clips))
     return _read(path, windows, short_side, thorough=True)
+
+
+def clips_of_frames(
+    frames: np.ndarray, num_frames: int, stride: int, num_clips: int, short_side: int
+) -> torch.Tensor:
+    """As ``read_clips``, from uint8 RGB frames (T, H, W, 3) that are in memory."""
+    indices = Windows(num_frames, stride, None, partial(even_starts, num_clips)).frame_indices(
+        np.arange(len(frames))
+    )
+    height, width = (int(short_side * side / min(frames.shape[1:3]) + 0.5) for side in frames.shape[1:3])
+    pictures = [
+        Image.fromarray(frames[i]).resize((width, height), Image.Resampling.BILINEAR) for i in indices.ravel()
+    ]
+    clips = torch.from_numpy(np.stack([*map(np.asarray, pictures)])).unflatten(0, indices.shape)
+    return clips.permute(0, 4, 1, 2, 3).contiguous()
 
 
 def read_random_clip(

@@ -3,6 +3,7 @@
 import random
 from typing import Any
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from PIL import Image
@@ -11,7 +12,7 @@ from torchvision.transforms import v2
 
 from ...data.image import read_picture
 from ...data.records import Record, Sample
-from ...data.video.clips import read_clips, read_random_clip
+from ...data.video.clips import clips_of_frames, read_clips, read_random_clip
 from ..mirror import mirrored_labels
 from .memory_mappers import grey_view, small_view
 
@@ -35,7 +36,7 @@ class _Mapper:
                 pixels = pixels.flip(-1 if settings.RANDOM_FLIP == "horizontal" else -2)
                 label = self.mirrored[record["label"]] if self.mirrored else label
         else:
-            pixels = self.test_views(record.get("picture") or record["file_name"])
+            pixels = self.test_views(record.get("picture", record["file_name"]))
         if settings.FORMAT == "BGR":
             pixels = pixels.flip(0 if self.training else 1)
         return {"image": pixels, "label": label} if self.training else {"views": pixels}
@@ -94,15 +95,14 @@ class VideoMapper(_Mapper):
         return v2.RandomCrop(settings.CROP_SIZE)(clip).contiguous()
 
     def test_views(self, path: Any) -> Tensor:
-        video, side = self.cfg.INPUT.VIDEO, self.cfg.INPUT.MIN_SIZE_TEST
-        clips = read_clips(
-            path,
-            video.NUM_FRAMES,
-            video.STRIDE,
-            self.cfg.TEST.NUM_CLIPS,
-            short_side=side,
-            fps=video.FPS or None,
-        )
+        video, side, count = self.cfg.INPUT.VIDEO, self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.TEST.NUM_CLIPS
+        if isinstance(path, np.ndarray):
+            return self.crops(clips_of_frames(path, video.NUM_FRAMES, video.STRIDE, count, side))
+        fps = video.FPS or None
+        return self.crops(read_clips(path, video.NUM_FRAMES, video.STRIDE, count, short_side=side, fps=fps))
+
+    def crops(self, clips: Tensor) -> Tensor:
+        side = self.cfg.INPUT.MIN_SIZE_TEST
         if self.cfg.TEST.NUM_CROPS == 1:
             return clips
         long_axis = -1 if clips.shape[-1] >= clips.shape[-2] else -2

@@ -21,6 +21,7 @@ from ...data.image import read_picture
 from ...data.loaders import Mapper
 from ...data.media import VIDEO_SUFFIXES
 from ...data.records import Json, Record, Sample
+from ...data.video.clips import probe_video
 from ...errors import Diverged, InputError
 from ...modeling import Classifier
 from ...modeling.backbones.mlp import MLP_DEFAULTS
@@ -40,6 +41,7 @@ from .mappers import ImageMapper, VideoMapper
 from .memory_mappers import VectorMapper
 from .recipes import image_recipe, video_recipe
 from .scores import as_predictions, classification_scores, top_classes
+from .timeline import write_timeline
 
 _OF_DETECTORS = (
     "MODEL.MASK_ON",
@@ -53,6 +55,8 @@ _OF_DETECTORS = (
 )
 _NO_COLOR_CHANGES = {"INPUT.COLOR_JITTER": 0, "INPUT.PCA_LIGHTING": 0}
 _VIEWS_TO_CALIBRATE, _IMAGES_AT_A_TIME = 5, 8
+# In windows. A longer video is likely to show more than one action.
+_LONG_VIDEO = 6
 _NO_MLP = {f"MODEL.MLP.{name}": value for name, value in MLP_DEFAULTS.items()}
 
 
@@ -186,6 +190,7 @@ class VideoClassification(ImageClassification):
     files_name = "videos"
     suffixes = VIDEO_SUFFIXES
     mapper_class = VideoMapper
+    video_outputs = ("_timeline.json", "_timeline.png")
 
     def check(self, settings: Settings) -> None:
         cfg, resnet = settings.cfg, settings["MODEL.RESNETS"]
@@ -243,9 +248,32 @@ class VideoClassification(ImageClassification):
         return replace(dataset, kind=self.kind, records=records)
 
     def record_of(self, given: Any) -> Record:
+        if (
+            isinstance(given, np.ndarray)
+            and given.dtype == np.uint8
+            and given.shape[3:] == (3,)
+            and given.size
+        ):
+            return {"file_name": "the video", "picture": given}
         if not isinstance(given, str | Path):
-            raise InputError(f"Give the path of a video, and not a {type(given).__name__}.")
+            raise InputError("Give the path of a video, or its frames as an RGB uint8 array (T, H, W, 3).")
         return super().record_of(given)
+
+    def is_worth_watching(self, cfg: CfgNode, path: str) -> bool:
+        return probe_video(path).frames > _LONG_VIDEO * cfg.INPUT.VIDEO.NUM_FRAMES * cfg.INPUT.VIDEO.STRIDE
+
+    def watch(
+        self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
+    ) -> str:
+        mapper = VideoMapper(cfg, False)
+
+        def classify(clip: torch.Tensor) -> torch.Tensor:
+            views = mapper.crops(clip[None])
+            return self.answer(
+                cfg, model, [{"views": views.flip(1) if cfg.INPUT.FORMAT == "BGR" else views}]
+            )[0]
+
+        return write_timeline(cfg, classify, path, outputs)
 
     def batches_in_testing(self, model: nn.Module) -> bool:
         return False

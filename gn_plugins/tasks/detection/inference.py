@@ -16,6 +16,13 @@ from .tiles import detect_in_tiles
 _MASK_SIDE = 56
 
 
+class FoundInstances(Instances):
+    """Also stands in for DefaultPredictor's dict, which tools such as supervision expect."""
+
+    def __getitem__(self, item: Any) -> Instances:
+        return self if isinstance(item, str) and item == "instances" else super().__getitem__(item)
+
+
 def keeps_masks_small(cfg: CfgNode, model: Any) -> bool:
     """Our own model can, and a large photo then takes little memory."""
     return type(model) is GNGeneralizedRCNN and not cfg.TEST.AUG.ENABLED

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-from detectron2.utils.visualizer import GenericMask, Visualizer
+from detectron2.utils.visualizer import Visualizer
 from matplotlib import colormaps, rc_context
 from PIL import Image, ImageDraw, ImageFont
 from pycocotools import mask as mask_utils
 
-from ...data.formats.coco.objects import as_rle
+from ...data.outlines import outlines
 from ...data.records import Annotation, Record
 from ..fonts import lettering
 from ..pictures import readable_picture
@@ -22,8 +22,10 @@ def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[An
     """Those that reach the threshold. Of several classes for one box the best, as labels would overprint."""
     kept: list[Annotation] = []
     for item in sorted(detections, key=lambda item: -item["score"]):
+        if item["score"] < threshold:
+            break
         overlaps = mask_utils.iou([item["bbox"]], [other["bbox"] for other in kept], [0] * len(kept))
-        if item["score"] >= threshold and np.max(overlaps, initial=0) < _SAME_BOX:
+        if np.max(overlaps, initial=0) < _SAME_BOX:
             kept.append(item)
     return kept
 
@@ -34,6 +36,28 @@ def draw_objects(record: Record, objects: Sequence[Annotation], classes: Sequenc
     names = lettering(tuple(classes))
     with rc_context({"font.sans-serif": [names.family]}):
         return _overlaid(image, size, objects, names.shown)
+
+
+def draw_quickly(pixels: np.ndarray, objects: Sequence[Annotation], classes: Sequence[str]) -> np.ndarray:
+    """For a video's frames, for which matplotlib would take longer than the model."""
+    picture, names, size = (
+        Image.fromarray(pixels),
+        lettering(tuple(classes)),
+        (pixels.shape[0], pixels.shape[1]),
+    )
+    pen, font = ImageDraw.Draw(picture, "RGBA"), ImageFont.truetype(names.path, max(max(size) // 50, 10))
+    line = max(max(size) // 400, 1)
+    for item in reversed(objects):
+        colour = tuple(round(255 * value) for value in _COLOURS[item["category_id"] % len(_COLOURS)])
+        x, y, width, height = item["bbox"]
+        for part in outlines(item["segmentation"], size) if "segmentation" in item else ():
+            pen.polygon(part.ravel().tolist(), (*colour, 90))
+        for left, top, _ in np.reshape(item.get("keypoints", []), (-1, 3)):
+            pen.circle((left, top), 2 * line, colour)
+        pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
+        label = f"{names.shown[item['category_id']]} {item['score']:.0%}"
+        pen.text((x + 2, y + 1), label, "white", font, stroke_width=1, stroke_fill="black")
+    return np.asarray(picture)
 
 
 def draw_truth(picture: Image.Image, record: Record, classes: Sequence[str]) -> None:
@@ -80,10 +104,8 @@ def _overlaid(
 
 def _outlines(item: Annotation, size: tuple[int, int], shown: tuple[int, int]) -> list[np.ndarray]:
     """Polygons, since the Visualizer would keep a whole array for each mask."""
-    pixels = mask_utils.decode(as_rle(item["segmentation"], size))
-    pixels *= 255
-    columns = Image.fromarray(pixels.T).resize(shown[::-1], Image.Resampling.BILINEAR)
-    return GenericMask(np.asarray(columns).T > 127, shown[1], shown[0]).polygons
+    scale = max(shown) / max(size)
+    return [(part * scale).ravel() for part in outlines(item["segmentation"], size, max(0.8, 1 / scale))]
 
 
 def _label(item: Annotation, classes: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from ...config import Changes, Settings
 from ...config.validate import refuse_ignored, require_registered, require_unset
 from ...data.dataset import Dataset
 from ...data.loaders import Mapper
-from ...data.records import Json, Record, Sample
+from ...data.records import Annotation, Json, Record, Sample
 from ...errors import InputError
 from ...modeling import GNGeneralizedRCNN
 from ...modeling.builders import is_a
@@ -27,13 +28,15 @@ from ..mirror import follow_sides, mirrored_labels, obstacles_to_flipping
 from ..pictures import score_tables
 from ..recipe import Hardware, Recipe
 from ..results import Results
-from .inference import keeps_masks_small, small_detections, whole_detections
+from .inference import FoundInstances, keeps_masks_small, small_detections, whole_detections
 from .limits import beyond_the_limit, follow_crowding
 from .mapper import DetectionMapper
 from .pictures import draw_objects, worth_drawing
 from .recipe import detection_recipe
 from .results import as_results, detections_of
 from .scores import Detections, coco_scores
+from .shrinking import warn_of_shrinking
+from .video import annotate_video
 
 
 def refuse_classifiers_keys(settings: Settings, reader: str) -> None:
@@ -49,6 +52,8 @@ class Detection(Task):
     default_config = "quick/mask_rcnn_gn.yaml"
     predictions_file = "coco_results.json"
     headlines: ClassVar = {"box AP": ("bbox", "AP"), "mask AP": ("segm", "AP")}
+
+    video_outputs = ("_pred.mp4", "_pred.jsonl")
 
     def matches(self, cfg: CfgNode) -> bool:
         return True
@@ -148,15 +153,33 @@ class Detection(Task):
         return isinstance(model, GNGeneralizedRCNN) and model.is_together  # Others mind their batch-mates.
 
     def answer(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
-        if not cfg.INPUT.TILE:
-            return whole_detections(cfg, model, samples)
-        return [detector_postprocess(own, *own.image_size) for own in small_detections(cfg, model, samples)]
+        if cfg.INPUT.TILE:
+            found = [
+                detector_postprocess(own, *own.image_size) for own in small_detections(cfg, model, samples)
+            ]
+        else:
+            found = whole_detections(cfg, model, samples)
+        return [FoundInstances(own.image_size, **own.get_fields()) for own in found]
 
     def predict(self, cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Detections]:
         if not cfg.INPUT.TILE and not keeps_masks_small(cfg, model):
             return [detections_of(own, None) for own in self.answer(cfg, model, samples)]
         found = zip(small_detections(cfg, model, samples), samples, strict=True)
         return [detections_of(own, (sample["height"], sample["width"])) for own, sample in found]
+
+    def threshold_keys(self, cfg: CfgNode) -> tuple[str, ...]:
+        return (f"MODEL.{'RETINANET' if is_a(cfg, RetinaNet) else 'ROI_HEADS'}.SCORE_THRESH_TEST",)
+
+    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> None:
+        warn_of_shrinking(cfg, records)
+
+    def watch(
+        self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
+    ) -> str:
+        return annotate_video(self, cfg, model, path, outputs, threshold)
+
+    def as_labels(self, prediction: Any, threshold: float) -> list[Annotation]:
+        return worth_drawing(prediction, threshold)
 
     def second_try(
         self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]

@@ -7,7 +7,7 @@ from ...dataset import Dataset
 from ...records import Json
 
 
-def write_coco(dataset: Dataset, path: Path) -> None:
+def write_coco(dataset: Dataset, path: Path, description: str = "") -> None:
     """As they were read and cleaned, with each ``file_name`` absolute."""
     points = {"keypoints": dataset.keypoints} if dataset.keypoints else {}
     categories = [
@@ -31,4 +31,5 @@ def write_coco(dataset: Dataset, path: Path) -> None:
                 entry["segmentation"] = {"size": list(mask["size"]), "counts": mask["counts"].decode()}
             ids = {"image_id": record["image_id"], "category_id": dataset.category_ids[item["category_id"]]}
             annotations.append(entry | ids | {"id": len(annotations) + 1})
-    write_json(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories})
+    info = {"description": description} if description else {}
+    write_json(path, {"info": info, "images": images, "annotations": annotations, "categories": categories})

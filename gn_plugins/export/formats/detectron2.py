@@ -1,0 +1,134 @@
+"""A config and weights for stock detectron2, and one Python file where its keys cannot express the model."""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import GeneralizedRCNN, RetinaNet
+from torch import nn
+
+from ...config import Changes, as_lists, flatten
+from ...errors import InputError
+from ...files import write_json
+from ...modeling.builders import FIXED_GROUPS_BACKBONE, OURS_FOR_STOCK, is_a, parts_of
+from ...modeling.norm_table import GROUP_NORMS, NORMS
+from ...tasks import Detection, task_of
+from ..plain import with_folded_filters
+from ..subject import Outputs, Runner, Subject
+
+_STOCK_FOR_OURS = {ours: stock for stock, ours in OURS_FOR_STOCK.items()}
+_SECTIONS = ("MODEL.", "INPUT.", "TEST.DETECTIONS_PER_IMAGE", "TEST.KEYPOINT_OKS_SIGMAS")
+_MODULE = "gn_model"
+_PREDICT = f"""
+import os, sys, numpy as np, torch
+sys.modules["gn_plugins"], sys.dont_write_bytecode = None, True
+if os.path.exists("{_MODULE}.py"):
+    import {_MODULE}
+from detectron2.config import get_cfg
+from detectron2.engine import DefaultPredictor
+cfg = get_cfg()
+cfg.merge_from_file("config.yaml")
+cfg.merge_from_list(["MODEL.WEIGHTS", "model.pth", "MODEL.DEVICE", "cpu"])
+predictor = DefaultPredictor(cfg)
+for path in sys.argv[1:]:
+    found = predictor(np.load(path)["image"][:, :, ::-1])["instances"]
+    masks = {{"masks": found.pred_masks}} if found.has("pred_masks") else {{}}
+    np.savez(path, boxes=found.pred_boxes.tensor, scores=found.scores, classes=found.pred_classes, **masks)
+"""
+
+
+def write_detectron2(subject: Subject, folder: Path) -> Runner:
+    cfg, model = subject.cfg, with_folded_filters(subject.model)
+    _require_stock_parts(cfg, model)
+    values = _stock_values(cfg) | {"MODEL.WEIGHTS": str(subject.destination / "model.pth")}
+    values["MODEL.DEVICE"] = "cuda" if torch.cuda.is_available() else "cpu"
+    norms, resnet = _group_norms(model), cfg.MODEL.RESNETS
+    slim = "resnet" in cfg.MODEL.BACKBONE.NAME and resnet.DEPTH < 50 and resnet.RES2_OUT_CHANNELS != 64
+    grouped = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm in GROUP_NORMS}
+    usual = {*grouped.values()} <= {"GN"} and all(own[1:] == (32, 1e-5, False) for own in norms.values())
+    # detectron2 0.6 cannot build RetinaNet's head with GN.
+    if slim or not usual or "MODEL.RETINANET.NORM" in grouped:
+        template = jinja2.Template(
+            Path(__file__).with_name(f"{_MODULE}.py.j2").read_text(), keep_trailing_newline=True
+        )
+        (folder / f"{_MODULE}.py").write_text(
+            template.render(
+                norms=norms, base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"), slim=slim
+            )
+        )
+        values |= dict.fromkeys(grouped, "BN") | {"MODEL.META_ARCHITECTURE": "ExportedGNModel"}
+    (folder / "config.yaml").write_text(yaml.safe_dump({"VERSION": 2, **_nested(values)}))
+    torch.save({"model": model.state_dict()}, folder / "model.pth")
+    write_json(folder / "metadata.json", subject.metadata(), indent=2)
+    return partial(_run_stock, folder)
+
+
+def _require_stock_parts(cfg: CfgNode, model: nn.Module) -> None:
+    if not isinstance(task_of(cfg), Detection) or not isinstance(model, GeneralizedRCNN | RetinaNet):
+        raise InputError(
+            "The detectron2 format is for R-CNNs and RetinaNet. Use --format onnx, torch or hub."
+        )
+    for part in parts_of(cfg):
+        known = part.norm in ("", *GROUP_NORMS) or NORMS[part.norm].in_detectron2
+        if not known or (part.norm and "KEYPOINT" in part.norm_key):
+            raise InputError(f"detectron2 has no {part.norm_key} {part.norm}. Use --format hub.")
+
+
+def _stock_values(cfg: CfgNode) -> Changes:
+    """Only what differs from detectron2's defaults, so that its other versions know every key."""
+    defaults = flatten(get_cfg())
+    values = {
+        key: as_lists(value)
+        for key, value in flatten(cfg).items()
+        if key in defaults and key.startswith(_SECTIONS)
+    }
+    values |= {key: _STOCK_FOR_OURS[name] for key, name in values.items() if str(name) in _STOCK_FOR_OURS}
+    if (
+        values["MODEL.BACKBONE.NAME"] == "build_resnet_fpn_backbone"
+        and is_a(cfg, RetinaNet)
+        and "p7" in cfg.MODEL.RETINANET.IN_FEATURES
+    ):
+        values["MODEL.BACKBONE.NAME"] = FIXED_GROUPS_BACKBONE  # Ours adds p6 and p7 by itself.
+    return {key: value for key, value in values.items() if value != as_lists(defaults[key])}
+
+
+def _group_norms(model: nn.Module) -> dict[str, tuple[int, int, float, bool]]:
+    """Each layer's channels, groups and eps, and whether its conv has a bias."""
+    return {
+        name: (layer.num_channels, layer.num_groups, layer.eps, getattr(layer, "needs_conv_bias", False))
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.GroupNorm)
+    }
+
+
+def _nested(values: Changes) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    return tree
+
+
+def _run_stock(folder: Path, images: list[np.ndarray]) -> list[Outputs]:
+    """In a process of its own, in which none of our builders is registered."""
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = [Path(scratch, f"{number}.npz") for number in range(len(images))]
+        for path, image in zip(paths, images, strict=True):
+            np.savez(path, image=image)
+        command = [sys.executable, "-c", _PREDICT, *map(str, paths)]
+        process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if process.returncode:
+            cause = process.stderr.strip().rpartition("\n")[2]
+            raise InputError(f"Stock detectron2 cannot run this model: {cause:.300} Use another --format.")
+        return [dict(np.load(path)) for path in paths]

@@ -1,0 +1,53 @@
+"""model.onnx, for ONNX Runtime."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from ...errors import InputError
+from ..graphs import graph_of
+from ..subject import Runner, Subject
+from .torchscript import tracing
+
+_OPSET = 17
+_FREE_AXES = {
+    "image": ("height", "width"),
+    "video": ("frames", "height", "width"),
+    **dict.fromkeys(("boxes", "scores", "classes"), ("detections",)),
+    "masks": ("detections", "height", "width"),
+    "probabilities": (),
+}
+
+
+def write_onnx(subject: Subject, folder: Path) -> Runner:
+    try:
+        onnx, runtime = import_module("onnx"), import_module("onnxruntime")
+    except ImportError:
+        raise InputError(
+            "ONNX needs two more packages. Install them with: pip install onnx onnxruntime"
+        ) from None
+    graph, path = graph_of(subject), folder / "model.onnx"
+    names = list(graph.output_names)
+    # torch.export cannot yet follow NMS and sizes that depend on the data into ONNX.
+    with tracing():
+        torch.onnx.export(
+            graph,
+            (torch.from_numpy(subject.example),),
+            path,
+            input_names=[graph.input_name],
+            output_names=names,
+            dynamic_axes={name: dict(enumerate(_FREE_AXES[name])) for name in (graph.input_name, *names)},
+            opset_version=_OPSET,
+            dynamo=False,
+        )
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in subject.metadata().items()})
+    for node in model.graph.node:
+        node.doc_string = ""  # They hold the paths of this machine's source files.
+    onnx.save(model, path)
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return lambda inputs: [
+        dict(zip(names, session.run(names, {graph.input_name: x}), strict=True)) for x in inputs
+    ]

@@ -1,0 +1,41 @@
+"""model.pt, a TorchScript file that needs only torch and torchvision."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...errors import InputError
+from ..graphs import graph_of
+from ..subject import Outputs, Runner, Subject
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    """The tracer warns of every constant. The check on other sizes finds those that matter."""
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        try:
+            yield
+        except RuntimeError as error:
+            raise InputError(f"torch cannot export a part of this model: {error!s:.300}") from error
+
+
+def write_torchscript(subject: Subject, folder: Path) -> Runner:
+    graph, path = graph_of(subject), folder / "model.pt"
+    with tracing():
+        traced = torch.jit.trace(graph, torch.from_numpy(subject.example), check_trace=False)
+        torch.jit.save(traced, path, _extra_files={"metadata.json": json.dumps(subject.metadata())})
+        loaded = torch.jit.load(path)
+
+    def run(pixels: np.ndarray) -> Outputs:
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            outputs = loaded(torch.from_numpy(pixels))
+        tensors = outputs if isinstance(outputs, tuple) else (outputs,)
+        return {name: tensor.numpy() for name, tensor in zip(graph.output_names, tensors, strict=True)}
+
+    return lambda inputs: [*map(run, inputs)]

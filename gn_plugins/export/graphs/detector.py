@@ -1,0 +1,106 @@
+"""What the detectors' graphs share: their input, their anchors, NMS and their output."""
+
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import nms
+
+from .pixels import resized, size_of
+
+
+class DetectorGraph(nn.Module):
+    input_name = "image"
+
+    def __init__(self, cfg: CfgNode, model: Any) -> None:
+        super().__init__()
+        self.model, self.bgr = model, cfg.INPUT.FORMAT == "BGR"
+        self.short, self.long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.output_names = ["boxes", "scores", "classes", *["masks"] * cfg.MODEL.MASK_ON]
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        size = torch.stack([size_of(image, 1), size_of(image, 0)])
+        pixels, own = self._prepared(image, size.double())
+        features = self.model.backbone(pixels)
+        found, scores, classes = self.detect(features, own.float().repeat(2))
+        boxes = clipped(found * (size.double() / own.double()).float().repeat(2), size.float().repeat(2))
+        keep = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
+        boxes, scores, classes = boxes[keep], scores[keep], classes[keep]
+        if "masks" not in self.output_names:
+            return boxes, scores, classes
+        masks = self.masks(features, with_spare(found[keep]), with_spare(classes))
+        return boxes, scores, classes, _pasted(masks, with_spare(boxes), size)[:-1]
+
+    def detect(self, features: dict[str, Tensor], corner: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Boxes, scores and classes. ``corner`` is the width and height of the resized image, twice."""
+        raise NotImplementedError
+
+    def masks(self, features: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _prepared(self, image: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+        """The backbone's input, and its width and height before the padding."""
+        if self.short:  # In ResizeShortestEdge's order, so that it rounds alike.
+            size = torch.where(
+                size == size.min(), torch.full_like(size, self.short), self.short / size.min() * size
+            )
+            size = size * (self.long / size.max()).clamp(max=1)
+        size, multiple = (
+            (size + 0.5).floor().long().clamp(min=1),
+            max(self.model.backbone.size_divisibility, 1),
+        )
+        pixels = resized(image, size[1], size[0])
+        pixels = ((pixels[[2, 1, 0]] if self.bgr else pixels) - self.model.pixel_mean) / self.model.pixel_std
+        spare: Any = (multiple - size % multiple) % multiple
+        return F.pad(pixels[None], (0, spare[0], 0, spare[1])), size
+
+
+def with_spare(rows: Tensor) -> Tensor:
+    """One more row, since a layer may fail on none. The caller drops its result."""
+    return torch.cat([rows, torch.zeros(1, *[4] * (rows.dim() - 1), dtype=rows.dtype)])
+
+
+def clipped(boxes: Tensor, corner: Tensor) -> Tensor:
+    return torch.minimum(boxes.clamp(min=0), corner)
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    return scores.topk(size_of(scores, 0).clamp(max=count))[1]  # type: ignore[arg-type]
+
+
+def nms_within(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
+    """The ``count`` best that no better box of their group overlaps."""
+    apart = groups.float()[:, None] * (2 * with_spare(boxes).abs().max() + 1)
+    return nms(boxes + apart, scores, threshold)[:count]
+
+
+def decoded_best(
+    owner: Any, level: int, outputs: tuple[Any, ...], count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The boxes, logits and classes of a level's best anchors. ``owner`` is an RPN or a RetinaNet."""
+    generator, (logits, deltas) = owner.anchor_generator, outputs
+    cell = list(generator.cell_anchors)[level]
+    kinds, classes = int(cell.shape[0]), int(logits.shape[1]) // int(cell.shape[0])
+    width, flat = size_of(logits, 3), logits.permute(0, 2, 3, 1).flatten()
+    top = best(flat, count)
+    anchor = top.div(classes, rounding_mode="trunc")
+    place = anchor.div(kinds, rounding_mode="trunc")
+    shifts = torch.stack([place % width, place.div(width, rounding_mode="trunc")], dim=1).float()
+    anchors = cell[anchor % kinds] + ((shifts + generator.offset) * generator.strides[level]).repeat(1, 2)
+    own = deltas.permute(0, 2, 3, 1).reshape(-1, 4)[anchor]
+    return owner.box2box_transform.apply_deltas(own, anchors), flat[top], top % classes
+
+
+def _pasted(masks: Tensor, boxes: Tensor, size: Tensor) -> Tensor:
+    """Bilinear sampling as two matrix products, which need no grid of the image's size for each mask."""
+    side, weights = int(masks.shape[-1]), []
+    for axis in (0, 1):
+        start, length = (
+            boxes[:, axis, None],
+            (boxes[:, axis + 2, None] - boxes[:, axis, None]).clamp(min=1e-6),
+        )
+        places = (torch.arange(size[axis]).float() + 0.5 - start) / length * side - 0.5  # type: ignore[call-overload]
+        weights.append((1 - (places[:, :, None] - torch.arange(side).float()).abs()).clamp(min=0))
+    return weights[1] @ (masks @ weights[0].transpose(1, 2)) >= 0.5

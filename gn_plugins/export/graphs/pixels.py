@@ -1,0 +1,33 @@
+"""Pillow's bilinear resizing, for sizes that are known only when the graph runs."""
+
+import torch
+from torch import Tensor
+
+
+def size_of(x: Tensor, axis: int) -> Tensor:
+    """A length as a tensor, which a trace follows and does not freeze."""
+    return torch.as_tensor(x.shape[axis]) if isinstance(x.shape[axis], int) else x.shape[axis]  # type: ignore[return-value]
+
+
+def resized(pixels: Tensor, height: Tensor, width: Tensor) -> Tensor:
+    """From uint8 (H, W, C) to float (C, height, width), rounded after each axis as Pillow does."""
+    columns = _resampled(pixels.permute(1, 2, 0), width)  # (width, C, H)
+    return _resampled(columns.permute(2, 1, 0), height).permute(1, 0, 2)
+
+
+def _resampled(pixels: Tensor, length: Tensor) -> Tensor:
+    """Along the first axis. The triangular filter widens when it shrinks."""
+    before = size_of(pixels, 0)
+    step = before.double() / length.double()
+    reach, centres = step.clamp(min=1), (_counted(length).double() + 0.5) * step
+    taps = (centres - reach + 0.5).floor().long()[:, None] + _counted((2 * reach).ceil().long())
+    weights = (1 - (taps.double() + 0.5 - centres[:, None]).abs() / reach).clamp(min=0)
+    weights = weights * ((taps >= 0) & (taps < before)).double()
+    weights = (weights / weights.sum(dim=1, keepdim=True)).float()
+    rows = pixels.flatten(1)[torch.minimum(taps.clamp(min=0), before - 1)].float()
+    # A half goes up, also where fp32 has lost a little of it.
+    return ((weights[:, None] @ rows) + 0.5001).floor().reshape(-1, pixels.shape[1], pixels.shape[2])
+
+
+def _counted(length: Tensor) -> Tensor:
+    return torch.arange(length)  # type: ignore[call-overload]

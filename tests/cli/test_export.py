@@ -1,0 +1,169 @@
+"""Exports give the run's own outputs, in a process that cannot import gn_plugins."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import gn_plugins
+from gn_plugins.export import FORMATS
+from gn_plugins.export.graphs.pixels import resized
+from gn_plugins.weights import hub
+
+from ..classifiers import RESNET, write_tinted_noise
+from ..support import COMMON, DETECTOR, SLIM, config, finish, start
+from ..weights.builders import save_ours, trained
+
+pytest.importorskip("onnxruntime")
+WITHOUT_US = """
+import sys
+sys.modules["gn_plugins"] = sys.modules["detectron2"] = None
+import json, numpy as np, onnxruntime, torch, torchvision
+folder = sys.argv[1]
+session = onnxruntime.InferenceSession(f"{folder}/onnx/model.onnx")
+extra = {"metadata.json": ""}
+script = torch.jit.load(f"{folder}/torch/model.pt", _extra_files=extra)
+for name, image in np.load(f"{folder}/images.npz").items():
+    np.savez(f"{folder}/onnx_{name}.npz", *session.run(None, {"image": image}))
+    np.savez(f"{folder}/torch_{name}.npz", *script(torch.from_numpy(image)))
+print(json.dumps([session.get_modelmeta().custom_metadata_map, json.loads(extra["metadata.json"])]))
+"""
+
+
+@pytest.mark.parametrize("size", [(7, 5), (48, 64), (100, 31)])
+def test_resizing_is_pillows(size):
+    pixels = np.random.default_rng(0).integers(256, size=(48, 50, 3), dtype=np.uint8)
+    wanted = np.asarray(Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR))
+    got = resized(torch.from_numpy(pixels), *torch.tensor(size)).permute(1, 2, 0).numpy()
+    assert np.abs(got - wanted).max() <= 1 and (got != wanted).mean() < 0.02
+
+
+def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes, tmp_path):
+    photos = [np.array(Image.open(path).convert("RGB")) for path in sorted(scenes.with_suffix("").iterdir())]
+    images = {f"photo{n}": own for n, own in enumerate(photos)}
+    images |= {"blank": np.zeros((50, 300, 3), np.uint8), "large": photos[0].repeat(5, 0).repeat(4, 1)}
+    everything = gn_plugins.load(detection_run)
+    scores = [[*everything(image).scores.tolist(), 0, 0] for image in images.values()]
+    # Between two images' best scores, so that one finds nothing and another finds something.
+    lowest = sorted(own[0] for own in scores)
+    threshold = (lowest[0] + lowest[1]) / 2
+    model = gn_plugins.load(detection_run, opts=["MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold])
+    for name in ("onnx", "torch"):
+        said = cli(
+            "export", detection_run, "--format", name, "--out", tmp_path / name, "--threshold", threshold
+        )
+        assert "detections agree" in said
+    np.savez(tmp_path / "images.npz", **images)
+    in_onnx, in_torch = json.loads(finish(start(tmp_path, launcher=("-c", WITHOUT_US)))[0])
+    assert json.loads(in_onnx["class_names"]) == in_torch["class_names"] == model.class_names
+    assert in_torch["score_threshold"] == threshold
+    assert str(gn_plugins.__path__[0]).encode() not in (tmp_path / "onnx/model.onnx").read_bytes()
+    counts = set()
+    for name, image in images.items():
+        wanted = model(image)
+        counts.add(min(len(wanted), 2))
+        for form in ("onnx", "torch"):
+            boxes, scores, classes, masks = np.load(tmp_path / f"{form}_{name}.npz").values()
+            assert classes.tolist() == wanted.pred_classes.tolist() and masks.shape == wanted.pred_masks.shape
+            np.testing.assert_allclose(boxes, wanted.pred_boxes.tensor, atol=0.1)
+            np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
+            assert (masks != wanted.pred_masks.numpy()).sum() <= 0.01 * masks.sum()
+    assert {0, 2} <= counts
+
+
+def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monkeypatch):
+    assert "detections agree" in cli(
+        "export", detection_run, "--format", "detectron2", "--out", tmp_path / "stock"
+    )
+    assert "gn_plugins" not in (tmp_path / "stock/gn_model.py").read_text()
+    cli("export", detection_run, "--format", "hub", "--out", tmp_path / "hub")
+    assert all(
+        str(tmp_path.parent).encode() not in path.read_bytes() for path in (tmp_path / "hub").iterdir()
+    )
+    assert "box AP" in (card := (tmp_path / "hub/README.md").read_text()) and "trained on" in card
+
+    monkeypatch.setattr(hub._Snapshot, "get", lambda _, file: tmp_path / "hub" / file)
+    photo = next(scenes.with_suffix("").iterdir())
+    wanted = gn_plugins.load(detection_run)(photo)
+    for source in (tmp_path / "hub", "hf://nobody/shapes"):
+        assert len(wanted) and torch.equal(gn_plugins.load(source)(photo).scores, wanted.scores)
+    cli(
+        "train",
+        *DETECTOR,
+        "--train",
+        scenes,
+        "--weights",
+        tmp_path / "hub",
+        "--out",
+        tmp_path / "run",
+        "SOLVER.MAX_ITER=1",
+    )
+
+
+SIZE = ["INPUT.MIN_SIZE_TEST=64", "MODEL.PIXEL_STD=58,57,57"]
+OTHERS = {
+    "C4": (["coco/mask_rcnn_R_50_C4_gn_2x.yaml", *COMMON, *SLIM, *SIZE], "onnx"),
+    "boxes": (
+        [
+            *DETECTOR,
+            "MODEL.MASK_ON=False",
+            "MODEL.WEIGHT_STANDARDIZATION=True",
+            "MODEL.ROI_HEADS.NUM_CLASSES=3",
+        ],
+        "onnx",
+    ),
+    "RetinaNet": (["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3"], "onnx"),
+    "stock RetinaNet": (
+        ["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3"],
+        "detectron2",
+    ),
+    "32 groups": (["coco/mask_rcnn_R_50_FPN_gn_ws_2x.yaml", *COMMON, *SLIM, *SIZE], "detectron2"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_detectors_pass_their_own_check(name, cli, scenes, tmp_path):
+    model, form = OTHERS[name]
+    torch.manual_seed(0)
+    weights = save_ours(tmp_path / "a.pth", cfg := config(*model), trained(cfg))
+    options = ["--weights", weights, "--check-on", scenes, "--threshold", 0, "--out", tmp_path / "out"]
+    assert "detections agree" in cli("export", *model, "--format", form, *options)
+    assert (tmp_path / "out/gn_model.py").exists() == (name == "stock RetinaNet")
+
+
+def test_classifiers(cli, video_run, tmp_path):
+    photos = write_tinted_noise(tmp_path / "photos", 2)
+    cli(
+        "train",
+        *RESNET,
+        "--train",
+        photos,
+        "--out",
+        tmp_path / "run",
+        "SOLVER.MAX_ITER=10",
+        "INPUT.MIN_SIZE_TEST=45",
+    )
+    for run in (tmp_path / "run", video_run):
+        said = cli("export", run, "--format", "onnx", "--out", tmp_path / f"{run.name}_onnx")
+        assert float(said.split("at most ")[1][:7]) < 1e-3
+    cli("export", tmp_path / "run", "--format", "torch", "--out", tmp_path / "torch")
+    assert "R-CNNs" in cli("export", video_run, "--format", "detectron2", "--out", tmp_path / "a", status=1)
+
+
+def test_nothing_is_kept_or_replaced_when_it_goes_wrong(cli, detection_run, tmp_path, monkeypatch):
+    def shifted(subject, folder):
+        subject.cfg = subject.cfg.clone()
+        subject.cfg.INPUT.update(MIN_SIZE_TEST=96)
+        return right(subject, folder)
+
+    right, command = FORMATS["torch"], ["export", detection_run, "--format", "torch", "--out"]
+    assert "not an empty folder" in cli(*command, detection_run, status=1)
+    assert "INPUT.TILE 0" in cli(*command, tmp_path / "out", "INPUT.TILE=64", status=1)
+    monkeypatch.setitem(FORMATS, "torch", shifted)
+    assert "does not match" in cli(*command, tmp_path / "out", status=1)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert "pip install onnx" in cli(*command, tmp_path / "out", "--format", "onnx", status=1)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,205 @@
+"""train with data alone: what it chooses, and that the result is an ordinary run."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from gn_plugins.config import load_settings
+from gn_plugins.data.dataset import Dataset
+from gn_plugins.data.findings import Findings
+from gn_plugins.data.sources import read_dataset
+from gn_plugins.errors import InputError
+from gn_plugins.tasks import check_settings, task_for
+from gn_plugins.tasks.recipe import Hardware
+from gn_plugins.workflows import choose, prepare, starting_weights
+from gn_plugins.workflows.timing import Pace
+
+from ..classifiers import RESNET, with_norm, write_tinted_noise
+from ..easy_data import COLOURS, write_tiles
+from ..support import COMMON, DETECTOR, config, final_weights, metrics, results
+
+SMALL = [*COMMON, "INPUT.MIN_SIZE_TRAIN=64,64", "INPUT.MIN_SIZE_TEST=64", "MODEL.RPN.POST_NMS_TOPK_TEST=10"]
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    def fail(name):
+        raise InputError(f"Cannot download {name}.")
+
+    monkeypatch.setattr(choose, "fetch", fail)
+
+
+def boxes_of(side, image=(1600, 1200)):
+    objects = [{"category_id": 0, "bbox": [5, 5, side, side], "iscrowd": 0}]
+    records = [{"file_name": "a", "width": image[0], "height": image[1], "annotations": objects}] * 50
+    return Dataset("data", "coco", records, ["a"], Findings("data"))
+
+
+def chosen_for(data, hardware):
+    recipe = task_for(data).recipe(data, hardware)
+    settings = load_settings(recipe.config, chosen=recipe.changes)
+    check_settings(settings)
+    check_settings(load_settings(recipe.config, chosen=recipe.changes | recipe.from_scratch))
+    return settings.cfg
+
+
+@pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
+@pytest.mark.parametrize("side", [8, 20, 40, 300])
+def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware):
+    cfg = chosen_for(boxes_of(side), hardware)
+    seen = side * cfg.INPUT.MIN_SIZE_TEST / (cfg.INPUT.TILE or 1200)
+    anchors = [size for level in cfg.MODEL.ANCHOR_GENERATOR.SIZES for size in level]
+    assert seen >= 11 and min(max(seen / size, size / seen) for size in anchors) < 1.3
+    assert (side > 8 or cfg.INPUT.TILE) and (side < 300 or not cfg.INPUT.TILE)
+    assert not cfg.MODEL.MASK_ON
+
+
+def test_a_gpu_gets_a_full_model_in_a_micro_batch_that_follows_its_memory(motions, tmp_path):
+    for data in (
+        boxes_of(300),
+        read_dataset(str(motions)),
+        read_dataset(str(write_tinted_noise(tmp_path, 2))),
+    ):
+        small, large = (chosen_for(data, Hardware(8, memory)) for memory in (2.5, 80))
+        assert large.MODEL.RESNETS.DEPTH == 50 and large.SOLVER.AMP.ENABLED
+        assert small.SOLVER.MICRO_BATCH < large.SOLVER.MICRO_BATCH == large.SOLVER.IMS_PER_BATCH
+        assert not chosen_for(data, Hardware(2)).SOLVER.AMP.ENABLED
+
+
+def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
+    write_tiles(tmp_path / "train.json", 12, 0, COLOURS)
+    content = json.loads((tmp_path / "train.json").read_text())
+    content["categories"].append({"id": 99, "name": "unicorn"})
+    content["annotations"] = [
+        o for o in content["annotations"] if o["image_id"] != content["images"][0]["id"]
+    ]
+    (tmp_path / "train.json").write_text(json.dumps(content))
+    run, data = tmp_path / "run", tmp_path / "train.json"
+    command = ["train", "--train", data, "--out", run, *SMALL]
+    said = cli(*command, "SOLVER.MAX_ITER=2")
+    assert (
+        "from scratch" in said
+        and "should take about" in said
+        and re.search("no training example.*unicorn", said)
+    )
+    assert "Training on 11 files" in said  # The image without objects is among them.
+    assert "seen_in_training" not in results(run)
+    cli("train", run / "config.yaml", "--out", tmp_path / "again")
+    torch.testing.assert_close(final_weights(tmp_path / "again"), final_weights(run), rtol=0, atol=0)
+    cli(*command, "--resume", "SOLVER.MAX_ITER=3")
+    assert len(metrics(run)) == 3
+    assert "training score" not in cli("eval", run)
+
+
+def test_a_video_model(cli, motions, tmp_path):
+    cli(
+        "train",
+        "--train",
+        motions,
+        "--out",
+        tmp_path,
+        *COMMON,
+        "SOLVER.MAX_ITER=1",
+        "SOLVER.IMS_PER_BATCH=2",
+        "TEST.NUM_CLIPS=1",
+        "--val",
+        motions,
+    )
+    assert results(tmp_path)["classification"]["scored"] == 8
+
+
+def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(starting_weights, "_SAMPLES", 48)
+    photos = write_tinted_noise(tmp_path / "photos", 6)
+    cli("train", *with_norm("BN"), "SOLVER.MAX_ITER=60", "--train", photos, "--out", tmp_path / "bn")
+    command = ["train", "--train", photos, "--val", photos, "--weights", tmp_path / "bn", *COMMON]
+    command += [
+        "INPUT.CROP_SIZE=40",
+        "INPUT.MIN_SIZE_TEST=40",
+        "SOLVER.MAX_ITER=1",
+        "SOLVER.BASE_LR=0",
+        "--out",
+    ]
+    assert "Converting" in cli(*command, tmp_path / "first")
+    assert "Converting" not in cli(*command, tmp_path / "second")
+    cli("eval", tmp_path / "bn", "--val", photos)
+    assert (
+        results(tmp_path / "second")["classification"]["top1"]
+        >= results(tmp_path / "bn")["classification"]["top1"] - 6
+        > 60
+    )
+
+    command = ["train", "quick/mask_rcnn_gn.yaml", "--train", scenes, "--weights", tmp_path / "bn", *SMALL]
+    assert "Leave out that setting" in cli(
+        *command, "--out", tmp_path / "detector", "MODEL.RESNETS.DEPTH=34", status=1
+    )
+    cli(*command, "--out", tmp_path / "detector", "SOLVER.MAX_ITER=1")
+    cli(*command, "--out", tmp_path / "detector", "SOLVER.MAX_ITER=2", "--resume")
+    resnet = config(tmp_path / "detector/config.yaml").MODEL.RESNETS
+    assert (resnet.NORM, resnet.STEM_OUT_CHANNELS) == ("WideGN", 8)
+
+
+def test_minutes_set_the_length_once(cli, scenes, tmp_path, monkeypatch):
+    command = ["train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--minutes"]
+    assert "above 0" in cli(*command, 0, status=1)
+    assert "only one of" in cli(*command, 1, "--epochs", 2, status=1)
+    assert "too short" in cli(*command, 1e-5, status=1)
+    monkeypatch.setattr(prepare, "measure_pace", lambda *_: Pace(step=3600, validation=7200))
+    cli(*command, 8 * 60)
+    assert len(metrics(tmp_path)) == config(tmp_path / "config.yaml").SOLVER.MAX_ITER == 5
+    assert "5 of 5 steps done" in cli(*command, 8 * 60, "--resume")
+
+
+def test_the_best_model_is_handed_back_and_a_longer_run_goes_on_from_the_last(tmp_path):
+    from detectron2.engine import HookBase
+
+    import gn_plugins
+
+    class Spoil(HookBase):
+        def after_step(self):
+            if self.trainer.steps_done == 40:
+                self.trainer.model.linear.weight.data.neg_()
+
+    data, unseen = (
+        write_tinted_noise(tmp_path / "data", 8, faintest=50),
+        write_tinted_noise(tmp_path / "val", 4, 1, 50),
+    )
+    opts = [
+        *RESNET[1:],
+        "TEST.KEEP_BEST",
+        True,
+        "TEST.EVAL_PERIOD",
+        10,
+        "INPUT.COLOR_JITTER",
+        0,
+        "INPUT.PCA_LIGHTING",
+        0,
+        "SOLVER.MAX_ITER",
+    ]
+    run = {"train": data, "val": unseen, "out": tmp_path / "run"}
+    top1 = gn_plugins.train(RESNET[0], opts=[*opts, 40], hooks=[Spoil()], **run)["classification"]["top1"]
+    assert top1 == max(line.get("classification/top1", 0) for line in metrics(tmp_path / "run")) > 50
+    best = torch.load(tmp_path / "run/model_best.pth")["model"]
+    torch.testing.assert_close(gn_plugins.load(tmp_path / "run").model.state_dict(), best)
+    gn_plugins.train(RESNET[0], opts=[*opts, 41], resume=True, **run)
+    losses = [line["total_loss"] for line in metrics(tmp_path / "run")]
+    assert losses[40] > 1.1 > min(losses)
+
+
+def test_the_backbone_has_its_own_rate():
+    from detectron2.modeling import build_model
+
+    import gn_plugins
+
+    cfg = config(*DETECTOR, "SOLVER.BACKBONE_LR_FACTOR", "0.1", "SOLVER.BASE_LR", "1")
+    model = build_model(cfg)
+    rates = {
+        p: group["lr"]
+        for group in gn_plugins.build_optimizer(cfg, model).param_groups
+        for p in group["params"]
+    }
+    assert {name: rates[p] for name, p in model.named_parameters()} == {
+        name: 0.1 if "bottom_up" in name else 1 for name, _ in model.named_parameters()
+    }
