@@ -19,6 +19,11 @@ demo: $(READY)
 	@$(BIN)/gn-plugins demo
 	@echo "To have gn-plugins on your PATH: export PATH=\"$(CURDIR)/$(BIN):\$$PATH\""
 
+# The tests start many processes, which are faster with cached bytecode and when glibc keeps freed memory.
+test: export PYTHONDONTWRITEBYTECODE :=
+test: export MALLOC_MMAP_THRESHOLD_ := 33554432
+test: export MALLOC_TRIM_THRESHOLD_ := 268435456
+test: export OMP_NUM_THREADS := 1
 # conda-forge's Triton needs CUDA. PyPI's interprets and compiles the kernels without a GPU.
 test: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore 'triton==3.6.*; sys_platform == "linux"'

@@ -10,7 +10,7 @@ from ..modeling.memory_policy import MemoryPolicy
 
 
 class PlainGroupNorm(nn.Module):
-    """GN as an instance norm over the groups, or as a layer norm. Of the forms tried, that is the fastest."""
+    """In ONNX this becomes an instance norm over the groups, which ran faster than means or pooling did."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()

@@ -94,13 +94,26 @@ def decoded_best(
 
 
 def _pasted(masks: Tensor, boxes: Tensor, size: Tensor) -> Tensor:
-    """Bilinear sampling as two matrix products, which need no grid of the image's size for each mask."""
-    side, weights = int(masks.shape[-1]), []
-    for axis in (0, 1):
-        start, length = (
-            boxes[:, axis, None],
-            (boxes[:, axis + 2, None] - boxes[:, axis, None]).clamp(min=1e-6),
+    """Bilinear sampling as two matrix products, only within each box."""
+    starts = torch.minimum(boxes[:, :2].floor().long(), size - 1)
+    ends = torch.maximum(boxes[:, 2:].ceil().long(), starts + 1)
+    steps = masks.shape[-1] / (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-6)
+    firsts = (starts.float() + 0.5 - boxes[:, :2]) * steps - 0.5
+    windows = torch.cat([ends - starts, starts, size - ends], dim=1)
+    return torch.jit.script(_paste_each)(masks, firsts, steps, windows)
+
+
+def _paste_each(masks: Tensor, firsts: Tensor, steps: Tensor, windows: Tensor) -> Tensor:
+    """A window is a width and a height, and the margins at the left, top, right and bottom."""
+    cells, pasted = torch.arange(masks.shape[-1]).float(), []
+    for index in range(masks.shape[0]):
+        window, first, step = windows[index], firsts[index], steps[index]
+        columns = first[0] + step[0] * torch.arange(int(window[0])).float()
+        rows = first[1] + step[1] * torch.arange(int(window[1])).float()
+        across, down = (
+            (1 - (cells[:, None] - columns).abs()).clamp(min=0),
+            (1 - (rows[:, None] - cells).abs()).clamp(min=0),
         )
-        places = (torch.arange(size[axis]).float() + 0.5 - start) / length * side - 0.5  # type: ignore[call-overload]
-        weights.append((1 - (places[:, :, None] - torch.arange(side).float()).abs()).clamp(min=0))
-    return weights[1] @ (masks @ weights[0].transpose(1, 2)) >= 0.5
+        margins = [int(window[2]), int(window[4]), int(window[3]), int(window[5])]
+        pasted.append(torch.constant_pad_nd((down @ masks[index] @ across >= 0.5).to(torch.uint8), margins))
+    return torch.stack(pasted).to(torch.bool)
