@@ -63,7 +63,7 @@ def onnx(run: str, photos: Path, scratch: Path) -> str:
             way(image)
             own.append(time.perf_counter() - began)
     eager, exported = map(median, seconds)
-    return f"eager {1000 * eager:.0f} ms, ONNX Runtime {1000 * exported:.0f} ms: {eager / exported:.2f} times as fast"
+    return f"eager {1000 * eager:.0f} ms, ONNX {1000 * exported:.0f} ms: {eager / exported:.2f}x"
 
 
 @measure
@@ -79,7 +79,7 @@ def tiles(run: str, photo: Path, scratch: Path) -> str:
         out = scratch / f"out_{len(counts)}"
         peak = command("predict", run, path, "--out", out, "--labels", "voc", *options)
         counts.append(next(out.rglob("*.xml")).read_text().count("<object>"))
-    return f"{counts[1]} objects in {len(places)} copies, against {counts[0] * len(places)} singly; {peak:.0f} MB"
+    return f"{counts[1]} in {len(places)} copies, {counts[0] * len(places)} singly; {peak:.0f} MB"
 
 
 @measure

@@ -6,16 +6,17 @@ gn_plugins only reads the pre-trained file. Both data files are COCO annotations
 """
 
 import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
 
 import yaml
 from detectron2.config import get_cfg
+from detectron2.data import DatasetMapper, build_detection_test_loader
 from detectron2.data.datasets import register_coco_instances
+from detectron2.data.transforms import Resize
 from detectron2.engine import DefaultTrainer
-from detectron2.evaluation import COCOEvaluator
+from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.modeling.backbone import ResNet
 
 from gn_plugins.config import flatten
@@ -61,11 +62,16 @@ def main() -> None:
         began = time.monotonic()
         trainer.train()
         seconds = time.monotonic() - began
-        cfg.DATASETS.TEST = ("val",)
-        scores = trainer.test(cfg, trainer.model, [COCOEvaluator("val", output_dir=cfg.OUTPUT_DIR)])
-    print(
-        json.dumps({"seconds": round(seconds), **{kind: round(own["AP"], 1) for kind, own in scores.items()}})
-    )
+        print(f"Trained for {seconds:.0f} s.")
+        stretching = DatasetMapper(
+            False, augmentations=[Resize(cfg.INPUT.MIN_SIZE_TEST)], image_format=cfg.INPUT.FORMAT
+        )
+        for title, mapper in (("As detectron2 resizes", None), ("Stretched to squares", stretching)):
+            loader = build_detection_test_loader(cfg, "val", mapper=mapper)
+            scores = inference_on_dataset(
+                trainer.model, loader, COCOEvaluator("val", output_dir=cfg.OUTPUT_DIR)
+            )
+            print(f"{title}: box AP {scores['bbox']['AP']:.1f}, mask AP {scores['segm']['AP']:.1f}")
 
 
 if __name__ == "__main__":

@@ -83,6 +83,8 @@ def validate(settings: Settings) -> None:
         raise InputError(
             "MODEL.LOAD_PROPOSALS is set, but gn-plugins' commands do not handle precomputed proposals."
         )
+    if cfg.INPUT.STRETCH and not min(cfg.INPUT.MIN_SIZE_TEST, *cfg.INPUT.MIN_SIZE_TRAIN):
+        raise InputError("INPUT.STRETCH needs INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST above 0.")
     if cfg.INPUT.TILE and cfg.INPUT.TILE < 32:
         raise InputError(f"A tile must be at least 32 pixels wide, not {cfg.INPUT.TILE}.")
     if len(cfg.SOLVER.BETAS) not in (0, 2):

@@ -21,6 +21,7 @@ class ImageMapper:
         self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
     ) -> None:
         self.training, self.bgr, self.value_range = training, cfg.INPUT.FORMAT == "BGR", cfg.INPUT.VALUE_RANGE
+        self.stretch = cfg.INPUT.STRETCH and not cfg.INPUT.TILE
         self.test_sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
         if instead is None:
@@ -54,6 +55,8 @@ class ImageMapper:
 
     def _augmentations(self, cfg: CfgNode) -> list[T.Augmentation]:
         steps = detection_utils.build_augmentation(cfg, is_train=True)
+        if self.stretch:
+            steps.insert(0, T.Resize(max(cfg.INPUT.MIN_SIZE_TRAIN)))
         if cfg.INPUT.CROP.ENABLED:
             steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
         if cfg.INPUT.COLOR_JITTER:
@@ -65,6 +68,8 @@ class ImageMapper:
         """In testing the reader does detectron2's resize, which spares three copies of a large photo."""
         if self.training or not self.test_sizes[0]:
             return height, width
+        if self.stretch:
+            return self.test_sizes[0], self.test_sizes[0]
         return T.ResizeShortestEdge.get_output_shape(height, width, *self.test_sizes)
 
 

@@ -115,9 +115,12 @@ OTHERS = {
         ],
         "onnx",
     ),
-    "RetinaNet": (["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3"], "onnx"),
+    "RetinaNet": (
+        ["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3", "INPUT.STRETCH=True"],
+        "onnx",
+    ),
     "stock RetinaNet": (
-        ["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3"],
+        ["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3", "INPUT.STRETCH=True"],
         "detectron2",
     ),
     "32 groups": (["coco/mask_rcnn_R_50_FPN_gn_ws_2x.yaml", *COMMON, *SLIM, *SIZE], "detectron2"),

@@ -3,8 +3,10 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from gn_plugins.config import load_settings
 from gn_plugins.data.dataset import Dataset
@@ -203,3 +205,17 @@ def test_the_backbone_has_its_own_rate():
     assert {name: rates[p] for name, p in model.named_parameters()} == {
         name: 0.1 if "bottom_up" in name else 1 for name, _ in model.named_parameters()
     }
+
+
+@pytest.mark.parametrize(
+    ("size", "bars", "stretched"), [((64, 64), 0, True), ((64, 64), 8, False), ((80, 64), 0, False)]
+)
+def test_new_images_are_stretched_like_an_export_of_squares(size, bars, stretched, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=size[::-1], dtype=np.uint8)
+    pixels[:bars] = pixels[64 - bars :] = 0
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    data = boxes_of(20, size)
+    data.records[0]["file_name"] = str(tmp_path / "a.png")
+    cfg = chosen_for(data, Hardware(2))
+    sample = task_for(data).mapper(cfg, False)({"file_name": "new", "picture": Image.new("RGB", (300, 200))})
+    assert sample["image"].shape[1:] == (256, 256 if stretched else 384)

@@ -55,13 +55,18 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
     grouped = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm in GROUP_NORMS}
     usual = {*grouped.values()} <= {"GN"} and all(own[1:] == (32, 1e-5, False) for own in norms.values())
     # detectron2 0.6 cannot build RetinaNet's head with GN.
-    if slim or not usual or "MODEL.RETINANET.NORM" in grouped:
+    square = cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.STRETCH
+    values |= {"INPUT.MIN_SIZE_TEST": 0} if square else {}
+    if slim or square or not usual or "MODEL.RETINANET.NORM" in grouped:
         template = jinja2.Template(
             Path(__file__).with_name(f"{_MODULE}.py.j2").read_text(), keep_trailing_newline=True
         )
         (folder / f"{_MODULE}.py").write_text(
             template.render(
-                norms=norms, base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"), slim=slim
+                norms=norms,
+                base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"),
+                slim=slim,
+                square=square,
             )
         )
         values |= dict.fromkeys(grouped, "BN") | {"MODEL.META_ARCHITECTURE": "ExportedGNModel"}

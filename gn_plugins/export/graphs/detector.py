@@ -18,6 +18,7 @@ class DetectorGraph(nn.Module):
         super().__init__()
         self.model, self.bgr = model, cfg.INPUT.FORMAT == "BGR"
         self.short, self.long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.stretch = cfg.INPUT.STRETCH
         self.output_names = ["boxes", "scores", "classes", *["masks"] * cfg.MODEL.MASK_ON]
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
@@ -42,7 +43,9 @@ class DetectorGraph(nn.Module):
 
     def _prepared(self, image: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
         """The backbone's input, and its width and height before the padding."""
-        if self.short:  # In ResizeShortestEdge's order, so that it rounds alike.
+        if self.stretch:
+            size = torch.full_like(size, self.short)
+        elif self.short:  # In ResizeShortestEdge's order, so that it rounds alike.
             size = torch.where(
                 size == size.min(), torch.full_like(size, self.short), self.short / size.min() * size
             )

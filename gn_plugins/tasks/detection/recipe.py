@@ -6,14 +6,14 @@ import numpy as np
 
 from ...config import Changes
 from ...data.dataset import Dataset
-from ...data.image import shown_size
+from ...data.image import read_thumbnail, shown_size
 from ...errors import InputError, UnreadableFile
 from ..recipe import Hardware, Recipe, clamp, multiple_of_32
 
 # All but a fifth of the objects should reach the model at least this many pixels wide.
 _SMALL, _ENOUGH_PIXELS = 20, 16
 _MOST_ENLARGED = 1.5
-_IMAGES_TO_MEASURE = 5000
+_IMAGES_TO_MEASURE, _IMAGES_TO_LOOK_AT = 5000, 20
 _SLIM = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 32, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
 
 
@@ -43,6 +43,12 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         else "Images are resized to a short side of"
     )
     recipe.reasons.append(f"{resized} {side}. Four objects in five are then over {small:.0f} pixels wide.")
+    if not tile and _seem_stretched(data, images):
+        recipe.changes["INPUT.STRETCH"] = True
+        recipe.reasons.append(
+            "The images are all one square, as after an export that stretches them, so new images will be "
+            "stretched too. If yours were cropped, add: INPUT.STRETCH False"
+        )
     _choose_pyramid(
         recipe, sizes, objects, range(2, 7) if gpu else range(2 if small < _ENOUGH_PIXELS else 3, 6)
     )
@@ -69,6 +75,18 @@ def _measure(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         )
     table = np.array(rows, float).clip(1)
     return table[:, :2], table[:, 2:]
+
+
+def _seem_stretched(data: Dataset, images: np.ndarray) -> bool:
+    """Squares of one size, which have no plain bars along two sides."""
+    if images.min() != images.max():
+        return False
+    barred = []
+    for record in data.records[:: max(len(data.records) // _IMAGES_TO_LOOK_AT, 1)]:
+        with suppress(UnreadableFile):
+            grey = read_thumbnail(record["file_name"], 32)
+            barred.append(min(np.ptp(grey[[0, -1]]), np.ptp(grey[:, [0, -1]])) < 2)
+    return 2 * sum(barred) < len(barred)
 
 
 def _choose_heads(recipe: Recipe, data: Dataset, width: int) -> None:
