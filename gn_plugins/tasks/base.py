@@ -160,8 +160,9 @@ class Task(ABC):
         """The keys that hold the least score of a prediction."""
         return ()
 
-    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> None:  # noqa: B027
-        """Says if these inputs are too unlike the training data's."""
+    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> bool:
+        """Warns if these inputs are too unlike the training data's, and returns whether it did."""
+        return False
 
     def is_worth_watching(self, cfg: CfgNode, path: str) -> bool:
         """Whether ``predict`` follows this video through time without being asked."""

@@ -44,6 +44,7 @@ def open_validation(
         return dataset
     assign_keys(dataset.records, cfg.DATASETS.TRAIN.index(source))
     held = _split(cfg, dataset, held_out)[1]
+    held.findings.notes.clear()  # The training set's are the same.
     if held_out and len(cfg.DATASETS.TRAIN) == 1:
         found = {record["key"] for record in held.records}
         held.skipped = [

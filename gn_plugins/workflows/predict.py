@@ -48,6 +48,7 @@ def predict(
         raise InputError("--timeline needs a video file, and a model that takes videos.")
     if labels is not None:
         _require_room_for_labels(task, dataset, out / labels_folder(labels))
+    of_a_dataset = dataset.kind != "files"  # Its videos each show one action.
     has_files = bool(dataset.records or dataset.skipped)
     if has_files:
         check_files(task, dataset, request.skip_bad, labelled=dataset.kind == task.kind)
@@ -70,7 +71,8 @@ def predict(
     videos = [
         v
         for v in videos
-        if v["name"] not in failed and (timeline or task.is_worth_watching(predictor.cfg, v["file_name"]))
+        if v["name"] not in failed
+        and (timeline or (not of_a_dataset and task.is_worth_watching(predictor.cfg, v["file_name"])))
     ]
     if keys := videos and task.threshold_keys(predictor.cfg):  # Or it would make masks that are not drawn.
         predictor = Predictor(trained.settings.changed(dict.fromkeys(keys, threshold)), weights, classes)

@@ -35,6 +35,7 @@ class Predictor:
     ) -> None:
         self.settings = resolve(settings, classes, tested=tested, weights=weights)
         self.cfg, self.class_names = self.settings.cfg, list(classes)
+        self._has_warned = False
         with seeded_everywhere(0):  # Building draws random weights, and not from the caller's generators.
             self.model = build_on_cpu(self.settings).eval()
         for line in load_weights(self.model, weights, self.cfg, evaluating=True):
@@ -50,7 +51,7 @@ class Predictor:
             return self([images])[0]
         task, answers = task_of(self.cfg), []
         mapper, records = task.mapper(self.cfg, False), [task.record_of(image) for image in images]
-        task.warn_of(self.cfg, records)
+        self._has_warned = self._has_warned or task.warn_of(self.cfg, records)
         size = recipe_micro_batch(self.cfg) if task.batches_in_testing(self.model) else 1
         with torch_settings(self.cfg), inference_context(self.model), torch.no_grad():
             for start in range(0, len(records), size):

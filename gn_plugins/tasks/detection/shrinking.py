@@ -19,10 +19,10 @@ _FAR_MORE = 2.5
 _USUAL_SHRINKING = 3
 
 
-def warn_of_shrinking(cfg: CfgNode, records: Sequence[Record]) -> None:
+def warn_of_shrinking(cfg: CfgNode, records: Sequence[Record]) -> bool:
     short, long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
     if cfg.INPUT.TILE or not short:
-        return
+        return False
     trained, large = cfg.INPUT.TRAINED_SIDE or _USUAL_SHRINKING * short, []
     for record in records:
         with suppress(UnreadableFile):  # Whoever decodes it reports that.
@@ -35,6 +35,7 @@ def warn_of_shrinking(cfg: CfgNode, records: Sequence[Record]) -> None:
             f"objects, and not the same ones in finer detail, add --tile {max(trained, 32)}. "
             "In Python, that is the option INPUT.TILE."
         )
+    return bool(large)
 
 
 def _size(record: Record) -> tuple[int, ...]:

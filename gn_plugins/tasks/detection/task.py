@@ -170,8 +170,8 @@ class Detection(Task):
     def threshold_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (f"MODEL.{'RETINANET' if is_a(cfg, RetinaNet) else 'ROI_HEADS'}.SCORE_THRESH_TEST",)
 
-    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> None:
-        warn_of_shrinking(cfg, records)
+    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> bool:
+        return warn_of_shrinking(cfg, records)
 
     def watch(
         self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
