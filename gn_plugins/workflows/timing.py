@@ -22,8 +22,8 @@ from .models import build_on_cpu
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_TIME, _MOST_STEPS, _FILES_TO_TIME = 4, 200, 4
-# For checkpoints, scoring and the error of the timing.
-_RESERVE = 0.03
+# For checkpoints, and since a machine under steady load runs slower than in its first seconds.
+_RESERVE = 0.13
 _MOST_FOR_VALIDATION = 0.15
 
 
