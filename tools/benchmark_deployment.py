@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,14 @@ import gn_plugins
 from gn_plugins.data.video.clips import write_video
 from gn_plugins.data.video.stream import FrameReader
 
+# A child's ru_maxrss would count its parent's memory.
+_WITH_PEAK = """
+import sys
+from gn_plugins.cli import main
+status = main()
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+sys.exit(status)
+"""
 MEASURES: dict[str, Callable[[str, Path, Path], str]] = {}
 
 
@@ -31,11 +38,10 @@ def measure(function: Callable[[str, Path, Path], str]) -> Callable[[str, Path, 
 
 def command(*words: Any) -> float:
     """Runs gn-plugins, and returns its peak memory in MB."""
-    process = subprocess.Popen([sys.executable, "-m", "gn_plugins", *map(str, words)])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("The command failed.")
-    return usage.ru_maxrss / 1024
+    program = [sys.executable, "-c", _WITH_PEAK, *map(str, words)]
+    *lines, peak = subprocess.run(program, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    print(*lines, sep="\n")
+    return int(peak) / 1024
 
 
 def frames_of(video: Path) -> np.ndarray:
@@ -74,7 +80,7 @@ def tiles(run: str, photo: Path, scratch: Path) -> str:
     for column, row in places:
         large.paste(picture, (column * picture.width, row * picture.height))
     large.save(scratch / "large.png", compress_level=1)
-    counts = []
+    counts: list[int] = []
     for path, options in ((photo, []), (scratch / "large.png", ["--tile", min(picture.size)])):
         out = scratch / f"out_{len(counts)}"
         peak = command("predict", run, path, "--out", out, "--labels", "voc", *options)

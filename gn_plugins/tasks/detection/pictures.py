@@ -1,5 +1,6 @@
 """Draws boxes, masks and keypoints."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from ..fonts import lettering
 from ..pictures import readable_picture
 
 _SAME_BOX = 0.7
+# More labels than this would hide the picture, so a legend takes their place.
+_MOST_LABELS = 40
 # Without grey, which would pass for an annotation's white.
 _COLOURS = [colormaps["tab10"](index)[:3] for index in range(10) if index != 7]
 
@@ -33,31 +36,48 @@ def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[An
 def draw_objects(record: Record, objects: Sequence[Annotation], classes: Sequence[str]) -> Image.Image:
     """The record's image at a readable size, with boxes, masks, class names and any scores."""
     image, size = readable_picture(record)
+    if len(objects) > _MOST_LABELS:
+        return Image.fromarray(draw_quickly(np.asarray(image), objects, classes, size))
     names = lettering(tuple(classes))
     with rc_context({"font.sans-serif": [names.family]}):
         return _overlaid(image, size, objects, names.shown)
 
 
-def draw_quickly(pixels: np.ndarray, objects: Sequence[Annotation], classes: Sequence[str]) -> np.ndarray:
-    """For a video's frames, for which matplotlib would take longer than the model."""
+def draw_quickly(
+    pixels: np.ndarray,
+    objects: Sequence[Annotation],
+    classes: Sequence[str],
+    size: tuple[int, int] | None = None,
+) -> np.ndarray:
+    """For a video's frames and for crowds of objects. ``size`` is the image's own, if it has been resized."""
     picture, names, size = (
         Image.fromarray(pixels),
         lettering(tuple(classes)),
-        (pixels.shape[0], pixels.shape[1]),
+        size or (pixels.shape[0], pixels.shape[1]),
     )
-    pen, font = ImageDraw.Draw(picture, "RGBA"), ImageFont.truetype(names.path, max(max(size) // 50, 10))
-    line = max(max(size) // 400, 1)
+    side, crowded = max(picture.size), len(objects) > _MOST_LABELS
+    pen, font = ImageDraw.Draw(picture, "RGBA"), ImageFont.truetype(names.path, max(side // 50, 10))
+    scale, line = side / max(size), 1 if crowded else max(side // 400, 1)
     for item in reversed(objects):
-        colour = tuple(round(255 * value) for value in _COLOURS[item["category_id"] % len(_COLOURS)])
-        x, y, width, height = item["bbox"]
+        colour, (x, y, width, height) = _rgb(item["category_id"]), np.multiply(item["bbox"], scale).tolist()
         for part in outlines(item["segmentation"], size) if "segmentation" in item else ():
-            pen.polygon(part.ravel().tolist(), (*colour, 90))
-        for left, top, _ in np.reshape(item.get("keypoints", []), (-1, 3)):
-            pen.circle((left, top), 2 * line, colour)
+            pen.polygon((scale * part).ravel().tolist(), (*colour, 90))
+        for left, top, shown in np.reshape(item.get("keypoints", []), (-1, 3)):
+            if shown:
+                pen.circle((scale * left, scale * top), 2 * line, colour)
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
-        label = f"{names.shown[item['category_id']]} {item['score']:.0%}"
-        pen.text((x + 2, y + 1), label, "white", font, stroke_width=1, stroke_fill="black")
+        if not crowded:
+            label = f"{names.shown[item['category_id']]} {item['score']:.0%}"
+            pen.text((x + 2, y + 1), label, "white", font, stroke_width=1, stroke_fill="black")
+    counts = Counter(item["category_id"] for item in objects).most_common(len(_COLOURS)) if crowded else []
+    for row, (kind, count) in enumerate(counts):
+        place, text = (6, 4 + 1.3 * row * font.size), f"{count} {names.shown[kind]}"
+        pen.text(place, text, _rgb(kind), font, stroke_width=3, stroke_fill="white")
     return np.asarray(picture)
+
+
+def _rgb(label: int) -> tuple[int, ...]:
+    return tuple(round(255 * value) for value in _COLOURS[label % len(_COLOURS)])
 
 
 def draw_truth(picture: Image.Image, record: Record, classes: Sequence[str]) -> None:
