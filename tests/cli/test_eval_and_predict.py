@@ -140,7 +140,7 @@ def test_mistakes_give_one_message(cli, detection_run, video_run, scenes, motion
         (["eval", video_run, "--val", scenes], "needs labelled videos"),
         (["eval", "--predictions", scenes], "--val"),
         (["predict", detection_run, tmp_path / "absent.png", *out], "absent.png"),
-        (["predict", detection_run, motions, *out], "no images"),
+        (["predict", video_run, scenes.parent, *out], "no videos"),
     ]:
         message = cli(*words, status=1)
         assert expected in message

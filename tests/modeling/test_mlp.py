@@ -67,7 +67,7 @@ def test_the_net_and_its_costs_equal_their_formulas(activation, depth, loss):
     [
         ("quick/mask_rcnn_gn.yaml", "MODEL.CLASSIFIER.INIT", "standard"),
         ("quick/mask_rcnn_gn.yaml", "MODEL.CLASSIFIER.LOSS", "quadratic"),
-        ("quick/mask_rcnn_gn.yaml", "DATASETS.HOLD_OUT", "0.2"),
+        ("quick/semantic_fpn_gn.yaml", "DATASETS.HOLD_OUT", "0.2"),
         ("quick/i3d_gn.yaml", "INPUT.SMALL_IMAGES", "True"),
         ("study/resnet.yaml", "MODEL.MLP.DEPTH", "3"),
         ("study/resnet.yaml", "INPUT.COLOR_JITTER", "0.4"),
