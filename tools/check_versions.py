@@ -13,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 _FOR_TESTS = ["pytest", "pytest-xdist", "hypothesis", "psutil", "timm", "setuptools<81", "wheel", "ninja"]
+_FOR_TESTS += ["onnx", "onnxruntime"]
 
 
 def main() -> None:

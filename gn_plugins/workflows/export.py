@@ -74,7 +74,10 @@ def _changes(trained: TrainedWeights, name: str, threshold: float | None) -> Cha
     if threshold is not None and not keys:
         raise InputError("--threshold is for detectors. Leave it out.")
     # A GPU's faster arithmetic would blur the comparison.
-    return {"MODEL.DEVICE": "cpu"} | ({} if threshold is None else dict.fromkeys(keys, threshold))
+    changes: Changes = {"MODEL.DEVICE": "cpu"}
+    if name in ("onnx", "torch"):  # This way takes equal proposals in their order, as the graphs do.
+        changes["MODEL.GN.BATCHING"] = "together"
+    return changes | ({} if threshold is None else dict.fromkeys(keys, threshold))
 
 
 def _reopened(folder: Path) -> Predictor:

@@ -50,7 +50,9 @@ def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes
     # Between two images' best scores, so that one finds nothing and another finds something.
     lowest = sorted(own[0] for own in scores)
     threshold = (lowest[0] + lowest[1]) / 2
-    model = gn_plugins.load(detection_run, opts=["MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold])
+    # This tiny model's proposals tie, and detectron2's own RPN takes those in no fixed order.
+    options = ["MODEL.ROI_HEADS.SCORE_THRESH_TEST", threshold, "MODEL.GN.BATCHING", "together"]
+    model = gn_plugins.load(detection_run, opts=options)
     for name in ("onnx", "torch"):
         said = cli(
             "export", detection_run, "--format", name, "--out", tmp_path / name, "--threshold", threshold
@@ -67,6 +69,11 @@ def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes
         counts.add(min(len(wanted), 2))
         for form in ("onnx", "torch"):
             boxes, scores, classes, masks = np.load(tmp_path / f"{form}_{name}.npz").values()
+            assert len(boxes) == len(wanted)
+            if len(boxes):  # Rounding may swap two scores that are nearly equal.
+                distances = np.abs(wanted.pred_boxes.tensor.numpy()[:, None] - boxes).max(axis=2)
+                order = (distances + (wanted.pred_classes.numpy()[:, None] != classes)).argmin(axis=1)
+                boxes, scores, classes, masks = (own[order] for own in (boxes, scores, classes, masks))
             assert classes.tolist() == wanted.pred_classes.tolist() and masks.shape == wanted.pred_masks.shape
             np.testing.assert_allclose(boxes, wanted.pred_boxes.tensor, atol=0.1)
             np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)

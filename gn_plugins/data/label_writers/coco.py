@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from pycocotools import mask as mask_utils
 
 from ..dataset import Dataset
@@ -38,5 +39,7 @@ def _object(item: Annotation, record: Record) -> Annotation:
     )
     if "segmentation" in item and (parts := outlines(item["segmentation"], size)):
         entry["segmentation"] = [part.ravel().tolist() for part in parts]
+        corners = np.concatenate(parts)  # In COCO, an object's box is its mask's.
+        entry["bbox"] = [*corners.min(axis=0).tolist(), *np.ptp(corners, axis=0).tolist()]
         entry["area"] = float(mask_utils.area(as_rle(item["segmentation"], size)))
     return entry

@@ -70,7 +70,8 @@ def clipped(boxes: Tensor, corner: Tensor) -> Tensor:
 
 
 def best(scores: Tensor, count: int) -> Tensor:
-    return scores.topk(size_of(scores, 0).clamp(max=count))[1]  # type: ignore[arg-type]
+    """In their own order, so that every runtime's NMS meets equal scores in the same turn."""
+    return scores.topk(size_of(scores, 0).clamp(max=count))[1].sort()[0]  # type: ignore[arg-type]
 
 
 def nms_within(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
