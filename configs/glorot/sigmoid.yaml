@@ -5,3 +5,5 @@ MODEL:
     ACTIVATION: sigmoid
   CLASSIFIER:
     INIT: standard
+SOLVER:
+  BASE_LR: 0.3  # Thirty times the other nets' rate, as in the study init. It is untuned at this width.

@@ -1,4 +1,4 @@
-# The small ResNet of the study batch-size: the first stages of a slim ResNet-18.
+# The small ResNet of the studies norms and groups: the first stages of a slim ResNet-18.
 # A step takes 32 images on each of 2 imagined devices, and the studies give BN its statistics over each 32.
 # In so few steps, it learns faster with the standard initialisation and without a zero last gamma.
 VERSION: 2
@@ -37,6 +37,6 @@ SOLVER:
   NESTEROV: True
   WEIGHT_DECAY_NORM: 0.0001
   WARMUP_ITERS: 35
-  STEPS: [595, 672]
-  MAX_ITER: 700
+  STEPS: [2550, 2880]
+  MAX_ITER: 3000
   KEEP_CHECKPOINTS: 1

@@ -7,7 +7,6 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config.schedule import follow_command_line
 from ..errors import InputError
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, backbone_norm_key
 from . import monitors
@@ -15,9 +14,9 @@ from . import monitors
 _BATCH = 32
 _GN_TABLE_1 = {"BN": 23.6, "LN": 25.3, "IN": 28.4, "GN": 24.1, "BR": None, "WN": 28.2, "": None}
 _GN_TABLE_2: dict[str, dict[int, float | None]] = {
-    "BN": {32: 23.6, 16: 23.7, 8: 24.8, 4: 27.3, 2: 34.7},
-    "BR": {32: None, 16: None, 8: None, 4: 26.3, 2: None},
-    "GN": {32: 24.1, 16: 24.2, 8: 24.0, 4: 24.2, 2: 24.1},
+    "BN": {32: 23.6, 8: 24.8, 4: 27.3, 2: 34.7},
+    "BR": {32: None, 8: None, 4: 26.3, 2: None},
+    "GN": {32: 24.1, 8: 24.0, 4: 24.2, 2: 24.1},
 }
 _GN_TABLE_3 = {64: 24.6, 32: 24.1, 16: 24.6, 8: 24.4, 4: 24.6, 2: 24.7, 1: 25.3}
 _VGG_ERRORS = {"": None, "BN": 28.0, "GN": 27.6}
@@ -29,6 +28,8 @@ _GLOROT_TABLE_1 = {
     "Tanh N": ("tanh", "normalized", {"Shapeset": 15.60, "MNIST": 1.64}),
     "Sigmoid": ("sigmoid", "standard", {"Shapeset": 82.61, "MNIST": 2.21}),
 }
+# The paper tunes each net's rate. A sigmoid's slope is at most a quarter, so little gradient passes five.
+_RATE_FACTORS = {"sigmoid": 30}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Arm:
     settings: Mapping[str, Any]
     published: float | None
     series: str = ""
+    # Arms with the same settings name one run here, which is trained once.
+    shared_run: str = ""
 
     @property
     def name(self) -> str:
@@ -69,25 +72,12 @@ def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> dict[str, Any]:
     return settings
 
 
-def _with_batch(cfg: CfgNode, batch: int) -> dict[str, Any]:
-    """The linear scaling rule, for as many devices as take 32 images each in ``cfg``."""
-    devices, spare = divmod(cfg.SOLVER.IMS_PER_BATCH, _BATCH)
-    if spare:
-        raise InputError(f"SOLVER.IMS_PER_BATCH must be a multiple of {_BATCH} in this study.")
-    scaled, total = cfg.clone(), devices * batch
-    follow_command_line(scaled, {"SOLVER.IMS_PER_BATCH": total})
-    schedule = {
-        f"SOLVER.{key}": scaled.SOLVER[key] for key in ("BASE_LR", "MAX_ITER", "STEPS", "WARMUP_ITERS")
-    }
-    return schedule | {
-        "SOLVER.IMS_PER_BATCH": total,
-        "SOLVER.MICRO_BATCH": min(total, cfg.SOLVER.MICRO_BATCH),
-    }
-
-
 def _batch_size_arms(cfg: CfgNode) -> list[Arm]:
+    if cfg.SOLVER.IMS_PER_BATCH % _BATCH:
+        raise InputError(f"SOLVER.IMS_PER_BATCH must be a multiple of {_BATCH} in this study.")
     return [
-        Arm(str(batch), _with_norm(cfg, norm, batch) | _with_batch(cfg, batch), error, norm)
+        # GN's statistics are each image's own, so one run serves every size.
+        Arm(str(batch), _with_norm(cfg, norm, batch), error, norm, shared_run="GN" if norm == "GN" else "")
         for norm, errors in _GN_TABLE_2.items()
         for batch, error in errors.items()
     ]
@@ -114,7 +104,11 @@ def _init_arms(cfg: CfgNode) -> list[Arm]:
     return [
         Arm(
             name,
-            {"MODEL.MLP.ACTIVATION": activation, "MODEL.CLASSIFIER.INIT": init},
+            {
+                "MODEL.MLP.ACTIVATION": activation,
+                "MODEL.CLASSIFIER.INIT": init,
+                "SOLVER.BASE_LR": cfg.SOLVER.BASE_LR * _RATE_FACTORS.get(activation, 1),
+            },
             errors[_glorot_data(cfg)],
         )
         for name, (activation, init, errors) in _GLOROT_TABLE_1.items()
@@ -123,21 +117,21 @@ def _init_arms(cfg: CfgNode) -> list[Arm]:
 
 STUDIES = {
     "batch-size": Study(
-        "study/resnet.yaml",
-        "images per device",
+        "study/batch_size.yaml",
+        "images that share statistics",
         ("MODEL.RESNETS.NORM", "MODEL.BN.BATCH"),
         _batch_size_arms,
         lambda _: "ResNet-50 on ImageNet (Wu & He, Table 2)",
     ),
     "norms": Study(
-        "study/resnet_long.yaml",
+        "study/resnet.yaml",
         "norm",
         ("MODEL.RESNETS.NORM", "MODEL.BN.BATCH"),
         lambda cfg: _norm_arms(cfg, _GN_TABLE_1),
         lambda _: "ResNet-50 on ImageNet (Wu & He, Table 1)",
     ),
     "groups": Study(
-        "study/resnet_long.yaml",
+        "study/resnet.yaml",
         "groups",
         ("MODEL.RESNETS.NORM", "MODEL.GN.NUM_GROUPS", "MODEL.GN.CHANNELS_PER_GROUP"),
         _group_arms,

@@ -58,7 +58,8 @@ class Results:
 
     @property
     def cpu_minutes(self) -> float:
-        return sum(outcome.cpu_seconds for row in self.rows for outcome in row.outcomes) / 60
+        runs = {folder: o for row in self.rows for folder, o in zip(row.folders, row.outcomes, strict=True)}
+        return sum(outcome.cpu_seconds for outcome in runs.values()) / 60
 
     def table(self) -> list[dict[str, Any]]:
         """Errors are top-1, in percent. Means and spreads are over the runs that did not diverge."""

@@ -70,17 +70,14 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     _claim(out, {"study": name, "data": data, "arms": settings})
 
     runs = [[_plan(request, arm, seed, out) for arm in arms] for seed in range(seeds)]
-    pending = [run for of_seed in runs for run in of_seed if not run.outcome_file.exists()]
-    done = seeds * len(arms) - len(pending)
-    logger.info(
-        f"{name}: {len(arms)} arms with {seeds} seeds each. {done} runs are done, {len(pending)} to go."
-    )
+    distinct = {run.folder: run for of_seed in runs for run in of_seed}.values()
+    pending = [run for run in distinct if not run.outcome_file.exists()]
+    done = len(distinct) - len(pending)
+    logger.info(f"{name}: {len(distinct)} runs, of which {done} are already done.")
     for count, run in enumerate(side_by_side(_complete, pending, jobs, cfg.MODEL.DEVICE), done + 1):
         outcome = run.outcome()
         score = "diverged" if outcome.error is None else f"error {outcome.error:.1f}%"
-        logger.info(
-            f"[{count}/{seeds * len(arms)}] {run.name}: {score} in {outcome.cpu_seconds:.0f} s of CPU"
-        )
+        logger.info(f"[{count}/{len(distinct)}] {run.name}: {score} in {outcome.cpu_seconds:.0f} s of CPU")
 
     rows = [
         Row(arm, [run.outcome() for run in of_arm], [run.folder for run in of_arm])
@@ -94,9 +91,13 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
 
 def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]]:
     """The request with a part held out if need be, its config, and the fingerprints of its checked data."""
-    given = load_settings(study.config, request.options).sources
-    if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in given]:
+    loaded = load_settings(study.config, request.options)
+    if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in loaded.sources]:
         raise InputError(f"The study itself sets {' and '.join(taken)}. Leave that out.")
+    if not request.train and not loaded.cfg.DATASETS.TRAIN:
+        raise InputError(
+            "This study needs real images. Give --train a folder of classes, such as CIFAR-10's."
+        )
     settings = configure(request, training=True)
     cfg = settings.cfg
     if study.monitored and not cfg.MONITOR.PERIOD:
@@ -158,9 +159,10 @@ def _claim(out: Path, plan: dict[str, Any]) -> None:
 
 
 def _plan(request: Request, arm: Arm, seed: int, out: Path) -> _Run:
-    folder = out / "runs" / f"{arm.name.replace(' ', '_')}_seed{seed}"
+    name = arm.shared_run or arm.name
+    folder = out / "runs" / f"{name.replace(' ', '_')}_seed{seed}"
     request = _with_settings(replace(request, out=str(folder)), {**arm.settings, "SEED": seed})
-    return _Run(f"{arm.name}, seed {seed}", request, folder)
+    return _Run(f"{name}, seed {seed}", request, folder)
 
 
 def _complete(run: _Run, world: World) -> None:
@@ -176,6 +178,6 @@ def _complete(run: _Run, world: World) -> None:
         top1 = evaluation.results["classification"]["top1"]
         if top1 is None or (evaluation.failed and not evaluation.skip_bad):
             failed = capped([f"{name} ({why})" for name, why in evaluation.failed])
-            raise InputError(f"Validation files are unreadable: {failed}. Mend them, or use --skip-bad.")
+            raise InputError(f"Validation files are unreadable: {failed}. Fix them, or use --skip-bad.")
         error = 100 - top1
     write_json(run.outcome_file, asdict(Outcome(error, round(sum(os.times()[:4]) - began, 1), message)))

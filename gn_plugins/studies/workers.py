@@ -52,11 +52,11 @@ def side_by_side(
             pool.shutdown()
     except KeyboardInterrupt as stop:
         raise Stopped(
-            stop.args[0] if stop.args else signal.SIGINT, "Stopped. Repeat the command to go on."
+            stop.args[0] if stop.args else signal.SIGINT, "Stopped. Repeat the command to continue."
         ) from None
     except BrokenExecutor:
         raise InputError(
-            "A run's process died. Repeat the command to go on, with fewer --jobs if memory is short."
+            "A run's process died. Repeat the command to continue, with fewer --jobs if memory is short."
         ) from None
     finally:
         held.close()

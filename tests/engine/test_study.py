@@ -10,7 +10,7 @@ from PIL import Image
 
 from gn_plugins.studies.catalog import STUDIES
 
-from ..easy_data import shapeset_example
+from ..easy_data import COLOURS, shapeset_example, write_ramps
 from ..support import config, final_weights, finish, metrics, results, start, validate
 
 TINY_MLP = ["MODEL.MLP.WIDTH", "8", "MODEL.MLP.DEPTH", "2", "MODEL.DEVICE", "cpu"]
@@ -34,14 +34,41 @@ def test_every_arm_is_a_valid_config(name):
         validate(config(study.config, *(f"{key}={value}" for key, value in arm.settings.items())))
 
 
-def test_batch_sizes_follow_the_linear_rule():
-    cfg = config("study/resnet.yaml")
-    for arm in STUDIES["batch-size"].arms(cfg):
-        size, settings = int(arm.place), arm.settings
-        assert settings["SOLVER.BASE_LR"] == pytest.approx(cfg.SOLVER.BASE_LR * size / 32)
-        assert settings["SOLVER.IMS_PER_BATCH"] == cfg.SOLVER.IMS_PER_BATCH * size // 32
-        assert settings["SOLVER.MAX_ITER"] == cfg.SOLVER.MAX_ITER * 32 // size
-        assert settings["MODEL.BN.BATCH"] == (0 if arm.series == "GN" else size)
+def test_the_batch_size_study_changes_only_the_statistics_and_trains_gn_once(cli, tmp_path):
+    data, out = write_ramps(tmp_path / "data", 20, 0, classes=COLOURS), tmp_path / "study"
+    short = ["SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 32, "MODEL.DEVICE", "cpu"]
+    cli("study", "batch-size", "--train", data, "--out", out, "--seeds=1", "--jobs=1", *short)
+    rows = {row["arm"]: row for row in results(out)["rows"]}
+    assert len(rows) == 12 and len(list((out / "runs").iterdir())) == 9
+    assert rows["GN 2"]["runs"] == rows["GN 32"]["runs"]
+    steps = [metrics(out / f"runs/BN_{size}_seed0") for size in (32, 2)]
+    assert [line["lr"] for line in steps[0]] == [line["lr"] for line in steps[1]]
+    assert steps[0][0]["total_loss"] != steps[1][0]["total_loss"]
+
+
+def test_the_sigmoid_net_learns_mnist(cli, real_data, tmp_path):
+    cfg = config("study/mlp.yaml")
+    (arm,) = [arm for arm in STUDIES["init"].arms(cfg) if arm.name == "Sigmoid"]
+    settings = [f"{key}={value}" for key, value in arm.settings.items()]
+    # Four layers leave the plateau sooner than the study's five. At the other nets' rate they stay at 10%.
+    short = [
+        "MODEL.MLP.DEPTH=4",
+        "SOLVER.MAX_ITER=4000",
+        "MONITOR.PERIOD=0",
+        "DATASETS.HOLD_OUT=0.2",
+        "SEED=0",
+    ]
+    cli(
+        "train",
+        "study/mlp.yaml",
+        "--train",
+        real_data / "mnist_5k.csv.gz",
+        "--out",
+        tmp_path,
+        *settings,
+        *short,
+    )
+    assert results(tmp_path)["classification"]["top1"] > 70
 
 
 def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
@@ -99,7 +126,8 @@ def test_divergence_is_a_result(cli, tmp_path):
         (["norms", "MODEL.RESNETS.NORM", "BN"], "itself sets MODEL.RESNETS.NORM"),
         (["norms", "--seeds", "0"], "--seeds"),
         (["init", "MONITOR.PERIOD", "0"], "MONITOR.PERIOD"),
-        (["batch-size", "SOLVER.IMS_PER_BATCH", "48"], "multiple of 32"),
+        (["batch-size"], "needs real images"),
+        (["batch-size", "--train", "shapeset", "SOLVER.IMS_PER_BATCH", "48"], "multiple of 32"),
     ],
 )
 def test_mistakes_are_refused_before_any_run(cli, tmp_path, words, cause):
