@@ -30,9 +30,9 @@ def load(
     """Opens a trained model, without running any code from its files.
 
     Args:
-        run_or_checkpoint: A run's folder, or one of its checkpoints.
+        run_or_checkpoint: A run folder, a checkpoint, or a Hugging Face export by its folder or hf:// name.
         device: Such as ``"cpu"`` or ``"cuda:1"``. The default is the GPU if there is one.
-        config: Needed only for weights from elsewhere, and for a run that a Python config built.
+        config: Needed only for weights from other projects, and for a run that was built by a Python config.
         opts: Config keys and their values in turn, such as ``["TEST.AUG.ENABLED", True]``.
     """
     options = [*map(str, opts), *([] if device is None else ["MODEL.DEVICE", str(device)])]
@@ -70,19 +70,19 @@ def train(
     Args:
         config: A YAML or Python config. Without one, it is chosen for the data and the machine.
         train: The training data: a file, a folder or the name of a registered dataset.
-        val: The data to score the model on.
+        val: The the validation data.
         out: The run's folder.
         opts: Config keys and their values in turn, such as ``["SOLVER.MAX_ITER", 500]``.
         hooks: detectron2 hooks. They run after each step, before it is saved or scored.
         augmentations: These follow the config's own. A detector takes detectron2's augmentations, and a
             classifier takes functions of a uint8 tensor.
         weights: The weights to start from.
-        root: Where the images or videos lie, if not beside the annotations.
+        root: The folder of the images or videos, if they are not next to the annotations.
         epochs: Passes over the data. The schedule is rescaled to fit.
         minutes: How long the run may take. A few steps are timed, and the schedule is rescaled to fit.
-        resume: Whether to go on from the newest checkpoint in ``out``.
-        skip_bad: Whether to go on without missing or unreadable files.
-        num_gpus: How many processes to train with.
+        resume: Whether to continue from the newest checkpoint in ``out``.
+        skip_bad: Whether to skip missing or unreadable files.
+        num_gpus: How many GPUs to train on, with one process each.
         imports: Modules or .py files that register your own parts. Every process imports them.
     """
     paths = {"config": config, "train": train, "val": val, "out": out, "weights": weights, "root": root}

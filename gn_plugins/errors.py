@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class InputError(ValueError):
-    """Something the user can mend. The command line prints the message without a traceback."""
+    """A mistake in the input that the user can fix. The command line prints it without a traceback."""
 
 
 class UnreadableFile(InputError):
@@ -34,7 +34,7 @@ class Diverged(InputError):
 
 
 class PoorConversion(InputError):
-    """A GN copy that follows its BN model too loosely."""
+    """A converted model whose agreement with its BN model is below the minimum."""
 
     def __init__(self, agreement: float, floor: float, remedies: Sequence[str]) -> None:
         super().__init__(agreement, floor, remedies)
@@ -42,7 +42,7 @@ class PoorConversion(InputError):
 
     def explained(self, option: str, more: str = "") -> str:
         return (
-            f"The GN copy agrees only {self.agreement:.2f} with the BN model, and the floor is "
+            f"The GN copy's agreement with the BN model is {self.agreement:.2f}, below the minimum of "
             f"{self.floor:g}. "
             f"Try this: {'; '.join(self.remedies)}.{more} To accept the copy as it is, add: {option}0"
         )

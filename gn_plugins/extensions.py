@@ -18,7 +18,7 @@ IMPORT_HINT = "If it is from your own code, add --import FILE.py."
 
 
 def register_config(add_keys: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Has ``add_keys(cfg)`` called on every config before a file is read into it."""
+    """Registers ``add_keys(cfg)``, which is called on every config before a file is read into it."""
     CONFIG_KEYS.append(add_keys)
     return add_keys
 

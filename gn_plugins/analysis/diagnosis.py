@@ -27,7 +27,7 @@ FINDINGS = {
         "Lower SOLVER.BASE_LR or lengthen SOLVER.WARMUP_ITERS.",
     ),
     "dead": (
-        "all or nearly all channels are zero for the whole probe",
+        "all or nearly all channels are zero for every monitored example",
         "Lower SOLVER.BASE_LR, lengthen SOLVER.WARMUP_ITERS, or add a norm.",
     ),
     "saturated": (
@@ -36,7 +36,7 @@ FINDINGS = {
     ),
     "no gradient": (
         f"the weights' gradient is at most {_GRADIENT_RATIO:g} of the largest layer's",
-        "Mend any dead or saturated layer first; otherwise change the initialisation or add a norm.",
+        "Fix any dead or saturated layer first; otherwise change the initialisation or add a norm.",
     ),
 }
 

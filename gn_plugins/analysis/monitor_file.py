@@ -13,7 +13,7 @@ FILE_NAME = "monitor.json"
 
 
 def read_monitor(run_folder: str | Path) -> list[dict[str, Any]]:
-    """A run's probes in the order of their steps; none if it had no monitors."""
+    """Returns the lines of a run's monitor.json in the order of their steps, or none without monitoring."""
     return list(probes_of(run_folder))
 
 

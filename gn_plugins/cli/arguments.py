@@ -14,7 +14,7 @@ _KEY = re.compile(
     r"|(SEED|HOOKS|OUTPUT_DIR|VIS_PERIOD|CUDNN_BENCHMARK)(=|$)"
     r"|(model|dataloader|train)\.[\w.]+="
 )
-DATA_HELP = "an export (COCO, YOLO, VOC, labelme, VIA), class folders, a list or a registered dataset"
+DATA_HELP = "a COCO, YOLO, VOC, labelme or VIA export, class folders, a file list or a registered dataset"
 
 
 def add_imports(parser: ArgumentParser) -> None:
@@ -24,25 +24,33 @@ def add_imports(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="MODULE|FILE.py",
-        help="import your own code first, so that the parts it registers can be named",
+        help="import a file or module that registers your own models, datasets or hooks",
     )
 
 
 def add_root(parser: ArgumentParser) -> None:
-    parser.add_argument("--root", metavar="DIR", help="where the images or videos lie, if not beside DATA")
+    parser.add_argument(
+        "--root", metavar="DIR", help="the folder of the images or videos, if they are not next to DATA"
+    )
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
     add_root(parser)
     parser.add_argument(
-        "--weights", metavar="W", help="a file, a run, or a catalog://, detectron2:// or hf:// name"
+        "--weights",
+        metavar="W",
+        help="a weights file, a run folder, or a catalog://, detectron2:// or hf:// name",
     )
-    parser.add_argument("--skip-bad", action="store_true", help="go on without missing or unreadable files")
+    parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
 
 
 def add_launch_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--num-gpus", type=int, default=1, metavar="N", help="processes on this machine (default 1)"
+        "--num-gpus",
+        type=int,
+        default=1,
+        metavar="N",
+        help="how many GPUs to use, with one process each (default 1)",
     )
     parser.add_argument(
         "options", nargs="*", metavar="KEY VALUE", help="config settings, e.g. SOLVER.MAX_ITER 500"

@@ -9,7 +9,7 @@ from .arguments import DATA_HELP, add_root
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
     parser.add_argument(
-        "--out", type=Path, help="draw a contact sheet: a .png or .jpg file, or a folder for it"
+        "--out", type=Path, help="draw sample images with their labels into this .png or .jpg file"
     )
     parser.add_argument(
         "--as-coco",

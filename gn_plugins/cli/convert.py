@@ -30,10 +30,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--min-agreement",
         type=float,
         metavar="A",
-        help="refuse a copy that agrees less with the BN model, from 0 to 1 (default 0.8)",
+        help="fail if the GN model's agreement with the BN model is lower, from 0 to 1 (default 0.8)",
     )
     add_root(parser)
-    parser.add_argument("--skip-bad", action="store_true", help="go on without unreadable files")
+    parser.add_argument("--skip-bad", action="store_true", help="skip unreadable files")
     parser.add_argument("options", nargs="*", metavar="KEY VALUE", help="e.g. INPUT.MIN_SIZE_TEST 600")
 
 

@@ -1,6 +1,7 @@
 """gn-plugins demo"""
 
 import shutil
+import sysconfig
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -39,9 +40,11 @@ def run(arguments: Namespace) -> int:
     print(
         f"\nThe pictures are in {out / 'detection/predictions'} and {out / 'video/predictions'}.\n"
         f"The report of both runs is {out / 'report.html'}: open it in a browser.\n"
-        "Next, your own data:\n"
-        "  gn-plugins train --train YOUR_EXPORT --out output/mine --minutes 15"
+        "\nNext, train on the folder that your labelling tool exported:"
     )
+    if shutil.which("gn-plugins") is None:
+        print(f'  export PATH="{sysconfig.get_path("scripts")}:$PATH"')
+    print("  gn-plugins train --train YOUR_EXPORT --out output/mine --minutes 15")
     return 0
 
 

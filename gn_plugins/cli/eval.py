@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--val", metavar="DATA", help=DATA_HELP)
     parser.add_argument("--out", metavar="DIR", help="where results.json goes (default: RUN)")
     parser.add_argument(
-        "--predictions", type=Path, metavar="FILE", help="score this COCO results file instead"
+        "--predictions", type=Path, metavar="FILE", help="evaluate this COCO results file instead of a model"
     )
     add_model_arguments(parser)
     add_launch_arguments(parser)
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
     from ..workflows.show import show_evaluations
 
     if (arguments.config is None) == (arguments.predictions is None):
-        raise InputError("Give a run folder, a config or --predictions: exactly one of them.")
+        raise InputError("Give exactly one of a run folder, a config and --predictions.")
     if arguments.predictions is None:
         show_evaluations(launch(partial(evaluate, as_request(arguments)), Cluster(arguments.num_gpus)) or [])
         return 0

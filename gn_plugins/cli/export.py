@@ -13,12 +13,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--format", required=True, choices=("onnx", "torch", "detectron2", "hub"))
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--threshold", type=score, help="the least score that a detector returns (default: the config's)"
+        "--threshold", type=score, help="the minimum score that a detector returns (default: the config's)"
     )
     parser.add_argument(
         "--check-on",
         metavar="DATA",
-        help="files to compare the export with the run on (default: the run's data)",
+        help="files on which to compare the export with the trained model (default: the run's data)",
     )
     add_model_arguments(parser)
     parser.add_argument(

@@ -13,9 +13,9 @@ from .arguments import add_imports
 
 _COMMANDS = {
     "train": "train a model",
-    "eval": "score a trained model, or a COCO results file",
+    "eval": "evaluate a trained model, or a COCO results file",
     "predict": "run a trained model on images or videos, and draw the results",
-    "export": "write a trained model for ONNX Runtime, torch, stock detectron2 or the hub",
+    "export": "export a trained model for ONNX Runtime, torch, detectron2 or Hugging Face",
     "check": "describe a dataset and list its problems",
     "convert": "turn a BN model into a GN one, with unlabelled images or videos",
     "study": "compare norms, batch sizes or initialisations over several seeds",

@@ -16,13 +16,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="where results and pictures go")
     parser.add_argument(
-        "--threshold", type=float, help="the least score to draw (default: the best on validation, or 0.5)"
+        "--threshold",
+        type=float,
+        help="the minimum score to draw (default: the one with the best validation F1, or 0.5)",
     )
     parser.add_argument(
         "--tile",
         type=int,
         metavar="PIXELS",
-        help="detect in overlapping tiles of this side; 0 for whole images",
+        help="cut images into overlapping tiles of this size; 0 keeps them whole",
     )
     parser.add_argument(
         "--labels", choices=("yolo", "voc", "labelme", "coco"), help="also write annotations in this format"

@@ -16,14 +16,22 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the study's folder; the same command resumes it",
     )
     parser.add_argument(
-        "--train", metavar="DATA", help="class folders, a list or a table of vectors (default: shapeset)"
+        "--train",
+        metavar="DATA",
+        help="class folders, a file list or a table; batch-size needs it, and the others default to shapeset",
     )
     parser.add_argument(
-        "--val", metavar="DATA", help="data to score on (default: a fifth of --train, held out)"
+        "--val", metavar="DATA", help="the validation data (default: a fifth of --train, held out)"
     )
     add_root(parser)
-    parser.add_argument("--skip-bad", action="store_true", help="go on without missing or unreadable files")
-    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="runs of each arm (default 3)")
+    parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        default=3,
+        metavar="N",
+        help="how many seeds to train each variant with (default 3)",
+    )
     parser.add_argument(
         "--jobs", type=int, metavar="N", help="runs at a time (default: one for each GPU, or else each core)"
     )

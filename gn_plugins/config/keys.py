@@ -1,4 +1,4 @@
-"""The keys that we add to detectron2's config. docs/configuration.md explains each."""
+"""The keys that we add to detectron2's config. docs/reference/config.md explains each."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -12,7 +12,7 @@ from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, VGG_DEFAULTS
 
 
 def add_gn_config(cfg: CfgNode) -> None:
-    """Add our keys to a detectron2 config and register our builders. A second call changes nothing."""
+    """Adds the plugin's keys to a detectron2 config and registers its models. A second call does nothing."""
     if "GN" in cfg.MODEL:
         return
     cfg.MODEL.GN = CfgNode(dict(GN_DEFAULTS))

@@ -14,7 +14,7 @@ Group = dict[str, Any]
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """Like detectron2's ``build_optimizer``, but it follows SOLVER.OPTIMIZER."""
+    """Builds SGD or AdamW as ``SOLVER.OPTIMIZER`` says. It replaces detectron2's function of this name."""
     solver = cfg.SOLVER
     options: dict[str, dict[str, Any]] = {
         "SGD": {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV},

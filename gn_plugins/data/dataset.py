@@ -23,6 +23,16 @@ KIND_NAMES = {
 
 @dataclass
 class Dataset:
+    """A dataset as a reader returns it.
+
+    Attributes:
+        source: The path or name that it was read from.
+        kind: Such as ``"coco"`` for annotated objects, ``"image"`` or ``"video"``.
+        records: A dict for each file, with ``file_name``, ``name``, and ``label`` or ``annotations``.
+        classes: The class names, in the order of the labels.
+        findings: The errors and notes from reading it.
+    """
+
     source: str
     kind: str
     records: list[Record]

@@ -8,7 +8,7 @@ _MOST_QUOTED = 80
 
 
 class Findings:
-    """Errors stop a run; notes say what was mended or left out. Each cause lists where it was met."""
+    """Collects a dataset's problems by cause. Errors stop a run, and notes say what was fixed or skipped."""
 
     def __init__(self, source: object) -> None:
         self.source = source
@@ -35,7 +35,7 @@ class Findings:
         rare = sum(map(len, self.doubts.values())) <= tolerated
         for cause, places in self.doubts.items():
             if rare:
-                self.notes[f"rare, so kept: {cause}"] += places
+                self.notes[f"kept, because there are so few: {cause}"] += places
             else:
                 self.errors[cause] += places
         self.doubts.clear()

@@ -35,7 +35,7 @@ def hold_out_groups(dataset: Dataset, share: float) -> set[int]:
         held |= {places[index] for index in chosen}
     if one_scene:
         logger.warning(
-            f"Files of {dataset.source} look like one scene, so a stretch of them is held out. "
+            f"Files of {dataset.source} look like one scene, so a consecutive part of them is held out. "
             "The score will be higher than on other scenes. For a fair one, give those with --val."
         )
     return held

@@ -15,7 +15,7 @@ from .dataset import Dataset
 from .image import QUARTER_TURNS, inspect_image, size_mismatch
 from .video.clips import probe_video
 
-BAD_FILES = "files that are missing or unreadable; mend them, check --root, or go on with --skip-bad"
+BAD_FILES = "files that are missing or unreadable; fix them, check --root, or add --skip-bad"
 # The reason that a file is bad, or [width, height, EXIF orientation or frames].
 Outcome = str | list[int]
 _CHUNK = 512
@@ -41,7 +41,7 @@ def verify_files(dataset: Dataset) -> None:
         if recorded not in (upright, (width, height)):
             bad[index] = size_mismatch(upright, recorded)
         elif detail != 1 and upright == (width, height) and dataset.kind == "coco":
-            cause = "images turned by EXIF: annotations are taken to refer to the picture as displayed"
+            cause = "images rotated by EXIF: annotations are taken to refer to the picture as displayed"
             dataset.findings.note(cause, record["name"])
     dataset.set_aside(bad)
 

@@ -19,7 +19,7 @@ def with_remedy(error: Diverged, folder: RunFolder) -> Diverged:
     for path in folder.checkpoints():
         done = folder.steps_in(path)
         if losses.get(done, math.inf) <= limit:  # The first loss that its weights gave.
-            start = f"go on from {path.name}"
+            start = f"continue from {path.name}"
             break
         with suppress(FileNotFoundError):  # Another process of the run may be here too.
             path.replace(path.with_suffix(".diverged"))

@@ -91,7 +91,7 @@ class RunFolder:
         if self.best.exists() and not any(self.path.glob("*.diverged")):
             raise InputError(
                 f"{self.path} has no checkpoint to resume from, and a new start would replace "
-                f"{self.best.name}. Choose another --out. To go on from it, also add: --weights {self.best}"
+                f"{self.best.name}. Choose another --out. To start from it, also add: --weights {self.best}"
             )
         own = [] if ours else [path for path in (self.config, self.metrics, self.monitor) if path.exists()]
         if taken := own + result_files(self.path):
@@ -131,8 +131,8 @@ class RunFolder:
                     file.write(path.name.encode())
         except OSError as error:
             raise InputError(
-                f"{path} could not be written: {error.strerror}. Earlier checkpoints are whole; "
-                "make room and add --resume."
+                f"{path} could not be written: {error.strerror}. Earlier checkpoints are intact; "
+                "free some space and add --resume."
             ) from None
 
     def prune(self, keep: int) -> None:

@@ -39,7 +39,7 @@ class GroupNorm(nn.GroupNorm):
         extents: Tensor | None = None,
         inplace: bool = False,
     ) -> Tensor:
-        """``GN(input)``, plus ``residual`` if given, through a ReLU if asked.
+        """Normalizes ``input``, adds ``residual`` if it is given, and applies a ReLU if ``relu`` is set.
 
         ``extents``, an int tensor of shape (N, spatial dims), gives each sample's own size within a padded
         batch. The statistics then leave out the padding, and the output there is zero.

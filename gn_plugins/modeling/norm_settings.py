@@ -100,7 +100,7 @@ def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
     model, key = cfg.MODEL, "MODEL.WEIGHT_STANDARDIZATION"
     deformable = any(model.RESNETS.DEFORM_ON_PER_STAGE)
     if deformable and (model.WEIGHT_STANDARDIZATION or model.RESNETS.NORM == "WN"):
-        raise InputError(f"MODEL.RESNETS.DEFORM_ON_PER_STAGE would follow neither {key} nor NORM WN.")
+        raise InputError(f"MODEL.RESNETS.DEFORM_ON_PER_STAGE supports neither {key} nor NORM WN.")
     if not model.WEIGHT_STANDARDIZATION:
         return
     if not traits_of(cfg).standardizes:
@@ -111,7 +111,7 @@ def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
         if part.norm == "WN":
             raise InputError(f"Set {key} or {part.norm_key} WN, not both: each rescales the filters.")
         if part.norm and part.builder_key == META_ARCH:
-            raise InputError(f"The head of {part.builder} would not follow {key}. Set it to False.")
+            raise InputError(f"The head of {part.builder} does not support {key}. Set it to False.")
         if part.norm:
             _require_our_builder(part, key)
 
@@ -119,7 +119,7 @@ def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
 def _require_our_builder(part: Part, setting: str) -> None:
     if part.builder in OURS_FOR_STOCK:
         raise InputError(
-            f"detectron2's {part.builder} would not follow {setting}. "
+            f"detectron2's {part.builder} does not support {setting}. "
             f"Set {part.builder_key} {OURS_FOR_STOCK[part.builder]}."
         )
 

@@ -35,7 +35,11 @@ NORMS: dict[str, Norm] = {}
 
 
 def register_norm(name: str) -> Callable[[NormBuilder], NormBuilder]:
-    """Makes ``name`` a value of every NORM key of our builders."""
+    """Returns a decorator that adds a norm, which any NORM key of the config can then select by ``name``.
+
+    The decorated function takes the config and the number of spatial dimensions. It returns a function from
+    a channel count to a layer.
+    """
 
     def register(build: NormBuilder) -> NormBuilder:
         NORMS[name] = Norm(build)

@@ -9,7 +9,7 @@ from .norm_table import NORMS, Indivisible, NormFactory
 
 
 def norm_2d(cfg: CfgNode, name: str) -> NormFactory | str:
-    """What detectron2's modules take as ``norm``. No norm stays ``""``, which keeps the conv biases."""
+    """Returns the named norm as detectron2's modules take it. ``""`` stays as it is, so convs keep a bias."""
     check_norm_settings(cfg)
     return (name and NORMS[name].build(cfg, 2)) or ""
 

@@ -51,10 +51,10 @@ def obstacle_to_kernels(device: int) -> str | None:
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH} is 0"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "ours need an NVIDIA GPU of compute capability 8.0 or later"
+        return "the fused kernels need an NVIDIA GPU of compute capability 8.0 or later"
     try:
         if TorchVersion(import_module("triton").__version__) < "3.6":
-            return "ours need Triton 3.6 or later"
+            return "the fused kernels need Triton 3.6 or later"
         BACKENDS["kernels"] = import_module(".guard", __package__)
     except Exception as error:  # A broken Triton has no one error type.
         return f"Triton does not import: {error}"

@@ -110,7 +110,7 @@ current = _Current()
 
 @contextmanager
 def recomputing(all_convs: bool = False) -> Iterator[None]:
-    """Run a forward pass in this, and its backward pass computes GN's outputs again instead of keeping them.
+    """A context for a forward pass that saves memory: the backward pass recomputes GN's outputs.
 
     The gradients are the same. The models of gn_plugins also repeat their widening 1x1 convs, or
     with ``all_convs`` every conv that GN follows.

@@ -30,6 +30,8 @@ class Table(NamedTuple):
 
 
 class Task(ABC):
+    """Says how one kind of model gets its data, how its output is evaluated and how it is drawn."""
+
     kind: ClassVar[str]  # Of the datasets that it takes.
     model_name: ClassVar[str]
     default_config: ClassVar[str]
@@ -55,7 +57,7 @@ class Task(ABC):
 
     @abstractmethod
     def check(self, settings: Settings) -> None:
-        """Refuses settings that this task would not honour."""
+        """Raises ``InputError`` for settings that this task would ignore."""
 
     @abstractmethod
     def class_counts(self, settings: Settings, classes: Sequence[str], data: Dataset | None) -> Changes:
@@ -74,7 +76,7 @@ class Task(ABC):
         """The keys that change a trained model's results, but not the shape of a tensor."""
 
     def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
-        """For a run that is given no config."""
+        """Chooses the config and its settings for a run that is given no config."""
         return Recipe(self.default_config)
 
     def full_load(self, cfg: CfgNode) -> Changes:
@@ -94,7 +96,7 @@ class Task(ABC):
         return dataset
 
     def accept_unlabelled(self, dataset: Dataset) -> Dataset:
-        """Likewise for ``predict``, which needs only the files."""
+        """Returns the dataset for ``predict``, which needs only the files."""
         if dataset.in_memory or dataset.kind == "video":
             raise InputError(
                 f"The model is {self.model_name}, but {dataset.source} lists no {self.files_name}."
@@ -102,21 +104,21 @@ class Task(ABC):
         return dataset
 
     def require_fit(self, cfg: CfgNode, dataset: Dataset) -> None:  # noqa: B027
-        """Refuses data that the resolved config cannot take."""
+        """Raises ``InputError`` for data that does not fit the final config."""
 
     def verify(self, dataset: Dataset) -> None:
         """Decodes every file, and sets the bad ones aside."""
         verify_files(dataset)
 
     def learnable(self, records: list[Record]) -> list[Record]:
-        """Those with something to learn from."""
+        """Returns the records that have something to learn from."""
         return records
 
     def trainable(self, cfg: CfgNode, records: list[Record]) -> list[Record]:
         return self.learnable(records) if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS else records
 
     def require_labels(self, dataset: Dataset) -> None:  # noqa: B027
-        """Refuses a dataset in which there is nothing to learn or to score."""
+        """Raises ``InputError`` if the dataset has nothing to learn or to evaluate."""
 
     def labels_of(self, record: Record) -> list[int]:
         return [record["label"]]
@@ -125,10 +127,10 @@ class Task(ABC):
     def mapper(
         self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
     ) -> Mapper:
-        """``extra`` augmentations follow the config's own, and those in ``instead`` replace them."""
+        """Builds the mapper. ``extra`` adds to the config's augmentations, and ``instead`` replaces them."""
 
     def record_of(self, given: Any) -> Record:
-        """For a path, a PIL image or an RGB array that a caller hands to a Predictor."""
+        """Returns the record for a path, a PIL image or an RGB array that is given to a Predictor."""
         if isinstance(given, str | Path):
             return {"file_name": str(Path(given).expanduser())}
         if isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] == (3,):
@@ -181,11 +183,12 @@ class Task(ABC):
     def second_try(
         self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]
     ) -> tuple[list[int], Changes]:
-        """The positions that ``predict`` should take again, and with which changes."""
+        """Returns the indexes of the files to predict again, and the config changes to do it with."""
         return [], {}
 
     @abstractmethod
-    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results: ...
+    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results:
+        """Returns the metrics for results.json."""
 
     def headline(self, results: Results) -> float | None:
         kind, name = next(iter(self.headlines.values()))
@@ -198,7 +201,8 @@ class Task(ABC):
     # What people see.
 
     @abstractmethod
-    def tables(self, results: Results) -> list[Table]: ...
+    def tables(self, results: Results) -> list[Table]:
+        """Returns the metrics as tables to print."""
 
     @abstractmethod
     def summary(self, dataset: Dataset) -> list[Table]:
@@ -206,13 +210,13 @@ class Task(ABC):
 
     @abstractmethod
     def draw_record(self, dataset: Dataset, record: Record) -> tuple[Image.Image, str]:
-        """A file with its annotations, and a caption."""
+        """Returns a picture of a file with its annotations, and a caption."""
 
     @abstractmethod
     def draw_prediction(
         self, dataset: Dataset, record: Record, prediction: Any, threshold: float
     ) -> tuple[Image.Image, str]:
-        """A picture, and the same in words."""
+        """Returns a picture of a prediction, and a summary of it in words."""
 
 
 T = TypeVar("T", bound=type[Task])
@@ -220,7 +224,7 @@ _TASKS: list[Task] = []
 
 
 def register_task(task: T) -> T:
-    """The class is asked whether it matches a config before any that was registered earlier."""
+    """Registers a subclass of ``Task``. The task registered last is asked first if it matches a config."""
     _TASKS.insert(0, task())
     return task
 

@@ -56,7 +56,7 @@ def follow_sides(settings: Settings, lists: Sequence[Sequence[str]]) -> Changes:
     obstacles = [name for names in lists for name in obstacles_to_flipping(names, direction)]
     if obstacles and not settings.typed("INPUT.RANDOM_FLIP"):
         logger.info(
-            "Not flipping, since these seem to name a side and have no sure partner: "
+            "Not flipping, since these seem to name a side and have no clear opposite: "
             f"{capped(obstacles)}. If they name none, add: INPUT.RANDOM_FLIP {direction}"
         )
         return {"INPUT.RANDOM_FLIP": "none"}

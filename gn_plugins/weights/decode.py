@@ -87,7 +87,7 @@ def decode(path: Path) -> Any:
             ) from None
         if _is_whole_archive(path):
             raise InputError(
-                f"{path} is a whole zip archive, but torch {torch.__version__} cannot read it. "
+                f"{path} is a valid zip archive, but torch {torch.__version__} cannot read it. "
                 "Unpack it, or if torch saved it, use a torch at least as new as that one."
             ) from None
         raise DamagedFile(

@@ -84,11 +84,13 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
     for name, tensor in chosen.items():
         targets[name].copy_(tensor)  # A state dict shares its memory with the model.
 
-    lines = [f"Loaded {weights.source}" + (f"; starting afresh: {', '.join(absent)}." if absent else ".")]
+    lines = [f"Loaded {weights.source}" + (f"; newly initialised: {', '.join(absent)}." if absent else ".")]
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
     if unfit:
-        lines.append(f"Built differently in the weights, so starting afresh: {', '.join(unfit)}.")
+        lines.append(
+            f"Newly initialised, because the weights have another architecture there: {', '.join(unfit)}."
+        )
     if weights.folded_statistics and not evaluating and cfg.MODEL.RESNETS.NORM != "FrozenBN":
         lines.append("These weights have no BN statistics and suit only MODEL.RESNETS.NORM FrozenBN.")
     return lines

@@ -80,7 +80,7 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
             )
         changes[key] = type(current)(needed) if isinstance(current, list | tuple) else needed
     if changes:
-        logger.info(f"Set for {weights.source}: {_listed(changes)}.")
+        logger.info(f"Settings taken from {weights.source}: {_listed(changes)}.")
     if unknown:
         assumed = {key: get_value(cfg, key) for key in unknown}
         logger.info(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
@@ -116,7 +116,7 @@ def settings_for_conversion(settings: Settings, weights: Weights) -> Changes:
         )
     changes = shape | wide_norms(settings, {"MODEL.RESNETS.NORM": WIDE_GN})
     if changes:
-        logger.info(f"Set for converting {weights.source}: {_listed(changes)}.")
+        logger.info(f"Settings for converting {weights.source}: {_listed(changes)}.")
     return changes
 
 
@@ -153,7 +153,7 @@ def resnet_settings(weights: Weights) -> dict[str, Any]:
     depths = [d for d, b in BLOCKS_PER_STAGE.items() if b == blocks and (d >= 50) == weights.has_bottlenecks]
     if not depths or "res2.0.conv2.weight" not in tensors:
         raise InputError(
-            f"{weights.source} is not a whole ResNet of a known depth: its stages have {blocks} blocks. "
+            f"{weights.source} is not a complete ResNet of a known depth: its stages have {blocks} blocks. "
             f"Use one of depth {', '.join(map(str, BLOCKS_PER_STAGE))}."
         )
     width, group_width = tensors["res2.0.conv2.weight"].shape[:2]

@@ -44,7 +44,7 @@ def read_samples(cfg: CfgNode, data: str, root: str, out: Path) -> list[Sample]:
             break
     for failure in failures:
         if not cfg.DATALOADER.SKIP_BAD:
-            raise InputError(f"{failure}. Remove it, or go on with --skip-bad.")
+            raise InputError(f"{failure}. Remove it, or add --skip-bad.")
         logger.warning(f"Passing over {failure}")
     if len(samples) < LEAST_FILES:
         raise InputError(
@@ -83,5 +83,5 @@ def fit_group_norm(
             raise InputError(poor.explained("--min-agreement ", folder)) from None
     for doubt in doubts:
         logger.warning(f"Warning: {doubt.message}.")
-    logger.info(f"Agreement with the BN model, on files kept out of the fit: {student.gn_agreement:.2f} of 1")
+    logger.info(f"Agreement with the BN model on held-out files: {student.gn_agreement:.2f} of 1")
     return student

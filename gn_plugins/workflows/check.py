@@ -67,7 +67,7 @@ def _sizes(dataset: Dataset) -> Table:
     sizes["values"] = [record["values"].size for record in records if "values" in record]
     sizes["object size"] = [round((item["bbox"][2] * item["bbox"][3]) ** 0.5) for item in dataset.objects()]
     rows = [[name, min(own), round(median(own)), max(own)] for name, own in sizes.items() if own]
-    return Table(["", "least", "median", "most"], rows)
+    return Table(["", "min", "median", "max"], rows)
 
 
 def _write_contact_sheet(task: Task, dataset: Dataset, out: Path) -> Path:

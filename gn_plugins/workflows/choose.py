@@ -81,7 +81,7 @@ def _weights(recipe: Recipe, own: str, given: str | None) -> Changes:
             fetch(own)
             return {}
         except InputError as error:
-            logger.warning(f"Training from scratch, which is less accurate, for want of weights. {error}")
+            logger.warning(f"Training from scratch, which is less accurate, as the download failed. {error}")
     return _FROM_SCRATCH | recipe.from_scratch
 
 

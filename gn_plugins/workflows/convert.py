@@ -145,7 +145,7 @@ def _classifier_settings(settings: Settings, weights: Weights) -> Settings:
     if not is_2d_resnet(weights):
         raise InputError(f"{weights.source} is no ResNet for images, so give a folder as --out.")
     if weights.standardized or settings["MODEL.WEIGHT_STANDARDIZATION"]:
-        raise InputError("convert refits the filters, so it cannot follow MODEL.WEIGHT_STANDARDIZATION.")
+        raise InputError("convert refits the filters, so it does not support MODEL.WEIGHT_STANDARDIZATION.")
     weights.needs_explicit_settings = True  # The config here is ours, and says nothing about these weights.
     changes: Changes = resnet_settings(weights) | needed_settings(settings, weights, None)
     if "linear.weight" in weights.tensors:

@@ -130,7 +130,9 @@ def trainable(cfg: CfgNode, dataset: Dataset) -> Dataset:
     if not dataset.in_memory and (
         absent := [name for label, name in enumerate(dataset.classes) if label not in known]
     ):
-        logger.warning(f"These classes have no training example, so they cannot be learnt: {capped(absent)}.")
+        logger.warning(
+            f"These classes have no training examples, so they cannot be learned: {capped(absent)}."
+        )
     return replace(dataset, records=records)
 
 

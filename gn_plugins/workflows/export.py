@@ -65,7 +65,7 @@ def _changes(trained: TrainedWeights, name: str, threshold: float | None) -> Cha
     cfg = trained.settings.cfg
     if name != "hub" and cfg.INPUT.TILE:
         raise InputError(
-            f"This run works on tiles of {cfg.INPUT.TILE} pixels, and this format cuts none. To export "
+            f"This run works on tiles of {cfg.INPUT.TILE} pixels, but this format does no tiling. To export "
             "the model and cut the tiles yourself, add: INPUT.TILE 0"
         )
     if name != "hub" and cfg.TEST.AUG.ENABLED:

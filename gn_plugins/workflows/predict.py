@@ -123,7 +123,9 @@ def _write_labels(
 def _best_threshold(trained: TrainedWeights) -> float:
     if (threshold := trained.best_threshold()) is None:
         return 0.5
-    logger.info(f"Drawing what scores {threshold:g} or more, which had the best F1 in validation.")
+    logger.info(
+        f"Drawing the detections that score {threshold:g} or more, which had the best F1 in validation."
+    )
     return threshold
 
 

@@ -71,7 +71,7 @@ class PredictionFolder:
             entries = read_json(self.predictions) if self.predictions.exists() else []
             self.entries = [entry for entry in entries if entry["file_name"]]
         except (KeyError, TypeError, AttributeError):
-            raise self._refusal("its files are not as predict writes them") from None
+            raise self._refusal("its files are not in the format that predict writes") from None
 
     def _enter(self, dataset: Dataset) -> None:
         files = self.sources["files"]

@@ -164,7 +164,7 @@ def _reopen(cfg: CfgNode, folder: RunFolder, path: Path | None, state: dict[str,
     logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
     if path == folder.final and done < cfg.SOLVER.MAX_ITER:
         move_results_aside(folder.path)
-        logger.info(f"The run goes on, and its final model so far is kept as {folder.reopen(done).name}.")
+        logger.info(f"The run continues, and its final model so far is kept as {folder.reopen(done).name}.")
 
 
 def _initial_model(settings: Settings, weights: Weights | None, resumes: bool) -> nn.Module:

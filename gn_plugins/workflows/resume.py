@@ -86,7 +86,7 @@ def require_same_run(job: Job, state: Mapping[str, Any]) -> None:
         )
     for key in changed:
         if key != "OUTPUT_DIR":
-            logger.info(f"Changed from here on: {lines[key]}")
+            logger.info(f"Changed for the rest of the run: {lines[key]}")
 
 
 def _as_today(settings: Mapping[str, Any], cfg: CfgNode) -> dict[str, Any]:

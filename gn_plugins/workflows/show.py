@@ -35,7 +35,7 @@ def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> No
     message = f"{len(failed)} files failed, and the results leave them out:\n  {listing}"
     if not skip_bad:
         raise InputError(
-            f"{message}\nMend them, or accept that with --skip-bad. After train, also add --resume."
+            f"{message}\nFix them, or accept that with --skip-bad. After train, also add --resume."
         )
     logger.info(message)
 

@@ -57,7 +57,7 @@ def converted_backbone(settings: Settings, weights: Weights, train: Dataset) -> 
         with seeded_everywhere(0):
             student = convert_resnet(own, weights, list(views.split(_BATCH)), groups, min_agreement=0)
         if student.gn_agreement < MIN_AGREEMENT:
-            logger.warning("That is a poor copy. To keep the BN instead, add: MODEL.RESNETS.NORM FrozenBN")
+            logger.warning("The conversion is inaccurate. To keep BN, add: MODEL.RESNETS.NORM FrozenBN")
         save_resnet(own, student, "linear.weight" in weights.tensors, path)
         converted = read_weights(str(path))
     return replace(converted, source=f"{weights.source}, converted to GN", files=weights.files)

@@ -42,9 +42,9 @@ def train(request: Request, world: World) -> list[Evaluation]:
         cfg, folder = job.cfg, RunFolder(job.cfg.OUTPUT_DIR)
         logger.info(
             f"Training on {len(job.train.records)} files of {len(job.train.classes)} classes "
-            f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps of {cfg.SOLVER.IMS_PER_BATCH} "
-            f"at rate {cfg.SOLVER.BASE_LR:g}, "
-            f"{job.micro_batch} at a time on {world.size} x {cfg.MODEL.DEVICE}."
+            f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps, "
+            f"batch size {cfg.SOLVER.IMS_PER_BATCH}, learning rate {cfg.SOLVER.BASE_LR:g}, "
+            f"micro-batch {job.micro_batch} on {world.size} x {cfg.MODEL.DEVICE}."
         )
         hooks = [*(build(cfg) for build in registered(HOOKS, cfg.HOOKS)), *request.hooks]
         trainer = Trainer(job, folder, world, hooks)

@@ -62,7 +62,7 @@ def without_validation_files(task: Task, train: Dataset, validation: Sequence[Da
             continue
         shared = [record["name"] for record in train.records if record["digest"] in scored]
         logger.warning(
-            f"Leaving out {len(shared)} training files that are also validated on: {capped(shared)}"
+            f"Leaving out {len(shared)} training files that are also in the validation data: {capped(shared)}"
         )
         train = kept
     return train
@@ -78,5 +78,5 @@ def as_before(train: Dataset, listed: Collection[int], before: TrainingFiles, sk
         message = f"{lost} of the run's {len(before.trained)} training files are gone or unreadable"
         if not skip_bad or not records:
             raise InputError(f"{message}. Put them back{', or add --skip-bad' if records else ''}.")
-        logger.warning(f"{message}, so the run goes on without them.")
+        logger.warning(f"{message}, so the run continues without them.")
     return replace(train, records=records)

@@ -118,5 +118,5 @@ def test_a_run_that_diverges_says_where_once(cli, command, tmp_path):
 
 def test_a_probe_that_runs_out_of_memory_does_not_end_the_run(cli, command, watched, tmp_path, monkeypatch):
     monkeypatch.setattr(monitoring, "probe", lambda *_: torch.empty(2**60))
-    assert "Training goes on" in cli(*command, *ON, "--out", tmp_path)
+    assert "Training continues" in cli(*command, *ON, "--out", tmp_path)
     require_same_result(tmp_path, watched)

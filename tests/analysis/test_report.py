@@ -204,7 +204,7 @@ def test_only_an_earlier_report_is_replaced(report, cli, tmp_path):
     ("files", "message"),
     [
         ({}, "holds no run"),
-        ({"results": [1]}, "results.json is not as gn-plugins writes it"),
+        ({"results": [1]}, "results.json is not in the format that gn-plugins writes"),
         ({"results": {"accuracy": {}}}, "results.json is not as"),
         ({"results": scores("high")}, "results.json is not as"),
         ({"results": scores(1.0), "predictions": [3]}, "predictions.json is not as"),

@@ -110,5 +110,5 @@ def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path)
     assert results(tmp_path / "demo/video")["classification"]["scored"] == 32
     page = (tmp_path / "demo/report.html").read_text()
     assert str(tmp_path / "demo/report.html") in printed
-    assert page.count("data:image/jpeg") == 6 and page.count("Probes: 2,") == 2
+    assert page.count("data:image/jpeg") == 6 and page.count("Monitored steps: 2,") == 2
     assert len(list(tmp_path.glob("demo/*/predictions/*_pred.png"))) == 10

@@ -92,7 +92,7 @@ def test_validation_files_that_are_then_mended(cli, train, tmp_path):
     )
     assert "also add --resume" in cli(*command, status=1)
     cli(*command, "--skip-bad", "--resume")
-    assert "Mend them" in cli(*evaluation, status=1)
+    assert "Fix them" in cli(*evaluation, status=1)
     (val / "red/0.png").write_bytes(whole)
     cli(*evaluation)
     assert results(tmp_path / "out")["classification"]["scored"] == 6

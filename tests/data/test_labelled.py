@@ -145,7 +145,7 @@ def test_kind_of_files_without_an_extension(read, tmp_path):
         ("a.mp4 0\nclip 7 1\nb c.MP4 1O\n", "mix numbers and class names.*line 3"),
         ("a.mp4,cat\nb c.MP4,#N/A\n", "no value.*line 2"),
         ("a.mp4,cat\nb c.MP4,Cat\n", "only in case.*line 2"),
-        ("a.mp4,cat\nb c.MP4,cat.\n", "closing mark.*line 2"),
+        ("a.mp4,cat\nb c.MP4,cat.\n", "final punctuation.*line 2"),
         ("Kinetics 400\na.mp4 0\n", "title.*line 1"),
         ("a.mp4,0\nTotal,1\n", "title.*line 2"),
         ("a.mp4,0\npath,label\nb c.MP4,1\n", "header.*line 2"),

@@ -64,7 +64,7 @@ def test_a_folder_with_only_its_best_model_is_not_started_over(cli, original, tm
     assert "Loaded" in cli(*command, "--out", tmp_path / "new", *remedy)
 
 
-@pytest.mark.parametrize(("kept", "start"), [(20, "go on from model_0000059.pth"), (1, "start over")])
+@pytest.mark.parametrize(("kept", "start"), [(20, "continue from model_0000059.pth"), (1, "start over")])
 def test_after_diverging_a_lower_rate_and_resume_work(kept, start, cli, original, tmp_path):
     run = shutil.copytree(original / "run", tmp_path / "run")
     command = [

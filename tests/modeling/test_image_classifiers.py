@@ -133,9 +133,9 @@ def test_sub_batches_equal_separate_devices(norm):
         (I3D, WS, "ignored by build_i3d_backbone"),
         (I3D, "MODEL.RESNETS.NORM WN", "I3D takes one of"),
         (FPN, f"MODEL.ROI_BOX_HEAD.NAME FastRCNNConvFCHead {WS}", "Set MODEL.ROI_BOX_HEAD.NAME GNConvFCHead"),
-        (FPN, f"MODEL.RESNETS.DEFORM_ON_PER_STAGE [False,True,True,True] {WS}", "would follow neither"),
+        (FPN, f"MODEL.RESNETS.DEFORM_ON_PER_STAGE [False,True,True,True] {WS}", "supports neither"),
         *(
-            (RESNET_50, f"MODEL.BACKBONE.NAME build_resnet_backbone {setting}", "would not follow")
+            (RESNET_50, f"MODEL.BACKBONE.NAME build_resnet_backbone {setting}", "does not support")
             for setting in (
                 WS,
                 "MODEL.RESNETS.NORM BR",

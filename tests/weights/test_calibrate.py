@@ -293,7 +293,7 @@ def test_a_saved_model_comes_back_whole_and_only_into_its_own_network(awkward, t
     with pytest.raises(InputError, match="not converted from a model like this one"):
         load_converted(plain_net(), tmp_path / "gn.safetensors")
     (tmp_path / "cut").write_bytes((tmp_path / "gn.safetensors").read_bytes()[:-9])
-    with pytest.raises(InputError, match="not a whole file"):
+    with pytest.raises(InputError, match="not a complete file"):
         load_converted(Awkward(), tmp_path / "cut")
 
 

@@ -97,7 +97,7 @@ def test_what_trainers_save_beside_the_tensors_is_no_obstacle(path):
 def test_a_whole_archive_that_torch_cannot_read_is_not_called_damaged(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("model/version", "99")
-    with pytest.raises(InputError, match="whole zip archive"):
+    with pytest.raises(InputError, match="valid zip archive"):
         read_checkpoint(path)
 
 

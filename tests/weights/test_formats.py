@@ -320,7 +320,7 @@ def test_mmdetection_without_its_config_needs_explicit_settings(mmdetection_file
     cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64})
     with pytest.raises(InputError, match=r"Set MODEL\.PIXEL_STD, MODEL\.RESNETS\.STRIDE_IN_1X1 to"):
         load(source, cfg, explicit=ADOPTED_KEYS[:2])
-    assert "afresh: FPN" in load(source, cfg, explicit=[*ADOPTED_KEYS, WS])[1][0]
+    assert "initialised: FPN" in load(source, cfg, explicit=[*ADOPTED_KEYS, WS])[1][0]
     with pytest.raises(InputError, match="only the ResNet"):
         load(source, cfg, explicit=[*ADOPTED_KEYS, WS], evaluating=True)
 
@@ -390,7 +390,7 @@ def test_a_file_that_says_it_is_standardized_loads_only_as_such(mmdetection_file
     with pytest.raises(InputError, match=f"Set {WS} True"):
         load(source, cfg)
     cfg.MODEL.WEIGHT_STANDARDIZATION = True
-    assert "afresh: FPN" in load(source, cfg)[1][0]
+    assert "initialised: FPN" in load(source, cfg)[1][0]
 
 
 @pytest.mark.parametrize("answer", [True, False])
@@ -399,7 +399,7 @@ def test_the_user_is_asked_about_a_gn_file_that_does_not_say(answer, tmp_path, t
     cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64, WS: answer})
     with pytest.raises(InputError, match=f"add {WS} True. If not, add: {WS} False"):
         load(source, cfg)
-    assert "afresh: FPN" in load(source, cfg, explicit=[WS])[1][0]
+    assert "initialised: FPN" in load(source, cfg, explicit=[WS])[1][0]
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_a_backbone_feeds_an_fpn(backbone, name):
     model, lines = load(source, config(name, {"MODEL.RESNETS.NORM": "GN"}))
     assert same_tensors(model.backbone.bottom_up, original.backbone)
     assert len(lines) == 1
-    assert "afresh: FPN, RPN, box head" in lines[0]
+    assert "initialised: FPN, RPN, box head" in lines[0]
 
 
 def test_res5_goes_to_the_c4_head_and_back(backbone, tmp_path):
@@ -249,7 +249,7 @@ def test_a_head_that_is_built_differently_starts_afresh_with_its_predictor(detec
     source, original = detector
     cfg = config(FPN, FRUIT | {"MODEL.ROI_BOX_HEAD.NUM_CONV": 2})
     model, lines = load(source, cfg)
-    assert lines[1].endswith("afresh: box head, box predictor.")
+    assert lines[1].endswith("architecture there: box head, box predictor.")
     assert not model.roi_heads.box_predictor.cls_score.bias.any()
     assert same_tensors(model.roi_heads.mask_head, original.roi_heads.mask_head)
     with pytest.raises(InputError, match=r"no place for roi_heads\.box_head\.conv3"):

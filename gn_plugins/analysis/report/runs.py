@@ -106,7 +106,7 @@ def expecting_our_format(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise InputError(f"{path} is not as gn-plugins writes it: {error!r:.120}") from None
+        raise InputError(f"{path} is not in the format that gn-plugins writes: {error!r:.120}") from None
 
 
 def _require_run(folder: Path) -> None:

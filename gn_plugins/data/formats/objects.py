@@ -70,7 +70,7 @@ class Objects:
         self.findings.require_sound()
         if not self.images and not self.skipped:
             raise InputError(
-                f"{self.source.name} has no images. If they lie elsewhere, give that folder with --root."
+                f"{self.source.name} has no images. If they are elsewhere, give that folder with --root."
             )
         names = [*map(class_name, self.classes)] or sorted({item["category_id"] for item in self.annotations})
         spellings: dict[str, str] = {}

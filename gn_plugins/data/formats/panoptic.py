@@ -46,7 +46,7 @@ def parse_panoptic(content: Any, path: Path, masks: Path, root: Path | None, cla
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"{path} is not a whole COCO panoptic file, or has a class that the model lacks: {error!r:.100}"
+            f"{path} is not a valid COCO panoptic file, or has a class that the model lacks: {error!r:.100}"
         ) from None
     things = {class_name(category["name"]) for category in categories if category["isthing"]}
     dataset.kind, dataset.things = "segments", [name for name in dataset.classes if name in things]

@@ -23,7 +23,7 @@ def read_something_something(source: Source) -> Dataset:
         numbers = {} if index is None else {name: int(number) for name, number in read_json(index).items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
-            f"{source.name} or its labels.json is not as Something-Something's: {error!r:.200}"
+            f"{source.name} or its labels.json is not in Something-Something's format: {error!r:.200}"
         ) from None
     classes = sorted(numbers, key=numbers.__getitem__) or sorted({label for *_, label in listed})
     return named_dataset(source, located_rows(listed, source.path, source.root), classes, "video")

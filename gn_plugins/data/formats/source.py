@@ -25,6 +25,8 @@ SPLITS = {
 
 @dataclass
 class Source:
+    """The data that a user has named, as a reader receives it."""
+
     # An absolute path, or the name of a dataset that has no file.
     name: str
     # Where the images or videos lie, if the user has said so.
@@ -72,9 +74,12 @@ FORMATS: list[Format] = []
 def register_format(
     recognises: Callable[[Source], bool], splits: Callable[[Source], Collection[str]] = lambda _: ()
 ) -> Callable[[Reader], Reader]:
-    """The reader gets each source that ``recognises`` accepts, before any reader registered earlier.
+    """Returns a decorator that registers a reader, which turns a ``Source`` into a ``Dataset``.
 
-    ``splits`` says which of "train", "val" and "test" a source has. The reader finds one in ``source.split``.
+    Args:
+        recognises: Says whether a source is in this format. The format registered last is asked first.
+        splits: Returns which of "train", "val" and "test" a source has. The reader then finds the requested
+            one in ``source.split``.
     """
 
     def register(read: Reader) -> Reader:

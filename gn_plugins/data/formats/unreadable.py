@@ -43,7 +43,7 @@ def _refusal(source: Source) -> str | None:
             else source.files(suffix, "annotations", "labels", "label_2", "ann")
         )
         if any(path.is_file() and re.search(evidence, head_of(path, 2**12)) for path in files[:3]):
-            return f"{source.name} is in a format that we do not read: {name}. {remedy}"
+            return f"{source.name} is in an unsupported format: {name}. {remedy}"
     return None
 
 

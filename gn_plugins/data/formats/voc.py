@@ -59,6 +59,4 @@ def _add_image(objects: Objects, path: Path, folders: list[Path]) -> None:
             item.findtext("name"), (max(left - 1, 0), max(top - 1, 0), right, bottom), crowd=difficult
         )
         if difficult:
-            objects.findings.note(
-                "difficult objects: not trained on, and neither missed nor false in AP", path.name
-            )
+            objects.findings.note("difficult objects: not trained on, and ignored in AP", path.name)

@@ -44,7 +44,7 @@ def read_clips(
     short_side: int | None = None,
     fps: float | None = None,
 ) -> torch.Tensor:
-    """Test clips spread evenly over the whole video, as uint8 RGB (clips, 3, T, H, W).
+    """Returns clips that are spread evenly over the whole video, as uint8 RGB (clips, 3, T, H, W).
 
     A window spans `num_frames * stride` frames, after resampling to `fps` if that is given. A single
     clip is centred, and a video shorter than a window loops. Raises `UnreadableFile`.

@@ -55,5 +55,5 @@ def _decode_from(video: VideoFile, stamp: int) -> Iterator[VideoFrame]:
 
 def _undamaged(video: VideoFile, frames: list[VideoFrame]) -> list[VideoFrame]:
     if any(frame.is_corrupt for frame in frames):
-        raise UnreadableFile(video.path, "damaged video (a frame cannot be decoded whole)")
+        raise UnreadableFile(video.path, "damaged video (a frame is only partly decoded)")
     return frames

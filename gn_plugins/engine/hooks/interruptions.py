@@ -36,12 +36,12 @@ class Interruptions(HookBase):
             raise InputError(
                 f"{len(self.failed)} of {len(self.job.repeats)} training files are unreadable, more than "
                 f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. "
-                "Mend them and add --resume, or add --resume --skip-bad."
+                "Fix them and add --resume, or add --resume --skip-bad."
             )
         if max(signals) and not trainer.finished:
             trainer.checkpoints.save()
             raise Stopped(
-                max(signals), f"Stopped and saved after {trainer.steps_done} steps. Add --resume to go on."
+                max(signals), f"Stopped and saved after {trainer.steps_done} steps. Add --resume to continue."
             )
         if self.failed and trainer.finished:
             logger.warning(f"{len(self.failed)} training files were unreadable: {capped([*self.failed])}")

@@ -50,7 +50,7 @@ class Monitor(HookBase):
         self.reported = {kind for line in probes_of(self.folder) for kind in line.get("findings", ())}
         self.batches = probe_batches(trainer.job)
         if not self.batches:
-            logger.warning("No file of the probe could be read, so the monitors are off.")
+            logger.warning("None of the monitors' example files could be read, so the monitors are off.")
             return
         self.board = MonitorBoard(self.folder / "monitor", trainer.start_iter)
         if trainer.start_iter == trainer.max_iter:
@@ -77,10 +77,10 @@ class Monitor(HookBase):
             return
         self.probed = steps_done
         try:
-            with naming_memory_setting("Training goes on without it."):
+            with naming_memory_setting("Training continues without it."):
                 line: dict[str, Any] = {"iteration": steps_done} | probe(self.trainer.model, self.batches)
         except InputError as error:
-            logger.warning(f"The probe of step {steps_done} failed. {error}")
+            logger.warning(f"Monitoring at step {steps_done} failed. {error}")
             return
         append_probe(self.folder, line)
         self.board.write(line)

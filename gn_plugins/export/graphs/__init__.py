@@ -19,5 +19,5 @@ def graph_of(subject: Subject) -> Any:
             return graph(subject.cfg, traceable(subject.model)).eval()
     raise InputError(
         "This format takes Faster and Mask R-CNN, RetinaNet, I3D, and image classifiers without "
-        "INPUT.SMALL_IMAGES. It takes no cascades, keypoints or heads of your own. Use --format hub."
+        "INPUT.SMALL_IMAGES. It does not support cascades, keypoints or heads of your own. Use --format hub."
     )

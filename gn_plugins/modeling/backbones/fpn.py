@@ -51,7 +51,7 @@ def _within(conv: nn.Module, x: Tensor, extents: Tensor | None) -> Tensor:
 
 
 def build_gn_fpn(cfg: CfgNode, bottom_up: Backbone, p6_p7: bool = False) -> GNFPN:
-    """MODEL.FPN over any backbone. A RetinaNet that reads p7 gets its two further convs."""
+    """Builds the config's FPN on any backbone. For a RetinaNet that reads p7, it adds the P6 and P7 convs."""
     settings, top = cfg.MODEL.FPN, cfg.MODEL.FPN.IN_FEATURES[-1]
     shape = bottom_up.output_shape()[top]
     top_block = LastLevelMaxPool() if top == "res5" or shape.stride == 32 else None

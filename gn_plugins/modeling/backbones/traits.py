@@ -28,7 +28,13 @@ class Traits:
 
 
 def register_backbone(**traits: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers a builder with detectron2, together with its Traits."""
+    """Returns a decorator that registers a backbone's builder with detectron2.
+
+    Args:
+        **traits: How the backbone differs from a ResNet for images. ``input`` is ``"image"``, ``"video"`` or
+            ``"vector"``. ``norm_key`` is the config key that sets its norm, or None. ``gives_maps`` says
+            whether it returns feature maps, and ``standardizes`` whether it supports weight standardization.
+    """
 
     def register(build: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(build)

@@ -13,7 +13,7 @@ from ..norms import has_batch_statistics
 
 
 class EachAlone:
-    """Goes before a meta-architecture among a class's bases, and runs it on one image at a time.
+    """A mixin that runs a meta-architecture on one image at a time. List it first among the bases.
 
     Without ``ignore_padding``, or with trainable BN, training takes the whole batch as detectron2 does.
     """

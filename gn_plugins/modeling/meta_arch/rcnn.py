@@ -28,11 +28,11 @@ Losses = dict[str, Tensor]
 
 @META_ARCH_REGISTRY.register()
 class GNGeneralizedRCNN(GeneralizedRCNN):
-    """Keeps the padding of a batch out of GN's statistics, where it would change every feature.
+    """A ``GeneralizedRCNN`` that keeps a batch's padding out of GN's statistics.
 
-    Taken together, the images share one batch and GN is given each one's extent. Taken apart, only
-    those that pad to the same size share the backbone. With ``ignore_padding`` the training loss,
-    too, is the mean of each image's loss alone.
+    With ``MODEL.GN.BATCHING together``, the images run as one batch and GN is given each one's size. With
+    ``apart``, only images that pad to the same size share a pass of the backbone. With ``ignore_padding``,
+    the training loss is the mean of the losses that the images would have on their own.
     """
 
     @configurable

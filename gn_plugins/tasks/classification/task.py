@@ -215,7 +215,7 @@ class VideoClassification(ImageClassification):
             ]
             refuse_ignored(
                 settings,
-                "I3D, whose widths follow its stem's",
+                "I3D, which derives its widths from its stem",
                 tuple(f"MODEL.RESNETS.{name}" for name in unread),
             )
 

@@ -47,7 +47,7 @@ class Keypoints(Detection):
             sigmas = _COCO_SIGMAS if count == len(_COCO_SIGMAS) else [_USUAL_SIGMA] * count
             if count != len(_COCO_SIGMAS):
                 logger.info(
-                    f"Keypoint AP takes {_USUAL_SIGMA} as every point's spread. {_SIGMAS} sets others."
+                    f"Keypoint AP takes {_USUAL_SIGMA} as every keypoint's OKS sigma. {_SIGMAS} sets others."
                 )
         if len(sigmas) != count:
             raise InputError(f"{_SIGMAS} has {len(sigmas)} values, but there are {count} keypoints.")

@@ -46,7 +46,7 @@ def beyond_the_limit(
         logger.warning(f"{_DETECTIONS} is {limit}, and these may have more objects than that: {names}")
     elif full:
         changes = _raised(settings, _LEAST_IN_TESTING, 4 * max(limit, COCO_LIMIT))
-        logger.info(f"Taking {names} again with {_listed(changes)}.")
+        logger.info(f"Predicting {names} again with {_listed(changes)}.")
         return full, changes
     return [], {}
 

@@ -42,7 +42,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         if tile
         else "Images are resized to a short side of"
     )
-    recipe.reasons.append(f"{resized} {side}. Four objects in five are then over {small:.0f} pixels wide.")
+    recipe.reasons.append(f"{resized} {side}. 80% of the objects are then over {small:.0f} pixels wide.")
     if not tile and _seem_stretched(data, images):
         recipe.changes["INPUT.STRETCH"] = True
         recipe.reasons.append(
@@ -100,7 +100,7 @@ def _choose_heads(recipe: Recipe, data: Dataset, width: int) -> None:
         recipe.changes |= {f"MODEL.ROI_KEYPOINT_HEAD.{key}": value for key, value in head.items()}
         recipe.changes["MODEL.KEYPOINT_ON"] = True
     found = ["boxes", *["masks"] * masks, *["keypoints"] * keypoints]
-    recipe.reasons.append(f"It learns what the data has: {', '.join(found)}.")
+    recipe.reasons.append(f"The model learns the annotations that the data has: {', '.join(found)}.")
 
 
 def _side_and_tile(objects: np.ndarray, short: np.ndarray, usual: int, growth: float) -> tuple[int, int]:

@@ -37,7 +37,7 @@ def convert_to_group_norm(
     min_agreement: float = MIN_AGREEMENT,
     progress: Callable[[int, int], None] | None = None,
 ) -> nn.Module:
-    """A copy of ``model`` with ``nn.GroupNorm`` in place of BN, fitted to behave like it on ``batches``.
+    """Returns a copy of ``model`` with ``nn.GroupNorm`` in place of BN, fitted to match it on ``batches``.
 
     The copy has the dtype, device and training mode of ``model``, which is left untouched. Its attribute
     ``gn_agreement`` is the share of the variance of the original's outputs that it reproduces, on a tenth

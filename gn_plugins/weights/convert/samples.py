@@ -68,7 +68,7 @@ def hold_out(chunks: list[Chunk]) -> tuple[list[Chunk], list[Chunk]]:
     if len(chunks) == 1 and chunks[0].forward is _call:
         chunks = list(_split(chunks[0].batch, chunks[0].device, most=1))
     if len(chunks) < 2:
-        raise InputError("some samples are kept out of the fit, so give at least two batches")
+        raise InputError("some samples are held out to check the result, so give at least two batches")
     step = min(round(1 / _HELD_OUT_SHARE), len(chunks))
     return [c for place, c in enumerate(chunks, 1) if place % step], chunks[step - 1 :: step]
 

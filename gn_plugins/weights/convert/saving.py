@@ -32,7 +32,7 @@ def save_converted(model: nn.Module, path: str | Path) -> None:
 
 
 def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
-    """The GN model that ``save_converted`` wrote. ``model`` is a fresh BN model, and is left untouched.
+    """Loads the GN model that ``save_converted`` wrote. ``model`` is a new BN model, which is not changed.
 
     The result has the device, dtype and training mode of ``model``.
     """
@@ -69,4 +69,4 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
                 raise InputError(f"{path} was written by a later gn-plugins. Upgrade gn-plugins.")
             return record["layers"], {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, KeyError, json.JSONDecodeError):
-        raise InputError(f"{path} is not a whole file from save_converted.") from None
+        raise InputError(f"{path} is not a complete file from save_converted.") from None

@@ -77,7 +77,7 @@ def measure_teacher(
     def record(name: str, output: Tensor) -> None:
         moments[name].append(Moments.of(output))
         if not moments[name][-1].std.isfinite().all():
-            raise InputError(f"{name} puts out NaN or infinite values: check the weights and preprocessing")
+            raise InputError(f"{name} outputs NaN or infinite values: check the weights and preprocessing")
         if kept_positions.get(name):
             flat = output.flatten(2)
             places = pick_positions(flat.shape[2], kept_positions[name], len(outputs[name]))

@@ -60,7 +60,7 @@ def read_class_folders(source: Path) -> ClassFolders:
     if filled and {label.lower() for label in filled} <= _PARTS_OF_AN_EXPORT:
         raise InputError(
             f"{source}: holds {capped(sorted(classes))}, which are the parts of an export and not "
-            "classes. We know no annotations in it. Give its annotation file, "
+            "classes. It has no annotations in a supported format. Give its annotation file, "
             "or export it as COCO, YOLO or Pascal VOC."
         )
     return ClassFolders(rows, sorted(classes), ignored)

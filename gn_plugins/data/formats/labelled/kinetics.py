@@ -30,7 +30,7 @@ def kinetics_rows(header: Line, lines: list[Line], root: str, findings: Findings
             findings.error_at("needs a label and a YouTube id", number, ",".join(cells))
         elif not _YOUTUBE_ID.fullmatch(youtube_id):
             findings.error_at(
-                "not a YouTube id (spreadsheets spoil those that start with -)", number, youtube_id
+                "not a YouTube id (spreadsheets corrupt those that start with -)", number, youtube_id
             )
         elif first is None or last is None:
             findings.error_at("time_start and time_end must be whole seconds", number, ",".join(cells))

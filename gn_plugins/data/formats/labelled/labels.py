@@ -24,7 +24,7 @@ def class_name(text: str) -> str:
 
 
 def plainest(name: str) -> str:
-    """The same for names that differ only in case, width or a closing mark."""
+    """The same for names that differ only in case, character width or final punctuation."""
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
 
 
@@ -74,9 +74,11 @@ def list_classes(rows: Sequence[Row], findings: Findings) -> tuple[list[str], di
     for label, name in names.items():
         usual = spellings.setdefault(plainest(name), name)
         if name in _EMPTY_CELL_MARKS:
-            refuse(label, "a spreadsheet's mark for no value, not a label")
+            refuse(label, "a spreadsheet's placeholder for a missing value, not a label")
         elif usual != name and len(name) > 1 and not is_folder_name(label):
-            refuse(label, f"differs from the class {usual!r} only in case, width or a closing mark")
+            refuse(
+                label, f"differs from the class {usual!r} only in case, character width or final punctuation"
+            )
     findings.require_sound()
     classes = sorted(set(names.values()))
     positions = {name: index for index, name in enumerate(classes)}

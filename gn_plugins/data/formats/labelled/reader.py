@@ -160,7 +160,7 @@ def _kind(source: Path, rows: list[Row]) -> Kind:
     videos = [row for row in rows if suffix_of(row.path) in VIDEO_SUFFIXES]
     if images and videos:
         findings = Findings(source)
-        cause = f"mixes images ({len(images)}) and videos ({len(videos)}); the odd ones are"
+        cause = f"mixes images ({len(images)}) and videos ({len(videos)}); the less common files are"
         for row in min(images, videos, key=len):
             findings.error_at(cause, row.line, row.name)
         findings.require_sound()
