@@ -69,7 +69,7 @@ def log_hardware(cfg: CfgNode, device: torch.device) -> None:
             ):
                 precision += ", with TF32 convolutions"
     else:
-        name, kernels = f"CPU, {torch.get_num_threads()} threads", "torch"
+        name, kernels = f"CPU (threads: {torch.get_num_threads()})", "torch"
     logger.info(f"Device: {name}. Precision: {precision}. GN kernels: {kernels}.")
     if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bf16():
         logger.warning("This CPU has no bf16 instructions, so mixed precision is slower here than fp32.")

@@ -1,4 +1,4 @@
-"""Normalization layers. Needs torch alone."""
+"""Normalization layers, which need only torch."""
 
 from ..ops import recomputing
 from .batch_norm import BatchRenorm, SubBatchNorm

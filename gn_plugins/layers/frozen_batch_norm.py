@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 class FrozenBatchNorm(nn.Module):
-    """BN with fixed statistics, gamma and beta (the paper's BN*), over input of shape (N, C, *)."""
+    """BN with fixed statistics, gamma and beta (the paper's ``BN*``), over input of shape ``(N, C, *)``."""
 
     weight: Tensor
     bias: Tensor

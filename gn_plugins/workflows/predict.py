@@ -94,7 +94,7 @@ def _draw(
         picture, summary = task.draw_prediction(dataset, record, prediction, threshold)
         picture.save(folder.picture_of(record))
         logger.info(f"{record['name']}: {summary}")
-    logger.info(f"Wrote {folder.predictions} and {len(predictions)} pictures.")
+    logger.info(f"Wrote {folder.predictions} and {len(predictions)} picture{'s' * (len(predictions) != 1)}.")
 
 
 def _require_room_for_labels(task: Task, dataset: Dataset, path: Path) -> None:
