@@ -9,7 +9,10 @@ from .arguments import DATA_HELP, add_root
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help=DATA_HELP)
     parser.add_argument(
-        "--out", type=Path, help="draw sample images with their labels into this .png or .jpg file"
+        "--out",
+        type=Path,
+        metavar="FILE.png",
+        help="draw sample images with their labels into this .png or .jpg file",
     )
     parser.add_argument(
         "--as-coco",

@@ -10,7 +10,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "config", metavar="RUN", help="a run's folder or checkpoint, or a config with --weights"
     )
-    parser.add_argument("--format", required=True, choices=("onnx", "torch", "detectron2", "hub"))
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=("onnx", "torch", "detectron2", "hub"),
+        help="what will run the model",
+    )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--threshold", type=score, help="the minimum score that a detector returns (default: the config's)"

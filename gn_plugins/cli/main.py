@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     command = import_module(f".{name}", __package__)
     options = argparse.ArgumentParser(
-        prog=f"gn-plugins {name}", description=f"{_COMMANDS[name].capitalize()}."
+        prog=f"gn-plugins {name}", description=f"{_COMMANDS[name][0].upper()}{_COMMANDS[name][1:]}."
     )
     command.add_arguments(options)
     add_imports(options)
