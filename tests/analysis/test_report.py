@@ -205,10 +205,10 @@ def test_only_an_earlier_report_is_replaced(report, cli, tmp_path):
     [
         ({}, "holds no run"),
         ({"results": [1]}, "results.json is not in the format that gn-plugins writes"),
-        ({"results": {"accuracy": {}}}, "results.json is not as"),
-        ({"results": scores("high")}, "results.json is not as"),
-        ({"results": scores(1.0), "predictions": [3]}, "predictions.json is not as"),
-        ({"monitor": [{"iteration": 0}]}, "monitor.json is not as"),
+        ({"results": {"accuracy": {}}}, "results.json is not in the format"),
+        ({"results": scores("high")}, "results.json is not in the format"),
+        ({"results": scores(1.0), "predictions": [3]}, "predictions.json is not in the format"),
+        ({"monitor": [{"iteration": 0}]}, "monitor.json is not in the format"),
     ],
 )
 def test_other_files_are_refused_by_name(files, message, cli, tmp_path):

@@ -49,14 +49,15 @@ def norms_of(run):
 def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
     train, val = (
         write_tiles(tmp_path / "a.json", 60, 0, COLOURS),
-        write_tiles(tmp_path / "b.json", 12, 1, COLOURS),
+        write_tiles(tmp_path / "b.json", 100, 1, COLOURS),  # On a dozen, one box moves the AP by a tenth.
     )
     options = [
         *BN,
         *DETECTORS[kind],
         "MODEL.RESNETS.RES2_OUT_CHANNELS=16",
-        "SOLVER.MAX_ITER=80",
-        "SOLVER.BASE_LR=0.006",
+        "INPUT.MIN_SIZE_TRAIN=64,64",
+        "SOLVER.MAX_ITER=160",
+        "SOLVER.BASE_LR=0.004",
         "SOLVER.WARMUP_ITERS=5",
     ]
     bn, gn = tmp_path / "bn", tmp_path / "gn"

@@ -143,7 +143,7 @@ def test_kind_of_files_without_an_extension(read, tmp_path):
         ("a.mp4 1.2E+03\n", "whole number.*line 1"),
         ("a.mp4 3,5\n", "whole number.*line 1"),
         ("a.mp4 0\nclip 7 1\nb c.MP4 1O\n", "mix numbers and class names.*line 3"),
-        ("a.mp4,cat\nb c.MP4,#N/A\n", "no value.*line 2"),
+        ("a.mp4,cat\nb c.MP4,#N/A\n", "missing value.*line 2"),
         ("a.mp4,cat\nb c.MP4,Cat\n", "only in case.*line 2"),
         ("a.mp4,cat\nb c.MP4,cat.\n", "final punctuation.*line 2"),
         ("Kinetics 400\na.mp4 0\n", "title.*line 1"),
