@@ -84,7 +84,8 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
         for arm, *of_arm in zip(arms, *runs, strict=True)
     ]
     examples = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
-    source = capped([Path(source).name for source in cfg.DATASETS.TRAIN])
+    # With its parent, because the folder itself is often just "train".
+    source = capped([Path(*Path(source).parts[-2:]).as_posix() for source in cfg.DATASETS.TRAIN])
     ours = f"{trained} on {source}, {examples:,} examples a run, {seeds} seed{'s' * (seeds > 1)}"
     return Results(study, rows, ours, study.source(cfg))
 
