@@ -13,11 +13,10 @@ READY := .conda/.ready$(if $(CUDA_WANTED),-cuda)
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: demo test lint env
+.PHONY: demo test lint docs env
 
 demo: $(READY)
 	@$(BIN)/gn-plugins demo
-	@echo "To have gn-plugins on your PATH: export PATH=\"$(CURDIR)/$(BIN):\$$PATH\""
 
 # The tests start many processes, which are faster with cached bytecode and when glibc keeps freed memory.
 test: export PYTHONDONTWRITEBYTECODE :=
@@ -35,6 +34,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python -m pip install --quiet --root-user-action=ignore 'mkdocs<2' mkdocs-material 'mkdocstrings[python]'
+	$(BIN)/mkdocs build --strict
+	@echo "Open build/site/index.html in a browser."
 
 env: $(READY)
 

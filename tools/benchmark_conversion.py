@@ -84,7 +84,7 @@ def measure(network: Network, device: str) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--data", type=Path, required=True, help="the folder that docs/measurements.md describes"
+        "--data", type=Path, required=True, help="the folder that docs/results/setup.md describes"
     )
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

@@ -66,7 +66,7 @@ def fine_tune(start: nn.Module, train: Crops, test: Crops, name: str, rate: floa
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--data", type=Path, required=True, help="the folder that docs/measurements.md describes"
+        "--data", type=Path, required=True, help="the folder that docs/results/setup.md describes"
     )
     data = parser.parse_args().data
     train, tune = (crops(data / "car_parts/train", part) for part in (slice(80, None), slice(80)))

@@ -150,7 +150,7 @@ def main() -> None:
         "--data",
         type=Path,
         default=os.environ.get("GN_TEST_DATA") or None,
-        help="the folder of real data in docs/measurements.md; default: GN_TEST_DATA, or else generated data",
+        help="the data of docs/results/setup.md; default: GN_TEST_DATA, or else generated data",
     )
     parser.add_argument("--photos", type=Path, help="a COCO file with masks, to time on in place of --data's")
     parser.add_argument("--batches", nargs="+", type=int, help="default: 2 and 16")

@@ -37,7 +37,7 @@ def test_each_builds_in_a_users_own_script(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_each_is_in_the_docs(name):
-    page = "studies.md" if name.startswith(("study/", "glorot/")) else "recipes.md"
+    page = "papers.md" if name.startswith("study/") else "reference/recipes.md"
     assert Path(name).stem in re.findall(r"\w+", (ROOT / "docs" / page).read_text())
 
 
