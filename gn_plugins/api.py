@@ -70,7 +70,7 @@ def train(
     Args:
         config: A YAML or Python config. Without one, it is chosen for the data and the machine.
         train: The training data: a file, a folder or the name of a registered dataset.
-        val: The the validation data.
+        val: The validation data.
         out: The run's folder.
         opts: Config keys and their values in turn, such as ``["SOLVER.MAX_ITER", 500]``.
         hooks: detectron2 hooks. They run after each step, before it is saved or scored.
