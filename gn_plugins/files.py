@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import yaml
+
 from .errors import InputError
+
+# Far above any real file. Aliases would otherwise let a short one expand without bound.
+MAX_YAML_VALUES = 1_000_000
 
 
 def read_json(path: Path) -> Any:
@@ -21,6 +26,34 @@ def read_json(path: Path) -> Any:
         ) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be data.") from None
+
+
+def read_yaml(path: Path, loader: type[yaml.BaseLoader | yaml.SafeLoader]) -> Any:
+    """Parses a YAML file, after checking that its aliases expand to a bounded size.
+
+    Raises ``InputError`` for a file past the limits, and ``yaml.YAMLError`` for an invalid one.
+    """
+    parser = loader(path.read_bytes())
+    try:
+        tree = parser.get_single_node()
+        if tree is None:
+            return None
+        if _expanded_size(tree, {}) > MAX_YAML_VALUES:
+            raise InputError(f"{path} expands to more than {MAX_YAML_VALUES:,} values.")
+        return parser.construct_document(tree)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be data.") from None
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in sizes:
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            children = [part for pair in children for part in pair]
+        sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[node]
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
