@@ -43,6 +43,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.CROP_SIZE = 224
     cfg.INPUT.COLOR_JITTER = 0.0
     cfg.INPUT.SCALE_JITTER = 0.0
+    cfg.INPUT.RANDOM_ASPECT = []
     cfg.INPUT.STRETCH = False
     cfg.INPUT.TILE = 0
     cfg.INPUT.PCA_LIGHTING = 0.0

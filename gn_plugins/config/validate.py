@@ -139,6 +139,9 @@ def _check_lists(cfg: CfgNode) -> None:
             pass
         case _:
             raise InputError("INPUT.VALUE_RANGE must be the value of black and a higher one, as in 0,4095.")
+    for ratio in cfg.INPUT.RANDOM_ASPECT:
+        if not isinstance(ratio, int | float) or not 0.1 <= ratio <= 10:
+            raise InputError("INPUT.RANDOM_ASPECT must be numbers from 0.1 to 10, as in 1,1.5.")
     for entry in cfg.TEST.EXPECTED_RESULTS:
         match entry:
             case [str(), str(), int() | float(), int() | float()]:

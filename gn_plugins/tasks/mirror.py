@@ -26,6 +26,8 @@ _SIDES = [
 # These may be sides, or letters of an alphabet. So a pair of them is neither swapped nor flipped.
 _ABBREVIATIONS = [("l", "r"), ("lh", "rh"), ("lt", "rt"), ("fl", "fr"), ("rl", "rr"), ("lf", "rf")]
 _ENDS = [("up", "down"), ("top", "bottom"), ("upper", "lower"), ("above", "below"), ("上", "下")]
+# What only separates words. Any other hyphen is a sign, as in "left-" or "left -1".
+_SEPARATORS = re.compile(r" - |[\s_]|(?<=[^\W_])-(?=[^\W_])")
 _WITHOUT_SPACES = re.compile(r"[\u3000-\ud7ff]")
 
 
@@ -80,7 +82,10 @@ def _names_any(name: str, pairs: Sequence[tuple[str, str]]) -> bool:
 def _partners(classes: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[int | None]:
     # A side may be part of a word, as in "swipeleft". An abbreviation may not.
     whole = pairs is _ABBREVIATIONS
-    keys = [(" " if whole else "").join(_words(name)) for name in classes]
+    if whole:
+        keys = [" ".join(_words(name)) for name in classes]
+    else:
+        keys = [_SEPARATORS.sub("", str(name)).casefold() for name in classes]
     labels = {key: label for label, key in enumerate(keys)}
     partners: list[int | None] = [None] * len(keys)
     for first, second in pairs:
@@ -90,4 +95,8 @@ def _partners(classes: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[
             parts[1::2] = [second if side == first else first for side in parts[1::2]]
             if len(parts) > 1 and partners[label] is None:
                 partners[label] = labels.get("".join(parts))
+    # Two flips must give a label back, which fails where several names have one key.
+    for label, partner in enumerate(partners):
+        if partner is not None and partners[partner] != label:
+            partners[label] = None
     return partners

@@ -49,6 +49,8 @@ def choose_config(request: Request, processes: int) -> tuple[str, Changes]:
         samples = recipe.samples * (_LONGER_FROM_SCRATCH if changes.get("MODEL.WEIGHTS") == "" else 1)
         changes |= at_length(settings.cfg, math.ceil(samples / settings["SOLVER.IMS_PER_BATCH"]))
     changes |= _validation(request, typed, recipe, data) | _use_of(hardware, data)
+    if not typed.typed("INPUT.RANDOM_FLIP"):
+        changes |= _flip(recipe, data)
     logger.info(f"No config is given, so this run starts from {recipe.config}, for {task.model_name}.")
     for reason in recipe.reasons:
         logger.info(f"  {reason}")
@@ -65,6 +67,15 @@ def _use_of(hardware: Hardware, data: Dataset) -> Changes:
     # A CPU that trains has no core to spare for loading, unless it has many.
     workers = min(hardware.cores // hardware.processes - 1, 8) if hardware.gpu_memory else hardware.cores // 4
     return {"DATALOADER.NUM_WORKERS": 0 if data.in_memory else max(min(workers, 8), 0)}
+
+
+def _flip(recipe: Recipe, data: Dataset) -> Changes:
+    """Turns the flip off unless the data has no two labels that a mirror could confuse."""
+    if len(data.classes) == 1 and len(data.keypoints) <= 1:
+        return {}
+    if not data.in_memory:
+        recipe.reasons.append("Nothing is flipped, since a mirror may turn one label into another.")
+    return {"INPUT.RANDOM_FLIP": "none", "TEST.AUG.FLIP": False}
 
 
 def _weights(recipe: Recipe, own: str, given: str | None) -> Changes:

@@ -11,18 +11,29 @@ from PIL import Image
 from gn_plugins.config import load_settings
 from gn_plugins.data.dataset import Dataset
 from gn_plugins.data.findings import Findings
+from gn_plugins.data.loaders import seeded_everywhere
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 from gn_plugins.tasks import check_settings, task_for
 from gn_plugins.tasks.recipe import Hardware
 from gn_plugins.workflows import choose, prepare, starting_weights
+from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.timing import Pace
 
 from ..classifiers import RESNET, with_norm, write_tinted_noise
-from ..easy_data import COLOURS, write_tiles
+from ..easy_data import (
+    COLOURS,
+    add_keypoints,
+    ramp,
+    write_coco,
+    write_ramps,
+    write_segments,
+    write_tiles,
+)
 from ..support import COMMON, DETECTOR, config, final_weights, metrics, results
 
 SMALL = [*COMMON, "INPUT.MIN_SIZE_TRAIN=64,64", "INPUT.MIN_SIZE_TEST=64", "MODEL.RPN.POST_NMS_TOPK_TEST=10"]
+ALL_SHAPES = {0.8, 1, 1.3, 1.5, 1.8}
 
 
 @pytest.fixture(autouse=True)
@@ -207,15 +218,67 @@ def test_the_backbone_has_its_own_rate():
     }
 
 
+def chosen_from(path, *options):
+    """The config that train would start from, and the data."""
+    name, changes = choose.choose_config(Request(None, [*COMMON, *options], train=str(path)), 1)
+    return load_settings(name, options, chosen=changes).cfg, read_dataset(str(path))
+
+
+def training_images(cfg, data, count):
+    mapper = task_for(data).mapper(cfg, True)
+    with seeded_everywhere(0):
+        return [mapper(data.records[0])["image"] for _ in range(count)]
+
+
 @pytest.mark.parametrize(
-    ("size", "bars", "stretched"), [((64, 64), 0, True), ((64, 64), 8, False), ((80, 64), 0, False)]
+    ("width", "bars", "notes", "shapes", "new_width"),
+    [
+        (64, 0, "", ALL_SHAPES, 384),
+        (64, 0, "* Resize to 64x64 (Stretch)", {1}, 256),
+        (64, 0, "* Resize to 64x64 (Fill (with center crop))", ALL_SHAPES, 384),
+        (64, 0, "* Resize to 640x640 (Stretch)", ALL_SHAPES, 384),
+        (64, 8, "", {1}, 384),
+        (96, 0, "", {1.5}, 384),
+    ],
 )
-def test_new_images_are_stretched_like_an_export_of_squares(size, bars, stretched, tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=size[::-1], dtype=np.uint8)
+def test_only_an_exports_notes_stretch_new_images(width, bars, notes, shapes, new_width, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(64, width, 3), dtype=np.uint8)
     pixels[:bars] = pixels[64 - bars :] = 0
-    Image.fromarray(pixels).save(tmp_path / "a.png")
-    data = boxes_of(20, size)
-    data.records[0]["file_name"] = str(tmp_path / "a.png")
-    cfg = chosen_for(data, Hardware(2))
-    sample = task_for(data).mapper(cfg, False)({"file_name": "new", "picture": Image.new("RGB", (300, 200))})
-    assert sample["image"].shape[1:] == (256, 256 if stretched else 384)
+    (tmp_path / "README.roboflow.txt").write_text(notes)
+    path = write_coco(tmp_path / "train/images/a.json", [(pixels, [(0, 5, 9, 20, 20)])], ["a"])
+    cfg, data = chosen_from(path)
+    images = training_images(cfg, data, 30)
+    assert {round(image.shape[2] / image.shape[1], 1) for image in images} == shapes
+    new = {"file_name": "new", "picture": Image.new("RGB", (300, 200))}
+    assert task_for(data).mapper(cfg, False)(new)["image"].shape[1:] == (256, new_width)
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "flipped"),
+    [
+        (["b", "d"], [], {False}),
+        (["tooth_11", "tooth_21"], [], {False}),
+        (["left", "right"], [], {False}),
+        (["tile"], [], {False, True}),
+        (["b", "d"], ["INPUT.RANDOM_FLIP=horizontal"], {False, True}),
+    ],
+)
+def test_a_detector_flips_only_a_single_class(classes, options, flipped, tmp_path):
+    pixels = ramp(np.random.default_rng(0), 0, 48, 64)
+    objects = [(label, 5, 5, 20, 20) for label in range(len(classes))]
+    cfg, data = chosen_from(write_coco(tmp_path / "a.json", [(pixels, objects)], classes), *options)
+    images = training_images(cfg, data, 12)
+    assert {bool(image[..., 0].sum() < image[..., -1].sum()) for image in images} == flipped
+    assert (True in flipped) == cfg.TEST.AUG.FLIP
+
+
+def test_no_other_task_flips_labels_that_a_mirror_may_change(tmp_path):
+    pixels = np.zeros((48, 64, 3), np.uint8)
+    one_class = write_coco(tmp_path / "points/a.json", [(pixels, [(0, 5, 5, 20, 20)])], ["tile"])
+    paths = [
+        write_ramps(tmp_path / "images", 1, 0, classes=("b", "d")),
+        write_ramps(tmp_path / "videos", 1, 0, ".mp4", ("east", "west")),
+        write_segments(tmp_path / "segments", 2, 0),
+        add_keypoints(one_class),
+    ]
+    assert [chosen_from(path)[0].INPUT.RANDOM_FLIP for path in paths] == ["none"] * 4

@@ -63,6 +63,21 @@ def test_a_flipped_object_has_its_partners_label_and_stays_inside_the_image(crop
     assert swapped == {True, False}
 
 
+def test_boxes_and_masks_follow_a_random_aspect(tmp_path):
+    records = read_dataset(str(write_tiles(tmp_path / "tiles.json", 4, 0))).records
+    mapper = DetectionMapper(config(*DETECTOR, "INPUT.RANDOM_ASPECT=0.5,2"), True)
+    shapes = set()
+    for _, sample in samples_of(mapper, records):
+        tile = sample["image"].sum(dim=0) > 177  # Halfway between the noise and a tile.
+        objects = sample["instances"]
+        mask = BitMasks.from_polygon_masks(objects.gt_masks, *tile.shape).tensor[0]
+        assert (mask & tile).sum() / (mask | tile).sum() > 0.9
+        box = BitMasks(tile[None]).get_bounding_boxes().tensor
+        torch.testing.assert_close(objects.gt_boxes.tensor, box, atol=1, rtol=0)
+        shapes.add(tile.shape[1] / tile.shape[0])
+    assert shapes == {0.5, 2}
+
+
 @pytest.mark.parametrize(
     ("model", "mapper", "suffix"), [(RESNET, ImageMapper, ".png"), (VIDEO_MODEL, VideoMapper, ".mp4")]
 )
@@ -95,7 +110,22 @@ def test_pairs_are_swapped(pair):
     assert obstacles_to_flipping(classes, "vertical") == list(pair)
 
 
-@pytest.mark.parametrize("unsure", [["left_mirror"], ["RightTurn"], ["左手"], ["L_eye", "R_eye"], ["L", "R"]])
+@pytest.mark.parametrize("ends", [("+", "-"), ("", "-"), (" 1", " -1"), ("1.5", "15"), ("<", ">")])
+def test_a_flip_changes_the_side_and_keeps_the_sign(ends):
+    classes = [side + end for side in ("left", "right") for end in ends]
+    assert mirrored_labels(classes) == [2, 3, 0, 1]
+
+
+def test_two_flips_give_every_label_back():
+    classes = ["left_a", "left_A", "right_a"]
+    assert mirrored_labels(classes) == [0, 2, 1]
+    assert obstacles_to_flipping(classes, "horizontal") == ["left_a"]
+
+
+@pytest.mark.parametrize(
+    "unsure",
+    [["left_mirror"], ["RightTurn"], ["左手"], ["L_eye", "R_eye"], ["L", "R"], ["left+", "right-"]],
+)
 def test_a_side_without_a_sure_partner_is_not_swapped_and_stops_the_flip(unsure):
     classes = ["size M", *unsure]
     assert mirrored_labels(classes) == list(range(len(classes)))

@@ -1,6 +1,7 @@
 """Chooses a detector for the data and the machine: its heads, its image size, its anchors and its length."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from ..recipe import Hardware, Recipe, clamp, multiple_of_32
 _SMALL, _ENOUGH_PIXELS = 20, 16
 _MOST_ENLARGED = 1.5
 _IMAGES_TO_MEASURE, _IMAGES_TO_LOOK_AT = 5000, 20
+# Width over height. A crop is true at 1, and a stretched photo near one of the others.
+_PHOTO_SHAPES = [0.75, 1.0, 1.0, 1.33, 1.5, 1.78]
 _SLIM = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 32, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
 
 
@@ -43,12 +46,8 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         else "Images are resized to a short side of"
     )
     recipe.reasons.append(f"{resized} {side}. 80% of the objects are then over {small:.0f} pixels wide.")
-    if not tile and _seem_stretched(data, images):
-        recipe.changes["INPUT.STRETCH"] = True
-        recipe.reasons.append(
-            "The images are all one square, as after an export that stretches them, so new images will be "
-            "stretched too. If yours were cropped, add: INPUT.STRETCH False"
-        )
+    if not tile and images.min() == images.max():
+        _choose_shape_of_squares(recipe, data, int(images.max()))
     _choose_pyramid(
         recipe, sizes, objects, range(2, 7) if gpu else range(2 if small < _ENOUGH_PIXELS else 3, 6)
     )
@@ -77,16 +76,38 @@ def _measure(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
     return table[:, :2], table[:, 2:]
 
 
-def _seem_stretched(data: Dataset, images: np.ndarray) -> bool:
-    """Squares of one size, which have no plain bars along two sides."""
-    if images.min() != images.max():
-        return False
+def _choose_shape_of_squares(recipe: Recipe, data: Dataset, side: int) -> None:
+    """Prepares a model that learns from squares of ``side`` pixels for photos of other shapes."""
+    if notes := _notes_of_stretching(data, side):
+        recipe.changes["INPUT.STRETCH"] = True
+        recipe.reasons.append(f"{notes} says that the images were stretched, so new ones are too.")
+    elif not _have_bars(data):
+        recipe.changes["INPUT.RANDOM_ASPECT"] = _PHOTO_SHAPES
+        recipe.reasons.append(
+            "The images are squares, which may be crops or stretched photos. "
+            "To suit both, training also shows them in the usual shapes of photos."
+        )
+
+
+def _notes_of_stretching(data: Dataset, side: int) -> Path | None:
+    """Returns the export's notes, if they say that it stretched its images to this square."""
+    # Roboflow puts its notes up to two folders above the images, as for train/images/.
+    for folder in Path(data.records[0]["file_name"]).absolute().parents[:3]:
+        for notes in sorted(folder.glob("README.*.txt")):
+            with suppress(OSError):
+                if f"Resize to {side}x{side} (Stretch)" in notes.read_text(errors="replace"):
+                    return notes
+    return None
+
+
+def _have_bars(data: Dataset) -> bool:
+    """Returns whether most images have plain bars along two sides, as padded photos do."""
     barred = []
     for record in data.records[:: max(len(data.records) // _IMAGES_TO_LOOK_AT, 1)]:
         with suppress(UnreadableFile):
             grey = read_thumbnail(record["file_name"], 32)
             barred.append(min(np.ptp(grey[[0, -1]]), np.ptp(grey[:, [0, -1]])) < 2)
-    return 2 * sum(barred) < len(barred)
+    return 2 * sum(barred) > len(barred)
 
 
 def _choose_heads(recipe: Recipe, data: Dataset, width: int) -> None:
