@@ -1,10 +1,13 @@
 """Reading JSON, and writing files so that a crash never leaves half of one."""
 
+import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 import yaml
@@ -13,6 +16,9 @@ from .errors import InputError
 
 # Far above any real file. Aliases would otherwise let a short one expand without bound.
 MAX_YAML_VALUES = 1_000_000
+# The names of the folders that hold unfinished files.
+_PREFIX = ".gn_plugins."
+_SUFFIX = ".partial"
 
 
 def read_json(path: Path) -> Any:
@@ -62,18 +68,34 @@ def write_json(path: Path, value: Any, indent: int | None = None) -> None:
 
 
 @contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """Yields where to write a file or a folder, which takes ``path``'s place when the block ends.
+
+    It lies in a hidden folder beside ``path``. Such folders of killed processes are removed first.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for held in list(path.parent.glob(f"{_PREFIX}*{_SUFFIX}/held")):
+        with suppress(OSError):  # Its writer is alive, or the file system cannot tell.
+            with held.open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(held.parent)
+    scratch = TemporaryDirectory(_SUFFIX, _PREFIX, path.parent, ignore_cleanup_errors=True)
+    with scratch as name, Path(name, "lock").open("wb") as lock:
+        with suppress(OSError):  # Others see the lock only once it is held.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            Path(name, "lock").rename(Path(name, "held"))
+        partial = Path(name, "new")
+        yield partial
+        partial.replace(path)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes ``path``'s place only once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with staging(path) as partial, partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -73,7 +73,8 @@ class RunFolder:
                 self._require_nothing_to_lose()
             if not resume and (self.config.exists() or self.checkpoints()):
                 raise InputError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
-            for leftover in self.path.glob(".*.partial"):
+            # Up to 0.3.0 these were plain files, and only a run writes checkpoints.
+            for leftover in self.path.glob(".model_*.partial"):
                 leftover.unlink()
             try:
                 with _logging_to(self.log):

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import tempfile
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
@@ -15,7 +14,7 @@ from iopath.common.file_io import get_cache_dir
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..files import cache_folder
+from ..files import cache_folder, staging
 from .hub import OFFLINE_REMEDY, TIMEOUT_SECONDS, WEIGHTS_FILES, from_hub
 
 
@@ -86,11 +85,8 @@ def _cache_path(url: str) -> Path:
 def _save(url: str, path: Path) -> None:
     with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
         size = response.length
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            partial = Path(folder, path.name)
+        with staging(path) as partial:
             with partial.open("wb") as file, tqdm.wrapattr(file, "write", size, desc=path.name) as counted:
                 shutil.copyfileobj(response, counted)
             if size is not None and partial.stat().st_size != size:
                 raise ConnectionError("the transfer broke off")
-            partial.replace(path)
