@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pillow_avif  # noqa: F401 - Importing it registers the format.
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ..errors import UnreadableFile
 from .value_range import to_bytes
@@ -32,6 +32,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_INVERSES = {6: 8, 8: 6}  # Each other turn undoes itself.
 
 
 def read_picture(
@@ -52,8 +53,11 @@ def read_resized(
 ) -> tuple[Image.Image, tuple[int, int]]:
     """The picture at ``new_size(height, width)``, and that height and width. It is turned after that."""
     with _opened(path) as image:
-        picture, orientation = _rgb(image, _deep_values(image, path), value_range), _orientation(image)
-        stored = image.height, image.width
+        deep = _deep_colour(image, path)  # Decoding hides the depth, and _layout may decode a PNG.
+        stored, orientation = _layout(image)
+        picture = _rgb(image, np.asarray(image) if _is_deep_grey(image) else deep, value_range)
+        if image.format == "TIFF" and orientation > 1:  # Its decoders have turned it already.
+            picture = picture.transpose(_TURNS[_INVERSES.get(orientation, orientation)])
         upright = stored[::-1] if orientation in QUARTER_TURNS else stored
         if size not in (None, upright, stored):
             raise UnreadableFile(path, size_mismatch(upright[::-1], (size or stored)[::-1]))
@@ -68,7 +72,7 @@ def read_resized(
 def read_deep_values(path: Readable) -> np.ndarray | None:
     """The values of a 16-bit or floating-point image, without any alpha. Other images are not decoded."""
     with _opened(path) as image:
-        values = _deep_values(image, path)
+        values = np.asarray(image) if _is_deep_grey(image) else _deep_colour(image, path)
         return values if values is None or values.ndim == 2 else values[..., :3]
 
 
@@ -76,7 +80,7 @@ def read_thumbnail(path: Readable, side: int) -> np.ndarray:
     """The grey values of the image as it is stored, averaged down to a square."""
     with _opened(path) as image:
         image.draft(None, (4 * side, 4 * side))
-        grey = image if image.mode.startswith(("I", "F")) else image.convert("L")
+        grey = image if _is_deep_grey(image) else image.convert("L")
         return np.nan_to_num(np.asarray(grey.convert("F").resize((side, side), Image.Resampling.BOX)))
 
 
@@ -84,17 +88,19 @@ def shown_size(path: Readable) -> tuple[int, int]:
     """The upright width and height, from the file's header."""
     with _opened(path) as image:
         # Pillow would decode a PNG to look for EXIF data after its pixels.
-        upright = image.format == "PNG" and "exif" not in image.info
-        return image.size if upright or _orientation(image) not in QUARTER_TURNS else image.size[::-1]
+        if image.format == "PNG" and "exif" not in image.info:
+            return image.size
+        stored, orientation = _layout(image)
+        return stored if orientation in QUARTER_TURNS else stored[::-1]
 
 
 def inspect_image(path: Readable) -> tuple[int, int, int]:
     """Stored width, height and EXIF orientation, after decoding the whole file."""
     with _opened(path) as image:
-        width, height = image.size
+        (height, width), orientation = _layout(image)
         image.draft(None, (1, 1))  # JPEG still reads every byte, but faster.
         image.load()
-        return width, height, _orientation(image)
+        return width, height, orientation
 
 
 def size_mismatch(actual: tuple[int, ...], recorded: tuple[int, ...]) -> str:
@@ -108,11 +114,13 @@ def _opened(path: Readable) -> Iterator[Image.Image]:
         return
     Image.init()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
-        with image:
-            yield image
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles a turned one.
+        with Path(path).open("rb") as file:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+                image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+            with image:
+                yield image
     except FileNotFoundError:
         raise UnreadableFile(path, "no such file") from None
     except UnidentifiedImageError:
@@ -125,15 +133,27 @@ def _opened(path: Readable) -> Iterator[Image.Image]:
         raise UnreadableFile(path, f"cannot be decoded: {error}") from None
 
 
-def _orientation(image: Image.Image) -> int:
+def _layout(image: Image.Image) -> tuple[tuple[int, int], int]:
+    """Returns the stored height and width and the EXIF orientation. Call it before decoding.
+
+    Only an image that comes straight from a file has an orientation. Pillow also copies the tag to
+    every image that is made from one, even by turning it upright.
+    """
+    size = image.height, image.width
+    if not isinstance(image, ImageFile.ImageFile):
+        return size, 1
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return int(orientation) if orientation in range(2, 9) else 1
+    if image.format == "TIFF" and orientation in QUARTER_TURNS:  # Pillow gives its upright size.
+        size = size[::-1]
+    return size, int(orientation) if orientation in _TURNS else 1
 
 
-def _deep_values(image: Image.Image, path: Readable) -> np.ndarray | None:
-    if image.mode.startswith(("I", "F")):
-        return np.asarray(image)
-    if isinstance(path, Image.Image) or image.format not in ("PNG", "TIFF"):
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _deep_colour(image: Image.Image, path: Readable) -> np.ndarray | None:
+    if isinstance(path, Image.Image) or image.format not in ("PNG", "TIFF") or _is_deep_grey(image):
         return None
     if ";16" not in str(getattr(image, "tile", ())[:1]):
         return None

@@ -1,7 +1,9 @@
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from gn_plugins.data.image import inspect_image, shown_size
 from gn_plugins.errors import UnreadableFile
 
 from ..easy_data import read_image
@@ -56,3 +58,31 @@ def test_every_orientation_is_upright_in_every_format(orientation, suffix, tmp_p
     expected = np.asarray(ImageOps.exif_transpose(Image.open(save_turned(tmp_path / "b.png", orientation))))
     image = read_image(save_turned(tmp_path / f"a{suffix}", orientation))
     assert image.shape == expected.shape and np.abs(image.astype(int) - expected).mean() < 5
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "I;16"])
+def test_a_tiff_is_turned_once(mode, compression, orientation, tmp_path):
+    stored = np.repeat(picture()[..., :1], 3, axis=2)
+    deep = Image.fromarray(stored[..., 0].astype(np.uint16) * 257)
+    image = deep if mode == "I;16" else Image.fromarray(stored).convert(mode)
+    path = tmp_path / "a.tif"
+    image.save(path, tiffinfo={0x0112: orientation}, compression=compression)
+    by_opencv = cv2.imread(str(save_turned(tmp_path / "b.png", orientation)))[..., 2:]
+    assert (read_image(path) == by_opencv).all()
+    assert shown_size(path) == by_opencv.shape[1::-1]
+    assert inspect_image(path) == (96, 64, orientation)
+    if orientation > 4:
+        assert np.array_equal(read_image(path, (64, 96)), stored)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif"])
+def test_a_pil_image_is_turned_only_if_it_comes_straight_from_its_file(suffix, tmp_path):
+    path = save_turned(tmp_path / f"a{suffix}", 6)
+    upright = ImageOps.exif_transpose(Image.open(path))
+    given = [Image.open(path), upright]
+    if suffix != ".tif":  # Pillow turns a TIFF itself.
+        given.append(Image.open(path).rotate(-90, expand=True))
+    for image in given:
+        assert np.array_equal(read_image(image), upright) and upright.size == (64, 96)
