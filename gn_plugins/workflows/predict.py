@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Dataset
-from ..data.image import shown_size
+from ..data.image import read_picture
 from ..data.label_writers import write_labels
 from ..data.media import VIDEO_SUFFIXES, suffix_of
 from ..data.records import Record
@@ -65,7 +65,8 @@ def predict(
         dataset, predictions = _predict_all(predictor, weights, dataset)
         folder.write(task.entries(dataset, predictions))
         if labels is not None:
-            _write_labels(task, dataset, predictions, threshold, labels, out / labels_folder(labels))
+            upright, found = _as_displayed(predictor, weights, dataset, predictions)
+            _write_labels(task, upright, found, threshold, labels, out / labels_folder(labels))
         _draw(task, dataset, predictions, threshold, folder)
     failed = dict(dataset.skipped)
     videos = [
@@ -107,15 +108,31 @@ def _require_room_for_labels(task: Task, dataset: Dataset, path: Path) -> None:
         )
 
 
+def _as_displayed(
+    predictor: Predictor, weights: Weights, dataset: Dataset, predictions: list[Any]
+) -> tuple[Dataset, list[Any]]:
+    """Returns the records and predictions of the upright images, which labelling tools show.
+
+    An image that the dataset records by its size before the EXIF rotation is predicted again.
+    """
+    records: list[Record] = []
+    found = list(predictions)
+    for index, record in enumerate(dataset.records):
+        width, height = read_picture(record["file_name"]).size
+        records.append({**record, "width": width, "height": height})
+        if record.get("width", width) != width:
+            _, again = _predict_all(predictor, weights, replace(dataset, records=records[-1:]))
+            found[index] = again[0]
+    return replace(dataset, records=records), found
+
+
 def _write_labels(
     task: Task, dataset: Dataset, predictions: list[Any], threshold: float, name: str, path: Path
 ) -> None:
-    records: list[Record] = []
-    for record, prediction in zip(dataset.records, predictions, strict=True):
-        width, height = shown_size(record["file_name"])
-        records.append(
-            {"width": width, "height": height, **record, "annotations": task.as_labels(prediction, threshold)}
-        )
+    records: list[Record] = [
+        {**record, "annotations": task.as_labels(prediction, threshold)}
+        for record, prediction in zip(dataset.records, predictions, strict=True)
+    ]
     write_labels(replace(dataset, records=records), name, path)
     logger.info(f"Wrote {path}, with copies of the images. Check these labels before you train on them.")
 

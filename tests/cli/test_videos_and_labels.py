@@ -1,10 +1,13 @@
 """predict on videos and large images, and its labels for other tools."""
 
 import json
+import shutil
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 from pycocotools import mask as mask_utils
 
@@ -12,6 +15,7 @@ import gn_plugins
 from gn_plugins.data.formats.coco.objects import as_rle
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.data.video.clips import read_clips, write_video
+from gn_plugins.data.video.stream import FrameReader, writing_video
 from gn_plugins.tasks.classification.timeline import write_timeline
 from gn_plugins.tasks.detection.pictures import worth_drawing
 
@@ -44,6 +48,38 @@ def test_a_detector_on_a_video(cli, detection_run, scenes, tmp_path):
     assert written.index(b"moov") < written.index(b"mdat")
     cli(*command, "--skip-bad")
     assert sorted(path.name for path in (tmp_path / "out").glob("*.mp4")) == ["a_2_pred.mp4", "a_pred.mp4"]
+
+
+# The luma and chroma of pure red, by the formulas of each standard.
+RED = {"bt601": (81, 90, 240), "bt709": (63, 102, 240)}
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "tags", "written", "written_tags"),
+    [
+        ((1280, 720), "bt709", (1, 1, 1), "bt709", (1, 1, 1)),
+        ((1280, 720), "bt601", (6, 9, 18), "bt709", (1, 9, 18)),
+        ((64, 48), "bt601", (2, 2, 2), "bt709", (1, 1, 1)),
+        ((1280, 720), "bt601", (2, 2, 2), "bt601", (2, 2, 2)),
+    ],
+)
+def test_a_written_video_keeps_its_colours(size, given, tags, written, written_tags, tmp_path):
+    with av.open(tmp_path / "a.mp4", "w") as video:
+        stream = video.add_stream("libx264", Fraction(25), width=size[0], height=size[1])
+        codec = stream.codec_context
+        codec.colorspace, codec.color_primaries, codec.color_trc = tags
+        frame = av.VideoFrame(*size, "yuv420p")
+        for plane, value in zip(frame.planes, RED[given], strict=True):
+            plane.update(bytes([value]) * plane.buffer_size)
+        video.mux([*stream.encode(frame), *stream.encode()])
+    reader = FrameReader(str(tmp_path / "a.mp4"))
+    (only,) = reader
+    with writing_video(tmp_path / "b.mp4", reader) as add:
+        add(lambda: only)
+    with av.open(tmp_path / "b.mp4") as video:
+        (frame,) = video.decode()
+    assert (frame.colorspace, frame.color_primaries, frame.color_trc) == written_tags
+    assert [bytes(plane)[0] for plane in frame.planes] == pytest.approx(RED[written], abs=2)
 
 
 @pytest.mark.parametrize("fps", [0, 50])
@@ -114,6 +150,44 @@ def test_labels_are_read_back(name, cli, detection_run, scenes, tmp_path):
                 assert mask_utils.iou([rle], [wanted["segmentation"]], [0]) > 0.85
     assert any(b"model-labelled" in path.read_bytes() for path in folder.rglob("*.*"))
     assert "may have been corrected" in cli(*command, status=1)
+
+
+def test_labels_have_the_files_that_other_tools_look_for(cli, detection_run, scenes, tmp_path):
+    photos = [tmp_path / "classes.png", tmp_path / "#1 a.png"]
+    for path in photos:
+        shutil.copy(scenes.with_suffix("") / "00000.png", path)
+    out = tmp_path / "out"
+    for name in ("yolo", "voc"):
+        cli("predict", detection_run, *photos, "--out", out, "--labels", name, "--threshold", 0.1)
+    names = [category["name"] for category in json.loads(scenes.read_text())["categories"]]
+    description = yaml.safe_load((out / "yolo_labels/data.yaml").read_text())
+    assert description == {"train": "images", "val": "images", "names": dict(enumerate(names))}
+    assert (out / "yolo_labels/labels/classes.txt").read_text().splitlines() == names
+    stems = (out / "voc_labels/ImageSets/Main/default.txt").read_text().splitlines()
+    assert stems == ["classes_1", "1 a"]
+    for stem in stems:
+        assert (out / f"yolo_labels/labels/{stem}.txt").read_text()
+        assert "<object>" in (out / f"voc_labels/Annotations/{stem}.xml").read_text()
+    assert (out / "voc_labels/labelmap.txt").read_text().split() == [f"{n}:::" for n in names]
+
+
+def test_labels_are_of_the_photo_as_displayed(cli, detection_run, scenes, tmp_path):
+    upright = scenes.with_suffix("") / "00001.png"
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored = Image.open(upright).rotate(90, expand=True)
+    stored.save(tmp_path / upright.name, exif=exif)
+    image = {"id": 1, "file_name": upright.name, "width": stored.width, "height": stored.height}
+    coco = json.loads(scenes.read_text()) | {"images": [image], "annotations": []}
+    (tmp_path / "stored.json").write_text(json.dumps(coco))
+    options = ["--labels", "yolo", "--threshold", 0.1]
+    cli("predict", detection_run, upright, "--out", tmp_path / "a", *options)
+    cli("predict", detection_run, tmp_path / "stored.json", "--out", tmp_path / "b", *options)
+    wanted, got = ((tmp_path / out / "yolo_labels/labels/00001.txt").read_text() for out in "ab")
+    assert wanted and got == wanted
+    # The results stay comparable with the file's own annotations.
+    entry = json.loads((tmp_path / "b/coco_results.json").read_text())[0]
+    assert entry["segmentation"]["size"] == [stored.height, stored.width] != [*stored.size]
 
 
 def test_results_pass_into_supervision(detection_run, scenes):

@@ -1,8 +1,8 @@
 """labelme: a JSON file of shapes beside each image. An object's polygons share a group id."""
 
+import json
 from pathlib import Path
 
-from ...files import write_json
 from ..dataset import Dataset
 from ..outlines import outlines
 from .marks import MODEL_LABELLED
@@ -32,4 +32,4 @@ def write_labelme(dataset: Dataset, folder: Path) -> None:
             "imageWidth": size[1],
         }
         content = {"version": "5.0.0", "flags": {"model-labelled": True}, "shapes": shapes, **image}
-        write_json(folder / f"{Path(record['name']).stem}.json", content, indent=1)
+        (folder / record["name"]).with_suffix(".json").write_text(json.dumps(content, indent=1))

@@ -9,6 +9,12 @@ from .marks import MODEL_LABELLED
 
 
 def write_voc(dataset: Dataset, folder: Path) -> None:
+    # CVAT finds the images through this list, and takes only classes that the label map names.
+    (folder / "ImageSets/Main").mkdir(parents=True)
+    stems = "".join(f"{Path(record['name']).stem}\n" for record in dataset.records)
+    (folder / "ImageSets/Main/default.txt").write_text(stems, encoding="utf-8")
+    label_map = "".join(f"{name}:::\n" for name in dataset.classes)
+    (folder / "labelmap.txt").write_text(label_map, encoding="utf-8")
     (folder / "Annotations").mkdir()
     for record in dataset.records:
         image, root = Path(record["name"]), ElementTree.Element("annotation")

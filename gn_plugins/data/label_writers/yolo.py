@@ -1,4 +1,4 @@
-"""YOLO: data.yaml, and for each image a line for each box or polygon."""
+"""YOLO: data.yaml, classes.txt, and for each image a line for each box or polygon."""
 
 from pathlib import Path
 
@@ -12,13 +12,15 @@ from .marks import MODEL_LABELLED
 
 
 def write_yolo(dataset: Dataset, folder: Path) -> None:
-    description = yaml.safe_dump(
-        {"train": "images", "names": dict(enumerate(dataset.classes))}, allow_unicode=True
-    )
+    # Ultralytics requires a validation split.
+    content = {"train": "images", "val": "images", "names": dict(enumerate(dataset.classes))}
+    description = yaml.safe_dump(content, allow_unicode=True)
     (folder / "data.yaml").write_text(
         f"# These labels are {MODEL_LABELLED}.\n{description}", encoding="utf-8"
     )
     (folder / "labels").mkdir()
+    names = "".join(f"{name}\n" for name in dataset.classes)
+    (folder / "labels" / "classes.txt").write_text(names, encoding="utf-8")  # For labelImg.
     for record in dataset.records:
         lines = [_line(item, record["width"], record["height"]) for item in record["annotations"]]
         (folder / "labels" / f"{Path(record['name']).stem}.txt").write_text("".join(lines))

@@ -11,16 +11,21 @@ from typing import Any, NamedTuple
 import av
 import numpy as np
 from av.video.frame import VideoFrame
+from av.video.reformatter import ColorRange, Colorspace
 
 from ...errors import UnreadableFile
 from ...files import replacing
-from .container import open_video
+from .container import VideoFile, open_video
 from .frames import decode_frames
 from .picture import PictureMaker
 from .timeline import scan
 
 _WAITING_FRAMES = 4
 _TICK = Fraction(1, 90_000)
+# FFmpeg's codes for a matrix, primaries and a transfer curve alike.
+_BT709 = 1
+_UNSPECIFIED = 2
+_LARGEST_SD = (1024, 576)
 
 
 class Frame(NamedTuple):
@@ -34,6 +39,7 @@ class FrameReader:
     def __init__(self, path: str, short_side: int | None = None) -> None:
         self.path, self.short_side = path, short_side
         with open_video(path) as video:
+            self.colour_tags = _colour_tags(video)
             self.seconds = scan(video).seconds
         self.interval = float(np.median(np.diff(self.seconds))) if len(self) > 1 else 0.04
 
@@ -63,9 +69,28 @@ class FrameReader:
             raise UnreadableFile(self.path, "no frame can be decoded")
 
 
+def _colour_tags(video: VideoFile) -> dict[str, int]:
+    """Returns the encoder's tags with which a copy of the frames plays in the same colours."""
+    codec = video.stream.codec_context
+    is_hd = video.size[0] > _LARGEST_SD[0] or video.size[1] > _LARGEST_SD[1]
+    if codec.colorspace == _UNSPECIFIED and is_hd and str(codec.pix_fmt).startswith("yuv"):
+        return {}  # Players disagree on such a video, so the copy leaves them the same choice.
+    tags = {"colorspace": _BT709, "color_range": int(ColorRange.MPEG)}
+    for name in ("color_primaries", "color_trc"):  # Decoding to RGB converts neither.
+        own = getattr(codec, name)
+        tags[name] = _BT709 if own == _UNSPECIFIED else own
+    return tags
+
+
 @contextmanager
-def writing_video(path: Path, interval: float) -> Iterator[Callable[[Callable[[], Frame]], None]]:
-    """H.264 in an MP4 that browsers play. The caller hands over a function that draws each frame."""
+def writing_video(
+    path: Path,
+    source: FrameReader,
+) -> Iterator[Callable[[Callable[[], Frame]], None]]:
+    """Writes H.264 in an MP4 that browsers play, at the rate and in the colours of ``source``.
+
+    The caller hands over a function that draws each frame.
+    """
     with (
         replacing(path) as file,
         av.open(
@@ -73,9 +98,12 @@ def writing_video(path: Path, interval: float) -> Iterator[Callable[[Callable[[]
         ) as container,
         ThreadPoolExecutor(1) as encoder,
     ):
-        rate = Fraction(1 / interval).limit_denominator(1001)
+        rate = Fraction(1 / source.interval).limit_denominator(1001)
         stream = container.add_stream("libx264", rate, options={"crf": "20", "preset": "veryfast"})
         stream.codec_context.time_base, stream.codec_context.pix_fmt = _TICK, "yuv420p"
+        for name, tag in source.colour_tags.items():
+            setattr(stream.codec_context, name, tag)
+        matrix = Colorspace.ITU709 if source.colour_tags else Colorspace.ITU601
         waiting: deque[Future[None]] = deque()
 
         def encode(draw: Callable[[], Frame]) -> None:
@@ -85,6 +113,7 @@ def writing_video(path: Path, interval: float) -> Iterator[Callable[[Callable[[]
             if not stream.codec_context.is_open:
                 stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             frame = VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame = frame.reformat(format="yuv420p", dst_colorspace=matrix)
             frame.pts, frame.time_base = round(seconds / _TICK), _TICK
             container.mux(stream.encode(frame))
 

@@ -27,7 +27,7 @@ def annotate_video(
     reader, mapper, classes = FrameReader(path), task.mapper(cfg, False), cfg.MODEL.CLASS_NAMES
     size, most = recipe_micro_batch(cfg) if task.batches_in_testing(model) else 1, Counter[int]()
     frames, number = iter(progress(reader, Path(path).name, unit="frame")), 0
-    with writing_video(outputs[0], reader.interval) as add, replacing(outputs[1]) as lines:
+    with writing_video(outputs[0], reader) as add, replacing(outputs[1]) as lines:
         while batch := list(islice(frames, size)):
             samples = [
                 mapper({"file_name": path, "picture": Image.fromarray(frame.pixels)}) for frame in batch
