@@ -1,6 +1,6 @@
 """The trained model that is being exported, and what travels with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,10 @@ class Subject:
     results: Results
     # The score above which detections had the best F1, if that is known.
     best_threshold: float | None = None
+    # The side of the tiles that it was trained on. 0 if it was trained on whole images.
+    tile: int = 0
+    # The digests of the files that it was trained on.
+    trained_on: Sequence[int] = ()
 
     def metadata(self) -> Json:
         """What a caller needs to know beside the graph."""
@@ -38,6 +42,8 @@ class Subject:
         if keys := task_of(cfg).threshold_keys(cfg):
             threshold = get_value(cfg, keys[0])
             facts |= {"score_threshold": threshold, "threshold": max(self.best_threshold or 0.5, threshold)}
+        if self.tile:
+            facts["tile_size"] = self.tile
         if cfg.INPUT.VALUE_RANGE:
             facts["value_range"] = list(cfg.INPUT.VALUE_RANGE)
         if self.example.ndim == 4 and cfg.INPUT.VIDEO.FPS:

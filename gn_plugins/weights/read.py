@@ -41,6 +41,10 @@ def read_weights(source: str) -> Weights:
     if "gn_plugins" in checkpoint:
         weights.exact = _stored_tensors(checkpoint)
         weights.files, weights.state = checkpoint.get("files"), checkpoint.get("trainer")
+        if "trained_on" in checkpoint:  # A hub export keeps the files' digests, and not their names.
+            lists = {"trained": [], "left_out": [], "contents": checkpoint["trained_on"]}
+            weights.files = {name: torch.tensor(own).long() for name, own in lists.items()}
+            weights.files["held_out"] = {}
         weights.config = checkpoint.get("config") or (weights.state or {}).get("settings")
     return weights
 

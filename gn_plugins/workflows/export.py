@@ -1,7 +1,6 @@
 """Exports a run, and keeps the files only if they reproduce it on real inputs."""
 
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -18,13 +17,14 @@ from ..data.video.clips import probe_video, read_clips
 from ..errors import InputError, UnreadableFile
 from ..export import FORMATS, Subject
 from ..export.check import compare, outputs_of
-from ..files import require_folder
+from ..files import require_folder, staging
 from ..tasks import Results, task_of
 from .datasets import open_dataset
 from .inputs import gather_inputs
 from .predictor import Predictor
 from .request import Request
 from .trained_weights import TrainedWeights
+from .training_files import TrainingFiles
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ def export(request: Request, name: str, out: Path, threshold: float | None, chec
     settings = trained.settings.changed(_changes(trained, name, threshold))
     run = Predictor(settings, trained.weights, trained.classes_for(None))
     inputs = _real_inputs(run.cfg, check_on, request.root or "", out)
+    files = TrainingFiles.of(trained.weights.files)
     subject = Subject(
         run.cfg,
         run.model,
@@ -47,15 +48,15 @@ def export(request: Request, name: str, out: Path, threshold: float | None, chec
         inputs[0],
         cast(Results, trained.results()),
         trained.best_threshold(),
+        tile=(trained.weights.config or {}).get("INPUT.TILE", 0),
+        trained_on=list(files.contents) if files else [],
     )
     require_folder(out.parent)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        folder = Path(scratch, "export")
+    with staging(out) as folder:
         folder.mkdir()
         runner = FORMATS[name](subject, folder)
         got = runner(inputs) if runner else _outputs(_reopened(folder), inputs)
         finding = compare(_outputs(run, inputs), got)
-        folder.replace(out)
     sizes = ", ".join(f"{pixels.shape[-2]}x{pixels.shape[-3]}" for pixels in inputs)
     logger.info(f"Checked against the run at {sizes}: {finding}.")
     logger.info(f"Wrote {', '.join(str(path) for path in sorted(out.iterdir()))}")

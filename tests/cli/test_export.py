@@ -1,7 +1,9 @@
 """Exports give the run's own outputs, in a process that cannot import gn_plugins."""
 
 import json
+import shutil
 import sys
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -9,15 +11,16 @@ import torch
 from PIL import Image
 
 import gn_plugins
+from gn_plugins.data.synthetic.files import write_scenes
 from gn_plugins.export import FORMATS
 from gn_plugins.export.graphs.pixels import resized
 from gn_plugins.weights import hub
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import COMMON, DETECTOR, SLIM, config, finish, start
+from ..support import COMMON, DETECTOR, SLIM, config, finish, results, start
 from ..weights.builders import save_ours, trained
 
-pytest.importorskip("onnxruntime")
+onnxruntime = pytest.importorskip("onnxruntime")
 WITHOUT_US = """
 import sys
 sys.modules["gn_plugins"] = sys.modules["detectron2"] = None
@@ -62,7 +65,12 @@ def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes
     in_onnx, in_torch = json.loads(finish(start(tmp_path, launcher=("-c", WITHOUT_US)))[0])
     assert json.loads(in_onnx["class_names"]) == in_torch["class_names"] == model.class_names
     assert in_torch["score_threshold"] == threshold
-    assert str(gn_plugins.__path__[0]).encode() not in (tmp_path / "onnx/model.onnx").read_bytes()
+    assert "tile_size" not in in_torch
+    with ZipFile(tmp_path / "torch/model.pt") as archive:
+        contents = [*map(archive.read, archive.namelist())]
+    for content in [*contents, (tmp_path / "onnx/model.onnx").read_bytes()]:
+        for folder in (gn_plugins.__path__[0], sys.prefix, tmp_path.parent):
+            assert str(folder).encode() not in content
     counts = set()
     for name, image in images.items():
         wanted = model(image)
@@ -91,6 +99,12 @@ def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monk
         str(tmp_path.parent).encode() not in path.read_bytes() for path in (tmp_path / "hub").iterdir()
     )
     assert "box AP" in (card := (tmp_path / "hub/README.md").read_text()) and "trained on" in card
+    mixed = write_scenes(tmp_path / "mixed/val.json", 3, 5, [(96, 64)])
+    shutil.copy(scenes.with_suffix("") / "00000.png", mixed.with_suffix(""))
+    for data, seen in ((scenes, 7), (mixed, 1)):
+        said = cli("eval", tmp_path / "hub", "--val", data, "--out", tmp_path / f"seen_{seen}")
+        assert "training score" in said
+        assert results(tmp_path / f"seen_{seen}")["seen_in_training"] == seen
 
     monkeypatch.setattr(hub._Snapshot, "get", lambda _, file: tmp_path / "hub" / file)
     photo = next(scenes.with_suffix("").iterdir())
@@ -108,6 +122,14 @@ def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monk
         tmp_path / "run",
         "SOLVER.MAX_ITER=1",
     )
+
+
+def test_a_tiled_model_names_its_tile_size(cli, scenes, tmp_path):
+    run = tmp_path / "run"
+    cli("train", *DETECTOR, "--train", scenes, "--out", run, "SOLVER.MAX_ITER=1", "INPUT.TILE=48")
+    cli("export", run, "--format", "onnx", "--out", tmp_path / "onnx", "INPUT.TILE", 0)
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    assert session.get_modelmeta().custom_metadata_map["tile_size"] == "48"
 
 
 SIZE = ["INPUT.MIN_SIZE_TEST=64", "MODEL.PIXEL_STD=58,57,57"]

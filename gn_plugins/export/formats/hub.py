@@ -44,7 +44,7 @@ def write_hub(subject: Subject, folder: Path) -> None:
     record = describe(cfg, subject.model, task_of(cfg).recorded_keys(cfg)) | {
         "threshold": subject.best_threshold
     }
-    content: Json = {"gn_plugins": record, "config": config}
+    content: Json = {"gn_plugins": record, "config": config, "trained_on": subject.trained_on}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in subject.model.state_dict().items()}
     (folder / "model.safetensors").write_bytes(
         safetensors.torch.save(tensors, {OUR_METADATA: json.dumps(content)})

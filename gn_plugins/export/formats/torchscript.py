@@ -1,10 +1,12 @@
 """model.pt, a TorchScript file that needs only torch and torchvision."""
 
+import io
 import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import torch
@@ -29,7 +31,13 @@ def write_torchscript(subject: Subject, folder: Path) -> Runner:
     graph, path = graph_of(subject), folder / "model.pt"
     with tracing():
         traced = torch.jit.trace(graph, torch.from_numpy(subject.example), check_trace=False)
-        torch.jit.save(traced, path, _extra_files={"metadata.json": json.dumps(subject.metadata())})
+        archive = io.BytesIO()
+        torch.jit.save(traced, archive, {"metadata.json": json.dumps(subject.metadata())})
+        with ZipFile(archive) as whole, ZipFile(path, "w") as kept:
+            for entry in whole.infolist():
+                # These hold the paths of this machine's source files, for tracebacks.
+                if not entry.filename.endswith(".debug_pkl"):
+                    kept.writestr(entry, whole.read(entry))
         loaded = torch.jit.load(path)
 
     def run(pixels: np.ndarray) -> Outputs:
