@@ -28,6 +28,8 @@ class Job:
     # A Python config brings these two. With None they follow from the keys.
     augmentations: Sequence[Any] | None = None
     lr_multiplier: Any = None
+    # The --minutes that the run's length was fitted to when it began.
+    minutes: float | None = None
 
     @property
     def task(self) -> Task:

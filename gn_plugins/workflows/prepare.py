@@ -35,7 +35,7 @@ from .datasets import RunData, check_files, join, open_run_data, trainable
 from .models import build_on_cpu, require_nothing_frozen
 from .request import Request
 from .resolve import resolve
-from .resume import require_same_run, settled_before
+from .resume import require_same_minutes, require_same_run, settled_before
 from .starting_weights import converted_backbone
 from .timing import announce, fitted_length, measure_pace
 from .training_files import OTHER_DATA, TrainingFiles, as_before, without_validation_files
@@ -115,9 +115,12 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
         extra_augmentations=[*(build(cfg) for build in augmentations), *request.augmentations],
         augmentations=lazy_part(settings.lazy, "dataloader.train.mapper.augmentations"),
         lr_multiplier=lazy_part(settings.lazy, "lr_multiplier"),
+        minutes=(state or {}).get("minutes", request.minutes),
     )
     if state is not None:
         require_same_run(job, state)
+        if request.minutes is not None:
+            require_same_minutes(job, request.minutes, folder)
         goes_on = state["steps_done"] < cfg.SOLVER.MAX_ITER
         _restore(
             model, state["last_model"] if goes_on and "last_model" in state else checkpoint["model"], path

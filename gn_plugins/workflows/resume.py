@@ -8,6 +8,8 @@ from detectron2.config import CfgNode, get_cfg
 
 from ..config import Changes, Settings, add_gn_config, as_lists, flatten, get_value
 from ..engine.job import Job, names_of
+from ..engine.results_folder import result_files
+from ..engine.run_folder import RunFolder
 from ..errors import InputError, capped
 from ..modeling.builders import META_ARCH, OURS_FOR_STOCK
 from ..modeling.norm_table import WIDE_GN
@@ -87,6 +89,24 @@ def require_same_run(job: Job, state: Mapping[str, Any]) -> None:
     for key in changed:
         if key != "OUTPUT_DIR":
             logger.info(f"Changed for the rest of the run: {lines[key]}")
+
+
+def require_same_minutes(job: Job, minutes: float, folder: RunFolder) -> None:
+    """Refuses --minutes on a resume, unless it repeats the command of an interrupted run."""
+    steps = job.cfg.SOLVER.MAX_ITER
+    if folder.final.exists() and (result_files(folder.path) or not job.validation):
+        raise InputError(
+            f"{folder.path} has finished its {steps} steps, and --minutes sets only a new run's "
+            f"length. To train for {minutes:g} more minutes, replace --resume with --weights "
+            f"{folder.final} and choose another --out. To lengthen this run, replace --minutes "
+            f"with a SOLVER.MAX_ITER above {steps}."
+        )
+    if minutes != job.minutes:
+        remedy = "Leave it out" if job.minutes is None else f"Repeat --minutes {job.minutes}"
+        raise InputError(
+            f"This run's length was set to {steps} steps when it began, and --minutes {minutes:g} "
+            f"cannot change it. {remedy} to finish the run."
+        )
 
 
 def _as_today(settings: Mapping[str, Any], cfg: CfgNode) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _SECONDS_TO_TIME, _MOST_STEPS, _FILES_TO_TIME = 4, 200, 4
 # For checkpoints, and since a machine under steady load runs slower than in its first seconds.
 _RESERVE = 0.13
 _MOST_FOR_VALIDATION = 0.15
+_PERIOD = "TEST.EVAL_PERIOD"
 
 
 @dataclass(frozen=True)
@@ -69,20 +70,23 @@ def measure_pace(settings: Settings, job: Job, processes: int) -> Pace:
 
 
 def fitted_length(settings: Settings, pace: Pace, seconds: float) -> Changes:
-    """The longest schedule that ends within ``seconds``."""
-    seconds, once = seconds * (1 - _RESERVE), {}
-    validations = (
-        (pace.of_run(settings) - settings["SOLVER.MAX_ITER"] * pace.step) / seconds if seconds > 0 else 0
-    )
-    if validations > _MOST_FOR_VALIDATION and not settings.given("TEST.EVAL_PERIOD"):
-        once = {"TEST.EVAL_PERIOD": 0}
-    settings, steps = settings.changed(once), int(seconds / pace.step)
+    """Returns the longest schedule that ends within ``seconds``.
+
+    Validations that would take more than their share of the time are spaced further apart, unless
+    the user has set their period.
+    """
+    seconds *= 1 - _RESERVE
+    steps = int(seconds / pace.step)
     while steps > 0:
         changes = {
             key: value for key, value in at_length(settings.cfg, steps).items() if not settings.typed(key)
         }
+        period = changes.get(_PERIOD, settings[_PERIOD])
+        if period and pace.validation and not settings.given(_PERIOD):
+            validations = max(int(_MOST_FOR_VALIDATION * seconds / pace.validation), 1)
+            changes[_PERIOD] = max(period, math.ceil(steps / validations))
         if pace.of_run(settings.changed(changes)) <= seconds:
-            return once | changes
+            return changes
         steps -= max(steps // 100, 1)
     raise InputError("--minutes is too short: preparing and scoring the run take all of it. Give more.")
 
@@ -93,3 +97,8 @@ def announce(settings: Settings, pace: Pace) -> None:
         f"{minutes / 60:.1f} hours" if minutes > 120 else f"{max(minutes, 0.1):.{int(minutes < 10)}f} minutes"
     )
     logger.info(f"A step takes {pace.step:.2g} s here, so training should take about {expected}.")
+    period = settings[_PERIOD]
+    if pace.validation and period:
+        is_periodic = period < settings["SOLVER.MAX_ITER"]
+        when = f"every {period} steps" if is_periodic else "only at the end"
+        logger.info(f"A validation takes {pace.validation:.1f} s, and is done {when}.")

@@ -53,8 +53,9 @@ def train(request: Request, world: World) -> list[Evaluation]:
         evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
         if not evaluations:
             return []
+        trainer.validation.record_last(evaluations[0])
         best = trainer.validation.best
-        if best.exists():
+        if cfg.TEST.EVAL_PERIOD or best.exists():
             best.offer(trainer.model, evaluations[0].results, trainer.checkpoints.weights)
         if cfg.TEST.KEEP_BEST and best.hand_back(trainer.model, evaluations[0].results):
             evaluations = evaluate_model(cfg, trainer.model, job.validation, world)

@@ -162,7 +162,7 @@ def test_minutes_set_the_length_once(cli, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "measure_pace", lambda *_: Pace(step=3600, validation=7200))
     cli(*command, 8.5 * 60)
     assert len(metrics(tmp_path)) == config(tmp_path / "config.yaml").SOLVER.MAX_ITER == 5
-    assert "5 of 5 steps done" in cli(*command, 8.5 * 60, "--resume")
+    assert "has finished its 5 steps" in cli(*command, 8.5 * 60, "--resume", status=1)
 
 
 def test_the_best_model_is_handed_back_and_a_longer_run_goes_on_from_the_last(tmp_path):

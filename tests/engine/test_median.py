@@ -88,7 +88,7 @@ def test_the_median_is_that_of_the_epochs_checkpoints(cli, command, data, unbrok
     assert len(set(top1)) > 1
     expected = {"steps": [6, 9, 12], "classification": {"top1": median(top1), "top5": 100}}
     assert scores(unbroken) == {"classification": epochs[-1], "median": expected}
-    assert [m["classification/top1"] for m in metrics(unbroken) if "classification/top1" in m] == top1[:2]
+    assert [m["classification/top1"] for m in metrics(unbroken) if "classification/top1" in m] == top1
     assert not (unbroken / "model_best.pth").exists()
     assert f"last 3 epochs: top-1 {median(top1):.1f}" in cli(*command, "--out", unbroken, "--resume")
 

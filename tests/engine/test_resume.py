@@ -99,7 +99,7 @@ def test_a_kill_during_validation_costs_no_step_and_no_score(cli, command, scene
     require_same_run(tmp_path / "killed", tmp_path / "unbroken")
     assert metrics(tmp_path / "killed")[9]["bbox/AP50"] == metrics(tmp_path / "unbroken")[9]["bbox/AP50"]
     board = EventAccumulator(str(tmp_path / "unbroken")).Reload()
-    assert [event.step for event in board.Scalars("bbox/AP50")] == [9]
+    assert [event.step for event in board.Scalars("bbox/AP50")] == [9, 15]
 
 
 def test_a_damaged_newest_checkpoint_and_a_lost_pointer_cost_nothing(cli, command, unbroken, unfinished):

@@ -93,9 +93,8 @@ def test_periodic_evaluation_keeps_the_best_and_does_not_change_the_run(cli, sce
     options = ["SOLVER.MAX_ITER", "30", "TEST.EVAL_PERIOD", "10"]
     cli("train", *DETECTOR, "--train", scenes, "--val", scenes, "--out", tmp_path, *options)
     torch.testing.assert_close(final_weights(tmp_path), final_weights(tmp_path / "plain"), rtol=0, atol=0)
-    scores = [line["bbox/AP"] for line in metrics(tmp_path) if "bbox/AP" in line] + [
-        results(tmp_path)["bbox"]["AP"]
-    ]
+    scores = [line["bbox/AP"] for line in metrics(tmp_path) if "bbox/AP" in line]
+    assert scores[-1] == results(tmp_path)["bbox"]["AP"]
     cli("eval", tmp_path, "--weights", tmp_path / "model_best.pth", "--out", tmp_path / "best")
     assert len(scores) == 3
     assert results(tmp_path / "best")["bbox"]["AP"] == max(scores) > 0

@@ -51,6 +51,7 @@ class Checkpoints(HookBase):
             trainer.metrics.sync()
             state = trainer.train_step.state_dict() | {
                 "steps_done": trainer.steps_done,
+                "minutes": trainer.job.minutes,
                 "epoch_scores": trainer.validation.epoch_scores.by_step,
                 "failed": trainer.interruptions.failed,
                 "settings": flatten(trainer.cfg),

@@ -4,10 +4,11 @@ import json
 import logging
 import os
 from collections import deque
+from contextlib import closing
 from statistics import fmean
 
 from detectron2.engine import HookBase
-from detectron2.utils.events import TensorboardXWriter
+from detectron2.utils.events import EventStorage, TensorboardXWriter
 
 from ...files import replacing
 from ...modeling.batched.statistics import LOG_PERIOD
@@ -62,6 +63,16 @@ class Metrics(HookBase):
         if self.recorder is not None:
             self.recorder.add_scores(step, scores)
 
+    def add_last_scores(self, scores: dict[str, float]) -> None:
+        """Opens the files of a finished run again, and adds ``scores`` to its last step."""
+        end = self.trainer.steps_done
+        if self.trainer.world.is_main:
+            self.recorder = _Recorder(self.trainer.folder, end, end)
+            with closing(self), EventStorage(end - 1) as storage:
+                storage.put_scalars(**scores, smoothing_hint=False)
+                self.recorder.add_scores(end - 1, scores)
+                self.recorder.board.write()
+
     def sync(self) -> None:
         """Before a checkpoint, so that no step it holds can be missing from metrics.json."""
         if self.recorder is not None:
@@ -81,7 +92,8 @@ class _Recorder:
         self.file = folder.metrics.open("r+b")
         self.file.seek(0, os.SEEK_END)
         self.board = TensorboardXWriter(str(folder.path), LOG_PERIOD, purge_step=start)
-        self.bar = progress(None, "Training", initial=start, total=end, unit="step", delay=0, leave=True)
+        steps = {"initial": start, "total": end, "disable": start == end}
+        self.bar = progress(None, "Training", unit="step", delay=0, leave=True, **steps)
         self.losses: deque[float] = deque(maxlen=LOG_PERIOD)
 
     def record(self, step: int, values: dict[str, float]) -> None:

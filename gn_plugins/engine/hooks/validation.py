@@ -12,7 +12,7 @@ from ...seeding import seeded
 from ..batch_statistics import has_precise_bn, recompute_statistics, restoring_statistics, share_statistics
 from ..best_model import BestModel
 from ..distributed import World
-from ..inference import evaluate_model
+from ..inference import Evaluation, evaluate_model
 from ..job import Job
 from ..median import EpochScores
 from ..run_folder import RunFolder
@@ -53,13 +53,16 @@ class Validation(HookBase):
             self.epoch_scores.add(step, evaluations)
         kind = "training" if "seen_in_training" in results else "validation"
         logger.info(f"Step {step}: {kind} score {job.task.headline(results) or 0:.1f}")
-        scores = {
-            f"{kind}/{name}": score
-            for kind, own in evaluations[0].scores().items()
-            for name, score in own.items()
-        }
+        scores = _curve_points(evaluations[0])
         get_event_storage().put_scalars(**scores, smoothing_hint=False)
         trainer.metrics.add_scores(step - 1, scores)
+
+    def record_last(self, evaluation: Evaluation) -> None:
+        """Ends the curves with ``evaluation``, which follows the training loop."""
+        state = self.job.state or {}
+        # A finished run that is opened again may hold its best model in place of its last.
+        if "last_model" not in state or state["steps_done"] < self.trainer.steps_done:
+            self.trainer.metrics.add_last_scores(_curve_points(evaluation))
 
     def settle_statistics(self) -> None:
         """Running averages lag behind the weights. Every process takes the same batches, so all agree."""
@@ -70,3 +73,9 @@ class Validation(HookBase):
         count = min(job.cfg.TEST.PRECISE_BN.NUM_ITER, math.ceil(_PRECISE_BN_PASSES * len(job.repeats) / size))
         with seeded(job.cfg.SEED, trainer.train_step.device):
             recompute_statistics(job.model, trainer.micro_batches(Split(size, size), range(count)), count)
+
+
+def _curve_points(evaluation: Evaluation) -> dict[str, float]:
+    """Returns the scores by names such as bbox/AP."""
+    kinds = evaluation.scores().items()
+    return {f"{kind}/{name}": score for kind, own in kinds for name, score in own.items()}
