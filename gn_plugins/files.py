@@ -8,14 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any
-
-import yaml
+from typing import IO, TYPE_CHECKING, Any
 
 from .errors import InputError
 
+if TYPE_CHECKING:
+    import yaml
+
 # Far above any real file. Aliases would otherwise let a short one expand without bound.
 MAX_YAML_VALUES = 1_000_000
+# The demo and the studies write pictures. These files keep their folders from being taken for data.
+DEMO_MARK = ".gn_plugins_demo"
+STUDY_MARK = ".gn_plugins_study"
+OUTPUT_MARKS = (DEMO_MARK, STUDY_MARK)
 # The names of the folders that hold unfinished files.
 _PREFIX = ".gn_plugins."
 _SUFFIX = ".partial"
@@ -34,7 +39,7 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is nested too deeply to be data.") from None
 
 
-def read_yaml(path: Path, loader: type[yaml.BaseLoader | yaml.SafeLoader]) -> Any:
+def read_yaml(path: Path, loader: "type[yaml.BaseLoader | yaml.SafeLoader]") -> Any:
     """Parses a YAML file, after checking that its aliases expand to a bounded size.
 
     Raises ``InputError`` for a file past the limits, and ``yaml.YAMLError`` for an invalid one.
@@ -51,12 +56,12 @@ def read_yaml(path: Path, loader: type[yaml.BaseLoader | yaml.SafeLoader]) -> An
         raise InputError(f"{path} is nested too deeply to be data.") from None
 
 
-def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, int]) -> int:
-    if isinstance(node, yaml.ScalarNode):
+def _expanded_size(node: "yaml.Node", sizes: "dict[yaml.Node, int]") -> int:
+    if node.id == "scalar":
         return 1
     if node not in sizes:
         children = node.value
-        if isinstance(node, yaml.MappingNode):
+        if node.id == "mapping":
             children = [part for pair in children for part in pair]
         sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
     return sizes[node]

@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..errors import InputError
+from ..files import DEMO_MARK
 
-_MARKER = ".gn_plugins_demo"
 _PARTS = ("data", "detection", "video", "report.html")
 
 
@@ -70,9 +70,9 @@ def _show(
 def _clear_earlier_demo(out: Path) -> None:
     """Only what a demo wrote is ever removed."""
     present = [out / name for name in _PARTS if (out / name).exists()]
-    if present and not (out / _MARKER).exists():
+    if present and not (out / DEMO_MARK).exists():
         raise InputError(f"{present[0]} exists and is not from a demo. Choose another --out.")
     for path in present:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     out.mkdir(parents=True, exist_ok=True)
-    (out / _MARKER).touch()
+    (out / DEMO_MARK).touch()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import InputError, capped
 from .findings import Findings
 from .records import Annotation, Record
 
@@ -44,6 +45,10 @@ class Dataset:
     numbered: bool = False
     # (name, reason) of each file that was listed but is not among the records.
     skipped: list[tuple[str, str]] = field(default_factory=list)
+    # The annotation files in the given folder that no reader used.
+    unused: list[str] = field(default_factory=list)
+    # Images that nobody has labelled. They can be predicted, but not trained on or scored.
+    unlabelled: list[Record] = field(default_factory=list)
     # A table's names for its values, if it has a header.
     columns: list[str] = field(default_factory=list)
     # The names of an object's keypoints.
@@ -79,6 +84,17 @@ class Dataset:
         """Move the records at these positions to ``skipped``."""
         self.skipped += [(self.records[index]["name"], reason) for index, reason in sorted(reasons.items())]
         self.records = [record for index, record in enumerate(self.records) if index not in reasons]
+
+    def require_all_used(self) -> None:
+        """Raises ``InputError`` if a part of the given folder's annotations was not read."""
+        if self.unused:
+            raise InputError(
+                f"{self.source} has {len(self.unused)} annotation files that would not be used, "
+                "since they are in another format or in none of its splits: "
+                f"{capped(self.unused, 10)}. Move them out of the folder, or give the data.yaml, "
+                "JSON file or subfolder that you want. To train or evaluate without them, add "
+                "--skip-bad."
+            )
 
     def has_masks(self) -> bool:
         return any("segmentation" in item and not item["iscrowd"] for item in self.objects())

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from .video.frame_folder import frames_in
 
 # In these, a change anywhere also changes the length, or a checksum or index at one end.
 _TOLD_BY_THEIR_ENDS = {".jpg", ".jpeg", ".png", ".mp4", ".m4v", ".mov", ".mkv", ".webm"}
+_ROBOFLOW_NAME = re.compile(r".*/([^/]*)/([^/]+)\.rf\.[0-9a-f]{32}\.\w+")
 _END, _BLOCK, _FILES_A_TASK = 2**14, 2**20, 256
 
 
@@ -41,6 +43,21 @@ def content_digests(records: Sequence[Record]) -> list[int]:
         for value, record in zip(progress(digests, "Comparing files", total=len(fresh)), fresh, strict=True):
             record["digest"] = value
     return [record["digest"] for record in records]
+
+
+def identities(records: Sequence[Record]) -> list[set[int]]:
+    """Returns for each record the digests by which a copy of it is known.
+
+    Roboflow saves each copy of a photo anew, but keeps the photo's name before the hash.
+    """
+    found = []
+    for record, content in zip(records, content_digests(records), strict=True):
+        found.append({content})
+        if match := _ROBOFLOW_NAME.fullmatch(record["file_name"]):
+            # Each class of a classifier may have a photo of the same name.
+            folder = match[1] if "label" in record and "/" in record["name"] else ""
+            found[-1].add(digest(os.fsencode(f"roboflow {folder}/{match[2]}")))
+    return found
 
 
 def file_digest(path: str | os.PathLike[str]) -> int:

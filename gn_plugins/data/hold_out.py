@@ -25,13 +25,12 @@ def hold_out_groups(dataset: Dataset, share: float) -> set[int]:
         records, wanted = [dataset.records[place] for place in places], max(round(share * len(places)), 1)
         pairs = list(lookalikes(looks[places]))
         # Numbered photos look like one video, of which nothing could be held out.
-        choices = (
-            _choose(records, _groups(records, pairs, name), wanted) for name in (series_name, original_name)
-        )
-        chosen = next((own for own in choices if 2 * len(own) >= wanted), None)
-        if chosen is None:
+        chosen = _choose_groups(records, _groups(records, pairs, series_name), wanted)
+        chosen = chosen or _choose_groups(records, _groups(records, pairs, original_name), wanted)
+        if not chosen:
             runs = np.array_split(np.arange(len(places)), max(len(places) // wanted, 2))
-            chosen, one_scene = _choose(records, [run.tolist() for run in runs], wanted), True
+            chosen = _choose(records, _shuffled([run.tolist() for run in runs]), wanted, 3 * wanted)
+            one_scene = True
         held |= {places[index] for index in chosen}
     if one_scene:
         logger.warning(
@@ -49,13 +48,27 @@ def _groups(
     return sorted(map(sorted, nx.connected_components(nx.Graph([*namesakes, *pairs]))))
 
 
-def _choose(records: Sequence[Record], groups: list[list[int]], wanted: int) -> list[int]:
+def _shuffled(groups: list[list[int]]) -> list[list[int]]:
+    return random.Random(0).sample(groups, len(groups))
+
+
+def _choose_groups(records: Sequence[Record], groups: list[list[int]], wanted: int) -> list[int]:
+    """Returns the indexes of about ``wanted`` records in whole groups, or none if that cannot be done."""
+    chosen = _choose(records, _shuffled(groups), wanted, 3 * wanted)
+    if 2 * len(chosen) < wanted:
+        # Of a few long videos, a whole one must go, although that is more than was asked for.
+        chosen = _choose(records, sorted(groups, key=len), wanted, len(records))
+    return chosen if 2 * len(chosen) >= wanted else []
+
+
+def _choose(records: Sequence[Record], groups: list[list[int]], wanted: int, most: int) -> list[int]:
     """Whole groups, which leave at least half of the files, and of each class's images, for training."""
     classes = [{item["category_id"] for item in record.get("annotations", ())} for record in records]
-    totals, most = Counter(label for own in classes for label in own), min(3 * wanted, len(records) // 2)
+    totals = Counter(label for own in classes for label in own)
+    most = min(most, len(records) // 2)
     chosen: list[int] = []
     taken: Counter[int] = Counter()
-    for group in random.Random(0).sample(groups, len(groups)):
+    for group in groups:
         own = Counter(label for index in group for label in classes[index])
         scores_nothing = totals and not own and not taken
         leaves_enough = all(2 * (taken[label] + count) <= totals[label] for label, count in own.items())

@@ -4,8 +4,9 @@
 # ruff: noqa: PTH112, PTH113, PTH116, PTH118, PTH208
 
 import os
+import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -61,6 +62,25 @@ def visible_files(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]
             yield entry.path
 
 
+def head_of(path: Path, size: int = 2**16) -> str:
+    """Returns the start of a file, as evidence of its format."""
+    with path.open("rb") as file:
+        return file.read(size).decode("utf-8-sig", "replace")
+
+
+def ends_of(path: Path, size: int = 2**16) -> str:
+    """Returns the start and the end of a file, for a format whose sections come in any order."""
+    with path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - size, size))
+        return head_of(path, size) + file.read().decode("utf-8", "replace")
+
+
+def starts_like(pattern: str, size: int = 2**12) -> Callable[[Path], bool]:
+    """Returns a test of whether a regular expression is found in a file's first ``size`` bytes."""
+    expression = re.compile(pattern)
+    return lambda path: expression.search(head_of(path, size)) is not None
+
+
 def is_folder(entry: os.DirEntry[str]) -> bool:
     # Unlike DirEntry.is_dir, isdir does not raise on a link that points at itself.
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
@@ -100,6 +120,14 @@ def _by_stem(folder: str, _changed: int) -> dict[str, list[str]]:
     for name in filter(is_media_name, os.listdir(folder) if os.access(folder, os.R_OK) else ()):
         names.setdefault(name.rpartition(".")[0], []).append(name)
     return names
+
+
+def locate_clip(root: str, name: str) -> tuple[str, bool]:
+    """Like ``locate``, for a name that may also be that of a folder of frames."""
+    path, exists = locate(root, name)
+    if exists or path == root or not os.path.isdir(path):
+        return path, exists
+    return path, any(suffix_of(entry.name) in IMAGE_SUFFIXES for entry in visible_entries(path))
 
 
 def names_a_file(root: str, name: str) -> bool:

@@ -37,6 +37,7 @@ class Record(TypedDict, total=False):
     image_id: Any
     height: int
     width: int
+    measured: bool  # The annotations gave no size, so it was read from the file.
     frames: int
     # A sample of a table or of Shapeset, or an image that a caller has decoded.
     values: np.ndarray

@@ -42,6 +42,7 @@ def read_dataset(name: str, root: str = "", classes: Sequence[str] | None = None
     try:
         dataset = read_source(source)
         dataset.source = locate(name)
+        source.inventory.account_for(dataset, whole=source.path.is_dir())
         return dataset
     finally:
         if collecting:
@@ -60,7 +61,16 @@ def other_splits(name: str, root: str = "") -> dict[str, str]:
 
 def _source(name: str, root: str, classes: Sequence[str] | None = None) -> Source:
     whole, split = _parted(name)
-    return Source(locate(whole), Path(root).expanduser().absolute() if root else None, classes, split)
+    name = locate(whole)
+    if Path(name).is_absolute():
+        name = str(_absolute(name))
+    return Source(name, _absolute(root) if root else None, classes, split)
+
+
+def _absolute(name: str) -> Path:
+    """Without "..", so that the paths below it can be compared. Only the file system knows where it leads."""
+    path = Path(name).expanduser().absolute()
+    return path.resolve() if ".." in path.parts else path
 
 
 def _parted(name: str) -> tuple[str, str]:

@@ -40,7 +40,7 @@ def verify_files(dataset: Dataset) -> None:
         recorded = (record.setdefault("width", upright[0]), record.setdefault("height", upright[1]))
         if recorded not in (upright, (width, height)):
             bad[index] = size_mismatch(upright, recorded)
-        elif detail != 1 and upright == (width, height) and dataset.kind == "coco":
+        elif detail != 1 and dataset.kind == "coco" and (upright == (width, height) or "measured" in record):
             cause = "images rotated by EXIF: annotations are taken to refer to the picture as displayed"
             dataset.findings.note(cause, record["name"])
     dataset.set_aside(bad)

@@ -14,7 +14,7 @@ from ..config import flatten, load_settings
 from ..data.synthetic.stream import SHAPESET, drawn
 from ..engine.distributed import World
 from ..errors import Diverged, InputError, capped
-from ..files import read_json, require_folder, write_json
+from ..files import STUDY_MARK, read_json, require_folder, write_json
 from ..tasks import task_of
 from ..workflows.datasets import check_files, open_run_data
 from ..workflows.models import build_on_cpu
@@ -139,6 +139,7 @@ def _claim(out: Path, plan: dict[str, Any]) -> None:
         if taken := [name for name in (*FILES, "runs") if (out / name).exists()]:
             raise InputError(f"{out} holds {capped(taken)}, but no study. Choose another --out.")
         require_folder(out)
+        (out / STUDY_MARK).touch()
         write_json(path, plan)
         return
     saved = read_json(path)

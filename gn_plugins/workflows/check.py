@@ -10,6 +10,7 @@ import numpy as np
 from ..data.dataset import KIND_NAMES, Dataset
 from ..data.findings import describe
 from ..data.formats.coco.writer import write_coco
+from ..data.inventory import COCO_COPY, CONTACT_SHEET
 from ..data.sources import other_splits, read_dataset
 from ..data.verify import report_skipped
 from ..errors import InputError
@@ -29,6 +30,7 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
     if as_coco is not None and as_coco.exists():
         raise InputError(f"{as_coco} already exists. Choose another --as-coco.")
     dataset = read_dataset(data, root)
+    dataset.require_all_used()
     task = task_for(dataset)
     if as_coco is not None and dataset.kind != "coco":
         raise InputError(f"--as-coco is for boxes and masks, but {data} holds {KIND_NAMES[dataset.kind]}.")
@@ -52,7 +54,7 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
     dataset.findings.require_sound()
     task.require_labels(dataset)
     if as_coco is not None:
-        write_coco(dataset, as_coco)
+        write_coco(dataset, as_coco, COCO_COPY)
         logger.info(f"Wrote {as_coco}")
     for split, name in other_splits(data, root).items():
         logger.info(f"This was its train split. For its {split} split, give: {name}")
@@ -72,7 +74,7 @@ def _sizes(dataset: Dataset) -> Table:
 
 def _write_contact_sheet(task: Task, dataset: Dataset, out: Path) -> Path:
     """Files from all over the dataset, with their annotations."""
-    path = out if out.suffix.lower() in (".png", ".jpg", ".jpeg") else out / "contact_sheet.png"
+    path = out if out.suffix.lower() in (".png", ".jpg", ".jpeg") else out / CONTACT_SHEET
     if path.exists() and any(path.samefile(record["file_name"]) for record in dataset.records):
         raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
     chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _PICTURES).round().astype(int))

@@ -32,7 +32,12 @@ class RunData:
 
 def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Dataset:
     """Read and check ``source`` for this config, all but what needs its files decoded."""
-    return task_of(cfg).accept(cfg, read_dataset(source, cfg.DATASETS.ROOT, classes))
+    dataset = read_dataset(source, cfg.DATASETS.ROOT, classes)
+    if not cfg.DATALOADER.SKIP_BAD:
+        dataset.require_all_used()
+    for name in dataset.unused:
+        dataset.findings.note("annotation files in another format or in no split: left out", name)
+    return task_of(cfg).accept(cfg, dataset)
 
 
 def open_validation(
@@ -42,11 +47,12 @@ def open_validation(
     dataset = open_dataset(cfg, source, classes)
     if not cfg.DATASETS.HOLD_OUT or source not in cfg.DATASETS.TRAIN:
         return dataset
-    assign_keys(dataset.records, cfg.DATASETS.TRAIN.index(source))
+    assign_keys([*dataset.records, *dataset.unlabelled], cfg.DATASETS.TRAIN.index(source))
     held = _split(cfg, dataset, held_out)[1]
     held.findings.notes.clear()  # The training set's are the same.
     if held_out and len(cfg.DATASETS.TRAIN) == 1:
-        found = {record["key"] for record in held.records}
+        # Release 0.3.0 also held out images that have no labels.
+        found = {record["key"] for record in (*held.records, *dataset.unlabelled)}
         held.skipped = [
             (name, "gone, or in another class now") for key, name in held_out.items() if key not in found
         ]
@@ -94,7 +100,7 @@ def open_run_data(settings: Settings, seed: int = 0, held_out: Mapping[int, str]
     if SHAPESET in cfg.DATASETS.TRAIN:
         training = [_training_stream(cfg, first, seed)]
     for number, dataset in enumerate(training):
-        assign_keys(dataset.records, number)
+        assign_keys([*dataset.records, *dataset.unlabelled], number)
     held = dict(held_out or {})
     if cfg.DATASETS.HOLD_OUT:
         parts = [_split(cfg, dataset, held_out) for dataset in training]
@@ -118,7 +124,9 @@ def _training_stream(cfg: CfgNode, test_set: Dataset, seed: int) -> Dataset:
 
 
 def join(datasets: Sequence[Dataset]) -> Dataset:
-    return replace(datasets[0], records=[record for dataset in datasets for record in dataset.records])
+    records = [record for dataset in datasets for record in dataset.records]
+    unlabelled = [record for dataset in datasets for record in dataset.unlabelled]
+    return replace(datasets[0], records=records, unlabelled=unlabelled)
 
 
 def trainable(cfg: CfgNode, dataset: Dataset) -> Dataset:

@@ -33,6 +33,7 @@ def gather_inputs(inputs: Sequence[str], task: Task, root: str, out: Path, video
         dataset = read_dataset(inputs[0], root)
         dataset.findings.require_sound()
         dataset.findings.notes.clear()  # They are about annotations, which are not used here.
+        dataset.records += dataset.unlabelled
         dataset = task.accept_unlabelled(dataset)
         records = dataset.records
     else:

@@ -18,7 +18,6 @@ from ..config.lazy import lazy_part
 from ..config.run_config import dump_run_config
 from ..config.schedule import recipe_micro_batch
 from ..data.dataset import Dataset
-from ..data.digests import content_digests
 from ..data.loaders import seeded_everywhere
 from ..engine.job import Job
 from ..engine.results_folder import move_results_aside, require_no_input_among, result_files
@@ -38,7 +37,7 @@ from .resolve import resolve
 from .resume import require_same_minutes, require_same_run, settled_before
 from .starting_weights import converted_backbone
 from .timing import announce, fitted_length, measure_pace
-from .training_files import OTHER_DATA, TrainingFiles, as_before, without_validation_files
+from .training_files import OTHER_DATA, TrainingFiles, as_before, contents_of, without_validation_files
 
 logger = logging.getLogger(__name__)
 
@@ -153,13 +152,13 @@ def _training_set(
     train = trainable(cfg, joined)
     if before is not None:
         train = as_before(train, listed, before, cfg.DATALOADER.SKIP_BAD)
-        return train, replace(before, contents={*before.contents, *content_digests(train.records)})
+        return train, replace(before, contents={*before.contents, *contents_of(train)})
     # Up to 0.2.0, a checkpoint knew its files only by their fingerprint.
     if state is not None and train.fingerprint() != state["data"]:
         raise InputError(OTHER_DATA)
     trained = [record["key"] for record in train.records]
     left_out = sorted(listed.difference(trained))
-    return train, TrainingFiles(trained, left_out, data.held_out, set(content_digests(joined.records)))
+    return train, TrainingFiles(trained, left_out, data.held_out, contents_of(joined))
 
 
 def _reopen(cfg: CfgNode, folder: RunFolder, path: Path | None, state: dict[str, Any]) -> None:

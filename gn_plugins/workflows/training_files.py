@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..data.dataset import Dataset
-from ..data.digests import content_digests
+from ..data.digests import identities
 from ..errors import InputError, capped
 from ..tasks import Task
 
@@ -45,22 +45,27 @@ class TrainingFiles:
     def mark_seen(self, datasets: Sequence[Dataset]) -> None:
         known = set(self.contents)
         for dataset in datasets:
-            for record, digest in zip(dataset.records, content_digests(dataset.records), strict=True):
-                record["seen"] = digest in known
+            for record, digests in zip(dataset.records, identities(dataset.records), strict=True):
+                record["seen"] = not known.isdisjoint(digests)
+
+
+def contents_of(dataset: Dataset) -> set[int]:
+    """Returns the digests by which the dataset's files, and their copies, are known."""
+    return set().union(*identities(dataset.records))
 
 
 def without_validation_files(task: Task, train: Dataset, validation: Sequence[Dataset]) -> Dataset:
     """A validation set that would leave nothing to train on is passed over."""
-    content_digests(train.records)
     for dataset in validation:
-        scored = set(content_digests(dataset.records))
-        kept = replace(train, records=[record for record in train.records if record["digest"] not in scored])
-        if len(kept.records) == len(train.records):
+        scored = contents_of(dataset)
+        places = {place for place, own in enumerate(identities(train.records)) if own & scored}
+        if not places:
             continue
+        kept, copies = train.parted(places)
         if not task.learnable(kept.records):
             logger.warning(f"{dataset.source} has all the training files, so its score is a training score.")
             continue
-        shared = [record["name"] for record in train.records if record["digest"] in scored]
+        shared = [record["name"] for record in copies.records]
         logger.warning(
             f"Leaving out {len(shared)} training files that are also in the validation data: {capped(shared)}"
         )
@@ -74,7 +79,9 @@ def as_before(train: Dataset, listed: Collection[int], before: TrainingFiles, sk
         raise InputError(OTHER_DATA)
     by_key = {record["key"]: record for record in train.records}
     records = [by_key[key] for key in before.trained if key in by_key]
-    if lost := len(before.trained) - len(records):
+    # Release 0.3.0 took images that have no labels for background.
+    unlabelled = {record["key"] for record in train.unlabelled}.intersection(before.trained)
+    if lost := len(before.trained) - len(records) - len(unlabelled):
         message = f"{lost} of the run's {len(before.trained)} training files are gone or unreadable"
         if not skip_bad or not records:
             raise InputError(f"{message}. Put them back{', or add --skip-bad' if records else ''}.")

@@ -39,6 +39,14 @@ def test_files_that_their_names_relate(name, tmp_path):
     assert len(held) == 12 and len({place // 4 for place in held}) == 3
 
 
+@pytest.mark.parametrize("lengths", [(30, 30, 30), (40, 25), (50, 45, 40, 1)])
+def test_of_a_few_videos_a_whole_one_is_held_out(lengths, tmp_path):
+    names = [f"video{v}_frame{n:03}.png" for v, length in enumerate(lengths) for n in range(length)]
+    held = hold_out_groups(dataset(tmp_path, {name: picture(n) for n, name in enumerate(names)}), 0.1)
+    videos = [{name[:6] for n, name in enumerate(names) if (n in held) == side} for side in (True, False)]
+    assert 0.1 * len(names) <= len(held) <= len(names) / 2 and videos[0].isdisjoint(videos[1])
+
+
 def test_mirrored_and_brightened_copies_under_any_name(tmp_path):
     copies = [
         own for seed in range(20) for own in (picture(seed), picture(seed)[:, ::-1], picture(seed) + 30)

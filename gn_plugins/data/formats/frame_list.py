@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ..dataset import Dataset
 from ..findings import Findings
+from ..media import head_of
 from ..video.frame_folder import frames_in
 from .labelled.labels import list_classes
 from .labelled.reader import labelled_dataset
 from .labelled.rows import Row
-from .source import Source, head_of, register_format, text_lines
+from .source import Source, register_format, text_lines
 
 _LINE = re.compile(r"(.+?)\s+(\d+)\s+(\d+)")
 

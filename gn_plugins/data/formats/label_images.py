@@ -1,36 +1,58 @@
 """A folder of images/, masks/ and classes.txt, in which each pixel of a mask is its class's line number."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from ...errors import InputError, capped
 from ..dataset import Dataset
 from ..findings import Findings
-from ..media import IMAGE_SUFFIXES, files_with
+from ..inventory import FileKind
+from ..media import IMAGE_SUFFIXES
 from ..records import Record, Segment
-from .source import Source, register_format
+from .objects import UNLABELLED
+from .pairs import Splits, pair_files, split_pairs, take_split
+from .source import Source, read_text, register_format
 
 IGNORED = 255
+_MASK = FileKind("a mask", (".png",), Path.is_file)
+
+
+def _parts(source: Source) -> dict[str, Path]:
+    return {path.name.lower(): path for path in source.entries}
 
 
 def _recognises(source: Source) -> bool:
-    return all((source.path / name).is_dir() for name in ("images", "masks"))
+    return _parts(source).keys() >= {"images", "masks"}
 
 
-@register_format(_recognises)
+@lru_cache(1)
+def _splits(source: Source) -> Splits:
+    inventory = source.inventory
+    images = inventory.below(_parts(source)["images"]).with_suffix(IMAGE_SUFFIXES)
+    masks = inventory.below(_parts(source)["masks"]).with_suffix(_MASK.suffixes)
+    # Only its place tells a mask from an image.
+    inventory.annotations.update(dict.fromkeys(masks, _MASK))
+    return split_pairs(inventory, pair_files(inventory, images, masks), {})
+
+
+@register_format(_recognises, _splits)
 def read_label_images(source: Source) -> Dataset:
-    images, masks, listing = (source.path / name for name in ("images", "masks", "classes.txt"))
-    try:
-        names = [line.strip() for line in listing.read_text("utf-8-sig").strip().splitlines()]
-    except (FileNotFoundError, UnicodeDecodeError):
-        raise InputError(
-            f"{source.name} needs a classes.txt in UTF-8, with one class name on each line."
-        ) from None
-    pairs = [
-        (path, (masks / path.relative_to(images)).with_suffix(".png"))
-        for path in files_with(IMAGE_SUFFIXES, images)[0]
-    ]
-    return with_label_images(source, pairs, names, images)
+    parts = _parts(source)
+    if "classes.txt" not in parts:
+        source.require_supported()
+        raise InputError(f"{source.name} needs a classes.txt in UTF-8, with one class name on each line.")
+    names = [line.strip() for line in read_text(parts["classes.txt"]).rstrip().splitlines()]
+    pairs = take_split(source, _splits(source))
+    whole = [(pair.image, pair.labels) for pair in pairs if pair.image and pair.labels]
+    dataset = with_label_images(source, whole, names, parts["images"])
+    for pair in pairs:
+        name = source.inventory.name_of(pair.files[0])
+        if pair.image is None:
+            dataset.skipped.append((name, "no image has the name of this mask"))
+        elif pair.labels is None:
+            dataset.findings.note(UNLABELLED, name)
+    return dataset
 
 
 def with_label_images(

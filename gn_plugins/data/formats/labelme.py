@@ -3,7 +3,10 @@
 import base64
 import io
 import math
+import os
+import re
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,43 +14,67 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_utils
 
-from ...files import read_json
+from ...files import cache_folder, read_json, replacing
 from ..dataset import Dataset
-from ..media import IMAGE_SUFFIXES, locate
+from ..digests import digest
+from ..inventory import FileKind, register_file_kind
+from ..media import ends_of, is_media_name
 from ..records import Json
-from .coco.objects import as_rle
+from .coco.objects import Unusable, as_rle, clean_mask
 from .objects import Objects, ellipse, first_file
-from .source import Source, head_of, register_format
+from .pairs import Splits, read_pairs, take_split
+from .source import Source, register_format
 
-_FOLDERS = ("annotations", "labels", "json", "jsons")
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 
-def _files(source: Source) -> list[Path]:
-    return [path for path in source.files(".json", *_FOLDERS) if '"shapes"' in head_of(path, 2**12)]
+def _is_labelme(path: Path) -> bool:
+    """The image's own bytes may come before the shapes."""
+    text = ends_of(path, 2**12)
+    return re.match(r'\s*\{[^\[]*"(shapes|imageData)"\s*:', text) is not None or (
+        '"shape_type"' in text and '"imagePath"' in text
+    )
 
 
-@register_format(lambda source: bool(_files(source)))
+_LABELME = register_file_kind(FileKind("labelme", (".json",), _is_labelme, per_image=True))
+
+
+@lru_cache(1)
+def _splits(source: Source) -> Splits:
+    return read_pairs(source, _LABELME)
+
+
+@register_format(lambda source: source.holds(_LABELME), _splits)
 def read_labelme(source: Source) -> Dataset:
     objects = Objects(source)
-    for path in _files(source):
-        with objects.reading(path, "whole labelme annotations"):
-            _add_image(
-                objects,
-                path,
-                read_json(path),
-                [source.root] if source.root else [path.parent, source.path, source.path / "images"],
-            )
-    read = {image["file_name"] for image in objects.images}
-    for path in source.entries:
-        if path.suffix.lower() in IMAGE_SUFFIXES and path not in read:
-            objects.findings.note("images that have no labelme file: left out", path.name)
+    for pair in take_split(source, _splits(source)):
+        if pair.labels is None:
+            objects.add_unlabelled(pair.files[0])
+            continue
+        with objects.reading(pair.labels, "whole labelme annotations"):
+            content = read_json(pair.labels)
+            image = pair.image or _image_elsewhere(source, pair.labels, content)
+            _add_image(objects, pair.labels, image, content)
     return objects.dataset()
 
 
-def _add_image(objects: Objects, path: Path, content: Json, folders: list[Path]) -> None:
-    beside, exists = locate(str(folders[0]), path.stem, IMAGE_SUFFIXES)
-    image = Path(beside) if exists else first_file(folders, content["imagePath"])
+def _image_elsewhere(source: Source, path: Path, content: Json) -> Path:
+    """Returns the image that the file names, or else a cached copy of the one that it holds."""
+    folders = [source.root] if source.root else [path.parent, source.path, source.path / "images"]
+    image = first_file(folders, content.get("imagePath") or path.stem)
+    if image.is_file() or not content.get("imageData"):
+        return image
+    data = base64.b64decode(content["imageData"])
+    suffix = image.suffix if is_media_name(image.name) else ".png"
+    folder = cache_folder() / "labelme" / f"{digest(os.fsencode(path.parent)):016x}"
+    copy = folder / f"{path.stem}{suffix}"
+    if not copy.is_file() or copy.read_bytes() != data:
+        with replacing(copy) as file:
+            file.write(data)
+    return copy
+
+
+def _add_image(objects: Objects, path: Path, image: Path, content: Json) -> None:
     size = objects.add_image(image, content.get("imageWidth"), content.get("imageHeight"))
     groups = defaultdict(list)
     for number, shape in enumerate(content["shapes"] if size else ()):
@@ -66,7 +93,15 @@ def _add_image(objects: Objects, path: Path, content: Json, folders: list[Path])
         elif all(isinstance(mask, list) for mask in masks):
             objects.add(label, mask=[polygon for mask in masks for polygon in mask])
         else:
-            objects.add(label, mask=mask_utils.merge([as_rle(mask, size[::-1]) for mask in masks]))
+            objects.add(label, mask=_merged(masks, size[::-1]))
+
+
+def _merged(masks: list[Any], size: tuple[int, int]) -> Json:
+    try:
+        checked = [clean_mask(mask, size)[0] for mask in masks]
+    except Unusable as problem:
+        raise ValueError(problem.args[0]) from None
+    return mask_utils.merge([as_rle(mask, size) for mask in checked if mask])
 
 
 def _mask(shape: Json, size: tuple[int, int]) -> Any:
@@ -85,6 +120,6 @@ def _mask(shape: Json, size: tuple[int, int]) -> Any:
             .convert("1"),
             (int(points[0][0]), int(points[0][1])),
         )
-    except OSError:
+    except (OSError, Image.DecompressionBombError):
         raise ValueError("a mask is no PNG") from None
     return mask_utils.encode(np.asfortranarray(whole, np.uint8))

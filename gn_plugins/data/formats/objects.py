@@ -12,13 +12,14 @@ import numpy as np
 from ...errors import InputError, UnreadableFile
 from ..dataset import Dataset
 from ..findings import Findings
-from ..image import shown_size
-from ..records import Json
+from ..image import MAX_PIXELS, shown_size
+from ..records import Json, Record
 from .coco.reader import parse_coco
 from .labelled.labels import class_name, plainest
 from .source import Source
 
 _ELLIPSE_CORNERS = 48
+UNLABELLED = "images that are not labelled: left out of training and scoring"
 
 
 class Objects:
@@ -28,16 +29,26 @@ class Objects:
         self.images: list[Json] = []
         self.annotations: list[Json] = []
         self.skipped: list[tuple[str, str]] = []
+        self.unlabelled: list[Path] = []
 
     def add_image(self, path: Path, width: Any = 0, height: Any = 0) -> tuple[int, int] | None:
         """Its width and height, which are read from the file unless given. None if that is unreadable."""
-        try:
-            width, height = (width, height) if width and height else shown_size(path)
-        except UnreadableFile as error:
-            self.skipped.append((path.name, error.reason))
-            return None
-        self.images.append({"id": len(self.images) + 1, "file_name": path, "width": width, "height": height})
+        measured = not width or not height
+        if measured:
+            try:
+                width, height = shown_size(path)
+            except UnreadableFile as error:
+                self.skipped.append((path.name, error.reason))
+                return None
+        elif not 0 < float(width) * float(height) <= MAX_PIXELS:
+            raise ValueError(f"its size of {width}x{height} is not between 1 and {MAX_PIXELS:,} pixels")
+        image = {"file_name": path, "width": width, "height": height, "measured": measured}
+        self.images.append(image | {"id": len(self.images) + 1})
         return width, height
+
+    def add_unlabelled(self, path: Path) -> None:
+        """For an image of which nothing says whether it shows objects."""
+        self.unlabelled.append(path)
 
     def add(
         self, name: Any, box: Sequence[float] | None = None, mask: Any = None, crowd: bool = False
@@ -63,15 +74,18 @@ class Objects:
             yield
         except InputError as error:
             self.findings.error(f"files that are not {form}", str(error))
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, SyntaxError) as error:
+        except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, SyntaxError) as error:
             self.findings.error(f"files that are not {form}", f"{path.name}: {error!r:.120}")
 
     def dataset(self) -> Dataset:
+        labelled: set[Path] = set()
+        for path in (image["file_name"] for image in self.images):
+            if path in labelled:
+                self.findings.error("images that are annotated twice", str(path))
+            labelled.add(path)
         self.findings.require_sound()
         if not self.images and not self.skipped:
-            raise InputError(
-                f"{self.source.name} has no images. If they are elsewhere, give that folder with --root."
-            )
+            raise InputError(f"{self.source.name} has no labelled images.")
         names = [*map(class_name, self.classes)] or sorted({item["category_id"] for item in self.annotations})
         spellings: dict[str, str] = {}
         for name in () if self.classes else names:  # These were typed for each object.
@@ -96,6 +110,11 @@ class Objects:
         dataset = parse_coco(content, self.source.path, top, self.source.classes)
         dataset.findings.notes.update(self.findings.notes)
         dataset.skipped += self.skipped
+        for path in self.unlabelled:
+            if path not in labelled:
+                name = self.source.inventory.name_of(path)
+                dataset.unlabelled.append(Record(file_name=str(path), name=name, annotations=[]))
+                dataset.findings.note(UNLABELLED, name)
         return dataset
 
 

@@ -9,21 +9,11 @@ from typing import Any, NamedTuple
 from ...errors import InputError
 from ...files import read_json
 from ..dataset import Dataset
+from ..inventory import FileKind, Inventory
 from ..media import visible_entries
 
-# Our name for each word by which exports name a split.
-SPLITS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 
-
-@dataclass
+@dataclass(eq=False)
 class Source:
     """The data that a user has named, as a reader receives it."""
 
@@ -50,13 +40,26 @@ class Source:
         """What a folder holds, without hidden files. Empty for a file."""
         return [Path(entry.path) for entry in visible_entries(self.name)] if self.path.is_dir() else []
 
-    def files(self, suffix: str, *folders: str) -> list[Path]:
-        """Those with this suffix in the folder itself, or else in its subfolders of these names."""
-        below = [Source(str(path)).entries for path in self.entries if path.name.lower() in folders]
-        found = (
-            [path for path in paths if path.suffix.lower() == suffix] for paths in (self.entries, *below)
-        )
-        return next(filter(None, found), [])
+    @cached_property
+    def inventory(self) -> Inventory:
+        """Every file in and below a folder. Empty for a file."""
+        return Inventory(self.path)
+
+    def holds(self, kind: FileKind) -> bool:
+        """Whether this is a folder with an annotation file of ``kind`` anywhere below it."""
+        return kind in self.inventory.annotations.values()
+
+    def within(self, folder: Path) -> "Source":
+        """Returns the source for a subfolder, without walking it again."""
+        part = Source(str(folder), self.root, self.classes)
+        part.inventory = self.inventory.below(folder)
+        return part
+
+    def require_supported(self) -> None:
+        """Raises ``InputError`` if the folder has annotations in a format that nothing reads."""
+        for path, kind in self.inventory.annotations.items():
+            if kind.remedy:
+                raise InputError(f"{path} is in an unsupported format: {kind.name}. {kind.remedy}")
 
 
 Reader = Callable[[Source], Dataset]
@@ -105,16 +108,14 @@ def read_source(source: Source) -> Dataset:
     return known.read(source)
 
 
-def head_of(path: Path, size: int = 2**16) -> str:
-    """The start of a file, as evidence of its format."""
-    with path.open("rb") as file:
-        return file.read(size).decode("utf-8-sig", "replace")
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def text_lines(path: Path) -> list[tuple[int, str]]:
     """The number and the text of each line that is not blank."""
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    lines = read_text(path).splitlines()
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]

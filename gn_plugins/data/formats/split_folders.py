@@ -3,16 +3,35 @@
 from pathlib import Path
 
 from ..dataset import Dataset
-from .source import SPLITS, Source, read_source, register_format
+from ..media import is_media_name
+from .labelled.folders import may_be_class, require_no_lists
+from .source import Source, read_source, register_format
+from .splits import SPLITS, split_named
 
 
 def _folders(source: Source) -> dict[str, Path]:
-    """None if it also holds other folders, among which one named "test" may be a class."""
-    folders = [path for path in source.entries if path.is_dir()]
-    splits = {SPLITS.get(path.name.lower(), ""): path for path in folders}
-    return splits if "train" in splits and "" not in splits and len(splits) == len(folders) else {}
+    """Empty if annotations or lists lie outside these folders, since those may define the splits."""
+    named = [path for path in source.entries if split_named(path.name) in SPLITS and path.is_dir()]
+    splits = {split_named(path.name): path for path in named}
+    if "train" not in splits or len(splits) < len(named):
+        return {}
+    if not any(map(is_media_name, source.inventory.below(splits["train"]).files)):
+        return {}
+    prefixes = tuple(f"{path}/" for path in named)
+    annotations = source.inventory.annotations
+    if not all(str(path).startswith(prefixes) for path in annotations):
+        return {}
+    if len(named) == 1 and not annotations and may_be_class(source.inventory, named[0].name):
+        return {}
+    return splits
 
 
 @register_format(lambda source: bool(_folders(source)), _folders)
 def read_split_folder(source: Source) -> Dataset:
-    return read_source(Source(str(_folders(source)[source.split]), source.root, source.classes))
+    folders = _folders(source)
+    for split, folder in folders.items():
+        if split != source.split:
+            source.inventory.assign(source.inventory.below(folder).files, split)
+    if not source.inventory.annotations:
+        require_no_lists(source.inventory)
+    return read_source(source.within(folders[source.split]))

@@ -31,5 +31,6 @@ def read_tiny_imagenet(source: Source) -> Dataset:
     if not listed:
         findings.error("lists no files", path.name)
     findings.require_sound()
+    source.inventory.use([path])
     rows = located_rows(listed, path, root)
     return labelled_dataset(source, rows, *list_classes(rows, findings), "image")

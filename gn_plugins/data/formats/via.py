@@ -3,26 +3,29 @@
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError
+from ...errors import InputError, capped
 from ..dataset import Dataset
+from ..inventory import FileKind, register_file_kind
+from ..media import starts_like
 from ..records import Json
 from .objects import Objects, ellipse, first_file
-from .source import Source, head_of, register_format
+from .source import Source, register_format
 
 _CLASS_ATTRIBUTES = ("class", "label", "category", "name", "type", "object")
 _ONLY_CLASS = "object"
+_VIA = register_file_kind(
+    FileKind(
+        "VIA",
+        (".json",),
+        starts_like(r'"region_attributes"|"_via_|"regions"\s*:\s*(\[\]|\{\}),\s*"file_attributes"', 2**16),
+    )
+)
 
 
 def _file(source: Source) -> Source | None:
     if source.path.is_file():
         return source if _images(source.json) else None
-    files = [
-        path
-        for path in source.files(".json")
-        if '"region_attributes"' in (head := head_of(path)) or '"_via_' in head
-    ]
-    if len(files) > 1:
-        raise InputError(f"{source.name} has several VIA files. Give one of them, such as {files[0]}.")
+    files = source.inventory.of_kind(_VIA)
     return Source(str(files[0])) if files else None
 
 
@@ -36,14 +39,23 @@ def _images(content: Any) -> list[Json]:
 
 @register_format(lambda source: _file(source) is not None)
 def read_via(source: Source) -> Dataset:
-    file, objects = _file(source) or source, Objects(source)
+    if len(source.inventory.of_kind(_VIA)) > 1:
+        files = capped(source.inventory.of_kind(_VIA))
+        raise InputError(f"{source.name} has several VIA files. Give one of them: {files}.")
+    file = _file(source) or source
+    objects = Objects(source)
     folders = [source.root] if source.root else [file.path.parent, file.path.parent / "images"]
     with objects.reading(file.path, "whole VIA annotations"):
         images = [(image["filename"], _regions(image)) for image in _images(file.json)]
         attribute = _class_attribute([region for _, regions in images for region in regions], file.path)
         for name, regions in images:
-            for region in regions if objects.add_image(first_file(folders, name)) else ():
-                _add_region(objects, name, region, attribute)
+            image = first_file(folders, name)
+            source.inventory.use([file.path, image])
+            if not regions:  # VIA lists every image of a project, whether or not anyone has opened it.
+                objects.add_unlabelled(image)
+            elif objects.add_image(image):
+                for region in regions:
+                    _add_region(objects, name, region, attribute)
     return objects.dataset()
 
 

@@ -1,62 +1,76 @@
 """Pascal VOC: an XML file for each image. Corners count from 1 and include both ends."""
 
+from functools import lru_cache
 from pathlib import Path
 from xml.etree import ElementTree
 
 from ..dataset import Dataset
-from ..media import IMAGE_SUFFIXES, locate
+from ..inventory import FileKind, register_file_kind
+from ..media import IMAGE_SUFFIXES, locate, starts_like
 from .objects import Objects, first_file
-from .source import SPLITS, Source, head_of, register_format, text_lines
+from .pairs import Splits, read_pairs, take_split
+from .source import Source, register_format
 
-_FOLDERS = ("annotations", "labels", "xml", "xmls")
-
-
-def _recognises(source: Source) -> bool:
-    heads = map(head_of, source.files(".xml", *_FOLDERS)[:3])
-    return any("<annotation>" in head or "<annotation " in head for head in heads)
-
-
-def _lists(source: Source) -> dict[str, Path]:
-    """The splits count only where there is a list to train on."""
-    lists = {SPLITS[p.stem]: p for p in source.path.glob("ImageSets/Main/*.txt") if p.stem in SPLITS}
-    return lists if "train" in lists else {}
+# LabelMe's XML has the same root, with polygons in place of boxes.
+_VOC = register_file_kind(
+    FileKind(
+        "Pascal VOC", (".xml",), starts_like(r"(?s)<annotation[\s>](?:.*<bndbox>|(?!.*<pt>))"), per_image=True
+    )
+)
 
 
-@register_format(_recognises, _lists)
+@lru_cache(1)
+def _splits(source: Source) -> Splits:
+    return read_pairs(source, _VOC)
+
+
+@register_format(lambda source: source.holds(_VOC), _splits)
 def read_voc(source: Source) -> Dataset:
-    objects, files = Objects(source), {path.stem: path for path in source.files(".xml", *_FOLDERS)}
-    listed = [line for _, line in text_lines(_lists(source)[source.split])] if source.split else list(files)
-    tops = [source.root] if source.root else [source.path, source.path.parent]
-    folders = [top / name for top in tops for name in ("JPEGImages", "images", "") if (top / name).is_dir()]
-    for stem in listed:
-        if stem not in files:
-            objects.findings.error("ImageSets lists images that have no XML file", stem)
-            continue
-        with objects.reading(files[stem], "whole Pascal VOC annotations"):
-            _add_image(objects, files[stem], folders)
+    objects = Objects(source)
+    for pair in take_split(source, _splits(source)):
+        if pair.labels is not None:
+            with objects.reading(pair.labels, "whole Pascal VOC annotations"):
+                _add_image(objects, pair.labels, pair.image)
+        elif pair.listed:
+            objects.findings.error("listed images that have no XML file", pair.files[0].name)
+        else:
+            objects.add_unlabelled(pair.files[0])
     return objects.dataset()
 
 
-def _add_image(objects: Objects, path: Path, folders: list[Path]) -> None:
+def _add_image(objects: Objects, path: Path, image: Path | None) -> None:
     tree = ElementTree.parse(path)
     # Files are often renamed after labelling, so the XML file's own name outranks the name within it.
-    found = (
-        Path(own)
-        for own, exists in (locate(str(folder), path.stem, IMAGE_SUFFIXES) for folder in folders)
-        if exists
-    )
-    image = next(found, None) or first_file(folders, (tree.findtext("filename") or path.stem).strip())
-    if not objects.add_image(
-        image, *(float(tree.findtext(f"size/{side}") or 0) for side in ("width", "height"))
-    ):
+    image = image or _image_elsewhere(objects.source, path, tree.findtext("filename") or path.stem)
+    width = float(tree.findtext("size/width") or 0)
+    height = float(tree.findtext("size/height") or 0)
+    if not objects.add_image(image, width, height):
         return
     for item in tree.iterfind("object"):  # An object's parts have boxes too, and are no objects.
-        left, top, right, bottom = (
-            float(item.findtext(f"bndbox/{side}", "")) for side in ("xmin", "ymin", "xmax", "ymax")
-        )
+        if _is_rotated(item):
+            objects.findings.error("rotated boxes are not supported; draw them upright", path.name)
+            continue
+        sides = ("xmin", "ymin", "xmax", "ymax")
+        left, top, right, bottom = (float(item.findtext(f"bndbox/{side}", "")) for side in sides)
+        corners = (max(left - 1, 0), max(top - 1, 0), right, bottom)
         difficult = item.findtext("difficult", "0").strip().lower() in ("1", "true")
-        objects.add(
-            item.findtext("name"), (max(left - 1, 0), max(top - 1, 0), right, bottom), crowd=difficult
-        )
+        objects.add(item.findtext("name"), corners, crowd=difficult)
         if difficult:
             objects.findings.note("difficult objects: not trained on, and ignored in AP", path.name)
+
+
+def _image_elsewhere(source: Source, path: Path, stated_name: str) -> Path:
+    """Looks beside the folder too, since the user may have given Annotations/ alone."""
+    tops = [source.root] if source.root else [path.parent, path.parent.parent]
+    folders = [top / name for top in tops for name in ("JPEGImages", "images", "")]
+    for folder in folders:
+        image, exists = locate(str(folder), path.stem, IMAGE_SUFFIXES)
+        if exists:
+            return Path(image)
+    return first_file(folders, stated_name.strip())
+
+
+def _is_rotated(item: ElementTree.Element) -> bool:
+    """As roLabelImg or CVAT writes it. CVAT's box is the one before the rotation."""
+    rotation = item.findtext("attributes/attribute[name='rotation']/value") or 0
+    return item.find("robndbox") is not None or float(rotation) % 180 != 0

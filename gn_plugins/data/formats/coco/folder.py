@@ -1,41 +1,66 @@
 """A COCO export given as its folder, with one JSON file or one for each split."""
 
-import os
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from ....errors import InputError, capped
 from ...dataset import Dataset
-from ..source import SPLITS, Source, head_of, read_source, register_format
-
-_END = 2**16
+from ...inventory import FileKind, register_file_kind
+from ...media import ends_of, is_media_name
+from ..source import Source, read_source, register_format
+from ..splits import SPLITS, TRAINVAL, split_of_folders
 
 
 def _is_coco(path: Path) -> bool:
     """Without parsing it, since it may be large. Its sections may come in any order."""
-    with path.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _END, 0))
-        text = head_of(path) + file.read().decode("utf-8", "replace")
-    return (
-        text.lstrip().startswith("{")
-        and '"file_name"' in text
-        and ('"category_id"' in text or '"categories"' in text)
-    )
+    text = ends_of(path)
+    keys = {key for key in ("file_name", "image_id", "category_id", "categories") if f'"{key}"' in text}
+    has_images = bool(keys & {"file_name", "image_id"})
+    return text.lstrip().startswith("{") and has_images and bool(keys & {"category_id", "categories"})
+
+
+_COCO = register_file_kind(FileKind("COCO", (".json",), _is_coco))
 
 
 def _files(source: Source) -> dict[str, list[Path]]:
-    """By split, or under "" for a file whose name has none."""
-    files = [path for path in source.files(".json", "annotations") if _is_coco(path)]
-    by_split: dict[str, list[Path]] = {}
-    for path in [path for path in files if path.name.startswith("instances_")] or files:
+    """Returns the files of each split. A file that names no split is the train split's, if no other is."""
+    files = source.inventory.of_kind(_COCO)
+    instances = [path for path in files if path.name.startswith("instances_")]
+    if instances:
+        others = [
+            path
+            for path in files
+            if path.name.startswith(("person_keypoints_", "panoptic_", "stuff_", "image_info_"))
+        ]
+        source.inventory.pass_over(others, "COCO's files for its other tasks: left out")
+        files = [path for path in files if path not in others]
+    by_split = defaultdict(list)
+    for path in files:
         words = re.findall(r"[a-z]+", path.stem.lower())
-        by_split.setdefault(next((SPLITS[word] for word in words if word in SPLITS), ""), []).append(path)
+        split = next((SPLITS[word] for word in words if word in SPLITS), "")
+        split = split or split_of_folders(source.inventory.name_of(path))
+        by_split["" if split == TRAINVAL else split].append(path)
+    if unnamed := by_split.pop("", None):
+        by_split.setdefault("train", unnamed)
     return by_split
 
 
-@register_format(lambda source: bool(_files(source)), lambda source: _files(source).keys() - {""})
+@register_format(lambda source: source.holds(_COCO), _files)
 def read_coco_folder(source: Source) -> Dataset:
-    files = _files(source)[source.split]
+    inventory = source.inventory
+    by_split = _files(source)
+    files = by_split.pop(source.split)
     if len(files) > 1:
         raise InputError(f"{source.name} has several COCO files. Give one of them: {capped(files)}.")
-    return read_source(Source(str(files[0]), source.root, source.classes))
+    inventory.use(files)
+    for split, others in by_split.items():
+        images = [
+            name
+            for name in filter(is_media_name, inventory.files)
+            if split_of_folders(inventory.name_of(name)) == split
+        ]
+        inventory.assign([*others, *images], split)
+    dataset = read_source(Source(str(files[0]), source.root, source.classes))
+    inventory.use(record["labels_file"] for record in dataset.records if "labels_file" in record)
+    return dataset

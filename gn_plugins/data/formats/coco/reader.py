@@ -130,6 +130,8 @@ def _read_images(
                 height=height,
                 width=width,
             )
+            if image.get("measured") or not image.get("width"):
+                records[key]["measured"] = True
     return records
 
 
@@ -208,7 +210,7 @@ def _survey(dataset: Dataset) -> None:
     masked = dataset.has_masks()
     for record in dataset.records:
         if not record["annotations"]:
-            findings.note("images without objects: evaluated, and by default not trained on", record["name"])
+            findings.note("images without objects: taken as background", record["name"])
         for item in record["annotations"] if masked else ():
             if "segmentation" not in item:
                 findings.note("objects without a mask: kept for boxes, left out of masks", record["name"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ....errors import InputError
 from ...findings import Findings
-from ...media import is_media_name, locate, names_a_file
+from ...media import is_media_name, locate_clip, names_a_file
 from .kinetics import kinetics_rows
 from .rows import Row
 from .table import ID_COLUMNS, KINETICS_COLUMN, LABEL_COLUMNS, PATH_COLUMNS, PATH_THEN_REST, Line, read_table
@@ -55,7 +55,7 @@ def _plain_rows(
         if not name or not label:
             findings.error_at("needs a path and then a label", number, text)
             continue
-        rows.append(Row(number, name, *locate(root, name), label))
+        rows.append(Row(number, name, *locate_clip(root, name), label))
         if is_bare:
             unquoted.append(rows[-1])
     if unquoted and all(_NUMBER_THEN_MORE.match(row.label) for row in unquoted):
@@ -94,10 +94,10 @@ def _split_at_spaces(text: str, root: str, label_first: bool) -> list[str]:
         if not PATH_THEN_REST.fullmatch(rest):
             return [name, rest]
     splits = [[text[: gap.start()], text[gap.end() :]] for gap in re.finditer(r"\s+", text)]
-    on_disk = [split for split in splits if locate(root, split[label_first])[1]]
+    on_disk = [split for split in splits if locate_clip(root, split[label_first])[1]]
     if on_disk:
         return on_disk[0] if label_first else on_disk[-1]
-    if not splits or locate(root, text)[1] or (is_media_name(text) and not label_first):
+    if not splits or locate_clip(root, text)[1] or (is_media_name(text) and not label_first):
         return [text]
     return splits[0] if label_first else splits[-1]
 

@@ -10,6 +10,7 @@ from PIL import Image
 from ....errors import InputError
 from ...dataset import Dataset
 from ...findings import Findings
+from ...inventory import Inventory
 from ...media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_media_name, suffix_of
 from ...records import Record
 from ..source import Source, register_format
@@ -62,7 +63,8 @@ class LabelledFiles:
 
 @register_format(lambda _: True)
 def read_labelled_dataset(source: Source) -> Dataset:
-    return _as_dataset(source, read_labelled(source.path, source.root))
+    source.require_supported()
+    return _as_dataset(source, read_labelled(source.path, source.root, source.inventory))
 
 
 def named_dataset(source: Source, rows: list[Row], classes: list[str], kind: Kind | None = None) -> Dataset:
@@ -104,12 +106,14 @@ def _as_dataset(source: Source, files: LabelledFiles) -> Dataset:
     return dataset
 
 
-def read_labelled(source: Path, root: Path | None = None) -> LabelledFiles:
+def read_labelled(
+    source: Path, root: Path | None = None, inventory: Inventory | None = None
+) -> LabelledFiles:
     """Read a folder of class folders, or a list whose paths start from `root` or else from its own folder."""
     source = Path(source)
     ignored: list[str] = []
     if source.is_dir():
-        rows, classes, ignored = read_class_folders(source)
+        rows, classes, ignored = read_class_folders(source, inventory or Inventory(source))
         _check_not_empty(source, rows, "holds no class folders with images or videos")
         indices, numbered = {name: index for index, name in enumerate(classes)}, False
     else:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import InputError
-from ...media import MEDIA_SUFFIXES, names_a_file
+from ...media import MEDIA_SUFFIXES, is_media_name, locate_clip, names_a_file
 from ..delimiter import DELIMITERS, find_delimiter
 
 _FILE_WORDS = ("file", "video", "image", "img", "clip")
@@ -92,12 +92,14 @@ def _find_delimiter(text: str, root: str) -> str | None:
     sample = list(
         islice((line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS)), _SAMPLE_LINES)
     )
-    return find_delimiter(
-        sample,
-        lambda cells: (
-            len(cells) > 1 and bool(_header_columns(cells) or any(names_a_file(root, cell) for cell in cells))
-        ),
-    )
+
+    def is_row(cells: list[str]) -> bool:
+        if len(cells) < 2:
+            return False
+        has_file = any(is_media_name(cell) or locate_clip(root, cell)[1] for cell in cells)
+        return has_file or bool(_header_columns(cells))
+
+    return find_delimiter(sample, is_row)
 
 
 def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:

@@ -1,0 +1,195 @@
+"""One walk of a dataset's folder, and the account of what became of each file in it."""
+
+# pathlib is several times slower, which shows on folders of a million files.
+# ruff: noqa: PTH110, PTH118, PTH120
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..files import OUTPUT_MARKS
+from .dataset import Dataset
+from .media import head_of, is_folder, is_media_name, suffix_of, visible_entries
+
+# What predict writes beside its sources.json.
+_PREDICTED = ("_pred.png", "_pred.mp4", "_timeline.png")
+_PREDICTED_LABELS = "_labels"
+# What check writes: a picture, and a COCO file with this description.
+CONTACT_SHEET = "contact_sheet.png"
+COCO_COPY = "As read by gn-plugins check"
+
+
+class FileKind(NamedTuple):
+    """A kind of annotation file, or of list of splits."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    matches: Callable[[Path], object]
+    # What to do with a kind that no format reads.
+    remedy: str = ""
+    # Whether each image has such a file of its own.
+    per_image: bool = False
+
+
+_KINDS: list[FileKind] = []
+
+
+def register_file_kind(kind: FileKind) -> FileKind:
+    """From now on, a folder with such a file is refused unless its reader uses the file.
+
+    The kind that is registered last is asked first.
+    """
+    _KINDS.insert(0, kind)
+    return kind
+
+
+def kind_of(path: Path) -> FileKind | None:
+    """Returns the kind of annotations that a file holds, by its contents."""
+    suffix = path.suffix.lower()
+    kinds = [kind for kind in _KINDS if suffix in kind.suffixes]
+    if not kinds or not path.is_file():
+        return None
+    return next((kind for kind in kinds if kind.matches(path)), None)
+
+
+class Inventory:
+    """The visible files in and below some folders, without those that gn-plugins wrote there.
+
+    A reader takes its files from here, and reports back with ``use`` and ``pass_over``.
+    ``account_for`` then deals with the rest, in the same way for every format.
+
+    Attributes:
+        tops: The folders that were walked.
+        files: The path of each file, sorted by name within each folder.
+        folders: The path of each folder below the tops.
+        outputs: The files and folders that gn-plugins wrote.
+        annotations: The kind of each annotation file and list of splits.
+    """
+
+    def __init__(self, top: Path | None = None) -> None:
+        self.tops: list[str] = []
+        self.files: list[str] = []
+        self.folders: list[str] = []
+        self.outputs: list[str] = []
+        self.annotations: dict[Path, FileKind] = {}
+        self._used: set[str] = set()
+        self._reasons: dict[str, str] = {}
+        if top is not None:
+            self.add(top)
+
+    def add(self, top: Path) -> None:
+        """Walks a further folder, unless it is part of one that was walked."""
+        if not top.is_dir() or self.covers(top):
+            return
+        first_new = len(self.files)
+        self._walk(str(top), ancestors=())
+        self.tops.append(str(top))
+        for name in self.files[first_new:]:
+            if not is_media_name(name) and (kind := kind_of(Path(name))):
+                self.annotations[Path(name)] = kind
+        copies = [path for path in self.annotations if _is_coco_copy(path)]
+        if len(copies) < len(self.annotations):  # Alone, they are what the user means.
+            self.outputs += map(str, copies)
+            for path in copies:
+                del self.annotations[path]
+
+    def covers(self, path: Path) -> bool:
+        return any(path.is_relative_to(top) for top in self.tops)
+
+    def below(self, folder: Path) -> "Inventory":
+        """Returns the part within one folder. What its reader reports counts for the whole."""
+        prefix = f"{folder}/"
+        part = Inventory()
+        part.tops = [str(folder)]
+        part.files = [name for name in self.files if name.startswith(prefix)]
+        part.folders = [name for name in self.folders if name.startswith(prefix)]
+        part.outputs = self.outputs
+        part.annotations = {
+            path: kind for path, kind in self.annotations.items() if str(path).startswith(prefix)
+        }
+        part._used = self._used
+        part._reasons = self._reasons
+        return part
+
+    def with_suffix(self, suffixes: Collection[str]) -> list[Path]:
+        return [Path(name) for name in self.files if suffix_of(name) in suffixes]
+
+    def of_kind(self, kind: FileKind) -> list[Path]:
+        return [path for path, own in self.annotations.items() if own is kind]
+
+    def name_of(self, path: str | Path) -> str:
+        """Returns the path from the innermost folder that was walked, or else the whole path."""
+        return min((str(path).removeprefix(f"{top}/") for top in self.tops), key=len, default=str(path))
+
+    def use(self, paths: Iterable[str | Path]) -> None:
+        self._used.update(map(str, paths))
+
+    def pass_over(self, paths: Iterable[str | Path], reason: str) -> None:
+        """Records why files are not used. ``reason`` becomes the cause of a note."""
+        self._reasons.update(dict.fromkeys(map(str, paths), reason))
+
+    def assign(self, paths: Iterable[str | Path], split: str) -> None:
+        """Records that files belong to another split than the one that is being read."""
+        self.pass_over(paths, f"files that belong to the {split} split")
+
+    def account_for(self, dataset: Dataset, whole: bool) -> None:
+        """Adds a note to ``dataset`` for each image, video and annotation file that it lacks.
+
+        Args:
+            dataset: What the reader returned.
+            whole: Whether the user gave the folder, and so all its annotations. Those that the
+                reader neither used nor explained then go into ``dataset.unused``.
+        """
+        # A user's own reader need not report its files.
+        whole = whole and bool(self._used)
+        used = self._used | {record["file_name"] for record in dataset.records}
+        annotations = {str(path): kind for path, kind in self.annotations.items()}
+        self.pass_over(self.outputs, "outputs of gn-plugins: left out")
+        left_out = defaultdict(list)
+        for path in dict.fromkeys([*self.files, *self._reasons]):
+            if path in used or os.path.dirname(path) in used:  # The latter is a folder of frames.
+                continue
+            if path in self._reasons:
+                left_out[self._reasons[path]].append(path)
+            elif path in annotations and whole:
+                dataset.unused.append(f"{self.name_of(path)} ({annotations[path].name})")
+            elif path in annotations:
+                left_out["annotation files that were not asked for: left out"].append(path)
+            elif is_media_name(path):
+                left_out["images and videos that these annotations do not cover: left out"].append(path)
+        for reason, paths in left_out.items():
+            dataset.findings.notes[reason] += map(self.name_of, paths)
+
+    def _walk(self, folder: str, ancestors: tuple[str, ...]) -> None:
+        """Follows links, but not back into a folder that is being read."""
+        real = os.path.realpath(folder)
+        if real in ancestors:
+            return
+        entries = visible_entries(folder)
+        has_predictions = any(map(_lists_predictions, entries))
+        for entry in entries:
+            if _is_output(entry, has_predictions):
+                self.outputs.append(entry.path)
+            elif not is_folder(entry):
+                self.files.append(entry.path)
+            elif entry.path not in self.tops:
+                self.folders.append(entry.path)
+                self._walk(entry.path, (*ancestors, real))
+
+
+def _lists_predictions(entry: os.DirEntry[str]) -> bool:
+    return entry.name == "sources.json" and '"weights"' in head_of(Path(entry.path), 100)
+
+
+def _is_coco_copy(path: Path) -> bool:
+    return path.suffix == ".json" and COCO_COPY in head_of(path, 100)
+
+
+def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:
+    if not is_folder(entry):
+        return entry.name == CONTACT_SHEET or (beside_predictions and entry.name.endswith(_PREDICTED))
+    if beside_predictions and entry.name.endswith(_PREDICTED_LABELS):
+        return True
+    return any(os.path.exists(os.path.join(entry.path, mark)) for mark in OUTPUT_MARKS)
