@@ -78,7 +78,7 @@ def ends_of(path: Path, size: int = 2**16) -> str:
 def starts_like(pattern: str, size: int = 2**12) -> Callable[[Path], bool]:
     """Returns a test of whether a regular expression is found in a file's first ``size`` bytes."""
     expression = re.compile(pattern)
-    return lambda path: expression.search(head_of(path, size)) is not None
+    return lambda path: expression.search("\n".join(head_of(path, size).splitlines())) is not None
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
