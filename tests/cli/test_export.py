@@ -14,7 +14,7 @@ import gn_plugins
 from gn_plugins.data.synthetic.files import write_scenes
 from gn_plugins.export import FORMATS
 from gn_plugins.export.graphs.pixels import resized
-from gn_plugins.weights import hub
+from gn_plugins.weights import fetch
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import COMMON, DETECTOR, SLIM, config, finish, results, start
@@ -106,7 +106,7 @@ def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monk
         assert "training score" in said
         assert results(tmp_path / f"seen_{seen}")["seen_in_training"] == seen
 
-    monkeypatch.setattr(hub._Snapshot, "get", lambda _, file: tmp_path / "hub" / file)
+    monkeypatch.setattr(fetch, "from_hub", lambda _: tmp_path / "hub/model.safetensors")
     photo = next(scenes.with_suffix("").iterdir())
     wanted = gn_plugins.load(detection_run)(photo)
     for source in (tmp_path / "hub", "hf://nobody/shapes"):
