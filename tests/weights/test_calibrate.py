@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,12 @@ from gn_plugins.errors import InputError, PoorConversion
 from gn_plugins.layers.group_norm import wide_groups
 from gn_plugins.weights.convert import convert_to_group_norm, load_converted, save_converted
 from gn_plugins.weights.convert.balance import fit_affine
-from gn_plugins.weights.convert.norms import copy_with_norms, fitting_groups, make_group_norm
+from gn_plugins.weights.convert.norms import (
+    FixedNorm,
+    copy_with_norms,
+    fitting_groups,
+    make_group_norm,
+)
 from gn_plugins.weights.convert.refit import sample_patches
 from gn_plugins.weights.convert.teacher import Moments, Target, pick_positions
 
@@ -120,6 +126,116 @@ def test_other_batch_norm_classes(module, name):
     assert isinstance(converted[1], nn.GroupNorm)
     assert error(converted(x), model(x)) < 0.1
     assert bool(converted(x).min() >= 0) == (name == "BatchNormAct2d")
+
+
+class ActivatedNorm(nn.BatchNorm2d):
+    """Applies a function in forward, as inplace_abn's layers do."""
+
+    def __init__(self, channels, function):
+        super().__init__(channels)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+class NormWithDropout(ActivatedNorm):
+    def __init__(self, channels):
+        super().__init__(channels, F.relu_)
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.dropout(super().forward(x))
+
+
+class NormWithAbsoluteGamma(nn.BatchNorm2d):
+    def forward(self, x):
+        gamma = self.weight.abs() + self.eps
+        x = F.batch_norm(x, self.running_mean, self.running_var, gamma, self.bias, self.training)
+        return F.leaky_relu_(x, 0.01)
+
+
+class NormWithoutEps(nn.Module):
+    """Frozen BN as in DETR, where eps is a constant in forward."""
+
+    def __init__(self, channels, constant=1e-5, names=("weight", "bias")):
+        super().__init__()
+        self.constant = constant
+        self.names = names
+        for name in (*names, "running_mean"):
+            self.register_buffer(name, torch.randn(channels))
+        self.register_buffer("running_var", torch.rand(channels) + 0.1)
+
+    def forward(self, x):
+        gamma, beta = (self.get_buffer(name).view(1, -1, 1, 1) for name in self.names)
+        deviation = (self.running_var + self.constant).sqrt().view(1, -1, 1, 1)
+        return (x - self.running_mean.view(1, -1, 1, 1)) / deviation * gamma + beta
+
+
+OWN_NORMS = {
+    "relu": partial(ActivatedNorm, function=F.relu),
+    "relu6": partial(ActivatedNorm, function=lambda x: x.clamp(0, 6)),
+    "leaky_relu": partial(ActivatedNorm, function=partial(F.leaky_relu_, negative_slope=0.2)),
+    "elu": partial(ActivatedNorm, function=partial(F.elu, alpha=1.5)),
+    "swish": partial(ActivatedNorm, function=lambda x: x * x.sigmoid()),
+    "sigmoid": partial(ActivatedNorm, function=torch.sigmoid),
+    "dropout": NormWithDropout,
+    "absolute_gamma": NormWithAbsoluteGamma,
+    "no_eps": NormWithoutEps,
+    "large_eps": partial(NormWithoutEps, constant=0.5),
+    "other_names": partial(NormWithoutEps, names=("gamma", "beta")),
+}
+
+
+@pytest.mark.parametrize("name", OWN_NORMS)
+def test_a_layer_is_read_by_calling_it(name):
+    layer = trained(plain_net(OWN_NORMS[name]))[1]
+    x = 10 * torch.randn(8, 32, 5, 5)
+    torch.testing.assert_close(FixedNorm(layer)(x), layer(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["leaky_relu", "dropout", "no_eps", "other_names"])
+def test_a_users_own_norm_is_converted_and_saved(name, tmp_path):
+    model = trained(plain_net(OWN_NORMS[name]))
+    converted = convert_to_group_norm(model, [images(80)])
+    x = images(16)
+    assert error(converted(x), model(x)) < 0.01
+    assert not any("running" in key for key in converted.state_dict())
+    has_dropout = any(isinstance(layer, nn.Dropout) for layer in converted.modules())
+    assert has_dropout == (name == "dropout")
+
+    save_converted(converted, tmp_path / "gn.safetensors")
+    new = plain_net(OWN_NORMS[name]).eval()
+    for tensor in new.state_dict().values():
+        tensor.zero_()  # A gamma of zero would hide the activation.
+    with torch.inference_mode():
+        assert torch.equal(load_converted(new, tmp_path / "gn.safetensors")(x), converted(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.sin, partial(F.max_pool2d, kernel_size=2), lambda x: x - x.mean((2, 3), keepdim=True)],
+    ids=["sine", "pooling", "centring"],
+)
+def test_a_layer_that_does_something_else_is_refused_by_name(function):
+    model = trained(plain_net(partial(ActivatedNorm, function=function)))
+    with pytest.raises(InputError, match="ActivatedNorm layer does more than BN"):
+        convert_to_group_norm(model, [images(48)], min_agreement=0)
+
+
+def test_the_agreement_is_with_the_model_that_was_given():
+    # No small probe can show what this layer does to larger maps.
+    norm = partial(ActivatedNorm, function=lambda x: x.relu() if x.shape[-1] > 8 else x)
+    with pytest.raises(PoorConversion):
+        convert_to_group_norm(trained(plain_net(norm)), [images(80)])
+
+
+def test_a_saved_model_that_kept_a_frozen_bn_still_loads(tmp_path):
+    converted = convert_to_group_norm(trained(plain_net()), [images(48)]).append(NormWithoutEps(32))
+    save_converted(converted, tmp_path / "gn.safetensors")
+    loaded = load_converted(plain_net().append(NormWithoutEps(32)), tmp_path / "gn.safetensors")
+    x = images(2)
+    assert torch.equal(loaded(x), converted(x))
 
 
 def test_leaves_no_trace_and_repeats_exactly():
@@ -281,6 +397,30 @@ def test_torchvisions_faster_rcnn(heads_have_bn):
     assert sum(isinstance(layer, nn.GroupNorm) for layer in converted.modules()) == 2 + heads_have_bn
     assert converted.gn_agreement > 0.98 and len(model(x)[0]["scores"]) > 2
     torch.testing.assert_close(converted(x)[0]["scores"][0], model(x)[0]["scores"][0], atol=0.01, rtol=0)
+
+
+class QuerySelector(nn.Module):
+    """Returns the features at its best places in order, as RT-DETR's encoder does."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone = trained(plain_net())
+
+    def forward(self, x):
+        features = self.backbone(x).flatten(2)
+        best = features.sum(1, keepdim=True).mul(1000).sin().topk(20).indices
+        return features.gather(2, best.expand(-1, 32, -1))
+
+
+def test_a_model_that_ranks_its_features_is_compared_before_that():
+    model = QuerySelector().eval()
+    x = images(80)
+    converted = convert_to_group_norm(model, [x])
+    ours = converted.backbone(x[72:]).detach()
+    theirs = model.backbone(x[72:]).detach()
+    lost = (ours - theirs).square().mean() / theirs.var((0, 2, 3), correction=0).mean()
+    assert 1 - converted.gn_agreement == pytest.approx(lost.item(), rel=0.01)
+    assert 0 < lost < 0.01 < error(converted(x), model(x))
 
 
 def test_a_saved_model_comes_back_whole_and_only_into_its_own_network(awkward, tmp_path):

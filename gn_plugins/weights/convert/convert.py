@@ -1,5 +1,6 @@
 """The conversion from start to end."""
 
+import copy
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,7 +45,7 @@ def convert_to_group_norm(
     of the samples that is kept out of the fit. The result is deterministic.
 
     Args:
-        model: Any module with BN, frozen BN, SyncBN or timm's fused BN layers.
+        model: Any module with BN, frozen BN, SyncBN or layers that fuse BN with an activation.
         batches: Preprocessed inputs: tensors, (input, label) pairs, dicts, lists of images, or tuples with
             a value for each argument that ``model.forward`` requires.
         num_groups: By default each layer gets groups of at least 256 channels, and its conv gets a bias.
@@ -60,7 +61,8 @@ def convert_to_group_norm(
     check_convertible(model)
     # A DataLoader draws from the global generator even when it does not shuffle.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
-        chunks = gather_chunks(copy_with_norms(model, lambda _, layer: layer), batches, forward, max_samples)
+        original = copy.deepcopy(model).float().eval()
+        chunks = gather_chunks(original, batches, forward, max_samples)
         chunks, held_out = hold_out(chunks)
         teacher = copy_with_norms(model, lambda _, layer: FixedNorm(layer)).requires_grad_()
         parts = find_parts(teacher, chunks[:2])
@@ -69,7 +71,7 @@ def convert_to_group_norm(
         by_norm = {site.norm: site for site in sites}
 
         def make_norm(name: str, layer: Any) -> nn.Module:
-            channels, site = len(layer.running_mean), by_norm.get(name)
+            channels, site = layer.running_mean.numel(), by_norm.get(name)
             if num_groups is None:
                 return make_group_norm(layer, wide_groups(channels), has_before=bool(site and not site.conv))
             return make_group_norm(
@@ -101,7 +103,8 @@ def convert_to_group_norm(
             raise InputError(
                 "the conversion gave NaN or infinite values: check the weights and preprocessing"
             )
-        found = agreement(converted, teacher, held_out, parts)
+        # Not against the teacher, which would share any mistake in reading the model's layers.
+        found = agreement(converted, original, held_out, parts)
     _judge(found, min_agreement, teacher, sites, sum(chunk.samples for chunk in chunks), num_groups)
     converted.gn_agreement = found  # type: ignore[assignment]
     return like(model, converted)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...errors import InputError
+from .probing import find_activation, measure_affine
 
-_BATCH_NORM_FIELDS = ("weight", "bias", "running_mean", "running_var", "eps")
+_RUNNING_STATISTICS = ("running_var", "running_std", "moving_var", "moving_variance")
 
 
 class FusedGroupNorm(nn.GroupNorm):
@@ -34,14 +35,8 @@ class FixedNorm(nn.Module):
 
     def __init__(self, batch_norm: Any) -> None:
         super().__init__()
-        scale = (batch_norm.running_var + batch_norm.eps).rsqrt()
-        if batch_norm.weight is not None:
-            scale = scale * batch_norm.weight.detach()
-        shift = -batch_norm.running_mean * scale
-        if batch_norm.bias is not None:
-            shift = shift + batch_norm.bias.detach()
-        self.affine = _TeachersAffine(scale, shift)
-        self.fused = nn.Sequential(*batch_norm.children())
+        self.fused = find_activation(batch_norm)
+        self.affine = _TeachersAffine(*measure_affine(batch_norm, self.fused))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fused(self.affine(x))
@@ -71,10 +66,10 @@ class ChannelAffine(nn.Module):
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    """Frozen BN classes share no base class, so they are known by their fields."""
+    """Frozen BN classes share no base class, so they are known by their statistics."""
     if isinstance(module, nn.modules.instancenorm._InstanceNorm):
         return False
-    return all(hasattr(module, field) for field in _BATCH_NORM_FIELDS)
+    return any(hasattr(module, name) for name in _RUNNING_STATISTICS)
 
 
 def fitting_groups(channels: int, num_groups: int, positions: int | None = None) -> int:
@@ -89,12 +84,10 @@ def fitting_groups(channels: int, num_groups: int, positions: int | None = None)
 
 
 def make_group_norm(batch_norm: Any, groups: int, has_before: bool = False) -> Any:
-    """A GN layer with the gamma, beta and fused layers of ``batch_norm``."""
-    fused, channels, device = (
-        [*batch_norm.children()],
-        len(batch_norm.running_mean),
-        batch_norm.running_mean.device,
-    )
+    """Returns a GN layer with the gamma, beta and activation of ``batch_norm``."""
+    fused = find_activation(batch_norm)
+    channels = batch_norm.running_mean.numel()
+    device = batch_norm.running_mean.device
     # The default eps, not the BN's: a checkpoint does not record it, so loaders assume the default.
     plain = not (fused or has_before)
     norm = (
@@ -103,16 +96,15 @@ def make_group_norm(batch_norm: Any, groups: int, has_before: bool = False) -> A
         else FusedGroupNorm(groups, channels, fused, device)
     )
     with torch.no_grad():
-        if batch_norm.weight is not None:
-            norm.weight.copy_(batch_norm.weight)
-        if batch_norm.bias is not None:
-            norm.bias.copy_(batch_norm.bias)
+        for name in ("weight", "bias"):
+            if (tensor := getattr(batch_norm, name, None)) is not None:
+                norm.get_parameter(name).copy_(tensor.ravel())
     return norm
 
 
 def copy_with_norms(model: nn.Module, make: Callable[[str, nn.Module], nn.Module]) -> nn.Module:
     """A float32 copy of ``model`` in eval mode, with ``make(name, layer)`` in place of each BN layer."""
-    clone = copy.deepcopy(model).float()
+    clone = copy.deepcopy(model).float().eval()
     made = {layer: make(name, layer) for name, layer in clone.named_modules() if is_batch_norm(layer)}
     for name, layer in list(clone.named_modules(remove_duplicate=False)):
         if layer in made:
@@ -144,8 +136,8 @@ def check_convertible(model: nn.Module) -> None:
     if not norms:
         raise InputError("the model has no BatchNorm layer to convert")
     for name, layer in norms.items():
-        if layer.running_var is None:
-            raise InputError(f"{name} keeps no running statistics, so it has no test-time output to match")
+        if getattr(layer, "running_mean", None) is None:
+            raise InputError(f"{name} keeps no running_mean, so it cannot be converted")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.isnan().any():
             raise InputError(f"the model's {name} holds NaN")

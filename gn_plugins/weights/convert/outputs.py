@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...errors import InputError
 from .norms import FixedNorm
@@ -17,17 +18,43 @@ from .samples import Chunk, map_tensors, tensors_in
 WHOLE = ""
 
 
+class _Rankings(TorchFunctionMode):
+    """Notes the running parts that rank their features, as RT-DETR does to choose its queries.
+
+    The slightest change may reorder the outputs of such a part, so they cannot be compared.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: set[str] = set()
+        self.parts: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        ranks = getattr(func, "__name__", "") in ("topk", "sort", "argsort")
+        if ranks and any(x.requires_grad for x in tensors_in((args, kwargs))):
+            self.parts |= {WHOLE, *self.running}
+        return func(*args, **(kwargs or {}))
+
+
 def find_parts(teacher: nn.Module, chunks: Sequence[Chunk]) -> list[str]:
     """The whole model or, where it selects its outputs as a detector does, its largest parts that do not."""
     candidates = [name for name, part in teacher.named_modules() if name and _has_norms(part)]
     smooth: dict[str, bool] = {}
+    rankings = _Rankings()
+
+    def start(name: str, *_: Any) -> None:
+        rankings.running.add(name)
 
     def see(name: str, _: Any, output: Any) -> None:
+        rankings.running.discard(name)
         tensors = tensors_in(output)
         differentiable = any(x.requires_grad for x in tensors) and all(x.is_floating_point() for x in tensors)
-        smooth[name] = smooth.get(name, True) and differentiable
+        smooth[name] = smooth.get(name, True) and differentiable and name not in rankings.parts
 
-    with torch.enable_grad():
+    with torch.enable_grad(), rankings, ExitStack() as hooks:
+        for name in candidates:
+            part = teacher.get_submodule(name)
+            hooks.enter_context(part.register_forward_pre_hook(partial(start, name)))
         for chunk in chunks:
             run_watching(teacher, chunk, [WHOLE, *candidates], see)
     if smooth[WHOLE]:

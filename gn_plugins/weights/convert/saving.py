@@ -39,6 +39,8 @@ def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
     layers, tensors = _read(Path(path).expanduser())
 
     def make_norm(name: str, layer: Any) -> nn.Module:
+        if name not in layers:  # Version 0.3.0 left frozen BN without an eps as it was.
+            return layer
         scale, device = tensors.get(f"{name}.before.scale"), layer.running_mean.device
         norm = make_group_norm(layer, layers[name]["groups"], has_before=scale is not None)
         norm.eps = layers[name]["eps"]
