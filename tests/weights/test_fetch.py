@@ -22,7 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.server.files.get(self.path.rpartition("/")[2])
         self.send_response(404 if body is None else 200)
         self.send_header("Content-Length", str(len(body or b"")))
-        self.send_header("X-Repo-Commit", "a" * 40)
+        commit = hashlib.sha1(repr(self.server.files).encode()).hexdigest()
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         if body is None:
             self.send_header("X-Error-Code", "EntryNotFound" if self.server.files else "RepoNotFound")
@@ -30,6 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         return body or b""
 
     def do_GET(self):
+        self.server.downloads += 1
         self.wfile.write(self.do_HEAD()[: self.server.limit])
 
     def log_message(self, *_):
@@ -42,6 +44,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.limit = {"model.pth": BODY}, [], None
+        server.downloads = 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -101,9 +104,25 @@ def test_a_hub_model_comes_with_its_config_and_then_needs_no_connection(hub):
     path = fetch("hf://org/name")
     assert path.read_bytes() == BODY
     assert path.with_name("config.json").is_file()
-    hub.requests.clear()
+    hub.downloads = 0
     assert fetch("hf://org/name") == path
-    assert not hub.requests
+    assert hub.downloads == 0
+    hub.shutdown()
+    hub.server_close()
+    assert fetch("hf://org/name") == path
+
+
+@pytest.mark.parametrize("name", ["hf://org/name", "hf://org/name@main", "hf://timm/name"])
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "model.safetensors"])
+def test_a_new_upload_replaces_the_cached_one(hub, name, file):
+    hub.files = {"pytorch_model.bin": b"old"}
+    assert fetch(name).read_bytes() == b"old"
+    hub.files = {file: b"new", "config.json": b"{}"}
+    assert fetch(name).read_bytes() == b"new"
+    assert fetch(name).with_name("config.json").read_bytes() == b"{}"
+    hub.shutdown()
+    hub.server_close()
+    assert fetch(name).read_bytes() == b"new"
 
 
 def test_a_hub_file_can_be_named(hub):
