@@ -71,7 +71,8 @@ def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights
             source, tensors, from_hub="model_state" in checkpoint, ours="backbone." in stem
         )
     if stem.endswith("stem.conv1.weight") and checkpoint.get("__author__") != "torchvision":
-        zoo = checkpoint.get("__author__") == "Detectron2 Model Zoo" and not any_match("_tracked", stored)
+        published = checkpoint.get("__author__") == "Detectron2 Model Zoo"
+        zoo = published and not _has_trained_bn(checkpoint)
         weights = detectron2.read(source, tensors, path.parent, zoo)
     elif _is_mmdetection(checkpoint, stored):
         weights = mmdetection.read(source, tensors, checkpoint.get("meta"))
@@ -80,12 +81,19 @@ def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights
     return weights
 
 
+def _state_dict(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    states = (checkpoint[key] for key in _CONTAINERS if isinstance(checkpoint.get(key), dict))
+    return next(states, checkpoint)
+
+
+def _has_trained_bn(checkpoint: dict[str, Any]) -> bool:
+    """Whether BN counted its batches. A pickle's counts are not among ``_stored_tensors``."""
+    return any_match("num_batches_tracked", map(str, _state_dict(checkpoint)))
+
+
 def _stored_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    state = next(
-        (checkpoint[key] for key in _CONTAINERS if isinstance(checkpoint.get(key), dict)), checkpoint
-    )
     tensors = {}
-    for name, value in state.items():
+    for name, value in _state_dict(checkpoint).items():
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
             value = torch.from_numpy(value.astype(np.float32))
         if isinstance(value, Tensor):
@@ -95,7 +103,7 @@ def _stored_tensors(checkpoint: dict[str, Any]) -> dict[str, Tensor]:
 
 def _is_mmdetection(checkpoint: dict[str, Any], stored: dict[str, Tensor]) -> bool:
     """Its ResNets have torchvision's names, but many were trained on Caffe's input."""
-    converted_from_caffe = not any_match("num_batches_tracked", stored) and (
+    converted_from_caffe = not _has_trained_bn(checkpoint) and (
         list(checkpoint) == ["state_dict"] or "conv1.bias" in stored
     )
     return "meta" in checkpoint or converted_from_caffe or any_match(r"\bbackbone\.|\bgn1\.", stored)

@@ -445,6 +445,17 @@ def test_a_zoo_file_needs_what_its_config_in_the_zoo_says(tmp_path, name, settin
     assert read_weights(source).settings == {key: get_value(cfg, key) for key in ADOPTED_KEYS}
 
 
+def test_a_zoo_file_with_trained_bn_runs_with_its_own_config(tmp_path):
+    name = zoo_config("Misc/scratch_mask_rcnn_R_50_FPN_9x_syncbn.yaml")
+    arrays = {key: tensor.numpy() for key, tensor in build_model(config(name)).state_dict().items()}
+    contents = {"model": arrays, "__author__": "Detectron2 Model Zoo"}
+    source = save_pickle(tmp_path / "a.pkl", contents)
+    cfg, explicit = loaded(name)
+    assert adopt_settings(cfg, read_weights(source), explicit, evaluating=True) == {}
+    assert cfg.MODEL.PIXEL_STD == [57.375, 57.12, 58.395]
+    assert not cfg.MODEL.RESNETS.STRIDE_IN_1X1
+
+
 @pytest.mark.parametrize("nested", [False, True])
 def test_mmdetections_caffe_resnet_loads_without_its_stray_bias(tmp_path, timm_model, nested):
     state = {name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name}
