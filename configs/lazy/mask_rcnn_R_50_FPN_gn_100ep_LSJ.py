@@ -1,11 +1,15 @@
 """detectron2's new baseline, from scratch with large-scale jitter, with GN in place of SyncBN."""
 
-from detectron2 import model_zoo
+from importlib.resources import files
+
 from detectron2.config import LazyCall as L
+from detectron2.config import LazyConfig
 
 from gn_plugins import modeling as gn
 
-_baseline = model_zoo.get_config("new_baselines/mask_rcnn_R_50_FPN_100ep_LSJ.py")
+# Importing detectron2.model_zoo needs pkg_resources, which setuptools no longer has.
+_zoo = files("detectron2") / "model_zoo/configs"
+_baseline = LazyConfig.load(str(_zoo / "new_baselines/mask_rcnn_R_50_FPN_100ep_LSJ.py"))
 model, dataloader, train = _baseline.model, _baseline.dataloader, _baseline.train
 optimizer, lr_multiplier = _baseline.optimizer, _baseline.lr_multiplier
 

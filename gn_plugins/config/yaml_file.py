@@ -7,10 +7,9 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
+from ..files import read_yaml
 from .keys import flatten
 
-# Far above any real config; aliases would otherwise let a short file expand without bound.
-_MAX_NODES = 1_000_000
 _THREE_SCALES = re.compile(re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"(\d{1,5}(?:,\d{1,5})*)\]\]")
 
 
@@ -44,25 +43,17 @@ _Loader.add_constructor(
 def read_settings(path: Path) -> dict[str, Any]:
     """The file's values by dotted key, ``_BASE_`` included."""
     try:
-        tree = yaml.load(path.read_bytes(), _Loader)
+        tree = read_yaml(path, _Loader)
+        if isinstance(tree, dict):
+            return flatten(tree)
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
         raise InputError(f"{path}{line}: not a valid config: {error.problem}{hint}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path} is not a YAML config in UTF-8: {str(error).splitlines()[0]}") from None
-    if not isinstance(tree, dict):
-        raise InputError(f"{path} is not a config: expected YAML with sections such as MODEL and SOLVER.")
-    _require_bounded(tree, path)
-    return flatten(tree)
-
-
-def _require_bounded(tree: Any, path: Path) -> None:
-    pending = [tree]
-    for _ in range(_MAX_NODES):
-        if not pending:
-            return
-        node = pending.pop()
-        if isinstance(node, dict | list | tuple):
-            pending.extend(node.values() if isinstance(node, dict) else node)
-    raise InputError(f"{path} expands to more than {_MAX_NODES:,} values.")
+    except (ValueError, RecursionError) as error:  # An impossible date, or a long chain of aliases.
+        raise InputError(f"{path} is not a valid config: {error}") from None
+    raise InputError(f"{path} is not a config: expected YAML sections such as MODEL and SOLVER.")

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from gn_plugins.config import load_settings
@@ -92,6 +94,21 @@ def test_values_are_taken_as_people_type_them(tmp_path):
     assert "MODEL.PIXEL_MEAN" not in explicit
 
 
+def test_the_python_config_loads_without_pkg_resources(monkeypatch):
+    for name in ("pkg_resources", "detectron2.model_zoo"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delattr("detectron2.model_zoo", raising=False)
+    assert load_settings("lazy/mask_rcnn_R_50_FPN_gn_100ep_LSJ.py").cfg.SOLVER.MAX_ITER == 184375
+
+
+def aliases(template, width, depth):
+    """Returns YAML in which each of ``depth`` levels names the one before it ``width`` times."""
+    lines = ["levels:", "- &a0 {x: 1}"]
+    for level in range(depth):
+        lines.append(f"- &a{level + 1} " + template % ", ".join([f"*a{level}"] * width))
+    return "\n".join([*lines, f"MODEL: *a{depth}"])
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -102,7 +119,12 @@ def test_values_are_taken_as_people_type_them(tmp_path):
         ("_BASE_: ../absent.yaml\n", "no config file"),
         ("", "not a config"),
         ("SEED: !!python/object/apply:eval ['1']\n", "not a valid config"),
-        ("MODEL: &m\n  GN: *m\n", "expands to more than"),
+        ("MODEL: &m\n  GN: *m\n", "nested too deeply"),
+        ("SEED: 2026-13-45\n", "not a valid config: month"),
+        pytest.param("SEED: " + "[" * 1000 + "]" * 1000, "nested too deeply", id="deep"),
+        pytest.param(aliases("[%s]", 9, 9), "expands to more than", id="lists"),
+        pytest.param(aliases("{<<: [%s]}", 9, 9), "expands to more than", id="merges"),
+        pytest.param(aliases("{k: %s}", 1, 990), "config: maximum recursion", id="chain"),
     ],
 )
 def test_broken_files_name_their_cause(tmp_path, text, message):

@@ -2,9 +2,9 @@
 
 import pickle
 import re
+from importlib.resources import files
 
 import torch
-from detectron2 import model_zoo
 from detectron2.modeling import build_model
 
 from gn_plugins.config import Settings, load_settings, set_value
@@ -64,7 +64,7 @@ def config(name, settings=None):
 
 
 def zoo_config(name):
-    return model_zoo.get_config_file(name)
+    return str(files("detectron2") / "model_zoo/configs" / name)
 
 
 def randomized(model):

@@ -43,5 +43,5 @@ def _decoded(value: Any) -> Any:
     """detectron2's YAML may hold a tuple as text."""
     try:
         return ast.literal_eval(value) if isinstance(value, str) else value
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
         return value
