@@ -58,7 +58,7 @@ def read_yaml(path: Path, loader: "type[yaml.BaseLoader | yaml.SafeLoader]") -> 
 
 def _expanded_size(node: "yaml.Node", sizes: "dict[yaml.Node, int]") -> int:
     if node.id == "scalar":
-        return 1
+        return 1 + len(node.value) // 16  # An alias of a long text is long too.
     if node not in sizes:
         children = node.value
         if node.id == "mapping":

@@ -121,7 +121,7 @@ def _checked(key: str, value: Any, defaults: dict[str, Any], source: str) -> Any
     try:
         return _like(defaults[key], value)
     except TypeError as error:
-        raise InputError(f"{source}: {key} must be {error}, not {value!r}.") from None
+        raise InputError(f"{source}: {key} must be {error}, not {value!r:.200}.") from None
 
 
 def _like(default: Any, value: Any) -> Any:
@@ -160,5 +160,5 @@ def _number(value: Any) -> int | float:
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
         return text
