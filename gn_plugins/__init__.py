@@ -41,7 +41,9 @@ _HOMES = {
     "build_optimizer": ".config.optimizer",
     "register_format": ".data.formats",
     "register_task": ".tasks",
-    **dict.fromkeys(("convert_to_group_norm", "load_converted", "save_converted"), ".weights.convert"),
+    **dict.fromkeys(
+        ("convert_to_group_norm", "load_converted", "save_converted"), ".weights.convert"
+    ),
 }
 
 

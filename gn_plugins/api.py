@@ -37,7 +37,11 @@ def load(
     """
     options = [*map(str, opts), *([] if device is None else ["MODEL.DEVICE", str(device)])]
     source = os.fspath(run_or_checkpoint)
-    request = Request(source, options) if config is None else Request(str(config), options, weights=source)
+    request = (
+        Request(source, options)
+        if config is None
+        else Request(str(config), options, weights=source)
+    )
     trained = TrainedWeights.open(request)
     predictor = Predictor(trained.settings, trained.weights, trained.classes_for(None))
     predictor.model.to(predictor.cfg.MODEL.DEVICE)
@@ -85,8 +89,17 @@ def train(
         num_gpus: How many GPUs to train on, with one process each.
         imports: Modules or .py files that register your own parts. Every process imports them.
     """
-    paths = {"config": config, "train": train, "val": val, "out": out, "weights": weights, "root": root}
-    given: dict[str, Any] = {name: None if path is None else os.fspath(path) for name, path in paths.items()}
+    paths = {
+        "config": config,
+        "train": train,
+        "val": val,
+        "out": out,
+        "weights": weights,
+        "root": root,
+    }
+    given: dict[str, Any] = {
+        name: None if path is None else os.fspath(path) for name, path in paths.items()
+    }
     request = Request(
         options=[*map(str, opts)],
         epochs=epochs,

@@ -10,7 +10,9 @@ _ours = logging.getLogger("gn_plugins")
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # Not at the top: the message for a missing stack must work without it.
+        from tqdm import (
+            tqdm,
+        )  # Not at the top: the message for a missing stack must work without it.
 
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         tqdm.write(record.getMessage(), file=stream)  # Keeps a progress bar whole.

@@ -81,7 +81,9 @@ def detection_run(scenes, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "detection"
     data = ["--train", str(scenes), "--val", str(scenes), "--out", str(run)]
     assert main(["train", *DETECTOR, *data, "SOLVER.MAX_ITER=150", "SOLVER.BASE_LR=0.006"]) == 0
-    assert min(results(run)[kind]["AP"] for kind in ("bbox", "segm")) > 1  # Or tests would compare zeros.
+    assert (
+        min(results(run)[kind]["AP"] for kind in ("bbox", "segm")) > 1
+    )  # Or tests would compare zeros.
     return run
 
 

@@ -38,14 +38,21 @@ def write_coco(path, pictures, classes):
     for number, (pixels, objects) in enumerate(pictures, 1):
         name = f"{path.stem}_{number}.{'png' if pixels.dtype == np.uint8 else 'tif'}"
         Image.fromarray(pixels).save(path.parent / name)
-        images.append({"id": number, "file_name": name, "height": len(pixels), "width": pixels.shape[1]})
+        images.append(
+            {"id": number, "file_name": name, "height": len(pixels), "width": pixels.shape[1]}
+        )
         for label, x, y, w, h in objects:
-            shape = {"bbox": [x, y, w, h], "segmentation": [[x, y, x + w, y, x + w, y + h, x, y + h]]}
+            shape = {
+                "bbox": [x, y, w, h],
+                "segmentation": [[x, y, x + w, y, x + w, y + h, x, y + h]],
+            }
             annotations.append(
                 {"id": len(annotations) + 1, "image_id": number, "category_id": label + 1} | shape
             )
     categories = [{"id": label, "name": name} for label, name in enumerate(classes, 1)]
-    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    path.write_text(
+        json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    )
     return path
 
 
@@ -60,7 +67,9 @@ def write_tiles(path, count, seed, classes=SIDES):
             index % 2,
         )
         other = 1 - label if classes == SIDES else label
-        pixels[y : y + h, x : x + w // 2, label] = pixels[y : y + h, x + w // 2 : x + w, other] = 255
+        pixels[y : y + h, x : x + w // 2, label] = pixels[y : y + h, x + w // 2 : x + w, other] = (
+            255
+        )
         pictures.append((pixels, [(label, x, y, w, h)]))
     return write_coco(path, pictures, classes)
 
@@ -75,7 +84,17 @@ def add_keypoints(path):
         category["keypoints"] = ["left_half", "right_half", "top"]
     for item in content["annotations"]:
         x, y, w, h = item["bbox"]
-        item["keypoints"] = [x + w // 4, y + h // 2, 2, x + 3 * w // 4, y + h // 2, 2, x + w // 2, y + 2, 2]
+        item["keypoints"] = [
+            x + w // 4,
+            y + h // 2,
+            2,
+            x + 3 * w // 4,
+            y + h // 2,
+            2,
+            x + w // 2,
+            y + 2,
+            2,
+        ]
         item |= {"num_keypoints": 3, "area": w * h, "iscrowd": 0}
     path.write_text(json.dumps(content))
     return path
@@ -83,7 +102,9 @@ def add_keypoints(path):
 
 def write_segments(folder, count, seed):
     """Tiles on a dark ground, as a folder of masks. panoptic.json in it has the same in COCO's format."""
-    content = json.loads(write_tiles(folder / "images/tiles.json", count, seed, COLOURS).read_text())
+    content = json.loads(
+        write_tiles(folder / "images/tiles.json", count, seed, COLOURS).read_text()
+    )
     (folder / "images/tiles.json").unlink()
     (folder / "classes.txt").write_text("\n".join(["ground", *COLOURS]))
     entries = []

@@ -28,7 +28,14 @@ DETECTOR = [
 VIDEO_MODEL = [
     "quick/i3d_gn.yaml",
     *COMMON,
-    *("MODEL.RESNETS.STEM_OUT_CHANNELS", "4", "MODEL.GN.NUM_GROUPS", "1", "INPUT.VIDEO.NUM_FRAMES", "8"),
+    *(
+        "MODEL.RESNETS.STEM_OUT_CHANNELS",
+        "4",
+        "MODEL.GN.NUM_GROUPS",
+        "1",
+        "INPUT.VIDEO.NUM_FRAMES",
+        "8",
+    ),
     *("INPUT.CROP_SIZE", "48", "INPUT.MIN_SIZE_TRAIN", "(48, 56)", "INPUT.MIN_SIZE_TEST", "48"),
     *("SOLVER.IMS_PER_BATCH", "4", "TEST.NUM_CLIPS", "2"),
 ]

@@ -17,15 +17,28 @@ from .support import DETECTOR, ROOT, finish, start
 SESSIONS = {
     "README.md python.md pretrain.md gpus.md": [
         *("output/onnx/model.onnx", "output/report.html", "output/first/results.json"),
-        *("output/detector/model_final.pth", "output/layer_norm/results.json", "output/two/results.json"),
+        *(
+            "output/detector/model_final.pth",
+            "output/layer_norm/results.json",
+            "output/two/results.json",
+        ),
     ],
     "train.md deploy.md monitors.md detectron2.md": [
-        *("sheet.png", "output/bright/results.json", "output/video/drive_pred.mp4", "output/new/yolo_labels"),
+        *(
+            "sheet.png",
+            "output/bright/results.json",
+            "output/video/drive_pred.mp4",
+            "output/new/yolo_labels",
+        ),
         *("output/compare.html", "exported_d2/gn_model.py", "output/lazy_pictures/photo_pred.png"),
     ],
     "convert.md papers.md": [
         *("output/tuned/results.json", "output/converted/model_final.pth", "gn_model.safetensors"),
-        *("output/batch-size/plot.png", "output/kinetics/results.json", "output/tanh_n/monitor.json"),
+        *(
+            "output/batch-size/plot.png",
+            "output/kinetics/results.json",
+            "output/tanh_n/monitor.json",
+        ),
     ],
     "extending.md": [
         *("output/plain/results.json", "output/timm_pictures/photo_pred.png"),
@@ -41,8 +54,17 @@ REPLACED = {
     "MAX_ITER 600": "MAX_ITER 150 MODEL.MLP.WIDTH 16",
     "hf://timm/resnet50.tv_in1k": "output/bn_run",
 }
-_SMALL = {"INPUT.MIN_SIZE_TRAIN": "64,64", "INPUT.MIN_SIZE_TEST": 64, "MODEL.RPN.POST_NMS_TOPK_TEST": 20}
-_ONE_STEP = {"SOLVER.MAX_ITER": 1, "SOLVER.IMS_PER_BATCH": 1, "MODEL.BACKBONE.FREEZE_AT": 0, "--weights": ""}
+_SMALL = {
+    "INPUT.MIN_SIZE_TRAIN": "64,64",
+    "INPUT.MIN_SIZE_TEST": 64,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 20,
+}
+_ONE_STEP = {
+    "SOLVER.MAX_ITER": 1,
+    "SOLVER.IMS_PER_BATCH": 1,
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "--weights": "",
+}
 _FEW_ROIS = {"MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4, "TEST.DETECTIONS_PER_IMAGE": 2}
 # Added to each command that begins with the pattern, unless it has the key already.
 ADDED = {
@@ -93,8 +115,14 @@ def write_bn_model():
     from gn_plugins.cli import main
 
     parts = ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
-    norms = [*(f"MODEL.{part}.NORM=BN" for part in parts), "MODEL.GN.NUM_GROUPS=32", "SOLVER.MAX_ITER=40"]
-    assert main(["train", *DETECTOR, "--train", "train.json", "--out", "output/bn_run", *norms]) == 0
+    norms = [
+        *(f"MODEL.{part}.NORM=BN" for part in parts),
+        "MODEL.GN.NUM_GROUPS=32",
+        "SOLVER.MAX_ITER=40",
+    ]
+    assert (
+        main(["train", *DETECTOR, "--train", "train.json", "--out", "output/bn_run", *norms]) == 0
+    )
     torch.save({"model": torch.load("output/bn_run/model_final.pth")["model"]}, "bn_model.pth")
     shutil.copy("output/bn_run/config.yaml", "bn_config.yaml")
 

@@ -86,11 +86,14 @@ def run(options: argparse.Namespace) -> list[dict[str, Any]]:
         for name, share in ((name, share) for name in options.models for share in options.sizes):
             together = options.together and name != "I3D"
             samples = (
-                mixed_inputs(share) if together else inputs(name, share, _GPU_BATCH[name] if on_gpu else 1)
+                mixed_inputs(share)
+                if together
+                else inputs(name, share, _GPU_BATCH[name] if on_gpu else 1)
             )
             variants = [v for v in options.variants if work is step or v not in ("all", "none")]
             models = {
-                v: build(name, v, share, options.device, together).train(work is step) for v in variants
+                v: build(name, v, share, options.device, together).train(work is step)
+                for v in variants
             }
             figures = defaultdict(list)
             for _ in range(options.repeats or (21 if on_gpu else 3)):
@@ -101,9 +104,13 @@ def run(options: argparse.Namespace) -> list[dict[str, Any]]:
                 row = rows[name, share, VARIANTS[variant]]
                 row.update({work.__name__: seconds} | ({"peak": peak} if work is step else {}))
                 print(
-                    f"{name} x{share} {variant} {work.__name__}: {seconds:.4g} s, {peak:.0f} MB", flush=True
+                    f"{name} x{share} {variant} {work.__name__}: {seconds:.4g} s, {peak:.0f} MB",
+                    flush=True,
                 )
-    return [{"model": name, "size": share, "variant": v, **row} for (name, share, v), row in rows.items()]
+    return [
+        {"model": name, "size": share, "variant": v, **row}
+        for (name, share, v), row in rows.items()
+    ]
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -116,7 +123,9 @@ def table(rows: list[dict[str, Any]]) -> str:
             unit, bases = ("MB", (STOCK, FROZEN)) if key == "peak" else ("s", (STOCK,))
             others = [by_key.get((row["model"], row["size"], base)) for base in bases]
             ratios = ", ".join(f"{row[key] / other[key]:.2f}" for other in others if other)
-            line[f"{key.capitalize()}, {unit}"] = f"{row[key]:{'.0f' if key == 'peak' else '.3g'}} ({ratios})"
+            line[f"{key.capitalize()}, {unit}"] = (
+                f"{row[key]:{'.0f' if key == 'peak' else '.3g'}} ({ratios})"
+            )
         lines.append(line)
     return tabulate(lines, "keys", "github")
 
@@ -125,16 +134,22 @@ def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
-    return f"{name[0]} ({torch.backends.cpu.get_cpu_capability()}), threads: {torch.get_num_threads()}"
+    return (
+        f"{name[0]} ({torch.backends.cpu.get_cpu_capability()}), threads: {torch.get_num_threads()}"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--bf16", action="store_true", help="every variant under autocast")
-    parser.add_argument("--together", action="store_true", help="detectors take two sizes in one batch")
+    parser.add_argument(
+        "--together", action="store_true", help="detectors take two sizes in one batch"
+    )
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
     parser.add_argument(
         "--variants", nargs="+", choices=VARIANTS, default=["frozen", "stock", "cheap", "all"]

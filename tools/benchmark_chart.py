@@ -7,7 +7,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-_PANELS = {"peak": "Peak memory of a step", "step": "Time of a step", "inference": "Time of inference"}
+_PANELS = {
+    "peak": "Peak memory of a step",
+    "step": "Time of a step",
+    "inference": "Time of inference",
+}
 _COLOURS = {
     "stock BN*": "#999999",
     "stock GN": "#d55e00",
@@ -19,7 +23,9 @@ _COLOURS = {
 def draw_panel(axes: Any, rows: list[dict[str, Any]], key: str) -> None:
     largest = max(row["size"] for row in rows)
     values = {
-        (row["model"], row["variant"]): row[key] for row in rows if row["size"] == largest and key in row
+        (row["model"], row["variant"]): row[key]
+        for row in rows
+        if row["size"] == largest and key in row
     }
     models = list(dict.fromkeys(model for model, _ in values))
     variants = [variant for variant in _COLOURS if (models[0], variant) in values]
@@ -41,7 +47,9 @@ def main() -> None:
     options = parser.parse_args()
 
     figure = Figure(figsize=(11, 2.7 * len(options.runs) + 0.3), layout="constrained")
-    for path, (strip,) in zip(options.runs, figure.subfigures(len(options.runs), squeeze=False), strict=True):
+    for path, (strip,) in zip(
+        options.runs, figure.subfigures(len(options.runs), squeeze=False), strict=True
+    ):
         run = json.loads(path.read_text())
         keys = [key for key in _PANELS if key in run["rows"][0]]
         strip.suptitle(run["title"], fontsize=11, fontweight="bold")
@@ -49,7 +57,9 @@ def main() -> None:
         for axes, key in zip(panels, keys, strict=True):
             draw_panel(axes, run["rows"], key)
         panels[0].set_ylabel("Share of stock GN")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
+    )
     figure.savefig(options.out, dpi=90)
 
 

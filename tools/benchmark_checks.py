@@ -26,17 +26,33 @@ POINTS = 24  # About as many as COCO's polygons have on average.
 
 def write_file(path: Path, share: float) -> None:
     rng, count = random.Random(0), round(IMAGES * share)
-    circle = [(math.cos(2 * math.pi * k / POINTS), math.sin(2 * math.pi * k / POINTS)) for k in range(POINTS)]
-    images = [{"id": i, "file_name": f"{i:012}.jpg", "width": 640, "height": 480} for i in range(count)]
+    circle = [
+        (math.cos(2 * math.pi * k / POINTS), math.sin(2 * math.pi * k / POINTS))
+        for k in range(POINTS)
+    ]
+    images = [
+        {"id": i, "file_name": f"{i:012}.jpg", "width": 640, "height": 480} for i in range(count)
+    ]
     categories = [{"id": i, "name": f"class {i}"} for i in range(1, 81)]
     with path.open("w") as file:
-        file.write(json.dumps({"images": images, "categories": categories})[:-1] + ', "annotations": [')
+        file.write(
+            json.dumps({"images": images, "categories": categories})[:-1] + ', "annotations": ['
+        )
         for number in range(round(ANNOTATIONS * share)):
             x, y, radius = rng.uniform(100, 540), rng.uniform(100, 380), rng.uniform(5, 90)
             outline = [round(v, 2) for dx, dy in circle for v in (x + radius * dx, y + radius * dy)]
             box = [round(v, 2) for v in (x - radius, y - radius, 2 * radius, 2 * radius)]
-            item = {"id": number + 1, "image_id": rng.randrange(count), "category_id": rng.randint(1, 80)}
-            shape = {"bbox": box, "area": math.pi * radius**2, "iscrowd": 0, "segmentation": [outline]}
+            item = {
+                "id": number + 1,
+                "image_id": rng.randrange(count),
+                "category_id": rng.randint(1, 80),
+            }
+            shape = {
+                "bbox": box,
+                "area": math.pi * radius**2,
+                "iscrowd": 0,
+                "segmentation": [outline],
+            }
             file.write("," * (number > 0) + json.dumps(item | shape))
         file.write("]}")
 
@@ -49,7 +65,9 @@ def measure(path: Path, ours: bool) -> tuple[float, float]:
         dataset.findings.require_sound()
     else:
         dataset = load_coco_json(str(path), str(path.parent), "benchmark")
-    return time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    return time.perf_counter() - began, (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    ) / 1024
 
 
 def in_new_process(path: Path, ours: bool) -> tuple[float, float]:

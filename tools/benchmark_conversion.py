@@ -20,7 +20,12 @@ from gn_plugins import convert_to_group_norm
 from gn_plugins.ops.backends import cpu_has_bf16
 from gn_plugins.weights.convert.norms import copy_with_norms, fitting_groups, make_group_norm
 
-_TIMM = ("resnet50.tv_in1k", "resnet18.tv_in1k", "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k")
+_TIMM = (
+    "resnet50.tv_in1k",
+    "resnet18.tv_in1k",
+    "efficientnet_b0.ra_in1k",
+    "mobilenetv3_small_100.lamb_in1k",
+)
 NETWORKS: dict[str, Callable[[Path], Network]] = {
     **{name: partial(timm_network, name) for name in _TIMM},
     "unet": unet,
@@ -61,14 +66,17 @@ def measure(network: Network, device: str) -> list[str]:
     student = convert_to_group_norm(teacher, network.calibration.split(8), min_agreement=0)
     seconds = time.perf_counter() - began
     swapped = copy_with_norms(
-        teacher, lambda _, bn: make_group_norm(bn, fitting_groups(len(bn.get_buffer("running_mean")), 32))
+        teacher,
+        lambda _, bn: make_group_norm(bn, fitting_groups(len(bn.get_buffer("running_mean")), 32)),
     )
 
     @torch.no_grad()
     def score(model: nn.Module, times: int = 1, bf16: bool = False) -> float:
         with mixed_precision(device) if bf16 else nullcontext():
             return network.score(
-                torch.cat([model(x.to(device)).cpu() for x in network.inputs(times).split(8 // times)])
+                torch.cat(
+                    [model(x.to(device)).cpu() for x in network.inputs(times).split(8 // times)]
+                )
             )
 
     bn, gn = score(teacher), score(student)
@@ -78,7 +86,11 @@ def measure(network: Network, device: str) -> list[str]:
         score(student, 3) / score(teacher, 3),
     )
     scores = (f"{value:.1f}" for value in (bn, score(swapped), gn))
-    return [*scores, *(f"{value:.3f}" for value in (*ratios, student.gn_agreement)), f"{seconds:.0f}"]
+    return [
+        *scores,
+        *(f"{value:.3f}" for value in (*ratios, student.gn_agreement)),
+        f"{seconds:.0f}",
+    ]
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ def measure(function: Callable[[str, Path, Path], str]) -> Callable[[str, Path, 
 def command(*words: Any) -> float:
     """Runs gn-plugins, and returns its peak memory in MB."""
     program = [sys.executable, "-c", _WITH_PEAK, *map(str, words)]
-    *lines, peak = subprocess.run(program, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    *lines, peak = subprocess.run(
+        program, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.splitlines()
     print(*lines, sep="\n")
     return int(peak) / 1024
 
@@ -54,7 +56,9 @@ def onnx(run: str, photos: Path, scratch: Path) -> str:
     command("export", run, "--format", "onnx", "--out", scratch / "onnx", "--check-on", photos)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Or it would slow torch down.
+    options.add_session_config_entry(
+        "session.intra_op.allow_spinning", "0"
+    )  # Or it would slow torch down.
     session, model = (
         onnxruntime.InferenceSession(scratch / "onnx/model.onnx", options),
         gn_plugins.load(run, "cpu"),
@@ -103,7 +107,8 @@ def timeline(run: str, folders: Path, scratch: Path) -> str:
     """The videos of class folders, shuffled with seed 0 and joined end to end."""
     paths = sorted(folders.glob("*/*.mp4"))
     videos = [
-        (paths[i].parent.name, frames_of(paths[i])) for i in np.random.default_rng(0).permutation(len(paths))
+        (paths[i].parent.name, frames_of(paths[i]))
+        for i in np.random.default_rng(0).permutation(len(paths))
     ]
     write_video(scratch / "joined.mp4", np.concatenate([frames for _, frames in videos]), fps=25)
     command("predict", run, scratch / "joined.mp4", "--out", scratch / "out", "--timeline")
@@ -119,7 +124,9 @@ def main() -> None:
     parser.add_argument("measure", choices=MEASURES)
     parser.add_argument("run")
     parser.add_argument("data", type=Path)
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder in which to keep the outputs")
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="a new folder in which to keep the outputs"
+    )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = arguments.keep or Path(temporary)

@@ -43,7 +43,9 @@ def crops(folder: Path, photos: slice) -> Crops:
     ), torch.tensor(labels)
 
 
-def fine_tune(start: nn.Module, train: Crops, test: Crops, name: str, rate: float, seed: int) -> float:
+def fine_tune(
+    start: nn.Module, train: Crops, test: Crops, name: str, rate: float, seed: int
+) -> float:
     torch.manual_seed(seed)
     model = copy.deepcopy(start).requires_grad_()
     model.fc = nn.Linear(512, int(train[1].max()) + 1)
@@ -59,7 +61,10 @@ def fine_tune(start: nn.Module, train: Crops, test: Crops, name: str, rate: floa
     with torch.no_grad():
         return (
             100
-            * (torch.cat([model(x) for x in test[0].split(32)]).argmax(1) == test[1]).float().mean().item()
+            * (torch.cat([model(x) for x in test[0].split(32)]).argmax(1) == test[1])
+            .float()
+            .mean()
+            .item()
         )
 
 
@@ -77,9 +82,14 @@ if __name__ == "__main__":
         "frozen BN": freeze_batch_norm_2d(original),
     }
     for name, rates in RATES.items():
-        tuned = {rate: round(fine_tune(models["frozen BN"], train, tune, name, rate, 0), 1) for rate in rates}
+        tuned = {
+            rate: round(fine_tune(models["frozen BN"], train, tune, name, rate, 0), 1)
+            for rate in rates
+        }
         rate = max(tuned, key=tuned.__getitem__)
         print(f"{name}: frozen BN's top-1 by rate is {tuned}")
         for arm, model in models.items():
             scores = [round(fine_tune(model, train, test, name, rate, seed), 1) for seed in SEEDS]
-            print(f"{name} at {rate:g}, {arm}: top-1 {scores}, mean {fmean(scores):.1f}", flush=True)
+            print(
+                f"{name} at {rate:g}, {arm}: top-1 {scores}, mean {fmean(scores):.1f}", flush=True
+            )

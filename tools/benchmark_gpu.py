@@ -40,7 +40,10 @@ INPUT.MIN_SIZE_TRAIN=[48,64] INPUT.MIN_SIZE_TEST=64 MODEL.GN.BATCHING=together D
 
 def run(*words: object, **variables: str) -> str:
     done = subprocess.run(
-        [sys.executable, *map(str, words)], env=os.environ | variables, capture_output=True, text=True
+        [sys.executable, *map(str, words)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         sys.exit(f"This failed: python {' '.join(map(str, words))}\n{done.stdout}{done.stderr}")
@@ -71,14 +74,14 @@ def train_detector(data: Path | None, folder: Path, options: list[str]) -> str:
         sets = [data / "fruits_nuts/train.json", data / "fruits_nuts/val.json"]
     scores = _train("quick/mask_rcnn_gn.yaml", sets, folder / "detector", options)
     source = "generated scenes" if data is None else "fruits_nuts"
-    return (
-        f"Quick detector on {source}: box AP {scores['bbox']['AP']:.1f}, mask AP {scores['segm']['AP']:.1f}."
-    )
+    return f"Quick detector on {source}: box AP {scores['bbox']['AP']:.1f}, mask AP {scores['segm']['AP']:.1f}."
 
 
 def train_video_model(data: Path | None, folder: Path, options: list[str]) -> str:
     if data is None:
-        sets = [write_motions(folder / f"motions/{seed}", 1 if options else 20, seed) for seed in (0, 1)]
+        sets = [
+            write_motions(folder / f"motions/{seed}", 1 if options else 20, seed) for seed in (0, 1)
+        ]
         options = [*options, "INPUT.RANDOM_FLIP=none"]
     else:
         sets = [data / "weizmann/train", data / "weizmann/val"]
@@ -87,7 +90,9 @@ def train_video_model(data: Path | None, folder: Path, options: list[str]) -> st
     return f"Quick video model on {source}: top-1 {scores['top1']:.1f}."
 
 
-def _train(config: str, sets: list[Path], out: Path, options: list[str]) -> dict[str, dict[str, float]]:
+def _train(
+    config: str, sets: list[Path], out: Path, options: list[str]
+) -> dict[str, dict[str, float]]:
     run(
         "-m",
         "gn_plugins",
@@ -108,25 +113,34 @@ def _train(config: str, sets: list[Path], out: Path, options: list[str]) -> dict
 def rows_of(setting: Setting, figures: dict[str, Figures]) -> list[list[str]]:
     def cell(own: Figures, field: str, digits: int) -> str:
         value = getattr(own, field)
-        return "" if value is None else f"{value:.{digits}f} ({value / getattr(figures[STOCK], field):.2f})"
+        return (
+            ""
+            if value is None
+            else f"{value:.{digits}f} ({value / getattr(figures[STOCK], field):.2f})"
+        )
 
     columns = (("training", 1), ("training_peak", 0), ("inference", 1), ("inference_peak", 0))
     lead = [str(setting.batch), "bf16" if setting.bf16 else "fp32"]
     return [
-        [*lead, name.replace("*", "\\*"), *(cell(own, *c) for c in columns)] for name, own in figures.items()
+        [*lead, name.replace("*", "\\*"), *(cell(own, *c) for c in columns)]
+        for name, own in figures.items()
     ]
 
 
 def time_models(photos: Path, arguments: argparse.Namespace, on_gpu: bool) -> str:
     workers = f"DATALOADER.NUM_WORKERS={min(len(os.sched_getaffinity(0)), 8)}"
     rows = []
-    for batch, precision in product(arguments.batches or ((2, 16) if on_gpu else (2,)), arguments.precisions):
+    for batch, precision in product(
+        arguments.batches or ((2, 16) if on_gpu else (2,)), arguments.precisions
+    ):
         steps = max(96 // batch, 20) if on_gpu else 2
         options = (*([workers] if on_gpu else _TINY.split()), *arguments.options)
         setting = Setting(str(photos), batch, precision == "bf16", steps, options)
         figures = {variant: measure(variant, setting) for variant in (STOCK, FROZEN, OURS)}
         if arguments.compile:
-            figures[COMPILED] = measure(OURS, replace(setting, options=(*options, "MODEL.GN.COMPILE=True")))
+            figures[COMPILED] = measure(
+                OURS, replace(setting, options=(*options, "MODEL.GN.COMPILE=True"))
+            )
         rows += rows_of(setting, figures)
         print(*(" | ".join(row) for row in rows[-len(figures) :]), sep="\n", flush=True)
     if "kernels" in BACKENDS and BACKENDS["kernels"].given_up:
@@ -144,7 +158,9 @@ def time_models(photos: Path, arguments: argparse.Namespace, on_gpu: bool) -> st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--out", type=Path, help="a Markdown file for the table")
     parser.add_argument(
         "--data",
@@ -152,17 +168,25 @@ def main() -> None:
         default=os.environ.get("GN_TEST_DATA") or None,
         help="the data of docs/results/setup.md; default: GN_TEST_DATA, or else generated data",
     )
-    parser.add_argument("--photos", type=Path, help="a COCO file with masks, to time on in place of --data's")
+    parser.add_argument(
+        "--photos", type=Path, help="a COCO file with masks, to time on in place of --data's"
+    )
     parser.add_argument("--batches", nargs="+", type=int, help="default: 2 and 16")
-    parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
-    parser.add_argument("--compile", action="store_true", help="also time MODEL.GN.COMPILE; adds minutes")
+    parser.add_argument(
+        "--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"]
+    )
+    parser.add_argument(
+        "--compile", action="store_true", help="also time MODEL.GN.COMPILE; adds minutes"
+    )
     parser.add_argument("--skip", nargs="+", choices=["kernels", "quick", "timing"], default=[])
     parser.add_argument(
         "options", nargs="*", metavar="KEY VALUE", help="config settings for the timed models"
     )
     arguments, began, on_gpu = parser.parse_args(), time.perf_counter(), torch.cuda.is_available()
     data = arguments.data
-    logging.getLogger("detectron2").setLevel(logging.INFO)  # Or DefaultTrainer sets up a log on the terminal.
+    logging.getLogger("detectron2").setLevel(
+        logging.INFO
+    )  # Or DefaultTrainer sets up a log on the terminal.
 
     lines = [f"{hardware('cuda' if on_gpu else 'cpu')}, torch {torch.__version__}."]
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(3 if on_gpu else 1) as pool:
@@ -170,7 +194,10 @@ def main() -> None:
         # These are not timed, so they run side by side.
         jobs = [] if "kernels" in arguments.skip else [pool.submit(check_kernels, on_gpu)]
         if "quick" not in arguments.skip:
-            jobs += [pool.submit(train, data, folder, short) for train in (train_detector, train_video_model)]
+            jobs += [
+                pool.submit(train, data, folder, short)
+                for train in (train_detector, train_video_model)
+            ]
         for job in jobs:
             lines.append(job.result())
             print(lines[-1], flush=True)

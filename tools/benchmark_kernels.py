@@ -23,7 +23,10 @@ from gn_plugins.ops.backends import BACKENDS, has_kernels
 
 Work = Callable[[], Any]
 # (dtype, channels_last): torch's default, and the usual choice for speed.
-SETTINGS = {"fp32, contiguous": (torch.float32, False), "bf16, channels_last": (torch.bfloat16, True)}
+SETTINGS = {
+    "fp32, contiguous": (torch.float32, False),
+    "bf16, channels_last": (torch.bfloat16, True),
+}
 COMPILED = "torch.compile"
 
 
@@ -88,7 +91,10 @@ def layers_work(name: str, norm: Norm, layers: list[Layer], tensors: list[list[T
         ]
 
     run = torch.compile(forward, dynamic=False) if name == COMPILED else forward
-    upstream, leaves = [torch.randn_like(y) for y in run(tensors)], [t for own in tensors for t in own]
+    upstream, leaves = (
+        [torch.randn_like(y) for y in run(tensors)],
+        [t for own in tensors for t in own],
+    )
     return lambda: torch.autograd.grad(run(tensors), leaves, upstream)
 
 
@@ -98,8 +104,12 @@ def time_layers(norms: dict[str, Norm]) -> None:
         tensors = []
         for shape, add, _ in layers:
             shapes = [shape, shape[1:2], shape[1:2]] + [shape] * add
-            tensors.append([values(own, dtype, last and len(own) > 1).requires_grad_() for own in shapes])
-        print_times(f"{model}, {setting}", {n: layers_work(n, f, layers, tensors) for n, f in norms.items()})
+            tensors.append(
+                [values(own, dtype, last and len(own) > 1).requires_grad_() for own in shapes]
+            )
+        print_times(
+            f"{model}, {setting}", {n: layers_work(n, f, layers, tensors) for n, f in norms.items()}
+        )
         torch.compiler.reset()
 
 
@@ -122,7 +132,9 @@ def time_resnet(norms: dict[str, Norm]) -> None:
 
 
 def time_bandwidth() -> None:
-    print("Large maps, as a share of a device copy's rate: each tensor counted once (and each pass counted)")
+    print(
+        "Large maps, as a share of a device copy's rate: each tensor counted once (and each pass counted)"
+    )
     for shape, dtype, last in product(LARGE_MAPS, (torch.float32, torch.bfloat16), (False, True)):
         print(
             f"  {shape}, {dtype}, {'channels_last' if last else 'contiguous'}: {_shares(shape, dtype, last)}"
@@ -144,7 +156,11 @@ def _shares(shape: tuple[int, ...], dtype: torch.dtype, last: bool) -> str:
             4,
             lambda x, added, _: kernels.forward(x, gamma, gamma, added, GROUPS, 1e-5, True),
         ),
-        "backward": (3, 5, lambda x, dy, _: kernels.backward(dy, x, None, gamma, gamma, stats, True)),
+        "backward": (
+            3,
+            5,
+            lambda x, dy, _: kernels.backward(dy, x, None, gamma, gamma, stats, True),
+        ),
         "backward with residual": (
             5,
             7,
@@ -166,12 +182,16 @@ def _shares(shape: tuple[int, ...], dtype: torch.dtype, last: bool) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parts = ["checks", "bandwidth", "layers", "resnet", COMPILED, "Liger"]
     parser.add_argument("--skip", nargs="+", choices=parts, default=[])
     skip, began = parser.parse_args().skip, time.perf_counter()
     if not (torch.cuda.is_available() and has_kernels(torch.cuda.current_device())):
-        sys.exit("This needs an NVIDIA GPU of compute capability 8.0 or later, and Triton 3.6 or later.")
+        sys.exit(
+            "This needs an NVIDIA GPU of compute capability 8.0 or later, and Triton 3.6 or later."
+        )
     import triton
     from kernel_checks import gpu_checks
 
@@ -181,7 +201,10 @@ def main() -> None:
             checks = list(gpu_checks())
             for check in checks:
                 check()
-            print(f"All {len(checks)} checks passed in {time.perf_counter() - began:.0f} s.", flush=True)
+            print(
+                f"All {len(checks)} checks passed in {time.perf_counter() - began:.0f} s.",
+                flush=True,
+            )
         if "bandwidth" not in skip:
             time_bandwidth()
         if "layers" not in skip:

@@ -89,7 +89,9 @@ def build(name: str, variant: str, share: float, device: str, together: bool = F
 def _fix_proposals(model: Any, count: int) -> None:
     """The RPN still runs, but every variant's heads get the same boxes and so the same work."""
 
-    def replace(_: nn.Module, __: Any, output: tuple[list[Instances], Any]) -> tuple[list[Instances], Any]:
+    def replace(
+        _: nn.Module, __: Any, output: tuple[list[Instances], Any]
+    ) -> tuple[list[Instances], Any]:
         fixed = []
         for own in output[0]:
             boxes = Boxes(_random_boxes(count, own.image_size, seed=1)).to(model.device)

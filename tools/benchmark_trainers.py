@@ -73,7 +73,11 @@ class _StockTrainer(DefaultTrainer):
     """Without the final checkpoint and evaluation. detectron2 0.6 has no bf16 of its own."""
 
     def build_hooks(self) -> list[HookBase]:
-        return [hooks.IterationTimer(), hooks.LRScheduler(), hooks.PeriodicWriter(self.build_writers())]
+        return [
+            hooks.IterationTimer(),
+            hooks.LRScheduler(),
+            hooks.PeriodicWriter(self.build_writers()),
+        ]
 
     @classmethod
     def build_model(cls, cfg: CfgNode) -> nn.Module:
@@ -126,11 +130,13 @@ def _stock_trainer(job: Job, frozen: bool, bf16: bool) -> DefaultTrainer:
 def _inference(model: Any, job: Job, setting: Setting) -> tuple[float, float | None]:
     """From decoded photos on the host to masks at the photos' size, on the device."""
     mapper, size = DetectionMapper(job.cfg, False), setting.batch
-    records = sorted(job.train.records[: size * setting.steps], key=lambda r: r["width"] / r["height"])
+    records = sorted(
+        job.train.records[: size * setting.steps], key=lambda r: r["width"] / r["height"]
+    )
     samples = [mapper(record) for record in records]
-    batches = [samples[start : start + size] for start in range(0, len(samples) - size + 1, size)] or [
-        samples
-    ]
+    batches = [
+        samples[start : start + size] for start in range(0, len(samples) - size + 1, size)
+    ] or [samples]
 
     def set_threshold(predictor: Any, _: Any, output: Any) -> None:
         scores = output[0].float().softmax(dim=1)[:, :-1].flatten()

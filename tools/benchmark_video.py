@@ -30,9 +30,13 @@ def read_with_pytorchvideo(path: Path, frames: int) -> list[torch.Tensor]:
     # iopath prints a harmless telemetry traceback.
     with redirect_stderr(StringIO()):
         video = EncodedVideo.from_path(str(path), decode_audio=False, decoder="pyav")
-    sampler = ConstantClipsPerVideoSampler(Fraction(video.duration) * NUM_FRAMES / frames, NUM_CLIPS)
+    sampler = ConstantClipsPerVideoSampler(
+        Fraction(video.duration) * NUM_FRAMES / frames, NUM_CLIPS
+    )
     windows = [sampler(None, video.duration, {}) for _ in range(NUM_CLIPS)]
-    clips = [video.get_clip(window.clip_start_sec, window.clip_end_sec)["video"] for window in windows]
+    clips = [
+        video.get_clip(window.clip_start_sec, window.clip_end_sec)["video"] for window in windows
+    ]
     video.close()
     return clips
 
@@ -46,7 +50,9 @@ def timed(read: Callable[[], object]) -> tuple[float, float]:
 
 def compare(path: Path, repeats: int) -> None:
     info = probe_video(path)
-    print(f"{info.frames} frames shown at {info.width}x{info.height}; {NUM_CLIPS} clips of {NUM_FRAMES}")
+    print(
+        f"{info.frames} frames shown at {info.width}x{info.height}; {NUM_CLIPS} clips of {NUM_FRAMES}"
+    )
     readers: dict[str, Callable[[], object]] = {
         "read_clips": lambda: read_clips(path, NUM_FRAMES, 1, NUM_CLIPS),
         "pytorchvideo": lambda: read_with_pytorchvideo(path, info.frames),
@@ -93,14 +99,20 @@ def watch_loader(path: Path, count: int, workers: int, short_side: int) -> None:
     clips = RandomClips(path, count, short_side)
     clips[0]  # Workers are at risk of hanging when their parent has decoded before the fork.
     loader = DataLoader(
-        clips, None, num_workers=workers, multiprocessing_context="fork", timeout=LOADER_TIMEOUT_SECONDS
+        clips,
+        None,
+        num_workers=workers,
+        multiprocessing_context="fork",
+        timeout=LOADER_TIMEOUT_SECONDS,
     )
     start = time.perf_counter()
     memory = [megabytes for _, megabytes in loader]
     print(f"{count} clips through {workers} worker(s) in {time.perf_counter() - start:.1f} s")
     tenth = max(count // 10, 1)
     first, last = statistics.median(memory[:tenth]), statistics.median(memory[-tenth:])
-    print(f"worker memory: {first:.0f} MB at the start, {last:.0f} at the end, {max(memory):.0f} at most")
+    print(
+        f"worker memory: {first:.0f} MB at the start, {last:.0f} at the end, {max(memory):.0f} at most"
+    )
 
 
 def main() -> None:

@@ -12,15 +12,30 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-_FOR_TESTS = ["pytest", "pytest-xdist", "hypothesis", "psutil", "timm", "setuptools<81", "wheel", "ninja"]
+_FOR_TESTS = [
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "psutil",
+    "timm",
+    "setuptools<81",
+    "wheel",
+    "ninja",
+]
 _FOR_TESTS += ["onnx", "onnxruntime"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("versions", choices=["oldest", "newest"])
-    parser.add_argument("--detectron2", required=True, help="its source folder, or a git URL as pip takes it")
-    parser.add_argument("--python", default=sys.executable, help="the interpreter of the new environment")
+    parser.add_argument(
+        "--detectron2", required=True, help="its source folder, or a git URL as pip takes it"
+    )
+    parser.add_argument(
+        "--python", default=sys.executable, help="the interpreter of the new environment"
+    )
     parser.add_argument(
         "--folder", type=Path, help="of the environment; default: build/oldest or build/newest"
     )
@@ -28,7 +43,9 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     folder = arguments.folder or ROOT / "build" / arguments.versions
     floors = re.findall(r'^ +"([\w-]+)>=([\d.]+)",$', (ROOT / "setup.py").read_text(), re.MULTILINE)
-    wanted = [f"{name}=={floor}" if arguments.versions == "oldest" else name for name, floor in floors]
+    wanted = [
+        f"{name}=={floor}" if arguments.versions == "oldest" else name for name, floor in floors
+    ]
 
     python = folder / "bin/python"
     install = [python, "-m", "pip", "install", "--quiet"]

@@ -37,7 +37,11 @@ _SCRATCH = {"MODEL.WEIGHTS": "", "MODEL.BACKBONE.FREEZE_AT": 0, "SOLVER.BACKBONE
 
 
 def _norms(backbone: str, heads: str) -> dict[str, object]:
-    return {"MODEL.RESNETS.NORM": backbone, "MODEL.FPN.NORM": heads, "MODEL.ROI_BOX_HEAD.NORM": heads}
+    return {
+        "MODEL.RESNETS.NORM": backbone,
+        "MODEL.FPN.NORM": heads,
+        "MODEL.ROI_BOX_HEAD.NORM": heads,
+    }
 
 
 # Frozen BN has no run from scratch: it needs the statistics of a trained network.
@@ -55,7 +59,9 @@ def _train(request: Request, world: World) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--data", type=Path, required=True, help="the folder that holds car_parts")
     parser.add_argument("--out", type=Path, required=True, help="repeat the command to resume it")
     parser.add_argument("--steps", type=int, default=600)

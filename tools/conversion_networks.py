@@ -54,7 +54,9 @@ def timm_network(name: str, data: Path) -> Network:
         torch.tensor([int(label) for _, label in rows]),
     )
     model = timm.create_model(name, pretrained=True).eval()
-    return Network(model, calibration_photos(data), lambda times: photos(paths, times * SIZE), _top1(labels))
+    return Network(
+        model, calibration_photos(data), lambda times: photos(paths, times * SIZE), _top1(labels)
+    )
 
 
 def _block(
@@ -68,7 +70,9 @@ class UNet(nn.Module):
         super().__init__()
 
         def double(before: int, width: int) -> nn.Module:
-            return nn.Sequential(*(_block(nn.Conv2d, nn.BatchNorm2d, own, width) for own in (before, width)))
+            return nn.Sequential(
+                *(_block(nn.Conv2d, nn.BatchNorm2d, own, width) for own in (before, width))
+            )
 
         self.down = nn.ModuleList([double(3, 16), double(16, 32), double(32, 64)])
         self.up = nn.ModuleList([double(96, 32), double(48, 16)])
@@ -103,9 +107,9 @@ def _fruit(data: Path, split: str) -> Tensor:
         pixels = v2.functional.pil_to_tensor(
             Image.open(data / "fruits_nuts/images" / Path(image["file_name"]).name)
         )
-        mask = torch.stack([torch.from_numpy(coco.annToMask(item)) for item in coco.imgToAnns[number]]).amax(
-            0
-        )
+        mask = torch.stack(
+            [torch.from_numpy(coco.annToMask(item)) for item in coco.imgToAnns[number]]
+        ).amax(0)
         stacks.append(v2.functional.resize(torch.cat([pixels / 64 - 2, mask[None]]), [192, 256]))
     return torch.stack(stacks)
 
@@ -132,9 +136,9 @@ def unet(data: Path) -> Network:
 def _clips(folder: Path, frames: int, count: int) -> tuple[Tensor, Tensor]:
     paths, classes = sorted(folder.glob("*/*")), sorted(folder.iterdir())
     clips = torch.cat([read_clips(path, frames, 2, count, short_side=32) for path in paths])
-    return clips / 64 - 2, torch.tensor([classes.index(path.parent) for path in paths]).repeat_interleave(
-        count
-    )
+    return clips / 64 - 2, torch.tensor(
+        [classes.index(path.parent) for path in paths]
+    ).repeat_interleave(count)
 
 
 def net_3d(data: Path) -> Network:
@@ -142,7 +146,8 @@ def net_3d(data: Path) -> Network:
     torch.manual_seed(0)
     clips, labels = _clips(data / "weizmann/train", 8, 8)
     blocks = [
-        _block(nn.Conv3d, nn.BatchNorm3d, *sizes) for sizes in [(3, 16), (16, 32, 2), (32, 32), (32, 64, 2)]
+        _block(nn.Conv3d, nn.BatchNorm3d, *sizes)
+        for sizes in [(3, 16), (16, 32, 2), (32, 32), (32, 64, 2)]
     ]
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(64, 4))
     calibration = clips[random.Random(0).sample(range(len(clips)), 300)]

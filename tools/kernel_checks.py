@@ -71,12 +71,16 @@ def _padded_cases() -> Iterator[Case]:
         ((2, 8, 24, 25), ((24, 9), (3, 25))),  # split, with splits that hold only padding
         ((2, 16, 7, 8), ((7, 3), (2, 8))),  # in one pass
     )
-    for ((shape, extents), last, fusion), dtype in zip(product(sizes, (False, True), FUSIONS), cycle(DTYPES)):
+    for ((shape, extents), last, fusion), dtype in zip(
+        product(sizes, (False, True), FUSIONS), cycle(DTYPES)
+    ):
         yield Case(shape, 2, last, dtype, fusion[0], fusion[1], extents=extents)
     for last in (False, True):
         yield Case((2, 8, 4, 9, 10), 2, last, extents=((2, 9, 4), (4, 5, 10)))
         yield Case((2, 8, 300), 2, last, mean=100.0, extents=((300,), (41,)))
-        yield Case((3, 8, 17, 17), 2, last, extents=((0, 5), (99, 99), (1, 2)))  # empty, too large, tiny
+        yield Case(
+            (3, 8, 17, 17), 2, last, extents=((0, 5), (99, 99), (1, 2))
+        )  # empty, too large, tiny
 
 
 def formula(x: Tensor, gamma: Tensor, beta: Tensor, groups: int) -> Tensor:
@@ -105,7 +109,9 @@ def check_against_float64(case: Case, device: str, backend: ModuleType = guard) 
     gamma, beta = torch.randn(2, case.shape[1], device=device)
     inputs = [tensor.double().requires_grad_() for tensor in (x, gamma, beta, residual)]
     expected = each_alone(case, *inputs)
-    dy[(expected.abs() < 1e-3) & (expected != 0)] = 0  # At the ReLU's kink either gradient is right.
+    dy[(expected.abs() < 1e-3) & (expected != 0)] = (
+        0  # At the ReLU's kink either gradient is right.
+    )
     extents = None if case.extents is None else torch.tensor(case.extents, device=device)
     x.masked_fill_(expected == 0, torch.nan)  # Whatever the padding holds must not matter.
     expected = expected.relu() if case.relu else expected
@@ -115,7 +121,10 @@ def check_against_float64(case: Case, device: str, backend: ModuleType = guard) 
     y, stats = backend.forward(x, gamma, beta, added, case.groups, 1e-5, case.relu, extents)
     gate = y if case.add and case.relu else None
     gradients = backend.backward(dy, x, gate, gamma, beta, stats, case.relu, extents)
-    assert y.dtype == x.dtype == gradients[0].dtype and y.stride() == x.stride() == gradients[0].stride()
+    assert (
+        y.dtype == x.dtype == gradients[0].dtype
+        and y.stride() == x.stride() == gradients[0].stride()
+    )
     again = backend.normalize(x, gamma, beta, added, stats, case.relu, extents)
     assert torch.equal(again, y), f"{case}: recomputed"
     assert not guard.given_up, f"{case}: fell back to torch"
@@ -134,7 +143,10 @@ def gpu_checks() -> Iterator[Callable[[], None]]:
         ((512, 2048, 7, 7), 32),
     ]
     large = [Case(*sizes, last, mean=100.0) for sizes, last in product(real, (False, True))]
-    large += [Case((2, 256, 200, 336), 32, last, extents=((200, 272), (168, 336))) for last in (False, True)]
+    large += [
+        Case((2, 256, 200, 336), 32, last, extents=((200, 272), (168, 336)))
+        for last in (False, True)
+    ]
     for case in (*cases(), *large):
         yield partial(check_against_float64, case, "cuda")
     for last in (False, True):
@@ -142,7 +154,9 @@ def gpu_checks() -> Iterator[Callable[[], None]]:
             yield partial(check, last)
 
 
-def _step(layer: Callable[..., Tensor], norm: GroupNorm, x: Tensor, residual: Tensor) -> list[Tensor]:
+def _step(
+    layer: Callable[..., Tensor], norm: GroupNorm, x: Tensor, residual: Tensor
+) -> list[Tensor]:
     inputs = [x.detach().requires_grad_(), residual.detach().requires_grad_()]
     y = layer(*inputs, True)
     return [y, *torch.autograd.grad(y.square().sum(), [*inputs, *norm.parameters()])]
@@ -182,7 +196,9 @@ def _under_compile(last: bool) -> None:
     for shape in ((2, 64, 30, 40), (3, 64, 7, 7)):
         case = Case(shape, 8, last, torch.bfloat16)
         x, residual = case.values("cuda"), case.values("cuda")
-        assert_close(_step(compiled, norm, x, residual), _step(norm, norm, x, residual), rtol=0, atol=0)
+        assert_close(
+            _step(compiled, norm, x, residual), _step(norm, norm, x, residual), rtol=0, atol=0
+        )
 
 
 def _beyond_32_bits(last: bool) -> None:
@@ -190,7 +206,10 @@ def _beyond_32_bits(last: bool) -> None:
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         print("Skipped 64-bit offsets, which need 24 GB.", file=sys.stderr)
         return
-    norm, small = GroupNorm(32, 256).cuda(), Case((1, 256, 8, 1024), 32, last, torch.float16).values("cuda")
+    norm, small = (
+        GroupNorm(32, 256).cuda(),
+        Case((1, 256, 8, 1024), 32, last, torch.float16).values("cuda"),
+    )
     layout = torch.channels_last if last else torch.contiguous_format
     results = []
     for copies in (1, 1040):
@@ -198,7 +217,11 @@ def _beyond_32_bits(last: bool) -> None:
         y = norm(x, relu=True)
         (dx,) = torch.autograd.grad(y, x, y)
         results.append(
-            [tensor[:, :, rows].clone() for tensor in (y, dx) for rows in (slice(8), slice(-8, None))]
+            [
+                tensor[:, :, rows].clone()
+                for tensor in (y, dx)
+                for rows in (slice(8), slice(-8, None))
+            ]
         )
         del x, y, dx
     assert_close(results[1], results[0], rtol=2e-3, atol=2e-3)
@@ -212,7 +235,12 @@ def _odd_inputs(last: bool) -> None:
         return (torch.group_norm(x, 2, norm.weight, norm.bias) + residual).relu()
 
     x, other = (Case((3, 6, 19, 21), 2, layout).values("cuda") for layout in (last, not last))
-    for pair in ((x[:2], x[1:]), (x[1:], other[1:]), (x[..., ::2], other[..., ::2]), (x, other[:1, :, :1])):
+    for pair in (
+        (x[:2], x[1:]),
+        (x[1:], other[1:]),
+        (x[..., ::2], other[..., ::2]),
+        (x, other[:1, :, :1]),
+    ):
         assert_close(_step(norm, norm, *pair), _step(unfused, norm, *pair), rtol=1e-4, atol=1e-4)
     with torch.autocast("cuda", torch.bfloat16):
         assert norm(x.bfloat16()).dtype == torch.bfloat16

@@ -37,13 +37,17 @@ def outcome(words: list[str], run: Path) -> tuple[dict[str, torch.Tensor], list[
     if start(words, run).wait():
         sys.exit(f"The run failed: {(run / 'log.txt').read_text()[-2000:]}")
     lines = map(json.loads, (run / "metrics.json").read_text().splitlines())
-    return torch.load(run / "model_final.pth")["model"], [(m["iteration"], m["total_loss"]) for m in lines]
+    return torch.load(run / "model_final.pth")["model"], [
+        (m["iteration"], m["total_loss"]) for m in lines
+    ]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--within", type=float, default=2.0, help="the longest life of each part, in seconds")
+    parser.add_argument(
+        "--within", type=float, default=2.0, help="the longest life of each part, in seconds"
+    )
     arguments, words = parser.parse_known_args()
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +57,9 @@ def main() -> int:
             mid_write += any(killed.glob(".*.partial"))
         weights, steps = outcome(words, killed)
         expected_weights, expected_steps = outcome(words, Path(folder) / "unbroken")
-    same_weights = all(torch.equal(weights[name], tensor) for name, tensor in expected_weights.items())
+    same_weights = all(
+        torch.equal(weights[name], tensor) for name, tensor in expected_weights.items()
+    )
     print(f"{arguments.kills} kills, {mid_write} of them in the middle of a write.")
     print(
         f"Weights identical: {same_weights}. Each step once, with the same loss: {steps == expected_steps}."

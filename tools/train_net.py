@@ -30,15 +30,21 @@ def run(arguments: argparse.Namespace) -> int:
             load_settings(arguments.config_file, request.options)["OUTPUT_DIR"]
         ).checkpoints()
         request = replace(request, weights=str(checkpoints[0]) if checkpoints else None)
-    cluster = Cluster(arguments.num_gpus, arguments.num_machines, arguments.machine_rank, arguments.dist_url)
-    show_evaluations(launch(partial(evaluate if arguments.eval_only else train, request), cluster) or [])
+    cluster = Cluster(
+        arguments.num_gpus, arguments.num_machines, arguments.machine_rank, arguments.dist_url
+    )
+    show_evaluations(
+        launch(partial(evaluate if arguments.eval_only else train, request), cluster) or []
+    )
     return 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config-file", required=True, metavar="FILE")
-    parser.add_argument("--resume", action="store_true", help="use the newest checkpoint in OUTPUT_DIR")
+    parser.add_argument(
+        "--resume", action="store_true", help="use the newest checkpoint in OUTPUT_DIR"
+    )
     parser.add_argument("--eval-only", action="store_true")
     parser.add_argument("--num-gpus", type=int, default=1, help="processes on each machine")
     parser.add_argument("--num-machines", type=int, default=1)

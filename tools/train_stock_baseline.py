@@ -22,7 +22,14 @@ from detectron2.modeling.backbone import ResNet
 from gn_plugins.config import flatten
 from gn_plugins.weights.read import read_weights
 
-SHARED = ("MODEL.", "INPUT.", "TEST.DETECTIONS", "DATALOADER.", "SOLVER.IMS_PER_BATCH", "SOLVER.LR_SCHEDULER")
+SHARED = (
+    "MODEL.",
+    "INPUT.",
+    "TEST.DETECTIONS",
+    "DATALOADER.",
+    "SOLVER.IMS_PER_BATCH",
+    "SOLVER.LR_SCHEDULER",
+)
 STOCK = {
     "MODEL.META_ARCHITECTURE": "GeneralizedRCNN",
     "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
@@ -54,7 +61,9 @@ def main() -> None:
     cfg, weights = get_cfg(), read_weights(arguments.weights)
     run, known = flatten(yaml.safe_load(arguments.config.read_text())), flatten(cfg)
     values = {key: value for key, value in run.items() if key in known and key.startswith(SHARED)}
-    cfg.merge_from_list([word for pair in (values | STOCK).items() for word in pair] + arguments.options)
+    cfg.merge_from_list(
+        [word for pair in (values | STOCK).items() for word in pair] + arguments.options
+    )
     with tempfile.TemporaryDirectory() as cfg.OUTPUT_DIR:
         trainer = DefaultTrainer(cfg)
         resnet: ResNet = trainer.model.backbone.bottom_up
@@ -66,7 +75,10 @@ def main() -> None:
         stretching = DatasetMapper(
             False, augmentations=[Resize(cfg.INPUT.MIN_SIZE_TEST)], image_format=cfg.INPUT.FORMAT
         )
-        for title, mapper in (("As detectron2 resizes", None), ("Stretched to squares", stretching)):
+        for title, mapper in (
+            ("As detectron2 resizes", None),
+            ("Stretched to squares", stretching),
+        ):
             loader = build_detection_test_loader(cfg, "val", mapper=mapper)
             scores = inference_on_dataset(
                 trainer.model, loader, COCOEvaluator("val", output_dir=cfg.OUTPUT_DIR)

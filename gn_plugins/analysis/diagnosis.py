@@ -43,9 +43,13 @@ FINDINGS = {
 
 def diagnose(layers: Mapping[str, Mapping[str, Any]], examples: int) -> dict[str, list[str]]:
     """The layers of one probe that show each fault, in forward order."""
-    forward = [name for name, layer in layers.items() if "activation" in layer.get("not_finite", ())]
+    forward = [
+        name for name, layer in layers.items() if "activation" in layer.get("not_finite", ())
+    ]
     # One such value spreads to every gradient, and makes all other figures meaningless.
-    if broken := forward or [name for name, layer in reversed(list(layers.items())) if "not_finite" in layer]:
+    if broken := forward or [
+        name for name, layer in reversed(list(layers.items())) if "not_finite" in layer
+    ]:
         return {"not finite": broken}
     sizes = {
         name: math.hypot(layer["weight_gradient"]["mean"], layer["weight_gradient"]["std"])
@@ -53,12 +57,18 @@ def diagnose(layers: Mapping[str, Mapping[str, Any]], examples: int) -> dict[str
         if "weight_gradient" in layer
     }
     detects = any(name.startswith("roi_heads.") for name in layers)
-    least = max(sizes.values(), default=0) * (_DETECTOR_GRADIENT_RATIO if detects else _GRADIENT_RATIO)
+    least = max(sizes.values(), default=0) * (
+        _DETECTOR_GRADIENT_RATIO if detects else _GRADIENT_RATIO
+    )
     dead_share = _DEAD_SHARE_FOR_FEW if examples < _FEW_EXAMPLES else _DEAD_SHARE
     findings = {
         "dead": [name for name, layer in layers.items() if layer["dead"] >= dead_share],
-        "saturated": [name for name, layer in layers.items() if layer["saturated"] >= _SATURATED_SHARE],
-        "no gradient": [name for name in sizes if sizes[name] <= least and "exempt" not in layers[name]],
+        "saturated": [
+            name for name, layer in layers.items() if layer["saturated"] >= _SATURATED_SHARE
+        ],
+        "no gradient": [
+            name for name in sizes if sizes[name] <= least and "exempt" not in layers[name]
+        ],
     }
     return {kind: names for kind, names in findings.items() if names}
 
@@ -82,7 +92,10 @@ def exemptions(model: nn.Module) -> dict[nn.Module, str]:
         if last_norm is not None and last_norm.weight.abs().max() < _CLOSED_GAMMA:
             exempt |= dict.fromkeys(branch, "zero gamma")
     for module in model.modules():
-        if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and not weight.requires_grad:
+        if (
+            isinstance(weight := getattr(module, "weight", None), nn.Parameter)
+            and not weight.requires_grad
+        ):
             exempt[module] = "frozen"
     return exempt
 

@@ -51,7 +51,9 @@ class Distribution:
         return {
             "mean": rounded(self._mean),
             "std": rounded(math.sqrt(self._squares / self.count)),
-            "percentiles": {str(p): rounded(v) for p, v in zip(PERCENTILES, percentiles, strict=True)},
+            "percentiles": {
+                str(p): rounded(v) for p, v in zip(PERCENTILES, percentiles, strict=True)
+            },
             "histogram": {"edges": [rounded(edge) for edge in edges], "counts": counts.tolist()},
         }
 

@@ -32,4 +32,6 @@ def read_steps(path: Path) -> Iterator[dict[str, Any]]:
             elif line.strip() and line.endswith("\n"):
                 damaged.append(number)
     if damaged:
-        logger.warning(f"{path}: {whole} steps were read, but not the damaged lines {capped(damaged)}.")
+        logger.warning(
+            f"{path}: {whole} steps were read, but not the damaged lines {capped(damaged)}."
+        )

@@ -53,13 +53,19 @@ class LayerWatch(TorchFunctionMode):
         for name, module in list(model.named_modules()):
             if isinstance(module, _LAYERS):
                 self._watch(name, module)
-            elif not any(module.children()) and not isinstance(module, nn.modules.dropout._DropoutNd):
+            elif not any(module.children()) and not isinstance(
+                module, nn.modules.dropout._DropoutNd
+            ):
                 module.register_forward_hook(self._follow)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Hooks cannot see a ReLU that is called as a function."""
         output = func(*args, **(kwargs or {}))
-        if func in (F.relu, torch.relu, Tensor.relu) and args and (call := self._source_of(args[0])):
+        if (
+            func in (F.relu, torch.relu, Tensor.relu)
+            and args
+            and (call := self._source_of(args[0]))
+        ):
             call.output = output
         return output
 
@@ -86,7 +92,9 @@ class LayerWatch(TorchFunctionMode):
         # detectron2's convs hold their norm and ReLU, so the plain output shows only as the norm's input.
         if module.norm is None:
             module.norm = nn.Identity()
-        module.norm.register_forward_pre_hook(lambda _, inputs: self._begin(name, module, inputs[0]))
+        module.norm.register_forward_pre_hook(
+            lambda _, inputs: self._begin(name, module, inputs[0])
+        )
         module.register_forward_hook(partial(self._leave, name))
 
     def _begin(self, name: str, module: nn.Module, output: Tensor) -> None:
@@ -117,6 +125,10 @@ class LayerWatch(TorchFunctionMode):
         if call is None or call.non_linearity is not None or call.output.shape != output.shape:
             return
         call.output, call.non_linearity = output, module if non_linear else None
-        if type(module) in _RANGES and isinstance(call.layer.module, nn.Linear) and call.layer.slopes is None:
+        if (
+            type(module) in _RANGES
+            and isinstance(call.layer.module, nn.Linear)
+            and call.layer.slopes is None
+        ):
             examples = inputs[0][:_JACOBIAN_EXAMPLES].detach().requires_grad_()
             (call.layer.slopes,) = torch.autograd.grad(module.forward(examples).sum(), examples)

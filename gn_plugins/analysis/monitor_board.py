@@ -26,7 +26,9 @@ class MonitorBoard:
     def close(self) -> None:
         self.writer.close()
 
-    def _write_distribution(self, quantity: str, name: str, summary: dict[str, Any], step: int) -> None:
+    def _write_distribution(
+        self, quantity: str, name: str, summary: dict[str, Any], step: int
+    ) -> None:
         mean, std = summary["mean"], summary["std"]
         self.writer.add_scalar(f"{quantity}_std/{name}", std, step)
         if quantity == "activation":

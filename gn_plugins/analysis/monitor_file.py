@@ -33,7 +33,9 @@ def drop_probes_from(run_folder: Path, start: int) -> None:
     """Steps from the checkpoint on are probed again, and a kill may have left half a line."""
     if (run_folder / FILE_NAME).exists():
         with replacing(run_folder / FILE_NAME) as kept:
-            kept.writelines(_encoded(line) for line in probes_of(run_folder) if line["iteration"] < start)
+            kept.writelines(
+                _encoded(line) for line in probes_of(run_folder) if line["iteration"] < start
+            )
 
 
 def _encoded(line: dict[str, Any]) -> bytes:

@@ -30,11 +30,17 @@ def probe(model: nn.Module, micro_batches: Sequence[Sequence[Any]]) -> dict[str,
                 total += _forward_and_backward(twin, watch, samples)
     exempt = exemptions(twin)
     layers = {
-        name: _summary(layer, examples) | ({"exempt": exempt[layer.module]} if layer.module in exempt else {})
+        name: _summary(layer, examples)
+        | ({"exempt": exempt[layer.module]} if layer.module in exempt else {})
         for name, layer in watch.layers.items()
     }
     loss = rounded(total / examples) if math.isfinite(total) else None
-    return {"examples": examples, "loss": loss, "findings": diagnose(layers, examples), "layers": layers}
+    return {
+        "examples": examples,
+        "loss": loss,
+        "findings": diagnose(layers, examples),
+        "layers": layers,
+    }
 
 
 def _forward_and_backward(model: nn.Module, watch: LayerWatch, samples: Sequence[Any]) -> float:
@@ -55,7 +61,9 @@ def _summary(layer: Layer, examples: int) -> dict[str, Any]:
         weight_gradient.add(weight.grad / examples)
     seen = (layer.activation, layer.pre_activation, layer.gradient, weight_gradient)
     distributions = dict(zip(QUANTITIES, seen, strict=True))
-    entry: dict[str, Any] = {name: found for name, d in distributions.items() if (found := d.summary())}
+    entry: dict[str, Any] = {
+        name: found for name, d in distributions.items() if (found := d.summary())
+    }
     assert layer.alive is not None
     values = layer.activation.count + layer.activation.not_finite
     entry |= {
@@ -76,7 +84,9 @@ def _mean_singular_value(weight: Tensor, slopes: Tensor) -> float:
         jacobian = row[:, None] * weight
         size = jacobian.abs().max().clamp(min=1e-30)  # Squares would overflow or vanish.
         wide = (jacobian if len(jacobian) <= jacobian.shape[1] else jacobian.T) / size
-        means.append(float(torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt().mean()) * float(size))
+        means.append(
+            float(torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt().mean()) * float(size)
+        )
     return sum(means) / len(means)
 
 
@@ -90,7 +100,9 @@ def _copy_for_one_process(model: nn.Module) -> nn.Module:
     stand_ins: dict[int, Any] = {}
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm | NaiveSyncBatchNorm):
-            local = _LocalBatchNorm(module.num_features, module.eps, affine=False, track_running_stats=False)
+            local = _LocalBatchNorm(
+                module.num_features, module.eps, affine=False, track_running_stats=False
+            )
             local.weight, local.bias = copy.deepcopy((module.weight, module.bias))
             stand_ins[id(module)] = local
     return copy.deepcopy(model, stand_ins)

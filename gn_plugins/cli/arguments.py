@@ -14,7 +14,9 @@ _KEY = re.compile(
     r"|(SEED|HOOKS|OUTPUT_DIR|VIS_PERIOD|CUDNN_BENCHMARK)(=|$)"
     r"|(model|dataloader|train)\.[\w.]+="
 )
-DATA_HELP = "a COCO, YOLO, VOC, labelme or VIA export, class folders, a file list or a registered dataset"
+DATA_HELP = (
+    "a COCO, YOLO, VOC, labelme or VIA export, class folders, a file list or a registered dataset"
+)
 
 
 def add_imports(parser: ArgumentParser) -> None:
@@ -30,7 +32,9 @@ def add_imports(parser: ArgumentParser) -> None:
 
 def add_root(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--root", metavar="DIR", help="the folder of the images or videos, if they are not next to DATA"
+        "--root",
+        metavar="DIR",
+        help="the folder of the images or videos, if they are not next to DATA",
     )
 
 
@@ -61,7 +65,11 @@ def as_request(arguments: Namespace) -> "Request":
     from ..workflows.request import Request
 
     return Request(
-        **{field.name: getattr(arguments, field.name) for field in fields(Request) if field.name in arguments}
+        **{
+            field.name: getattr(arguments, field.name)
+            for field in fields(Request)
+            if field.name in arguments
+        }
     )
 
 

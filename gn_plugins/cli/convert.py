@@ -8,10 +8,14 @@ from .arguments import add_root, as_request
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "weights", metavar="RUN|WEIGHTS", help="a BN model: a run, a file, or hf://timm/resnet50.tv_in1k"
+        "weights",
+        metavar="RUN|WEIGHTS",
+        help="a BN model: a run, a file, or hf://timm/resnet50.tv_in1k",
     )
     parser.add_argument(
-        "--config", metavar="CONFIG", help="the BN model's config, for weights that come without one"
+        "--config",
+        metavar="CONFIG",
+        help="the BN model's config, for weights that come without one",
     )
     parser.add_argument(
         "--calibrate",
@@ -34,7 +38,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_root(parser)
     parser.add_argument("--skip-bad", action="store_true", help="skip unreadable files")
-    parser.add_argument("options", nargs="*", metavar="KEY VALUE", help="e.g. INPUT.MIN_SIZE_TEST 600")
+    parser.add_argument(
+        "options", nargs="*", metavar="KEY VALUE", help="e.g. INPUT.MIN_SIZE_TEST 600"
+    )
 
 
 def run(arguments: Namespace) -> int:
@@ -43,5 +49,7 @@ def run(arguments: Namespace) -> int:
 
     out, floor = arguments.out.expanduser(), arguments.min_agreement
     arguments.out = None
-    convert(as_request(arguments), arguments.calibrate, out, MIN_AGREEMENT if floor is None else floor)
+    convert(
+        as_request(arguments), arguments.calibrate, out, MIN_AGREEMENT if floor is None else floor
+    )
     return 0

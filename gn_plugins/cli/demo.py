@@ -15,7 +15,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("output/demo"), metavar="DIR", help="default: output/demo"
     )
-    parser.add_argument("options", nargs="*", metavar="KEY VALUE", help="config settings for both runs")
+    parser.add_argument(
+        "options", nargs="*", metavar="KEY VALUE", help="config settings for both runs"
+    )
 
 
 def run(arguments: Namespace) -> int:
@@ -28,13 +30,22 @@ def run(arguments: Namespace) -> int:
     scenes = write_scenes(out / "data/scenes/train.json", 2000, seed=0)
     unseen_scenes = write_scenes(out / "data/scenes/val.json", 100, seed=1)
     examples = sorted(unseen_scenes.with_suffix("").iterdir())[:6]
-    _show("quick/demo_detection.yaml", scenes, unseen_scenes, examples, out / "detection", arguments.options)
+    _show(
+        "quick/demo_detection.yaml",
+        scenes,
+        unseen_scenes,
+        examples,
+        out / "detection",
+        arguments.options,
+    )
 
     print("\n2/2  A GN I3D learns which way shapes move, from scratch.", flush=True)
     videos = write_motions(out / "data/motions/train", 40, seed=0)
     unseen_videos = write_motions(out / "data/motions/val", 8, seed=1)
     examples = sorted(unseen_videos.glob("*/*_000.mp4"))
-    _show("quick/demo_video.yaml", videos, unseen_videos, examples, out / "video", arguments.options)
+    _show(
+        "quick/demo_video.yaml", videos, unseen_videos, examples, out / "video", arguments.options
+    )
 
     write_report([out / "detection", out / "video"], out / "report.html")
     print(
@@ -64,7 +75,12 @@ def _show(
     evaluations = train(request, World())
     print("\nScores on data that the model has not seen:", flush=True)
     show_evaluations(evaluations)
-    predict(Request(str(folder)), [str(path) for path in examples], folder / "predictions", threshold=0.5)
+    predict(
+        Request(str(folder)),
+        [str(path) for path in examples],
+        folder / "predictions",
+        threshold=0.5,
+    )
 
 
 def _clear_earlier_demo(out: Path) -> None:

@@ -16,9 +16,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=("onnx", "torch", "detectron2", "hub"),
         help="what will run the model",
     )
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--threshold", type=score, help="the minimum score that a detector returns (default: the config's)"
+        "--out", required=True, type=Path, metavar="DIR", help="a new or empty folder"
+    )
+    parser.add_argument(
+        "--threshold",
+        type=score,
+        help="the minimum score that a detector returns (default: the config's)",
     )
     parser.add_argument(
         "--check-on",
@@ -27,7 +31,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_model_arguments(parser)
     parser.add_argument(
-        "options", nargs="*", metavar="KEY VALUE", help="config settings, e.g. INPUT.MIN_SIZE_TEST 640"
+        "options",
+        nargs="*",
+        metavar="KEY VALUE",
+        help="config settings, e.g. INPUT.MIN_SIZE_TEST 640",
     )
 
 

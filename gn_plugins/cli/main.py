@@ -42,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"gn-plugins {__version__}")
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="add --help for its options")
+    parser.add_argument(
+        "command", choices=_COMMANDS, metavar="COMMAND", help="add --help for its options"
+    )
     words = list(sys.argv[1:] if argv is None else argv)
     name = parser.parse_args(words[:1] or ["--help"]).command
 
@@ -88,10 +90,14 @@ def _require_stack() -> None:
             "detectron2 is not on PyPI, and packages with similar names there are not its authors'. "
             "gn_plugins.layers works with torch alone."
         )
-    if missing := [package for module, package in _PIP_PACKAGES.items() if find_spec(module) is None]:
+    if missing := [
+        package for module, package in _PIP_PACKAGES.items() if find_spec(module) is None
+    ]:
         raise InputError(
             f"gn-plugins needs {', '.join(missing)}. Install with: pip install {' '.join(missing)}"
         )
     version = import_module("torch").__version__
     if version < _OLDEST_TORCH:  # torch's own type, which compares as a version.
-        raise InputError(f"gn-plugins needs torch {_OLDEST_TORCH} or later, not {version}. Upgrade torch.")
+        raise InputError(
+            f"gn-plugins needs torch {_OLDEST_TORCH} or later, not {version}. Upgrade torch."
+        )

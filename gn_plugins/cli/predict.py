@@ -12,7 +12,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         "config", metavar="RUN", help="a run's folder or checkpoint, or a config with --weights"
     )
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="files, folders or a dataset; then KEY VALUE pairs"
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="files, folders or a dataset; then KEY VALUE pairs",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="where results and pictures go")
     parser.add_argument(
@@ -27,10 +30,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="cut images into overlapping tiles of this size; 0 keeps them whole",
     )
     parser.add_argument(
-        "--labels", choices=("yolo", "voc", "labelme", "coco"), help="also write annotations in this format"
+        "--labels",
+        choices=("yolo", "voc", "labelme", "coco"),
+        help="also write annotations in this format",
     )
     parser.add_argument(
-        "--timeline", action="store_true", help="write a video classifier's timeline for short videos too"
+        "--timeline",
+        action="store_true",
+        help="write a video classifier's timeline for short videos too",
     )
     add_model_arguments(parser)
 

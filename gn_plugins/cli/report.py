@@ -7,8 +7,12 @@ from .arguments import add_root
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="folders from train or eval")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html", help="the page to write")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="folders from train or eval"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE.html", help="the page to write"
+    )
     parser.add_argument(
         "--val",
         metavar="DATA",

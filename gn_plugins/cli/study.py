@@ -33,9 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="how many seeds to train each variant with (default 3)",
     )
     parser.add_argument(
-        "--jobs", type=int, metavar="N", help="runs at a time (default: one for each GPU, or else each core)"
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="runs at a time (default: one for each GPU, or else each core)",
     )
-    parser.add_argument("options", nargs="*", metavar="KEY VALUE", help="config settings for every run")
+    parser.add_argument(
+        "options", nargs="*", metavar="KEY VALUE", help="config settings for every run"
+    )
 
 
 def run(arguments: Namespace) -> int:
@@ -55,7 +60,9 @@ def run(arguments: Namespace) -> int:
     )
     out = arguments.out.expanduser()
     results = run_study(arguments.name, request, out, arguments.seeds, arguments.jobs)
-    print(f"\nTop-1 error (%) at a small scale: {results.ours}; {results.cpu_minutes:.1f} minutes of CPU.")
+    print(
+        f"\nTop-1 error (%) at a small scale: {results.ours}; {results.cpu_minutes:.1f} minutes of CPU."
+    )
     print(f"Published: {results.published}. Compare the trends, not the levels.\n")
     print(tabulate(results.table(), "keys", floatfmt=".2f", missingval="-"), end="\n\n")
     print(f"Wrote {', '.join(path.name for path in results.write(out))} in {out}")

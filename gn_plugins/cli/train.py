@@ -14,9 +14,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--train", metavar="DATA", help=DATA_HELP)
     parser.add_argument("--val", metavar="DATA", help="the validation data")
-    parser.add_argument("--out", metavar="RUN", help="the run's folder (default: the config's OUTPUT_DIR)")
-    parser.add_argument("--resume", action="store_true", help="continue from the newest checkpoint in RUN")
-    parser.add_argument("--epochs", type=float, help="passes over the data; the schedule is rescaled to fit")
+    parser.add_argument(
+        "--out", metavar="RUN", help="the run's folder (default: the config's OUTPUT_DIR)"
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="continue from the newest checkpoint in RUN"
+    )
+    parser.add_argument(
+        "--epochs", type=float, help="passes over the data; the schedule is rescaled to fit"
+    )
     parser.add_argument(
         "--minutes", type=float, help="how long the run may take; the schedule is rescaled to fit"
     )

@@ -161,11 +161,17 @@ def _select(lazy: DictConfig, path: str) -> Any:
 def _registered_base(model: Any) -> str:
     """The task follows from this. A model of no registered kind is taken for a detector."""
     names: Mapping[Any, str] = {kind: name for name, kind in META_ARCH_REGISTRY}
-    return next((names[base] for base in getattr(model, "__mro__", ()) if base in names), "GeneralizedRCNN")
+    return next(
+        (names[base] for base in getattr(model, "__mro__", ()) if base in names), "GeneralizedRCNN"
+    )
 
 
 def _require_understood(path: Path, lazy: DictConfig) -> None:
     for section, others in _UNDERSTOOD.items():
         for name in _select(lazy, section) or ():
-            if name not in others and name != "_target_" and f"{section}.{name}" not in _OF_THE_RUN.values():
+            if (
+                name not in others
+                and name != "_target_"
+                and f"{section}.{name}" not in _OF_THE_RUN.values()
+            ):
                 raise InputError(f"{path}: our trainer would ignore {section}.{name}. Remove it.")

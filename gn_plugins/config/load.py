@@ -19,7 +19,9 @@ from .yaml_file import read_settings
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the configs inside the package; a clone has them beside it.
-SHIPPED_CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+SHIPPED_CONFIGS = (
+    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+)
 
 
 def default_config() -> CfgNode:
@@ -51,7 +53,11 @@ def load_settings(
         lazy, saved = read_lazy(file, overrides)
     for path, settings in _inheritance(file, ()) if saved is None else [(file, saved)]:
         for key, value in settings.items():
-            if value is None and key not in defaults and any(k.startswith(f"{key}.") for k in defaults):
+            if (
+                value is None
+                and key not in defaults
+                and any(k.startswith(f"{key}.") for k in defaults)
+            ):
                 continue  # A section whose lines are all commented out.
             set_value(cfg, key, _checked(key, value, defaults, str(path)))
             if not path.is_relative_to(SHIPPED_CONFIGS):
@@ -59,7 +65,10 @@ def load_settings(
     for key, value in (chosen or {}).items():
         set_value(cfg, key, _checked(key, value, defaults, str(name)))
 
-    given = {key: _checked(key, value, defaults, COMMAND_LINE) for key, value in _pairs(options, defaults)}
+    given = {
+        key: _checked(key, value, defaults, COMMAND_LINE)
+        for key, value in _pairs(options, defaults)
+    }
     follow_command_line(cfg, given)
     for key, value in given.items():
         set_value(cfg, key, value)

@@ -21,7 +21,9 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         "AdamW": {"betas": tuple(solver.BETAS or (solver.MOMENTUM, 0.99))},
     }
     if solver.OPTIMIZER not in options:
-        raise InputError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of {', '.join(options)}.")
+        raise InputError(
+            f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of {', '.join(options)}."
+        )
     groups = get_default_optimizer_params(
         model,
         base_lr=solver.BASE_LR,
@@ -33,11 +35,17 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         groups = _with_own_backbone_rate(groups, model, solver.BASE_LR, solver.BACKBONE_LR_FACTOR)
     clipped = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
     return clipped(
-        groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options[solver.OPTIMIZER]
+        groups,
+        solver.BASE_LR,
+        weight_decay=solver.WEIGHT_DECAY,
+        fused=True,
+        **options[solver.OPTIMIZER],
     )
 
 
-def _with_own_backbone_rate(groups: list[Group], model: Any, rate: float, factor: float) -> list[Group]:
+def _with_own_backbone_rate(
+    groups: list[Group], model: Any, rate: float, factor: float
+) -> list[Group]:
     """An FPN is new like the heads, so only the network below it counts. The first group is the heads'."""
     backbone = set(getattr(model.backbone, "bottom_up", model.backbone).parameters())
     split = [

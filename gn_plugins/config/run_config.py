@@ -13,7 +13,10 @@ WRITTEN_BY_A_RUN = "MODEL.CATEGORY_IDS"
 
 def dump_run_config(cfg: CfgNode, final: Path) -> str:
     paths = dict.fromkeys(("MODEL.WEIGHTS", "MODEL.TRAINED_WEIGHTS"), str(final.absolute()))
-    paths |= {"MODEL.INITIAL_WEIGHTS": cfg.MODEL.WEIGHTS, "OUTPUT_DIR": str(final.parent.absolute())}
+    paths |= {
+        "MODEL.INITIAL_WEIGHTS": cfg.MODEL.WEIGHTS,
+        "OUTPUT_DIR": str(final.parent.absolute()),
+    }
     return changed(cfg, paths).dump(allow_unicode=True)
 
 
@@ -21,7 +24,9 @@ def runs_config(settings: Settings) -> str | None:
     """The path of the run's config that the settings came from, if they came from one."""
     source = settings.sources.get(WRITTEN_BY_A_RUN)
     return (
-        source if not settings.typed(WRITTEN_BY_A_RUN) and settings.sources.get("VERSION") == source else None
+        source
+        if not settings.typed(WRITTEN_BY_A_RUN) and settings.sources.get("VERSION") == source
+        else None
     )
 
 

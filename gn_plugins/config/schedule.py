@@ -32,7 +32,9 @@ def at_length(cfg: CfgNode, max_iter: int) -> dict[str, Any]:
     solver, ratio = cfg.SOLVER, max_iter / cfg.SOLVER.MAX_ITER
     steps = {round(step * ratio) for step in solver.STEPS}
     # A run that hands back its best model keeps its number of candidates.
-    candidates = {"TEST.EVAL_PERIOD": math.ceil(cfg.TEST.EVAL_PERIOD * ratio)} if cfg.TEST.KEEP_BEST else {}
+    candidates = (
+        {"TEST.EVAL_PERIOD": math.ceil(cfg.TEST.EVAL_PERIOD * ratio)} if cfg.TEST.KEEP_BEST else {}
+    )
     return candidates | {
         "SOLVER.STEPS": tuple(sorted(step for step in steps if 0 < step < max_iter)),
         "SOLVER.WARMUP_ITERS": round(solver.WARMUP_ITERS * ratio),

@@ -69,20 +69,28 @@ class Dataset:
         for position in np.random.default_rng(0).permutation(len(self.records)).tolist():
             members[self.records[position]["label"]].append(position)
         held = {
-            p for group in members.values() for p in group[: min(round(share * len(group)), len(group) - 1)]
+            p
+            for group in members.values()
+            for p in group[: min(round(share * len(group)), len(group) - 1)]
         }
         return self.parted(held)
 
     def parted(self, held: Collection[int]) -> tuple["Dataset", "Dataset"]:
         """Without the records at these positions, and with only those."""
         return (
-            replace(self, records=[r for position, r in enumerate(self.records) if position not in held]),
-            replace(self, records=[self.records[position] for position in sorted(held)], skipped=[]),
+            replace(
+                self, records=[r for position, r in enumerate(self.records) if position not in held]
+            ),
+            replace(
+                self, records=[self.records[position] for position in sorted(held)], skipped=[]
+            ),
         )
 
     def set_aside(self, reasons: dict[int, str]) -> None:
         """Move the records at these positions to ``skipped``."""
-        self.skipped += [(self.records[index]["name"], reason) for index, reason in sorted(reasons.items())]
+        self.skipped += [
+            (self.records[index]["name"], reason) for index, reason in sorted(reasons.items())
+        ]
         self.records = [record for index, record in enumerate(self.records) if index not in reasons]
 
     def require_all_used(self) -> None:

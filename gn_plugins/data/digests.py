@@ -40,7 +40,9 @@ def content_digests(records: Sequence[Record]) -> list[int]:
     tasks = [fresh[start : start + _FILES_A_TASK] for start in range(0, len(fresh), _FILES_A_TASK)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         digests = chain.from_iterable(pool.map(lambda task: [*map(_of_record, task)], tasks))
-        for value, record in zip(progress(digests, "Comparing files", total=len(fresh)), fresh, strict=True):
+        for value, record in zip(
+            progress(digests, "Comparing files", total=len(fresh)), fresh, strict=True
+        ):
             record["digest"] = value
     return [record["digest"] for record in records]
 
@@ -65,7 +67,9 @@ def file_digest(path: str | os.PathLike[str]) -> int:
         size = os.fstat(file.fileno()).st_size
         if size > 2 * _END and suffix_of(os.fspath(path)) in _TOLD_BY_THEIR_ENDS:
             return digest(b"%d" % size, file.read(_END), os.pread(file.fileno(), _END, size - _END))
-        return digest(*(hashlib.blake2b(block).digest() for block in iter(lambda: file.read(_BLOCK), b"")))
+        return digest(
+            *(hashlib.blake2b(block).digest() for block in iter(lambda: file.read(_BLOCK), b""))
+        )
 
 
 def _of_record(record: Record) -> int:

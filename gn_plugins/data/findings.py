@@ -48,5 +48,6 @@ class Findings:
 def describe(causes: dict[str, list[str]]) -> list[str]:
     indent = "\n    "
     return [
-        f"  {cause} ({len(places)}){indent}{capped(places, 10, indent)}" for cause, places in causes.items()
+        f"  {cause} ({len(places)}){indent}{capped(places, 10, indent)}"
+        for cause, places in causes.items()
     ]

@@ -22,7 +22,10 @@ def hold_out_groups(dataset: Dataset, share: float) -> set[int]:
         strata[dataset.records[place].get("label")].append(place)
     looks, held, one_scene = looks_of(dataset.records, dataset.kind), set(), False
     for places in (places for places in strata.values() if len(places) > 1):
-        records, wanted = [dataset.records[place] for place in places], max(round(share * len(places)), 1)
+        records, wanted = (
+            [dataset.records[place] for place in places],
+            max(round(share * len(places)), 1),
+        )
         pairs = list(lookalikes(looks[places]))
         # Numbered photos look like one video, of which nothing could be held out.
         chosen = _choose_groups(records, _groups(records, pairs, series_name), wanted)
@@ -44,7 +47,9 @@ def _groups(
     records: Sequence[Record], pairs: Sequence[tuple[int, int]], name_of: Callable[[Record], str]
 ) -> list[list[int]]:
     first: dict[str, int] = {}
-    namesakes = [(first.setdefault(name_of(record), index), index) for index, record in enumerate(records)]
+    namesakes = [
+        (first.setdefault(name_of(record), index), index) for index, record in enumerate(records)
+    ]
     return sorted(map(sorted, nx.connected_components(nx.Graph([*namesakes, *pairs]))))
 
 
@@ -61,9 +66,13 @@ def _choose_groups(records: Sequence[Record], groups: list[list[int]], wanted: i
     return chosen if 2 * len(chosen) >= wanted else []
 
 
-def _choose(records: Sequence[Record], groups: list[list[int]], wanted: int, most: int) -> list[int]:
+def _choose(
+    records: Sequence[Record], groups: list[list[int]], wanted: int, most: int
+) -> list[int]:
     """Whole groups, which leave at least half of the files, and of each class's images, for training."""
-    classes = [{item["category_id"] for item in record.get("annotations", ())} for record in records]
+    classes = [
+        {item["category_id"] for item in record.get("annotations", ())} for record in records
+    ]
     totals = Counter(label for own in classes for label in own)
     most = min(most, len(records) // 2)
     chosen: list[int] = []
@@ -71,8 +80,15 @@ def _choose(records: Sequence[Record], groups: list[list[int]], wanted: int, mos
     for group in groups:
         own = Counter(label for index in group for label in classes[index])
         scores_nothing = totals and not own and not taken
-        leaves_enough = all(2 * (taken[label] + count) <= totals[label] for label, count in own.items())
-        if len(chosen) < wanted and len(chosen) + len(group) <= most and leaves_enough and not scores_nothing:
+        leaves_enough = all(
+            2 * (taken[label] + count) <= totals[label] for label, count in own.items()
+        )
+        if (
+            len(chosen) < wanted
+            and len(chosen) + len(group) <= most
+            and leaves_enough
+            and not scores_nothing
+        ):
             chosen += group
             taken.update(own)
     return chosen

@@ -65,7 +65,9 @@ def read_resized(
             upright, orientation = stored, 1
         wanted = new_size(*upright)
         if wanted != upright:
-            picture = picture.resize(wanted if orientation in QUARTER_TURNS else wanted[::-1], _BILINEAR)
+            picture = picture.resize(
+                wanted if orientation in QUARTER_TURNS else wanted[::-1], _BILINEAR
+            )
         return picture.transpose(_TURNS[orientation]) if orientation > 1 else picture, upright
 
 
@@ -81,7 +83,9 @@ def read_thumbnail(path: Readable, side: int) -> np.ndarray:
     with _opened(path) as image:
         image.draft(None, (4 * side, 4 * side))
         grey = image if _is_deep_grey(image) else image.convert("L")
-        return np.nan_to_num(np.asarray(grey.convert("F").resize((side, side), Image.Resampling.BOX)))
+        return np.nan_to_num(
+            np.asarray(grey.convert("F").resize((side, side), Image.Resampling.BOX))
+        )
 
 
 def shown_size(path: Readable) -> tuple[int, int]:

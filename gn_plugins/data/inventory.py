@@ -121,7 +121,9 @@ class Inventory:
 
     def name_of(self, path: str | Path) -> str:
         """Returns the path from the innermost folder that was walked, or else the whole path."""
-        return min((str(path).removeprefix(f"{top}/") for top in self.tops), key=len, default=str(path))
+        return min(
+            (str(path).removeprefix(f"{top}/") for top in self.tops), key=len, default=str(path)
+        )
 
     def use(self, paths: Iterable[str | Path]) -> None:
         self._used.update(map(str, paths))
@@ -158,7 +160,9 @@ class Inventory:
             elif path in annotations:
                 left_out["annotation files that were not asked for: left out"].append(path)
             elif is_media_name(path):
-                left_out["images and videos that these annotations do not cover: left out"].append(path)
+                left_out["images and videos that these annotations do not cover: left out"].append(
+                    path
+                )
         for reason, paths in left_out.items():
             dataset.findings.notes[reason] += map(self.name_of, paths)
 
@@ -189,7 +193,9 @@ def _is_coco_copy(path: Path) -> bool:
 
 def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:
     if not is_folder(entry):
-        return entry.name == CONTACT_SHEET or (beside_predictions and entry.name.endswith(_PREDICTED))
+        return entry.name == CONTACT_SHEET or (
+            beside_predictions and entry.name.endswith(_PREDICTED)
+        )
     if beside_predictions and entry.name.endswith(_PREDICTED_LABELS):
         return True
     return any(os.path.exists(os.path.join(entry.path, mark)) for mark in OUTPUT_MARKS)

@@ -36,7 +36,9 @@ def seeded_everywhere(seed: int) -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every device, at 50 times the cost.
+    torch.default_generator.manual_seed(
+        seed
+    )  # torch.manual_seed visits every device, at 50 times the cost.
     try:
         yield
     finally:
@@ -55,15 +57,21 @@ class TrainingSamples(Dataset):
         self.in_memory = bool(records) and "values" in records[0]
         # Kept as bytes, or each forked worker would end up with its own copy of the records.
         self.records = (
-            records if self.in_memory else DatasetFromList(list(records), copy=False, serialize=True)
+            records
+            if self.in_memory
+            else DatasetFromList(list(records), copy=False, serialize=True)
         )
         self.stream = records[0].get("stream") if records else None
         self.mapper = mapper
 
     def __getitem__(self, draw: Draw) -> Sample:
-        if self.in_memory:  # Nothing can fail or is augmented, and seeding would outlast a small net's step.
+        if (
+            self.in_memory
+        ):  # Nothing can fail or is augmented, and seeding would outlast a small net's step.
             record = (
-                self.records[draw.record] if self.stream is None else stream_record(self.stream, draw.place)
+                self.records[draw.record]
+                if self.stream is None
+                else stream_record(self.stream, draw.place)
             )
             return self._sample(record, (draw.run_seed * _SEED_STRIDE + draw.place) % 2**32, {})
         index, seed = draw.record, draw.seed
@@ -81,7 +89,12 @@ class TrainingSamples(Dataset):
 
     def _sample(self, record: Record, seed: int, failed: dict[str, str]) -> Sample:
         # The model gets another seed than the augmentation, so that their draws are unrelated.
-        return {**self.mapper(record), "name": record["name"], "seed": seed + 2**32, "failed": failed}
+        return {
+            **self.mapper(record),
+            "name": record["name"],
+            "seed": seed + 2**32,
+            "failed": failed,
+        }
 
 
 class InferenceSamples(Dataset):
@@ -89,7 +102,9 @@ class InferenceSamples(Dataset):
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
         kept = ("file_name", "height", "width", "values")
-        self.records: list[Any] = [{key: value for key, value in r.items() if key in kept} for r in records]
+        self.records: list[Any] = [
+            {key: value for key, value in r.items() if key in kept} for r in records
+        ]
         self.mapper = mapper
 
     def __getitem__(self, index: int) -> Sample:
@@ -104,21 +119,26 @@ class _Loader(DataLoader):
 
     def __iter__(self) -> Any:
         # The workers inherit this from their first moment, and so does every thread that they start.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM} if _FORKS else ())
+        before = signal.pthread_sigmask(
+            signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM} if _FORKS else ()
+        )
         try:
             return super().__iter__()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def build_loader(samples: Dataset, batches: Iterable[Any], workers: int, device: torch.device) -> DataLoader:
+def build_loader(
+    samples: Dataset, batches: Iterable[Any], workers: int, device: torch.device
+) -> DataLoader:
     return _Loader(
         samples,
         batch_sampler=batches,
         num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=list,
         generator=torch.Generator(),  # Or it would draw from the caller's.
-        pin_memory=device.type == "cuda" and workers > 0,  # Without workers it would not run alongside.
+        pin_memory=device.type == "cuda"
+        and workers > 0,  # Without workers it would not run alongside.
         worker_init_fn=_start_worker,
         # A process that was itself spawned would spawn them, which takes seconds.
         multiprocessing_context="fork" if workers and _FORKS else None,

@@ -13,12 +13,38 @@ from pathlib import Path
 from ..errors import InputError
 
 IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
+    {
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".png",
+        ".bmp",
+        ".gif",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".ppm",
+        ".pgm",
+        ".avif",
+    }
     | {".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".apng", ".pbm", ".pnm", ".heic", ".heif", ".hif"}
     | {".jp2", ".j2k", ".jpx", ".jpf"}
 )
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".ogv", ".3gp"}
+    {
+        ".mp4",
+        ".m4v",
+        ".mov",
+        ".mkv",
+        ".webm",
+        ".avi",
+        ".mpg",
+        ".mpeg",
+        ".wmv",
+        ".flv",
+        ".ogv",
+        ".3gp",
+    }
     | {".ts", ".mts", ".m2ts", ".mxf"}
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
@@ -44,7 +70,9 @@ def files_with(suffixes: Collection[str], folder: str | Path) -> tuple[list[Path
 def visible_entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_NAMES]
+            visible = [
+                e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_NAMES
+            ]
     except OSError as error:
         raise InputError(f"{folder}: cannot be listed ({error.strerror})") from None
     return sorted(visible, key=lambda entry: entry.name)

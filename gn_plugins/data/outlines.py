@@ -19,8 +19,16 @@ def outlines(mask: Any, size: tuple[int, int], tolerance: float = 0.5) -> list[n
     if not width:
         return []
     finer = _FINER if width * height < 2**18 else 1
-    pixels = mask_utils.decode(rle)[y : y + height, x : x + width].repeat(finer, axis=0).repeat(finer, axis=1)
-    contours = cv2.findContours(np.ascontiguousarray(pixels), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    pixels = (
+        mask_utils.decode(rle)[y : y + height, x : x + width]
+        .repeat(finer, axis=0)
+        .repeat(finer, axis=1)
+    )
+    contours = cv2.findContours(
+        np.ascontiguousarray(pixels), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE
+    )[0]
     simpler = (cv2.approxPolyDP(contour, tolerance * finer, True) for contour in contours)
-    corners = (own if len(own) > 2 else contour for own, contour in zip(simpler, contours, strict=True))
+    corners = (
+        own if len(own) > 2 else contour for own, contour in zip(simpler, contours, strict=True)
+    )
     return [(own[:, 0] + 0.5) / finer + (x, y) for own in corners if len(own) > 2]

@@ -37,14 +37,18 @@ def series_name(record: Record) -> str:
 
 def in_natural_order(records: Sequence[Record], places: Sequence[int]) -> list[int]:
     """So that frame 9 comes before frame 10."""
-    return sorted(places, key=lambda place: re.sub(r"\d+", lambda n: n[0].zfill(20), records[place]["name"]))
+    return sorted(
+        places, key=lambda place: re.sub(r"\d+", lambda n: n[0].zfill(20), records[place]["name"])
+    )
 
 
 def looks_of(records: Sequence[Record], kind: str) -> np.ndarray:
     """A thumbnail of each file, less what all have in common, such as a fixed camera's background."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         thumbnails = pool.map(_thumbnail, records, [kind] * len(records))
-        looks = np.stack([*progress(thumbnails, "Looking for copies", total=len(records))]).astype(np.float32)
+        looks = np.stack([*progress(thumbnails, "Looking for copies", total=len(records))]).astype(
+            np.float32
+        )
     looks -= looks.mean(axis=(1, 2), keepdims=True)
     common = looks.mean(axis=0)
     looks -= (common + common[:, ::-1]) / 2
@@ -56,7 +60,10 @@ def lookalikes(looks: np.ndarray) -> Iterator[tuple[int, int]]:
     plain, mirrored = (own.reshape(len(looks), -1) for own in (looks, looks[:, :, ::-1]))
     for start in range(0, len(looks), _BLOCK):
         others = plain[start : start + _NEIGHBOURS].T
-        alike = np.maximum(*(own[start : start + _BLOCK] @ others for own in (plain, mirrored))) > _ALIKE
+        alike = (
+            np.maximum(*(own[start : start + _BLOCK] @ others for own in (plain, mirrored)))
+            > _ALIKE
+        )
         for row, own in enumerate(np.triu(alike, 1)):
             yield from ((start + row, start + column) for column in own.nonzero()[0][:8].tolist())
 

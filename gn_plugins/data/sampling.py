@@ -21,7 +21,9 @@ class Draw(NamedTuple):
     @property
     def seed(self) -> int:
         """Worked out on demand, since it costs about as much as a small net's step on the sample."""
-        return int(np.random.SeedSequence([self.run_seed, _SAMPLE, self.place]).generate_state(1)[0])
+        return int(
+            np.random.SeedSequence([self.run_seed, _SAMPLE, self.place]).generate_state(1)[0]
+        )
 
 
 class SampleStream:
@@ -40,7 +42,10 @@ class SampleStream:
             generator = np.random.default_rng([self.seed, _ORDER, epoch])
             # Evenly spaced points with one random shift keep every epoch the same length.
             points = np.arange(self.epoch_size) + generator.uniform(0.001, 0.999)
-            self._epoch, self._order = epoch, generator.permutation(np.searchsorted(self._bounds, points))
+            self._epoch, self._order = (
+                epoch,
+                generator.permutation(np.searchsorted(self._bounds, points)),
+            )
         return Draw(int(self._order[offset]), place, self.seed)
 
 

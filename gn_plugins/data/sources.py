@@ -53,9 +53,15 @@ def other_splits(name: str, root: str = "") -> dict[str, str]:
     """The DATA argument of the val and the test split, for an export that has them beside a train split."""
     source = _source(name, root)
     # Recognising a JSON file would parse it, and none has splits.
-    splits = () if source.split or source.path.suffix.lower() == ".json" else format_of(source).splits(source)
+    splits = (
+        ()
+        if source.split or source.path.suffix.lower() == ".json"
+        else format_of(source).splits(source)
+    )
     return {
-        split: f"{source.name}#{split}" for split in ("val", "test") if split in splits and "train" in splits
+        split: f"{source.name}#{split}"
+        for split in ("val", "test")
+        if split in splits and "train" in splits
     }
 
 

@@ -24,7 +24,9 @@ def range_of(values: np.ndarray) -> tuple[float, float]:
 def fitting_range(low: float, high: float, floating: bool) -> tuple[float, float]:
     """The full range where the values use half of it, or else their own."""
     top = 1 if floating else FULL_RANGE[1]
-    return FULL_RANGE if low >= high or (low >= 0 and high <= top <= 2 * (high - low)) else (low, high)
+    return (
+        FULL_RANGE if low >= high or (low >= 0 and high <= top <= 2 * (high - low)) else (low, high)
+    )
 
 
 def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
@@ -35,4 +37,9 @@ def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
         high = 1
     scaled = np.subtract(values, low, dtype=np.float32)
     scaled *= 255 / (high - low)
-    return np.nan_to_num(scaled, copy=False).clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)
+    return (
+        np.nan_to_num(scaled, copy=False)
+        .clip(0, 255, out=scaled)
+        .round(out=scaled)
+        .astype(np.uint8)
+    )

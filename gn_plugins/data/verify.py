@@ -40,8 +40,14 @@ def verify_files(dataset: Dataset) -> None:
         recorded = (record.setdefault("width", upright[0]), record.setdefault("height", upright[1]))
         if recorded not in (upright, (width, height)):
             bad[index] = size_mismatch(upright, recorded)
-        elif detail != 1 and dataset.kind == "coco" and (upright == (width, height) or "measured" in record):
-            cause = "images rotated by EXIF: annotations are taken to refer to the picture as displayed"
+        elif (
+            detail != 1
+            and dataset.kind == "coco"
+            and (upright == (width, height) or "measured" in record)
+        ):
+            cause = (
+                "images rotated by EXIF: annotations are taken to refer to the picture as displayed"
+            )
             dataset.findings.note(cause, record["name"])
     dataset.set_aside(bad)
 
@@ -58,7 +64,9 @@ def _inspect_all(dataset: Dataset) -> dict[str, Outcome]:
         cached = read_json(cache_file)
     stamps = {record["file_name"]: _stamp(record["file_name"]) for record in dataset.records}
     outcomes = {
-        path: cached[path][1] for path, stamp in stamps.items() if path in cached and cached[path][0] == stamp
+        path: cached[path][1]
+        for path, stamp in stamps.items()
+        if path in cached and cached[path][0] == stamp
     }
     stale = [path for path in stamps if path not in outcomes]
     try:
@@ -84,7 +92,9 @@ def _inspect_in_parallel(paths: Sequence[str], kind: str, outcomes: dict[str, Ou
     ):
         for start in range(0, len(paths), _CHUNK):
             chunk = paths[start : start + _CHUNK]
-            for path, outcome in zip(chunk, pool.map(_inspect, chunk, [kind] * len(chunk)), strict=True):
+            for path, outcome in zip(
+                chunk, pool.map(_inspect, chunk, [kind] * len(chunk)), strict=True
+            ):
                 outcomes[path] = outcome
                 bar.update()
 

@@ -18,7 +18,9 @@ from ..layers.batch_norm import BatchRenorm, measuring_population
 def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
     size, batch = cfg.MODEL.BN.BATCH, cfg.SOLVER.IMS_PER_BATCH
     if size and batch % size:
-        raise InputError(f"SOLVER.IMS_PER_BATCH {batch} must be a multiple of MODEL.BN.BATCH {size}.")
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH {batch} must be a multiple of MODEL.BN.BATCH {size}."
+        )
     if size and micro_batch % size:
         raise InputError(
             f"MODEL.BN.BATCH {size} does not divide the {micro_batch} samples that a process takes at once. "
@@ -41,13 +43,18 @@ def share_statistics(layers: list[nn.Module], group: dist.ProcessGroup | None) -
     if group is not None and tensors:
         shared = torch.cat(tensors)
         dist.broadcast(shared, 0, group)
-        for tensor, values in zip(tensors, shared.split([len(tensor) for tensor in tensors]), strict=True):
+        for tensor, values in zip(
+            tensors, shared.split([len(tensor) for tensor in tensors]), strict=True
+        ):
             tensor.copy_(values)
 
 
 def recompute_statistics(model: nn.Module, batches: Iterable[list[Sample]], count: int) -> None:
     """Precise BN: the statistics of ``count`` batches at the present weights."""
-    with EventStorage(), measuring_population(model):  # A detector's forward pass writes to the storage.
+    with (
+        EventStorage(),
+        measuring_population(model),
+    ):  # A detector's forward pass writes to the storage.
         update_bn_stats(model, batches, count)
 
 

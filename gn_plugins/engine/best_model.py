@@ -20,14 +20,18 @@ logger = logging.getLogger(__name__)
 
 
 class BestModel:
-    def __init__(self, cfg: CfgNode, folder: RunFolder, world: World, validation: list[Dataset]) -> None:
+    def __init__(
+        self, cfg: CfgNode, folder: RunFolder, world: World, validation: list[Dataset]
+    ) -> None:
         self.cfg, self.folder, self.world, self.validation = cfg, folder, world, validation
         self.score: float | None = None
 
     def exists(self) -> bool:
         return self.world.from_main(self.folder.best.exists)
 
-    def offer(self, model: nn.Module, results: Results, weights: Callable[[], dict[str, Any]]) -> None:
+    def offer(
+        self, model: nn.Module, results: Results, weights: Callable[[], dict[str, Any]]
+    ) -> None:
         if self.score is None and self.exists():
             self.score = self._score_saved(model)
         score = task_of(self.cfg).headline(results)
@@ -42,8 +46,13 @@ class BestModel:
             return False
 
         def exchange() -> dict[str, Any]:
-            final, best = read_checkpoint(self.folder.final), read_checkpoint(self.folder.best)["model"]
-            final["trainer"].setdefault("last_model", final["model"])  # A longer run goes on from these.
+            final, best = (
+                read_checkpoint(self.folder.final),
+                read_checkpoint(self.folder.best)["model"],
+            )
+            final["trainer"].setdefault(
+                "last_model", final["model"]
+            )  # A longer run goes on from these.
             self.folder.save(self.folder.final, final | {"model": best})
             return best
 

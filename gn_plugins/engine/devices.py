@@ -59,7 +59,10 @@ def log_hardware(cfg: CfgNode, device: torch.device) -> None:
     dtype = autocast_dtype(cfg, device)
     precision = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}[dtype]
     if device.type == "cuda":
-        name, obstacle = f"{torch.cuda.get_device_name(device)} ({device})", obstacle_to_kernels(device.index)
+        name, obstacle = (
+            f"{torch.cuda.get_device_name(device)} ({device})",
+            obstacle_to_kernels(device.index),
+        )
         kernels = "Triton" if obstacle is None else f"torch ({obstacle})"
         with torch_settings(cfg):
             if (
@@ -72,7 +75,9 @@ def log_hardware(cfg: CfgNode, device: torch.device) -> None:
         name, kernels = f"CPU (threads: {torch.get_num_threads()})", "torch"
     logger.info(f"Device: {name}. Precision: {precision}. GN kernels: {kernels}.")
     if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bf16():
-        logger.warning("This CPU has no bf16 instructions, so mixed precision is slower here than fp32.")
+        logger.warning(
+            "This CPU has no bf16 instructions, so mixed precision is slower here than fp32."
+        )
 
 
 def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
@@ -83,7 +88,11 @@ def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
     if amp.DTYPE != "auto":
         return getattr(torch, amp.DTYPE)
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return (
+            torch.bfloat16
+            if torch.cuda.is_bf16_supported(including_emulation=False)
+            else torch.float16
+        )
     return torch.bfloat16
 
 
@@ -92,6 +101,8 @@ def naming_memory_setting(remedy: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(
+            error
+        ):
             raise InputError(f"Out of memory. {remedy}") from None
         raise

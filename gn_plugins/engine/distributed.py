@@ -117,7 +117,9 @@ def _spawn(work: Callable[[World], T], cluster: Cluster) -> T | None:
     url = _free_local_url() if cluster.url == "auto" else cluster.url
     outcomes = mp.get_context("spawn").SimpleQueue()
     arguments = (cloudpickle.dumps(work), cluster, url, outcomes)
-    context = mp.start_processes(_child, arguments, cluster.processes, join=False, start_method="spawn")
+    context = mp.start_processes(
+        _child, arguments, cluster.processes, join=False, start_method="spawn"
+    )
 
     def forward(number: int, _: object) -> None:
         for process in context.processes:

@@ -24,7 +24,10 @@ def with_remedy(error: Diverged, folder: RunFolder) -> Diverged:
         with suppress(FileNotFoundError):  # Another process of the run may be here too.
             path.replace(path.with_suffix(".diverged"))
         spoilt += 1
-    renamed = f" {spoilt} checkpoints had already diverged, and now end in .diverged." if spoilt else ""
+    renamed = (
+        f" {spoilt} checkpoints had already diverged, and now end in .diverged." if spoilt else ""
+    )
     return Diverged(
-        error.finding, f"{error.details}{renamed} To {start}, lower SOLVER.BASE_LR and add --resume."
+        error.finding,
+        f"{error.details}{renamed} To {start}, lower SOLVER.BASE_LR and add --resume.",
     )

@@ -19,7 +19,9 @@ def gpu_problem(device: str) -> str | None:
     if hidden_on_purpose or not _has_nvidia_gpu():
         return None
     if torch.version.cuda is None:
-        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build: {_REBUILD}."
+        return (
+            f"torch {torch.__version__} was built without CUDA. Install a CUDA build: {_REBUILD}."
+        )
     try:
         torch.cuda.init()
     except RuntimeError as error:

@@ -43,7 +43,9 @@ class Evaluation:
         """The percentages, without the counts and lists."""
         kinds = [kind for kind, _ in self.task.headlines.values() if kind in self.results]
         return {
-            kind: {name: s for name, s in scores_in(self.results, kind).items() if isinstance(s, float)}
+            kind: {
+                name: s for name, s in scores_in(self.results, kind).items() if isinstance(s, float)
+            }
             for kind in kinds
         }
 
@@ -64,12 +66,21 @@ def predict_dataset(
 
     predictions, failures = {}, {}
     remedy = "Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."
-    with torch_settings(cfg), inference_context(model), torch.no_grad(), naming_memory_setting(remedy):
+    with (
+        torch_settings(cfg),
+        inference_context(model),
+        torch.no_grad(),
+        naming_memory_setting(remedy),
+    ):
         for batch in progress(loader, "Predicting", disable=not world.is_main):
-            failures.update({sample["index"]: sample["error"] for sample in batch if "error" in sample})
+            failures.update(
+                {sample["index"]: sample["error"] for sample in batch if "error" in sample}
+            )
             if readable := [sample for sample in batch if "error" not in sample]:
                 outputs = task.predict(cfg, model, readable)
-                predictions.update({s["index"]: output for s, output in zip(readable, outputs, strict=True)})
+                predictions.update(
+                    {s["index"]: output for s, output in zip(readable, outputs, strict=True)}
+                )
     for theirs, their_failures in world.all_gather((predictions, failures)):
         predictions, failures = predictions | theirs, failures | their_failures
 
@@ -78,7 +89,9 @@ def predict_dataset(
     return scored, [predictions[index] for index in sorted(predictions)]
 
 
-def evaluate_model(cfg: CfgNode, model: nn.Module, datasets: list[Dataset], world: World) -> list[Evaluation]:
+def evaluate_model(
+    cfg: CfgNode, model: nn.Module, datasets: list[Dataset], world: World
+) -> list[Evaluation]:
     task, evaluations = task_of(cfg), []
     for dataset in datasets:
         scored, predictions = predict_dataset(cfg, model, dataset, world)
@@ -89,17 +102,30 @@ def evaluate_model(cfg: CfgNode, model: nn.Module, datasets: list[Dataset], worl
             results["seen_in_training"] = seen
         entries = partial(task.entries, scored, predictions)
         evaluations.append(
-            Evaluation(task, results, scored.skipped, cfg.DATALOADER.SKIP_BAD, entries, _misses(cfg, results))
+            Evaluation(
+                task,
+                results,
+                scored.skipped,
+                cfg.DATALOADER.SKIP_BAD,
+                entries,
+                _misses(cfg, results),
+            )
         )
     return evaluations
 
 
-def write_results(cfg: CfgNode, evaluations: list[Evaluation], origins: Sequence[Origin], out: Path) -> None:
+def write_results(
+    cfg: CfgNode, evaluations: list[Evaluation], origins: Sequence[Origin], out: Path
+) -> None:
     """results.json, and the predictions behind it."""
     for evaluation, origin in zip(evaluations, origins, strict=True):
         evaluation.results.update(cast(Results, origin))
-    by_source = {source: e.results for source, e in zip(cfg.DATASETS.TEST, evaluations, strict=True)}
-    write_json(out / RESULTS, evaluations[0].results if len(evaluations) == 1 else by_source, indent=2)
+    by_source = {
+        source: e.results for source, e in zip(cfg.DATASETS.TEST, evaluations, strict=True)
+    }
+    write_json(
+        out / RESULTS, evaluations[0].results if len(evaluations) == 1 else by_source, indent=2
+    )
     for number, evaluation in enumerate(evaluations, 1):
         prefix = f"{number}_" * (len(evaluations) > 1)
         write_json(out / f"{prefix}{task_of(cfg).predictions_file}", evaluation.entries())

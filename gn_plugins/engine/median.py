@@ -19,7 +19,9 @@ _NO_EFFECT_ON_SCORES = ("TEST.MEDIAN_EPOCHS", "TEST.EVAL_PERIOD")
 def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> list[int]:
     """The steps done at the end of each of the last ``count`` epochs. The last one ends with the run."""
     epochs = max(round(max_iter * batch / epoch_size), 1)
-    ends = [math.ceil(epoch * epoch_size / batch) for epoch in range(max(epochs - count + 1, 1), epochs)]
+    ends = [
+        math.ceil(epoch * epoch_size / batch) for epoch in range(max(epochs - count + 1, 1), epochs)
+    ]
     return sorted({*ends, max_iter}) if count else []
 
 
@@ -54,7 +56,10 @@ class EpochScores:
         for index, evaluation in enumerate(final):
             epochs = [self.by_step[step][index] for step in steps]
             medians = {
-                kind: {name: median(e[kind][name] for e in epochs if name in e[kind]) for name in scores}
+                kind: {
+                    name: median(e[kind][name] for e in epochs if name in e[kind])
+                    for name in scores
+                }
                 for kind, scores in epochs[-1].items()
             }
             evaluation.results["median"] = {"steps": steps, **medians}
@@ -63,5 +68,7 @@ class EpochScores:
 def _tested_alike(settings: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
     keys = [key for key in settings if "TEST" in key]
     return all(
-        as_lists(settings[key]) == as_lists(saved.get(key)) for key in keys if key not in _NO_EFFECT_ON_SCORES
+        as_lists(settings[key]) == as_lists(saved.get(key))
+        for key in keys
+        if key not in _NO_EFFECT_ON_SCORES
     )

@@ -26,12 +26,18 @@ def describe_file(path: Path) -> dict[str, str]:
 def describe_data(dataset: Dataset, decoded: bool = True) -> dict[str, str]:
     """Without ``decoded``, only the annotations count."""
     contents = content_digests(dataset.records) if decoded else []
-    return {"path": dataset.source, "digest": f"{digest(f'{dataset.fingerprint()}{contents}'.encode()):016x}"}
+    return {
+        "path": dataset.source,
+        "digest": f"{digest(f'{dataset.fingerprint()}{contents}'.encode()):016x}",
+    }
 
 
 def result_files(folder: Path) -> list[Path]:
     # With several validation sets, each one's predictions have its number in front.
-    patterns = [RESULTS, *(f"{number}{name}" for number in ("", "[0-9]*_") for name in predictions_files())]
+    patterns = [
+        RESULTS,
+        *(f"{number}{name}" for number in ("", "[0-9]*_") for name in predictions_files()),
+    ]
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
@@ -39,14 +45,20 @@ def require_no_input_among(outputs: Iterable[Path], inputs: Iterable[str | Path]
     existing = [path for path in map(Path, inputs) if path.is_file()]
     for output in outputs:
         if output.exists() and any(output.samefile(path) for path in existing):
-            raise InputError(f"{output} is an input and would be overwritten. Choose another --out.")
+            raise InputError(
+                f"{output} is an input and would be overwritten. Choose another --out."
+            )
 
 
 def saved_results(folder: Path) -> list[dict[str, Any]]:
     """Those of each validation set. There are none in a file of another form."""
     with suppress(OSError, InputError, AttributeError, TypeError):
         results = read_json(folder / RESULTS)
-        return [dict(own) for own in ([results] if "data" in results else results.values()) if "data" in own]
+        return [
+            dict(own)
+            for own in ([results] if "data" in results else results.values())
+            if "data" in own
+        ]
     return []
 
 
@@ -70,7 +82,9 @@ def _replaces(origin: Origin, saved: dict[str, Any]) -> bool:
 
 
 def require_room(folder: Path, origins: Sequence[Origin], inputs: Iterable[str | Path]) -> None:
-    require_no_input_among(result_files(folder) if "weights" in origins[0] else [folder / RESULTS], inputs)
+    require_no_input_among(
+        result_files(folder) if "weights" in origins[0] else [folder / RESULTS], inputs
+    )
     if holds_other_results(folder, origins):
         raise InputError(
             f"{result_files(folder)[0]} is not a result of this data and these weights, so it is kept. "

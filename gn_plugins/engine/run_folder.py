@@ -40,7 +40,9 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Those to resume from, newest first."""
-        numbered = [path for path in self.path.glob("model_*.pth") if re.fullmatch(r"model_\d+", path.stem)]
+        numbered = [
+            path for path in self.path.glob("model_*.pth") if re.fullmatch(r"model_\d+", path.stem)
+        ]
         numbered.sort(key=self.steps_in, reverse=True)
         return [self.final, *numbered] if self.final.exists() else numbered
 
@@ -68,11 +70,15 @@ class RunFolder:
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     raise InputError(f"Another run is training in {self.path}.") from None
-                logger.info(f"{self.path} cannot be locked here, so nothing stops a second run in it.")
+                logger.info(
+                    f"{self.path} cannot be locked here, so nothing stops a second run in it."
+                )
             if not self.checkpoints():
                 self._require_nothing_to_lose()
             if not resume and (self.config.exists() or self.checkpoints()):
-                raise InputError(f"{self.path} already holds a run. Add --resume, or choose another --out.")
+                raise InputError(
+                    f"{self.path} already holds a run. Add --resume, or choose another --out."
+                )
             # Up to 0.3.0 these were plain files, and only a run writes checkpoints.
             for leftover in self.path.glob(".model_*.partial"):
                 leftover.unlink()
@@ -94,7 +100,11 @@ class RunFolder:
                 f"{self.path} has no checkpoint to resume from, and a new start would replace "
                 f"{self.best.name}. Choose another --out. To start from it, also add: --weights {self.best}"
             )
-        own = [] if ours else [path for path in (self.config, self.metrics, self.monitor) if path.exists()]
+        own = (
+            []
+            if ours
+            else [path for path in (self.config, self.metrics, self.monitor) if path.exists()]
+        )
         if taken := own + result_files(self.path):
             raise InputError(
                 f"A new run in {self.path} would replace its {taken[0].name}. Choose another --out."
@@ -118,17 +128,23 @@ class RunFolder:
                 bad.replace(bad.with_suffix(".damaged"))
             return path, content
         if candidates:
-            raise InputError(f"Every checkpoint in {self.path} is damaged, so the run cannot be resumed.")
+            raise InputError(
+                f"Every checkpoint in {self.path} is damaged, so the run cannot be resumed."
+            )
         return None
 
     def save(self, path: Path, content: dict[str, Any]) -> None:
-        buffer = io.BytesIO()  # torch.save would turn a full disk's OSError into an obscure one of its own.
+        buffer = (
+            io.BytesIO()
+        )  # torch.save would turn a full disk's OSError into an obscure one of its own.
         torch.save(content, buffer)
         try:
             with replacing(path) as file:
                 file.write(buffer.getbuffer())
             if path != self.best:
-                with replacing(self.path / "last_checkpoint") as file:  # For detectron2's own tools.
+                with replacing(
+                    self.path / "last_checkpoint"
+                ) as file:  # For detectron2's own tools.
                     file.write(path.name.encode())
         except OSError as error:
             raise InputError(

@@ -28,7 +28,12 @@ class TrainStep:
     """
 
     def __init__(
-        self, cfg: CfgNode, model: nn.Module, device: torch.device, world: World, lr_multiplier: Any = None
+        self,
+        cfg: CfgNode,
+        model: nn.Module,
+        device: torch.device,
+        world: World,
+        lr_multiplier: Any = None,
     ) -> None:
         self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, world.size, device
         self.optimizer = build_optimizer(cfg, model)
@@ -49,8 +54,13 @@ class TrainStep:
         self.optimizer.zero_grad()
         rows = []
         for samples in micro_batches:
-            waits = isinstance(self.model, DistributedDataParallel) and samples is not micro_batches[-1]
-            with self.model.no_sync() if waits else nullcontext(), naming_memory_setting(_remedy(samples)):
+            waits = (
+                isinstance(self.model, DistributedDataParallel) and samples is not micro_batches[-1]
+            )
+            with (
+                self.model.no_sync() if waits else nullcontext(),
+                naming_memory_setting(_remedy(samples)),
+            ):
                 losses = self._losses(step, samples)
                 shares = torch.stack([*losses.values()]) * (len(samples) / self.batch)
                 # DDP averages over processes, and the shares already add up to one.
@@ -58,7 +68,9 @@ class TrainStep:
             rows.append(dict(zip(losses, shares.detach(), strict=True)))
         zero = torch.zeros_like(self.diverged)
         names = dict.fromkeys(name for row in rows for name in row)
-        table = torch.stack([row.get(name, zero) for name in names for row in rows]).view(len(names), -1)
+        table = torch.stack([row.get(name, zero) for name in names for row in rows]).view(
+            len(names), -1
+        )
         self._update(table)
         return dict(zip(names, table, strict=True))
 
@@ -87,7 +99,9 @@ class TrainStep:
         return {"optimizer": moments, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        moments = {p: saved["optimizer"].get(index) for index, p in enumerate(self.model.parameters())}
+        moments = {
+            p: saved["optimizer"].get(index) for index, p in enumerate(self.model.parameters())
+        }
         grouped = [moments[p] for group in self.optimizer.param_groups for p in group["params"]]
         state = {index: entry for index, entry in enumerate(grouped) if entry is not None}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
@@ -102,7 +116,9 @@ class TrainStep:
             with seeded(samples[0]["seed"], self.device), autocast:
                 return {name: loss.float() for name, loss in self.model(samples).items()}
         except FloatingPointError:  # detectron2's RPN raises this before any loss is computed.
-            raise NonFiniteLoss.of(step, ["proposals"], [sample["name"] for sample in samples]) from None
+            raise NonFiniteLoss.of(
+                step, ["proposals"], [sample["name"] for sample in samples]
+            ) from None
 
 
 def _build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer, multiplier: Any) -> Any:
@@ -129,14 +145,14 @@ def _replicated(model: nn.Module, device: torch.device) -> DistributedDataParall
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
             module.process_group = group
-    return DistributedDataParallel(model, [device.index], broadcast_buffers=False, process_group=group)
+    return DistributedDataParallel(
+        model, [device.index], broadcast_buffers=False, process_group=group
+    )
 
 
 def _remedy(samples: list[Sample]) -> str:
     if len(samples) > 1:
-        return (
-            f"Lower SOLVER.MICRO_BATCH from {len(samples)} and add --resume. The global batch stays as it is."
-        )
+        return f"Lower SOLVER.MICRO_BATCH from {len(samples)} and add --resume. The global batch stays as it is."
     return (
         "SOLVER.MICRO_BATCH is already 1. Add --resume with SOLVER.AMP.ENABLED True or, with GN, "
         "MODEL.GN.RECOMPUTE all. Or lower the INPUT sizes, in a run with another --out."

@@ -39,7 +39,11 @@ class StepLog:
         self._last_read = -math.inf  # The first step is read at once.
 
     def add(
-        self, step: int, losses: dict[str, Tensor], micro_batches: list[list[Sample]], **others: float
+        self,
+        step: int,
+        losses: dict[str, Tensor],
+        micro_batches: list[list[Sample]],
+        **others: float,
     ) -> None:
         """Each loss has a value for each micro-batch: its share of the global batch's."""
         names = [[sample["name"] for sample in samples] for samples in micro_batches]
@@ -57,7 +61,9 @@ class StepLog:
         entries, self._entries, self._last_read = self._entries, [], time.monotonic()
         if not entries:
             return
-        numbers = iter(torch.cat([loss for entry in entries for loss in entry.losses.values()]).tolist())
+        numbers = iter(
+            torch.cat([loss for entry in entries for loss in entry.losses.values()]).tolist()
+        )
         own = []
         for entry in entries:
             losses = {name: [next(numbers) for _ in entry.samples] for name in entry.losses}
@@ -69,5 +75,7 @@ class StepLog:
                         name for name, values in losses.items() if not math.isfinite(values[index])
                     ]:
                         raise NonFiniteLoss.of(entry.step, broken, names)
-            totals = {name: sum(sum(losses[name]) for losses, _ in reports) for name in entry.losses}
+            totals = {
+                name: sum(sum(losses[name]) for losses, _ in reports) for name in entry.losses
+            }
             yield entry.step, totals | {"total_loss": sum(totals.values())} | entry.others

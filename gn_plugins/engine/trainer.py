@@ -29,7 +29,9 @@ from .step_log import NonFiniteLoss, StepLog
 class Trainer(TrainerBase):
     """Takes a Job from its first step to model_final.pth. ``hooks`` run before a step is saved or scored."""
 
-    def __init__(self, job: Job, folder: RunFolder, world: World, hooks: Sequence[HookBase] = ()) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder, world: World, hooks: Sequence[HookBase] = ()
+    ) -> None:
         super().__init__()
         self.job, self.cfg, self.folder, self.world = job, job.cfg, folder, world
         require_whole_sub_batches(self.cfg, job.micro_batch)
@@ -51,7 +53,12 @@ class Trainer(TrainerBase):
         self.metrics, self.interruptions = Metrics(), Interruptions(job)
         self.checkpoints = Checkpoints(hooks)
         self.validation = Validation(job, folder, world, self.stream.epoch_size)
-        later = [Monitor(self.cfg.MONITOR.PERIOD), self.interruptions, self.checkpoints, self.validation]
+        later = [
+            Monitor(self.cfg.MONITOR.PERIOD),
+            self.interruptions,
+            self.checkpoints,
+            self.validation,
+        ]
         self.register_hooks([self.metrics, FinalModel(), *hooks, *later])
 
     def run(self) -> None:
@@ -79,7 +86,9 @@ class Trainer(TrainerBase):
         try:
             losses = self.train_step(self.iter, self.latest_batches)
         except NonFiniteLoss as error:
-            if not self.world.is_main:  # The first process is in the middle of the step, and will be ended.
+            if (
+                not self.world.is_main
+            ):  # The first process is in the middle of the step, and will be ended.
                 raise with_remedy(error, self.folder) from None
             if self.world.size == 1:  # An earlier step may be the first that went wrong.
                 self.metrics.read_losses()
@@ -103,7 +112,9 @@ class Trainer(TrainerBase):
         grouped = self.job.task.sizes_vary and loading.ASPECT_RATIO_GROUPING
         ratios = [record["width"] / record["height"] for record in records] if grouped else None
         sampler = MicroBatches(self.stream, split, steps, ratios)
-        for batch in build_loader(self.samples, sampler, loading.NUM_WORKERS, self.train_step.device):
+        for batch in build_loader(
+            self.samples, sampler, loading.NUM_WORKERS, self.train_step.device
+        ):
             for sample in batch:
                 if "image" not in sample:
                     reasons = [f"{name} ({why})" for name, why in sample["failed"].items()]

@@ -33,7 +33,9 @@ def compare(wanted: Sequence[Outputs], got: Sequence[Outputs]) -> str:
     """The differences in a sentence. Raises if they are too large."""
     pairs = list(zip(wanted, got, strict=True))
     if "boxes" not in wanted[0]:
-        gap = np.max([np.abs(own[name] - other[name]).max() for own, other in pairs for name in own])
+        gap = np.max(
+            [np.abs(own[name] - other[name]).max() for own, other in pairs for name in own]
+        )
         return _passed(f"the outputs differ by at most {gap:.1e}", gap <= _SCORE)
     count = sum(max(len(own["boxes"]), len(other["boxes"])) for own, other in pairs)
     if not count:
@@ -44,7 +46,9 @@ def compare(wanted: Sequence[Outputs], got: Sequence[Outputs]) -> str:
     gaps = np.array([gap for own, other in pairs for gap in _twins(own, other)]).reshape(-1, 3)
     box, score, mask = gaps.max(axis=0, initial=0)
     masks = f" and masks in {mask:.2%} of their box" if "masks" in wanted[0] else ""
-    found = f"{len(gaps)} of {count} detections agree. Their boxes differ by at most {box:.1e} pixels"
+    found = (
+        f"{len(gaps)} of {count} detections agree. Their boxes differ by at most {box:.1e} pixels"
+    )
     found += f", scores by {score:.1e}{masks}"
     return _passed(found, len(gaps) >= (1 - _MAY_DIFFER) * count)
 
@@ -56,7 +60,11 @@ def _twins(own: Outputs, other: Outputs) -> list[tuple[float, float, float]]:
         distances = np.abs(other["boxes"] - box).max(axis=1)
         distances[~free | (other["classes"] != own["classes"][index])] = np.inf
         twin, area = distances.argmin(), (box[2:] - box[:2] + 1).prod()
-        mask = np.count_nonzero(own["masks"][index] != other["masks"][twin]) / area if "masks" in own else 0
+        mask = (
+            np.count_nonzero(own["masks"][index] != other["masks"][twin]) / area
+            if "masks" in own
+            else 0
+        )
         gap = distances[twin], abs(own["scores"][index] - other["scores"][twin]), mask
         if gap[0] <= _PIXELS and gap[1] <= _SCORE and gap[2] <= _MASK:
             gaps.append(gap)

@@ -14,7 +14,12 @@ class PlainGroupNorm(nn.Module):
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
-        self.groups, self.eps, self.weight, self.bias = norm.num_groups, norm.eps, norm.weight, norm.bias
+        self.groups, self.eps, self.weight, self.bias = (
+            norm.num_groups,
+            norm.eps,
+            norm.weight,
+            norm.bias,
+        )
 
     def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
         y = torch.group_norm(x.contiguous(), self.groups, self.weight, self.bias, self.eps)

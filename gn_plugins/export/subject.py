@@ -41,7 +41,10 @@ class Subject:
         facts: Json = {"class_names": list(cfg.MODEL.CLASS_NAMES)}
         if keys := task_of(cfg).threshold_keys(cfg):
             threshold = get_value(cfg, keys[0])
-            facts |= {"score_threshold": threshold, "threshold": max(self.best_threshold or 0.5, threshold)}
+            facts |= {
+                "score_threshold": threshold,
+                "threshold": max(self.best_threshold or 0.5, threshold),
+            }
         if self.tile:
             facts["tile_size"] = self.tile
         if cfg.INPUT.VALUE_RANGE:

@@ -6,4 +6,11 @@ from .frozen_batch_norm import FrozenBatchNorm
 from .group_norm import GroupNorm
 from .weight_norm import WeightNormGain
 
-__all__ = ["BatchRenorm", "FrozenBatchNorm", "GroupNorm", "SubBatchNorm", "WeightNormGain", "recomputing"]
+__all__ = [
+    "BatchRenorm",
+    "FrozenBatchNorm",
+    "GroupNorm",
+    "SubBatchNorm",
+    "WeightNormGain",
+    "recomputing",
+]

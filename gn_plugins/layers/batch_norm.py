@@ -57,13 +57,19 @@ class SubBatchNorm(nn.BatchNorm2d):
         # Sub-batches side by side as channels, so that one call of torch's kernel serves all.
         stacked = x.unflatten(0, (-1, size)).transpose(0, 1).flatten(1, 2)
         output, mean, variance = self._batch_norm(stacked, *self._gamma_and_beta(stacked))
-        return output.unflatten(1, (-1, self.num_features)).transpose(0, 1).flatten(0, 1), mean, variance
+        return (
+            output.unflatten(1, (-1, self.num_features)).transpose(0, 1).flatten(0, 1),
+            mean,
+            variance,
+        )
 
     def _batch_norm(
         self, stacked: Tensor, gamma: Tensor | None, beta: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         mean, variance = (self.running_mean.new_zeros(stacked.shape[1]) for _ in range(2))
-        output = F.batch_norm(stacked, mean, variance, gamma, beta, training=True, momentum=1.0, eps=self.eps)
+        output = F.batch_norm(
+            stacked, mean, variance, gamma, beta, training=True, momentum=1.0, eps=self.eps
+        )
         return output, mean.view(-1, self.num_features), variance.view(-1, self.num_features)
 
     def _gamma_and_beta(self, stacked: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +79,9 @@ class SubBatchNorm(nn.BatchNorm2d):
     @torch.no_grad()
     def _track(self, x: Tensor, mean: Tensor, variance: Tensor) -> None:
         if self.held is not None and len(mean) > 1:
-            _, mean, variance = self._batch_norm(x, None, None)  # With the spread between sub-batches.
+            _, mean, variance = self._batch_norm(
+                x, None, None
+            )  # With the spread between sub-batches.
         self.running_mean.lerp_(mean.mean(dim=0), self.momentum)
         self.running_var.lerp_(variance.mean(dim=0), self.momentum)
         self.num_batches_tracked += 1

@@ -46,13 +46,25 @@ class GroupNorm(nn.GroupNorm):
         With ``inplace``, ``input`` may be overwritten where that is faster and no gradient needs it.
         """
         return group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, residual, relu, inplace, extents
+            input,
+            self.num_groups,
+            self.weight,
+            self.bias,
+            self.eps,
+            residual,
+            relu,
+            inplace,
+            extents,
         )
 
 
 def wide_groups(channels: int) -> int:
     """The most groups, up to 32, of at least 256 channels each. A narrower layer is one group."""
-    return max(groups for groups in range(1, min(max(channels // 256, 1), 32) + 1) if channels % groups == 0)
+    return max(
+        groups
+        for groups in range(1, min(max(channels // 256, 1), 32) + 1)
+        if channels % groups == 0
+    )
 
 
 def count_groups(channels: int, num_groups: int | None, channels_per_group: int | None) -> int:
@@ -63,6 +75,8 @@ def count_groups(channels: int, num_groups: int | None, channels_per_group: int 
         return num_groups
     if channels_per_group is not None and num_groups is None:
         if channels_per_group < 1 or channels % channels_per_group:
-            raise InputError(f"{channels} channels do not divide into groups of {channels_per_group}")
+            raise InputError(
+                f"{channels} channels do not divide into groups of {channels_per_group}"
+            )
         return channels // channels_per_group
     raise InputError("give either a number of groups or the channels per group")

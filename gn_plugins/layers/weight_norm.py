@@ -22,7 +22,11 @@ class WeightNormGain(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         per_channel = (-1,) + (1,) * (input.dim() - 2)
-        return self.bias.view(per_channel).addcmul(input, self.weight.view(per_channel)).to(input.dtype)
+        return (
+            self.bias.view(per_channel)
+            .addcmul(input, self.weight.view(per_channel))
+            .to(input.dtype)
+        )
 
     def extra_repr(self) -> str:
         return str(len(self.weight))

@@ -43,7 +43,9 @@ class Batching:
         if not settings.COMPILE:
             return cls(settings.BATCHING)
         if settings.BATCHING == "apart":
-            raise InputError("MODEL.GN.COMPILE pads images to one size. Set MODEL.GN.BATCHING together.")
+            raise InputError(
+                "MODEL.GN.COMPILE pads images to one size. Set MODEL.GN.BATCHING together."
+            )
         short = max(cfg.INPUT.MIN_SIZE_TRAIN)
         sides = (min(side, cfg.INPUT.MAX_SIZE_TRAIN) for side in (short, 2 * short))
         return cls("together", tuple(round_up(side, _SIZE_STEP) for side in sides))
@@ -55,7 +57,9 @@ class Batching:
         """The size to run ``images`` at, and whether that is one of the fixed sizes."""
         size = images.shape[2:]
         if training and max(size) <= max(self.fixed_sides, default=0):
-            return tuple(min(fixed for fixed in self.fixed_sides if fixed >= side) for side in size), True
+            return tuple(
+                min(fixed for fixed in self.fixed_sides if fixed >= side) for side in size
+            ), True
         return tuple(side if images.is_cpu else round_up(side, _SIZE_STEP) for side in size), False
 
 

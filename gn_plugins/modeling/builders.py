@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from detectron2.config import CfgNode
-from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN, PanopticFPN, RetinaNet, SemanticSegmentor
+from detectron2.modeling import (
+    META_ARCH_REGISTRY,
+    GeneralizedRCNN,
+    PanopticFPN,
+    RetinaNet,
+    SemanticSegmentor,
+)
 
 from .backbones.traits import traits_of
 from .norm_table import WIDE_GN
@@ -20,7 +26,10 @@ OURS_FOR_STOCK = {
     "MaskRCNNConvUpsampleHead": "GNMaskHead",
     "KRCNNConvDeconvUpsampleHead": "GNKeypointHead",
     "SemSegFPNHead": "GNSemSegFPNHead",
-    **{name: f"GN{name}" for name in ("GeneralizedRCNN", "RetinaNet", "SemanticSegmentor", "PanopticFPN")},
+    **{
+        name: f"GN{name}"
+        for name in ("GeneralizedRCNN", "RetinaNet", "SemanticSegmentor", "PanopticFPN")
+    },
 }
 # R-CNNs of 0.2.0 kept this one's 32 groups whatever MODEL.GN said, and their run folders must still open.
 FIXED_GROUPS_BACKBONE = "build_retinanet_resnet_fpn_backbone"
@@ -81,7 +90,9 @@ def our_builders(cfg: CfgNode) -> dict[str, str]:
         names |= {part.builder_key: part.builder for part in parts}
     for part in parts:
         # detectron2's LN is another norm, and its C4 head is three plain bottlenecks whatever these two say.
-        other_head = part.builder == "Res5ROIHeads" and (resnet.DEPTH < 50 or resnet.RES5_DILATION != 1)
+        other_head = part.builder == "Res5ROIHeads" and (
+            resnet.DEPTH < 50 or resnet.RES5_DILATION != 1
+        )
         if part.norm == "LN" or other_head:
             names.pop(part.builder_key, None)
     return {key: OURS_FOR_STOCK[name] for key, name in names.items() if name in OURS_FOR_STOCK}

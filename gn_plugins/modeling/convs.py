@@ -20,12 +20,18 @@ from ..ops.recompute import current, under_this_autocast
 class NormedConv2d(Conv2d):
     """detectron2's conv, norm and activation, with the same keys. ``filters`` reparametrises the weight."""
 
-    def __init__(self, *args: Any, filters: Callable[[Tensor], Tensor] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, filters: Callable[[Tensor], Tensor] | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.filters, self.cheap = filters, _is_cheap(self)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, relu: bool = False, extents: Tensor | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        relu: bool = False,
+        extents: Tensor | None = None,
     ) -> Tensor:
         """``extents`` are those of the output."""
         weight = self.weight if self.filters is None else self.filters(self.weight)
@@ -34,7 +40,9 @@ class NormedConv2d(Conv2d):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
                 activation, relu = None, True
             y = _repeatable_conv(F.conv2d, self, x, weight, self.cheap)
-            watched = norm._forward_hooks or norm._forward_pre_hooks  # A hook must see the true input.
+            watched = (
+                norm._forward_hooks or norm._forward_pre_hooks
+            )  # A hook must see the true input.
             y = norm(y, residual, relu, extents=extents, inplace=not watched)
         else:
             y = norm(self._conv_forward(x, weight, self.bias))
@@ -54,11 +62,19 @@ def _is_cheap(conv: nn.Conv2d | nn.Conv3d) -> bool:
 
 
 def _repeatable_conv(
-    function: Callable[..., Tensor], conv: nn.Conv2d | nn.Conv3d, x: Tensor, weight: Tensor, cheap: bool
+    function: Callable[..., Tensor],
+    conv: nn.Conv2d | nn.Conv3d,
+    x: Tensor,
+    weight: Tensor,
+    cheap: bool,
 ) -> Tensor:
     scope, bias = None if torch.compiler.is_dynamo_compiling() else current.scope, conv.bias
     convolve = partial(
-        function, stride=conv.stride, padding=conv.padding, dilation=conv.dilation, groups=conv.groups
+        function,
+        stride=conv.stride,
+        padding=conv.padding,
+        dilation=conv.dilation,
+        groups=conv.groups,
     )
     if scope is None:
         return convolve(x, weight, bias)
@@ -87,7 +103,9 @@ def replace_convs(part: nn.Module, standardize: bool) -> None:
                 continue
             if getattr(conv.norm, "needs_conv_bias", False):
                 add_bias(conv)
-            ours = rebuilt(conv, NormedConv2d, norm=conv.norm, activation=conv.activation, filters=filters)
+            ours = rebuilt(
+                conv, NormedConv2d, norm=conv.norm, activation=conv.activation, filters=filters
+            )
             setattr(parent, name, ours)
             # detectron2's FPN and heads also keep their convs in plain lists.
             for listed in vars(parent).values():
@@ -97,12 +115,25 @@ def replace_convs(part: nn.Module, standardize: bool) -> None:
 
 def add_bias(conv: nn.Conv2d | nn.Conv3d) -> None:
     if conv.bias is None:
-        conv.bias = nn.Parameter(conv.weight.new_zeros(conv.out_channels), conv.weight.requires_grad)
+        conv.bias = nn.Parameter(
+            conv.weight.new_zeros(conv.out_channels), conv.weight.requires_grad
+        )
 
 
-def rebuilt(conv: nn.Conv2d | nn.Conv3d, kind: Callable[..., nn.Module], **options: Any) -> nn.Module:
+def rebuilt(
+    conv: nn.Conv2d | nn.Conv3d, kind: Callable[..., nn.Module], **options: Any
+) -> nn.Module:
     """A ``kind`` of conv with ``conv``'s own parameters. Draws no random numbers."""
-    sizes = (conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding, conv.dilation)
-    twin: Any = kind(*sizes, conv.groups, conv.bias is not None, conv.padding_mode, device="meta", **options)
+    sizes = (
+        conv.in_channels,
+        conv.out_channels,
+        conv.kernel_size,
+        conv.stride,
+        conv.padding,
+        conv.dilation,
+    )
+    twin: Any = kind(
+        *sizes, conv.groups, conv.bias is not None, conv.padding_mode, device="meta", **options
+    )
     twin.weight, twin.bias = conv.weight, conv.bias
     return twin

@@ -34,7 +34,9 @@ class MemoryPolicy:
 
     def suited_to(self, model: nn.Module) -> "MemoryPolicy":
         """Without what would not help ``model`` or would harm it."""
-        ours = [isinstance(module, GroupNorm) for module in model.modules() if _minds_layout(module)]
+        ours = [
+            isinstance(module, GroupNorm) for module in model.modules() if _minds_layout(module)
+        ]
         if not any(ours):
             return MemoryPolicy("none", False)
         return MemoryPolicy(self.recompute, self.channels_last and all(ours))
@@ -48,7 +50,9 @@ class MemoryPolicy:
         """``x`` in the layout that is faster here. The convs and GN after it keep that layout."""
         if not (self.channels_last and x.dim() in (4, 5) and _last_is_faster(x)):
             return x
-        return x.contiguous(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
+        return x.contiguous(
+            memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        )
 
 
 def _minds_layout(module: nn.Module) -> bool:

@@ -26,7 +26,9 @@ def backbone_norm(cfg: CfgNode) -> str:
 
 def heads_use_gn(cfg: CfgNode) -> bool:
     """Whether GN would remain if the backbone had another norm."""
-    return any(part.norm == "GN" and part.norm_key != backbone_norm_key(cfg) for part in parts_of(cfg))
+    return any(
+        part.norm == "GN" and part.norm_key != backbone_norm_key(cfg) for part in parts_of(cfg)
+    )
 
 
 def check_norm_settings(cfg: CfgNode) -> None:
@@ -34,7 +36,9 @@ def check_norm_settings(cfg: CfgNode) -> None:
     parts = list(parts_of(cfg))
     for part in parts:
         if part.norm and part.norm not in NORMS:
-            raise InputError(f'{part.norm_key} is {part.norm!r}; use {", ".join(NORMS)} or "" for none.')
+            raise InputError(
+                f'{part.norm_key} is {part.norm!r}; use {", ".join(NORMS)} or "" for none.'
+            )
         if part.norm and (not NORMS[part.norm].in_detectron2 or "KEYPOINT" in part.norm_key):
             _require_our_builder(part, f"{part.norm_key} {part.norm}")
     _check_groups(cfg, parts)
@@ -49,12 +53,18 @@ def _check_backbone(cfg: CfgNode) -> None:
             raise InputError(f"MODEL.VGG.{key} would be ignored by {name}.")
     if traits.gives_maps:
         return
-    if any(part.builder_key != "MODEL.BACKBONE.NAME" for part in parts_of(cfg)) or is_a(cfg, GeneralizedRCNN):
-        raise InputError(f"{name} gives no feature maps, so it needs MODEL.META_ARCHITECTURE Classifier.")
+    if any(part.builder_key != "MODEL.BACKBONE.NAME" for part in parts_of(cfg)) or is_a(
+        cfg, GeneralizedRCNN
+    ):
+        raise InputError(
+            f"{name} gives no feature maps, so it needs MODEL.META_ARCHITECTURE Classifier."
+        )
     # FrozenBN is the key's default.
     if model.RESNETS.NORM not in ("", "FrozenBN", backbone_norm(cfg)):
         remedy = f"Set {traits.norm_key} instead." if traits.norm_key else "It has no norm."
-        raise InputError(f"MODEL.RESNETS.NORM {model.RESNETS.NORM} would be ignored by {name}. {remedy}")
+        raise InputError(
+            f"MODEL.RESNETS.NORM {model.RESNETS.NORM} would be ignored by {name}. {remedy}"
+        )
 
 
 def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
@@ -68,7 +78,9 @@ def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
     for key in changed:
         if key == "IGNORE_PADDING":
             continue  # Its other value is what every builder does anyway.
-        readers = [part for part in parts if part.norm in (GROUP_NORMS if key == "EPS" else ("GN",))]
+        readers = [
+            part for part in parts if part.norm in (GROUP_NORMS if key == "EPS" else ("GN",))
+        ]
         if not readers and not _has_users_parts(cfg):
             raise InputError(f"MODEL.GN.{key} would be ignored: no part of this model has NORM GN.")
         for part in readers:
@@ -85,7 +97,9 @@ def _check_batch_statistics(cfg: CfgNode, parts: list[Part]) -> None:
         return
     readers = [part for part in parts if part.norm in ("BN", "BR")]
     if not readers:
-        raise InputError("MODEL.BN.BATCH would be ignored: no part of this model has NORM BN or BR.")
+        raise InputError(
+            "MODEL.BN.BATCH would be ignored: no part of this model has NORM BN or BR."
+        )
     for part in readers:
         _require_our_builder(part, "MODEL.BN.BATCH")
         if part.builder_key != "MODEL.BACKBONE.NAME":
@@ -106,10 +120,14 @@ def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
     if not traits_of(cfg).standardizes:
         raise InputError(f"{key} would be ignored by {model.BACKBONE.NAME}.")
     if not backbone_norm(cfg):
-        raise InputError(f"{key} applies to convs that have a norm, and {backbone_norm_key(cfg)} is empty.")
+        raise InputError(
+            f"{key} applies to convs that have a norm, and {backbone_norm_key(cfg)} is empty."
+        )
     for part in parts:
         if part.norm == "WN":
-            raise InputError(f"Set {key} or {part.norm_key} WN, not both: each rescales the filters.")
+            raise InputError(
+                f"Set {key} or {part.norm_key} WN, not both: each rescales the filters."
+            )
         if part.norm and part.builder_key == META_ARCH:
             raise InputError(f"The head of {part.builder} does not support {key}. Set it to False.")
         if part.norm:
@@ -126,6 +144,9 @@ def _require_our_builder(part: Part, setting: str) -> None:
 
 def _has_users_parts(cfg: CfgNode) -> bool:
     """Such a part may read any key."""
-    named = ((BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME), (META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE))
+    named = (
+        (BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME),
+        (META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE),
+    )
     modules = (registry.get(name).__module__ for registry, name in named if name in registry)
     return not all(module.startswith(("detectron2.", "gn_plugins.")) for module in modules)

@@ -59,7 +59,9 @@ class Indivisible(nn.Module):
 def group_norm(num_groups: int = 32, channels_per_group: int = 0, eps: float = 1e-5) -> NormFactory:
     """What detectron2's modules take as ``norm``, for a Python config or a model built by hand."""
     grouping = (
-        {"channels_per_group": channels_per_group} if channels_per_group else {"num_groups": num_groups}
+        {"channels_per_group": channels_per_group}
+        if channels_per_group
+        else {"num_groups": num_groups}
     )
     return partial(_group_norm, eps=eps, **grouping)
 
@@ -93,7 +95,9 @@ def _stock(name: str, in_3d: NormFactory | None = None) -> Norm:
 
 NORMS.update(
     GN=Norm(
-        lambda cfg, _: group_norm(cfg.MODEL.GN.NUM_GROUPS, cfg.MODEL.GN.CHANNELS_PER_GROUP, cfg.MODEL.GN.EPS),
+        lambda cfg, _: group_norm(
+            cfg.MODEL.GN.NUM_GROUPS, cfg.MODEL.GN.CHANNELS_PER_GROUP, cfg.MODEL.GN.EPS
+        ),
         True,
     ),
     LN=Norm(lambda cfg, _: group_norm(1, eps=cfg.MODEL.GN.EPS)),

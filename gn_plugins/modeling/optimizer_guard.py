@@ -28,7 +28,9 @@ def _watch_steps() -> None:
 
 def _check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for part, name in list(_named.items()):
-        if {p for group in optimizer.param_groups for p in group["params"]}.isdisjoint(part.parameters()):
+        if {p for group in optimizer.param_groups for p in group["params"]}.isdisjoint(
+            part.parameters()
+        ):
             continue
         if isinstance(optimizer, torch.optim.SGD):
             raise InputError(

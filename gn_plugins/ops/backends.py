@@ -32,7 +32,9 @@ def backend_for(x: Tensor, extents: Tensor | None) -> str | None:
     if x.dim() < 3 or x.numel() == 0 or not x.is_floating_point():
         return None
     if x.is_cuda and x.dtype in _KERNEL_DTYPES and (extents is None or x.dim() <= 5):
-        fits = x.numel() // (x.shape[0] * x.shape[1]) < _MOST_POSITIONS and x.shape[1] < _MOST_CHANNELS
+        fits = (
+            x.numel() // (x.shape[0] * x.shape[1]) < _MOST_POSITIONS and x.shape[1] < _MOST_CHANNELS
+        )
         if fits and has_kernels(x.get_device()):
             return "kernels"
     if extents is not None:

@@ -37,7 +37,9 @@ def statistics(x: Tensor, groups: int, eps: float) -> Tensor:
         pivot = piece[:, ::16].mean(1, keepdim=True)
         centred = piece - pivot
         count = torch.full_like(pivot, piece.shape[1])
-        sums.append(torch.cat([count, pivot, centred.sum(1, True), centred.square_().sum(1, True)], dim=1))
+        sums.append(
+            torch.cat([count, pivot, centred.sum(1, True), centred.square_().sum(1, True)], dim=1)
+        )
     # The pieces are merged in float64, where E[x²] - E[x]² is safe.
     count, pivot, first, second = torch.cat(sums).double().view(samples, -1, 4, channels).unbind(2)
     total = torch.addcmul(first, pivot, count)
@@ -63,7 +65,9 @@ def normalize(
     for batch, span in _pieces(rows):
         target = out[batch, span]
         same = target.dtype == scale.dtype
-        piece = torch.addcmul(shift[batch], rows[batch, span], scale[batch], out=target if same else None)
+        piece = torch.addcmul(
+            shift[batch], rows[batch, span], scale[batch], out=target if same else None
+        )
         if added is not None:
             piece += added[batch, span]
         if relu:
@@ -95,7 +99,11 @@ def backward(
     for batch, span in _pieces(rows):
         piece, gradient = rows[batch, span].to(stats.dtype), upstream[batch, span]
         if relu:
-            gate = torch.addcmul(shift[batch], piece, scale[batch]) if y is None else _rows(y)[batch, span]
+            gate = (
+                torch.addcmul(shift[batch], piece, scale[batch])
+                if y is None
+                else _rows(y)[batch, span]
+            )
             gradient = torch.ops.aten.threshold_backward(gradient.to(gate.dtype), gate, 0)
             before_relu[batch, span] = gradient
         gradient = gradient.to(stats.dtype)
@@ -132,7 +140,11 @@ def _working_dtype(x: Tensor) -> torch.dtype:
 
 def _per_channel(pairs: Tensor, channels: int) -> tuple[Tensor, ...]:
     """From (N, groups, 2) to two tensors of shape (N, 1, C)."""
-    return pairs.permute(2, 0, 1).repeat_interleave(channels // pairs.shape[1], dim=2)[:, :, None].unbind()
+    return (
+        pairs.permute(2, 0, 1)
+        .repeat_interleave(channels // pairs.shape[1], dim=2)[:, :, None]
+        .unbind()
+    )
 
 
 def _affine(stats: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,9 @@ def outside(extents: Tensor | None, x: Tensor) -> Tensor:
     limits = extents.reshape([extents.shape[0], rank] + [1] * rank)
     mask = torch.arange(size[-1], device=extents.device) >= limits[:, rank - 1 :]
     for dim in range(rank - 1):
-        places = torch.arange(size[dim], device=extents.device).view([size[dim]] + [1] * (rank - 1 - dim))
+        places = torch.arange(size[dim], device=extents.device).view(
+            [size[dim]] + [1] * (rank - 1 - dim)
+        )
         mask = mask | (places >= limits[:, dim : dim + 1])
     return mask
 

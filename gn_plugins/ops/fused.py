@@ -93,10 +93,14 @@ def _gradients(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         dtype = torch.promote_types(x.dtype, torch.float32)
         wide = [t.to(dtype) for t in inputs]
         relu = ctx.relu and y is None
-        output = plain_group_norm(wide[0], wide[1], wide[2], None, ctx.groups, ctx.eps, relu, ctx.extents)
+        output = plain_group_norm(
+            wide[0], wide[1], wide[2], None, ctx.groups, ctx.eps, relu, ctx.extents
+        )
         gradients = list(torch.autograd.grad(output, inputs, dy.to(dtype), create_graph=True))
     else:
-        gradients = _backward_op(dy, x, y, gamma, beta, ctx.stats, ctx.relu, ctx.extents, ctx.backend)
+        gradients = _backward_op(
+            dy, x, y, gamma, beta, ctx.stats, ctx.relu, ctx.extents, ctx.backend
+        )
     if len(gradients) == 3:
         gradients.append(zero_outside(dy, ctx.extents) if ctx.adds else None)  # type: ignore[arg-type]
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 4)

@@ -33,7 +33,11 @@ def group_norm(
     """
     if extents is not None:
         # Their values are not checked, which would wait for a GPU.
-        if x.dim() < 3 or extents.is_floating_point() or list(extents.shape) != [x.shape[0], x.dim() - 2]:
+        if (
+            x.dim() < 3
+            or extents.is_floating_point()
+            or list(extents.shape) != [x.shape[0], x.dim() - 2]
+        ):
             raise ValueError(
                 f"Input of shape {list(x.shape)} needs integer extents with a row for each sample and "
                 f"a column for each spatial dimension, not {extents.dtype} of shape {list(extents.shape)}."
@@ -55,19 +59,30 @@ def _fastest(
     extents: Tensor | None,
     inplace: bool = False,
 ) -> Tensor:
-    compiling, is_ordinary = torch.compiler.is_dynamo_compiling(), type(x) in (Tensor, torch.nn.Parameter)
+    compiling, is_ordinary = (
+        torch.compiler.is_dynamo_compiling(),
+        type(x) in (Tensor, torch.nn.Parameter),
+    )
     # Export's stand-ins for tensors, tracing and torch.func need ops that torch knows.
-    if not is_ordinary or torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+    if (
+        not is_ordinary
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+    ):
         return plain_group_norm(x, gamma, beta, residual, groups, eps, relu, extents)
     scope = None if compiling else current.scope
     backend = backend_for(x, extents)
     fused = backend is not None and _well_formed(x, gamma, beta, groups)
     if not fused:
         if scope is not None and x.is_cuda and torch.is_autocast_enabled("cuda"):
-            x = scope.cast(x, torch.promote_types(x.dtype, torch.float32))  # As autocast is about to.
+            x = scope.cast(
+                x, torch.promote_types(x.dtype, torch.float32)
+            )  # As autocast is about to.
         y = plain_group_norm(x, gamma, beta, residual, groups, eps, relu, extents)
     elif residual is not None and not _alike(x, residual):
-        y = zero_outside(_fastest(x, gamma, beta, None, groups, eps, False, extents) + residual, extents)
+        y = zero_outside(
+            _fastest(x, gamma, beta, None, groups, eps, False, extents) + residual, extents
+        )
         return y.relu_() if relu else y
     else:
         if gamma is None or beta is None:
@@ -105,4 +120,8 @@ def _well_formed(x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: i
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and first.dtype == second.dtype and first.device == second.device
+    return (
+        first.shape == second.shape
+        and first.dtype == second.dtype
+        and first.device == second.device
+    )

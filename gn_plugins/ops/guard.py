@@ -84,7 +84,9 @@ def backward(
         for dx, gated, upstream, own, gate, moments, limits in _pieces(
             result[0], None if y is None else result[3], dy, x, y, stats, extents
         ):
-            if relu and gate is None:  # The kernels' own, since rounding can move a value across the kink.
+            if (
+                relu and gate is None
+            ):  # The kernels' own, since rounding can move a value across the kink.
                 gate = normalize(own, gamma, beta, None, moments, True, limits)
             expected = masked.backward(
                 upstream, own, gate, gamma.float(), beta.float(), moments, relu, limits
@@ -100,7 +102,9 @@ def backward(
     return _guarded("backward", kind, pairs, dy, x, y, gamma, beta, stats, relu, extents)
 
 
-def _guarded(name: str, kind: tuple[Any, ...], pairs: Callable[[Any], _Pairs], *arguments: Any) -> Any:
+def _guarded(
+    name: str, kind: tuple[Any, ...], pairs: Callable[[Any], _Pairs], *arguments: Any
+) -> Any:
     if not given_up:
         try:
             variant = (name, launch.variant(*kind))
@@ -114,7 +118,9 @@ def _guarded(name: str, kind: tuple[Any, ...], pairs: Callable[[Any], _Pairs], *
                 return result
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # Triton needs a C compiler and a cache folder, and has no one error type.
+        except (
+            Exception
+        ) as error:  # Triton needs a C compiler and a cache folder, and has no one error type.
             _give_up(f"The {name} kernel failed on {kind[0].dtype} {list(kind[0].shape)}: {error}")
     return getattr(masked, name)(*arguments)
 
@@ -129,7 +135,9 @@ def _match(pairs: _Pairs) -> bool:
         # A rounding of the smallest numbers is no share of them.
         rounding = torch.finfo(ours.dtype).tiny * torch.finfo(ours.dtype).eps * ours.numel() ** 0.5
         if not error <= _TOLERANCES[ours.dtype] * size + slack + rounding:
-            raise ArithmeticError(f"it differs from torch by {error:.3g} in a result of size {size:.3g}")
+            raise ArithmeticError(
+                f"it differs from torch by {error:.3g} in a result of size {size:.3g}"
+            )
         telling.append(bool(size > 10 * slack))
     return telling[0]
 

@@ -154,7 +154,9 @@ def partial_moments(
 
     The splits' counts follow the partials.
     """
-    n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
+    n, split, c, origin, step, within, C, S = _place(
+        tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS
+    )
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, m2 = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
     count = tl.zeros([1, BS], tl.float32)
@@ -170,7 +172,9 @@ def partial_moments(
     length = tl.sum(count)
     overall = tl.sum(mean * count, 1) / tl.maximum(length, 1.0)
     apart = mean - overall[:, None]
-    _store_partials(Partials, n * splits + split, c, C, overall, tl.sum(m2 + apart * apart * count, 1))
+    _store_partials(
+        Partials, n * splits + split, c, C, overall, tl.sum(m2 + apart * apart * count, 1)
+    )
     tl.store(Partials + N.to(tl.int64) * splits * 2 * C + n * splits + split, length)
 
 
@@ -202,9 +206,9 @@ def merge_moments(
         count = tl.sum(counts)
         own = tl.sum(means * counts) / tl.maximum(count, 1.0)
         share = count / tl.maximum(total + count, 1.0)
-        m2 += tl.sum(m2s + (means - own) * counts * (means - own)) + total * share * (own - mean) * (
+        m2 += tl.sum(m2s + (means - own) * counts * (means - own)) + total * share * (
             own - mean
-        )
+        ) * (own - mean)
         mean += (own - mean) * share
         total += count
         start += BLOCK
@@ -266,7 +270,9 @@ def partial_gradients(
     RANK: constexpr,
 ) -> None:  # fmt: skip
     """Each channel's share of beta's and gamma's gradients over one split, and the residual's gradient."""
-    n, split, c, origin, step, within, C, S = _place(tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS)
+    n, split, c, origin, step, within, C, S = _place(
+        tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS
+    )
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
     gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
@@ -297,7 +303,9 @@ def merge_gradients(
     if program < group_programs:
         plain, weighted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         while start < splits * D:
-            dbetas, dgammas, _, channels, valid = _group_entries(Partials, start, C, D, splits, BLOCK)
+            dbetas, dgammas, _, channels, valid = _group_entries(
+                Partials, start, C, D, splits, BLOCK
+            )
             gamma = tl.load(Gamma + channels, valid, 0.0).to(tl.float32)
             plain += gamma * dbetas
             weighted += gamma * dgammas
@@ -309,7 +317,10 @@ def merge_gradients(
         tl.store(means + 1, tl.sum(weighted) / positions / D)
     else:
         c = (program - group_programs) * BC + tl.arange(0, BC)
-        dbeta, dgamma = tl.zeros([BLOCK // BC, BC], tl.float32), tl.zeros([BLOCK // BC, BC], tl.float32)
+        dbeta, dgamma = (
+            tl.zeros([BLOCK // BC, BC], tl.float32),
+            tl.zeros([BLOCK // BC, BC], tl.float32),
+        )
         while start < N * splits:
             row = (start + tl.arange(0, BLOCK // BC)).to(tl.int64)[:, None]
             at, mask = Partials + row * 2 * C + c[None, :], (row < N * splits) & (c < C)[None, :]

@@ -22,7 +22,9 @@ _VECTOR = 8
 class _Launch:
     """A kernel with its grid, sizes and constants. Called with its tensors."""
 
-    def __init__(self, kernel: Any, programs: int, settings: dict[str, Any], warps: int = 4) -> None:
+    def __init__(
+        self, kernel: Any, programs: int, settings: dict[str, Any], warps: int = 4
+    ) -> None:
         self.kernel, self.grid, self.warps = kernel, (programs, 1, 1), warps
         self.settings = [settings[name] for name in kernel.arg_names if name in settings]
         self.compiled: Any = None
@@ -31,7 +33,9 @@ class _Launch:
         if self.compiled is not None:
             self.compiled(*tensors, *self.settings)
         elif compiled := self.kernel[self.grid](*tensors, *self.settings, num_warps=self.warps):
-            self.compiled = compiled[self.grid]  # Triton's look-up takes longer than many of the kernels.
+            self.compiled = compiled[
+                self.grid
+            ]  # Triton's look-up takes longer than many of the kernels.
 
 
 class _Plan:
@@ -58,11 +62,29 @@ class _Plan:
         splits = cdiv(tiles, span)
         self.partials = samples * (2 * splits * channels + max(2 * groups, splits))
 
-        settings = {"N": samples, "C": channels, "S": positions, "D": group, "splits": splits, "span": span}
-        settings |= {"LAST": last, "BC": block, "BS": length, "ADD": add, "RELU": relu, "GROUP": group}
+        settings = {
+            "N": samples,
+            "C": channels,
+            "S": positions,
+            "D": group,
+            "splits": splits,
+            "span": span,
+        }
+        settings |= {
+            "LAST": last,
+            "BC": block,
+            "BS": length,
+            "ADD": add,
+            "RELU": relu,
+            "GROUP": group,
+        }
         settings |= {"ALIGN": 1 if (channels if last else positions) % _VECTOR else _VECTOR}
         rank = len(shape) - 2 if padded else 0
-        settings |= {"RANK": rank, "H": shape[-2] if rank > 1 else 1, "W": shape[-1] if rank else positions}
+        settings |= {
+            "RANK": rank,
+            "H": shape[-2] if rank > 1 else 1,
+            "W": shape[-1] if rank else positions,
+        }
         # What tells one set of compiled kernels from another, dtypes apart.
         self.variant = (last, whole_tile, self.whole and group, settings["ALIGN"], add, relu, rank)
         every: dict[str, Any] = {**settings, "eps": eps, "BLOCK": _MERGE_BLOCK}
@@ -112,14 +134,21 @@ def _plan(
     x: Tensor, gamma: Tensor, groups: int, eps: float, add: bool, relu: bool, extents: Tensor | None
 ) -> _Plan:
     last, dtypes = not x.is_contiguous(), (x.dtype, gamma.dtype)
-    return _cached_plan(dtypes, x.shape, last, groups, eps, add, relu, x.get_device(), extents is not None)
+    return _cached_plan(
+        dtypes, x.shape, last, groups, eps, add, relu, x.get_device(), extents is not None
+    )
 
 
 def variant(
     x: Tensor, gamma: Tensor, groups: int, eps: float, add: bool, relu: bool, extents: Tensor | None
 ) -> tuple[Any, ...]:
     """Equal for two calls that run the same compiled kernels on the same device."""
-    return x.get_device(), x.dtype, gamma.dtype, _plan(x, gamma, groups, eps, add, relu, extents).variant
+    return (
+        x.get_device(),
+        x.dtype,
+        gamma.dtype,
+        _plan(x, gamma, groups, eps, add, relu, extents).variant,
+    )
 
 
 def _aligned(values: Tensor) -> Tensor:
@@ -168,7 +197,9 @@ def normalize(
     limits = gamma if extents is None else extents
     x, y = _aligned(x), torch.empty_like(x)
     with torch.cuda.device(x.get_device()):
-        plan.normalize(x, x if residual is None else _aligned(residual), gamma, beta, stats, y, limits)
+        plan.normalize(
+            x, x if residual is None else _aligned(residual), gamma, beta, stats, y, limits
+        )
     return y
 
 

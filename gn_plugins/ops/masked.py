@@ -29,7 +29,9 @@ def forward(
     y = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
     work = y.view(shape).masked_fill_(padding, 0)
     mean = work.sum(3, keepdim=True).sum(2, keepdim=True) / count
-    squares = work.sub_(mean).masked_fill_(padding, 0).square_().sum(3, keepdim=True).sum(2, keepdim=True)
+    squares = (
+        work.sub_(mean).masked_fill_(padding, 0).square_().sum(3, keepdim=True).sum(2, keepdim=True)
+    )
     stats = torch.cat([mean, (squares / count + eps).rsqrt_()], dim=3)[:, :, 0]
     return _write(y, x, gamma, beta, residual, stats, relu, padding), stats
 
@@ -44,7 +46,9 @@ def normalize(
     extents: Tensor | None = None,
 ) -> Tensor:
     padding = outside(extents, x).flatten(2)[:, None]
-    return _write(torch.empty_like(x, dtype=stats.dtype), x, gamma, beta, residual, stats, relu, padding)
+    return _write(
+        torch.empty_like(x, dtype=stats.dtype), x, gamma, beta, residual, stats, relu, padding
+    )
 
 
 def backward(
@@ -62,7 +66,9 @@ def backward(
     count = (~padding).sum(3, keepdim=True).clamp_(min=1) * shape[2]
     dx = torch.empty_like(x, dtype=stats.dtype)
     if relu:  # The padding's gate is closed.
-        gated = _gated(dy, _write(dx, x, gamma, beta, None, stats, False, padding) if y is None else y, 0)
+        gated = _gated(
+            dy, _write(dx, x, gamma, beta, None, stats, False, padding) if y is None else y, 0
+        )
         upstream = gated.view(shape)
     else:
         upstream = dy.clone().view(shape).masked_fill_(padding, 0)

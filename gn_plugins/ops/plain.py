@@ -27,7 +27,11 @@ def plain_group_norm(
     # F.group_norm would refuse a group of one value, which is well defined: it gives beta.
     y = torch.group_norm(x, groups, gamma, beta, eps)
     if residual is not None:
-        y = y.add_(residual) if residual.shape == y.shape and residual.dtype == y.dtype else y + residual
+        y = (
+            y.add_(residual)
+            if residual.shape == y.shape and residual.dtype == y.dtype
+            else y + residual
+        )
     return y.relu_() if relu else y
 
 

@@ -30,7 +30,9 @@ class _Saved:
         tensor = self.tensor
         if tensor is None:
             inputs = []
-            for saved in self.inputs:  # Most are at hand, and a call would cost more than the check.
+            for (
+                saved
+            ) in self.inputs:  # Most are at hand, and a call would cost more than the check.
                 value = saved and saved.tensor
                 at_hand = saved is None or (value is not None and value._version == saved.version)
                 inputs.append(value if at_hand else saved.get())
@@ -63,7 +65,9 @@ class _Scope:
             self._saved[key] = saved
         return saved
 
-    def forget(self, tensor: Tensor, compute: Callable[..., Tensor], *inputs: Tensor | None) -> None:
+    def forget(
+        self, tensor: Tensor, compute: Callable[..., Tensor], *inputs: Tensor | None
+    ) -> None:
         """``compute(*inputs)`` gives ``tensor`` again, in the same layout."""
         if tensor.grad_fn is None:
             return

@@ -77,7 +77,13 @@ def _batch_size_arms(cfg: CfgNode) -> list[Arm]:
         raise InputError(f"SOLVER.IMS_PER_BATCH must be a multiple of {_BATCH} in this study.")
     return [
         # GN's statistics are each image's own, so one run serves every size.
-        Arm(str(batch), _with_norm(cfg, norm, batch), error, norm, shared_run="GN" if norm == "GN" else "")
+        Arm(
+            str(batch),
+            _with_norm(cfg, norm, batch),
+            error,
+            norm,
+            shared_run="GN" if norm == "GN" else "",
+        )
         for norm, errors in _GN_TABLE_2.items()
         for batch, error in errors.items()
     ]

@@ -35,12 +35,17 @@ def _draw_course(axes: Axes, runs: Sequence[Probes], keys: Sequence[str], label:
     steps = [probe["iteration"] for probe in runs[0]]
     values = np.array([[_value(probe, *keys) for probe in probes] for probes in runs])
     (line,) = axes.plot(steps, values.mean(axis=0), label=label, linewidth=1.3)
-    axes.fill_between(steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
+    axes.fill_between(
+        steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0
+    )
     axes.grid(alpha=0.25)
 
 
 def _measure_features(probes: Probes) -> dict[str, float]:
-    return {f"p{p}": _value(probes[-1], _CONV5_3, "pre_activation", "percentiles", p) for p in _PERCENTILES}
+    return {
+        f"p{p}": _value(probes[-1], _CONV5_3, "pre_activation", "percentiles", p)
+        for p in _PERCENTILES
+    }
 
 
 def _plot_features(arms: Mapping[str, Sequence[Probes]]) -> Figure:
@@ -48,7 +53,9 @@ def _plot_features(arms: Mapping[str, Sequence[Probes]]) -> Figure:
     panels = figure.subplots(1, len(arms), squeeze=False)[0]
     for axes, (name, runs) in zip(panels, arms.items(), strict=True):
         for p in reversed(_PERCENTILES):
-            _draw_course(axes, runs, (_CONV5_3, "pre_activation", "percentiles", p), f"percentile {p}")
+            _draw_course(
+                axes, runs, (_CONV5_3, "pre_activation", "percentiles", p), f"percentile {p}"
+            )
         axes.set(title=name, xlabel="step")
     panels[0].set_ylabel("conv5_3 before norm and ReLU")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
@@ -63,7 +70,9 @@ def _measure_init(probes: Probes) -> dict[str, float]:
     hidden = _hidden_layers(probes[0])
     return {
         # Glorot & Bengio's figure is for the square matrices, from one hidden layer to the next.
-        "first Jacobian": fmean(_value(probes[0], name, "jacobian") for name in hidden[1:] or hidden),
+        "first Jacobian": fmean(
+            _value(probes[0], name, "jacobian") for name in hidden[1:] or hidden
+        ),
         "top saturated": _value(probes[-1], hidden[-1], "saturated"),
     }
 
@@ -85,7 +94,9 @@ def _plot_init(arms: Mapping[str, Sequence[Probes]]) -> Figure:
         column[-1].set_xlabel("step")
     for axes, (label, keys) in zip(grid[:, 0], rows.items(), strict=True):
         axes.set(ylabel=label, yscale="linear" if keys[0] == "activation" else "log")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(
+        *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
+    )
     return figure
 
 

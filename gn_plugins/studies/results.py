@@ -45,7 +45,9 @@ class Row:
     def probes(self) -> list[list[dict[str, Any]]]:
         """Of each run that did not diverge."""
         runs = zip(self.folders, self.outcomes, strict=True)
-        return [found for folder, o in runs if o.error is not None and (found := read_monitor(folder))]
+        return [
+            found for folder, o in runs if o.error is not None and (found := read_monitor(folder))
+        ]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,11 @@ class Results:
 
     @property
     def cpu_minutes(self) -> float:
-        runs = {folder: o for row in self.rows for folder, o in zip(row.folders, row.outcomes, strict=True)}
+        runs = {
+            folder: o
+            for row in self.rows
+            for folder, o in zip(row.folders, row.outcomes, strict=True)
+        }
         return sum(outcome.cpu_seconds for outcome in runs.values()) / 60
 
     def table(self) -> list[dict[str, Any]]:
@@ -71,14 +77,19 @@ class Results:
         json_file, csv_file, plot_file, monitors_file = paths = [folder / name for name in FILES]
         table = self.table()
         rows = [
-            line | {"settings": row.arm.settings, "runs": [asdict(outcome) for outcome in row.outcomes]}
+            line
+            | {"settings": row.arm.settings, "runs": [asdict(outcome) for outcome in row.outcomes]}
             for line, row in zip(table, self.rows, strict=True)
         ]
-        write_json(json_file, {"ours": self.ours, "published": self.published, "rows": rows}, indent=2)
+        write_json(
+            json_file, {"ours": self.ours, "published": self.published, "rows": rows}, indent=2
+        )
 
         text = io.StringIO()
         writer = csv.writer(text)
-        writer.writerow([*table[0], *(f"seed {seed}" for seed in range(len(self.rows[0].outcomes)))])
+        writer.writerow(
+            [*table[0], *(f"seed {seed}" for seed in range(len(self.rows[0].outcomes)))]
+        )
         for line, row in zip(table, self.rows, strict=True):
             cells = [*line.values(), *(outcome.error for outcome in row.outcomes)]
             writer.writerow([round(cell, 4) if isinstance(cell, float) else cell for cell in cells])
@@ -86,7 +97,9 @@ class Results:
             file.write(text.getvalue().encode())
 
         self._save(self._plot(), plot_file)
-        if self.study.monitored and (runs := {r.arm.name: p for r in self.rows if (p := r.probes())}):
+        if self.study.monitored and (
+            runs := {r.arm.name: p for r in self.rows if (p := r.probes())}
+        ):
             self._save(self.study.monitored.plot(runs), monitors_file)
             return paths
         return paths[:-1]
@@ -102,7 +115,9 @@ class Results:
             "diverged": row.diverged,
             "published": row.arm.published,
         }
-        if self.study.monitored and (measures := list(map(self.study.monitored.measure, row.probes()))):
+        if self.study.monitored and (
+            measures := list(map(self.study.monitored.measure, row.probes()))
+        ):
             means = {name: fmean(measure[name] for measure in measures) for name in measures[0]}
             line |= {name: mean if math.isfinite(mean) else None for name, mean in means.items()}
         return line
@@ -118,7 +133,9 @@ class Results:
         places = list(dict.fromkeys(row.arm.place for row in self.rows))
         names = list(dict.fromkeys(row.arm.series for row in self.rows))
         for number, series in enumerate(names):
-            rows = {places.index(row.arm.place): row for row in self.rows if row.arm.series == series}
+            rows = {
+                places.index(row.arm.place): row for row in self.rows if row.arm.series == series
+            }
             style = {
                 "color": f"C{number}",
                 "marker": "o",
@@ -126,13 +143,17 @@ class Results:
                 "label": series,
             }
             _draw_runs(ours, rows, style, shift=0.06 * (number - (len(names) - 1) / 2))
-            published = {x: row.arm.published for x, row in rows.items() if row.arm.published is not None}
+            published = {
+                x: row.arm.published for x, row in rows.items() if row.arm.published is not None
+            }
             theirs.plot(list(published), list(published.values()), **style)
         ours.set_title("Ours: the mean, and a cross for each seed", fontsize=10)
         theirs.set_title(f"Published: {self.published}", fontsize=10)
         for axes in (ours, theirs):
             axes.set_xticks(range(len(places)), places)
-            axes.set(xlabel=self.study.axis, ylabel="top-1 error (%)", xlim=(-0.4, len(places) - 0.6))
+            axes.set(
+                xlabel=self.study.axis, ylabel="top-1 error (%)", xlim=(-0.4, len(places) - 0.6)
+            )
             axes.grid(alpha=0.25)
             if len(names) > 1:
                 axes.legend(frameon=False)
@@ -144,7 +165,12 @@ def _draw_runs(axes: Axes, rows: dict[int, Row], style: dict[str, Any], shift: f
     axes.plot([x + shift for x in rows], means, **style)
     for x, row in rows.items():
         axes.plot(
-            [x + shift] * len(row.errors), row.errors, "x-", color=style["color"], alpha=0.6, linewidth=0.8
+            [x + shift] * len(row.errors),
+            row.errors,
+            "x-",
+            color=style["color"],
+            alpha=0.6,
+            linewidth=0.8,
         )
         if row.diverged:
             place: dict[str, Any] = {
@@ -154,5 +180,10 @@ def _draw_runs(axes: Axes, rows: dict[int, Row], style: dict[str, Any], shift: f
                 "va": "top",
             }
             axes.text(
-                x + 3 * shift, 0.98, f"{row.diverged} diverged", color=style["color"], fontsize=8, **place
+                x + 3 * shift,
+                0.98,
+                f"{row.diverged} diverged",
+                color=style["color"],
+                fontsize=8,
+                **place,
             )

@@ -53,7 +53,9 @@ class _Run:
         try:
             return Outcome(**read_json(self.outcome_file))
         except TypeError:
-            raise InputError(f"{self.outcome_file} is damaged. Delete it to score the run again.") from None
+            raise InputError(
+                f"{self.outcome_file} is damaged. Delete it to score the run again."
+            ) from None
 
 
 def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | None) -> Results:
@@ -77,7 +79,9 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     for count, run in enumerate(side_by_side(_complete, pending, jobs, cfg.MODEL.DEVICE), done + 1):
         outcome = run.outcome()
         score = "diverged" if outcome.error is None else f"error {outcome.error:.1f}%"
-        logger.info(f"[{count}/{len(distinct)}] {run.name}: {score} in {outcome.cpu_seconds:.0f} s of CPU")
+        logger.info(
+            f"[{count}/{len(distinct)}] {run.name}: {score} in {outcome.cpu_seconds:.0f} s of CPU"
+        )
 
     rows = [
         Row(arm, [run.outcome() for run in of_arm], [run.folder for run in of_arm])
@@ -114,7 +118,9 @@ def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]
     for dataset in (*training, *validation):
         check_files(task_of(cfg), dataset, cfg.DATALOADER.SKIP_BAD)
     if cfg.DATASETS.HOLD_OUT and cfg.DATASETS.TEST == cfg.DATASETS.TRAIN:
-        logger.info(f"Holding out {len(validation[0].records)} samples, in equal shares of each class.")
+        logger.info(
+            f"Holding out {len(validation[0].records)} samples, in equal shares of each class."
+        )
     return request, cfg, [dataset.fingerprint() for dataset in (*training, *validation)]
 
 
@@ -126,7 +132,9 @@ def _with_settings(request: Request, settings: Mapping[str, Any]) -> Request:
 
 def _checked_settings(request: Request) -> dict[str, Any]:
     settings = configure(request)
-    build_on_cpu(settings)  # So that an arm that cannot be built is refused before any other has run.
+    build_on_cpu(
+        settings
+    )  # So that an arm that cannot be built is refused before any other has run.
     return json.loads(
         json.dumps({k: value for k, value in flatten(settings.cfg).items() if k not in _MAY_CHANGE})
     )
@@ -180,6 +188,10 @@ def _complete(run: _Run, world: World) -> None:
         top1 = evaluation.results["classification"]["top1"]
         if top1 is None or (evaluation.failed and not evaluation.skip_bad):
             failed = capped([f"{name} ({why})" for name, why in evaluation.failed])
-            raise InputError(f"Validation files are unreadable: {failed}. Fix them, or use --skip-bad.")
+            raise InputError(
+                f"Validation files are unreadable: {failed}. Fix them, or use --skip-bad."
+            )
         error = 100 - top1
-    write_json(run.outcome_file, asdict(Outcome(error, round(sum(os.times()[:4]) - began, 1), message)))
+    write_json(
+        run.outcome_file, asdict(Outcome(error, round(sum(os.times()[:4]) - began, 1), message))
+    )

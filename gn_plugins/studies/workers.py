@@ -89,7 +89,9 @@ def _enter(started: Any, devices: int, lifeline: Connection) -> None:
     with started.get_lock():
         _world, started.value = World(local_rank=started.value % devices), started.value + 1
     torch.set_num_threads(1)
-    tqdm.set_lock(threading.RLock())  # Its own lock would be left behind by a process that is stopped.
+    tqdm.set_lock(
+        threading.RLock()
+    )  # Its own lock would be left behind by a process that is stopped.
     # Messages go to each run's own log, and not to the terminal.
     logging.captureWarnings(True)
     logging.getLogger().addHandler(logging.NullHandler())

@@ -60,7 +60,9 @@ class Task(ABC):
         """Raises ``InputError`` for settings that this task would ignore."""
 
     @abstractmethod
-    def class_counts(self, settings: Settings, classes: Sequence[str], data: Dataset | None) -> Changes:
+    def class_counts(
+        self, settings: Settings, classes: Sequence[str], data: Dataset | None
+    ) -> Changes:
         """The keys that size the model's predictors. ``data`` is what the classes were read from, if any."""
 
     @abstractmethod
@@ -68,7 +70,9 @@ class Task(ABC):
         """The key that holds the number of classes, or "" if no one key does, and that number."""
 
     @abstractmethod
-    def follow(self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
+    def follow(
+        self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
+    ) -> Changes:
         """The other settings that follow from the data."""
 
     @abstractmethod
@@ -125,7 +129,11 @@ class Task(ABC):
 
     @abstractmethod
     def mapper(
-        self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
+        self,
+        cfg: CfgNode,
+        training: bool,
+        extra: Sequence[Any] = (),
+        instead: Sequence[Any] | None = None,
     ) -> Mapper:
         """Builds the mapper. ``extra`` adds to the config's augmentations, and ``instead`` replaces them."""
 
@@ -136,8 +144,14 @@ class Task(ABC):
         if isinstance(given, np.ndarray) and given.dtype == np.uint8 and given.shape[2:] == (3,):
             given = Image.fromarray(given)
         if not isinstance(given, Image.Image):
-            found = f"{given.dtype} {given.shape}" if isinstance(given, np.ndarray) else type(given).__name__
-            raise InputError(f"Give a path, a PIL image or an RGB uint8 array (H, W, 3), and not {found}.")
+            found = (
+                f"{given.dtype} {given.shape}"
+                if isinstance(given, np.ndarray)
+                else type(given).__name__
+            )
+            raise InputError(
+                f"Give a path, a PIL image or an RGB uint8 array (H, W, 3), and not {found}."
+            )
         return {"file_name": "the image", "picture": given}
 
     # The predictions.
@@ -178,7 +192,9 @@ class Task(ABC):
 
     def as_labels(self, prediction: Any, threshold: float) -> list[Annotation]:
         """The objects that ``predict --labels`` writes."""
-        raise InputError(f"--labels writes a detector's objects, but the model is {self.model_name}.")
+        raise InputError(
+            f"--labels writes a detector's objects, but the model is {self.model_name}."
+        )
 
     def second_try(
         self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]

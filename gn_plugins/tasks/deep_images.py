@@ -20,12 +20,16 @@ _SAMPLES = 200
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp")
 
 
-def follow_values(settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
+def follow_values(
+    settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
+) -> Changes:
     value_range = settings[_KEY]
     if not value_range and training is not None and (span := _span(training)):
         value_range = low, high = list(fitting_range(*span))
         if (low, high) != FULL_RANGE:
-            logger.info(f"In images of more than 8 bits, {low:g} is black and {high:g} is white ({_KEY}).")
+            logger.info(
+                f"In images of more than 8 bits, {low:g} is black and {high:g} is white ({_KEY})."
+            )
     for dataset in tested if value_range else ():
         _warn_of_other_values(value_range, dataset)
     return {_KEY: value_range}

@@ -28,7 +28,9 @@ def lettering(texts: tuple[str, ...]) -> Lettering:
         own = [need | set(b"#%0123456789") <= _characters(font.fname) for need in needs]
         if sum(own) > sum(drawn):
             family, path, drawn = font.name, font.fname, own
-    return Lettering(family, path, [text if drawn[i] else f"#{i + 1}" for i, text in enumerate(texts)])
+    return Lettering(
+        family, path, [text if drawn[i] else f"#{i + 1}" for i, text in enumerate(texts)]
+    )
 
 
 def keyed(classes: Sequence[str]) -> list[str]:
@@ -40,19 +42,27 @@ def keyed(classes: Sequence[str]) -> list[str]:
 def drawable(text: str) -> tuple[str, str]:
     """A font's path, and the text with a question mark for each character that the font lacks."""
     path = lettering((text,)).path
-    return path, "".join(character if ord(character) in _characters(path) else "?" for character in text)
+    return path, "".join(
+        character if ord(character) in _characters(path) else "?" for character in text
+    )
 
 
 def _plain_fonts() -> list[font_manager.FontEntry]:
     # Last Resort has a placeholder for every character.
     fonts = (
-        f for f in font_manager.fontManager.ttflist if f.style == "normal" and "Last Resort" not in f.name
+        f
+        for f in font_manager.fontManager.ttflist
+        if f.style == "normal" and "Last Resort" not in f.name
     )
-    return sorted(fonts, key=lambda font: (font.weight not in (400, "normal", "regular"), font.name))
+    return sorted(
+        fonts, key=lambda font: (font.weight not in (400, "normal", "regular"), font.name)
+    )
 
 
 @cache
 def _characters(path: str) -> frozenset[int]:
-    with suppress(OSError, RuntimeError):  # matplotlib's list may name a font that has been removed.
+    with suppress(
+        OSError, RuntimeError
+    ):  # matplotlib's list may name a font that has been removed.
         return frozenset(ft2font.FT2Font(path).get_charmap())
     return frozenset()

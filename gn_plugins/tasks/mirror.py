@@ -19,7 +19,12 @@ _SIDES = [
         ("gauche", "droite"),
         ("gauche", "droit"),
     ),
-    *(("izquierda", "derecha"), ("izquierdo", "derecho"), ("esquerda", "direita"), ("esquerdo", "direito")),
+    *(
+        ("izquierda", "derecha"),
+        ("izquierdo", "derecho"),
+        ("esquerda", "direita"),
+        ("esquerdo", "direito"),
+    ),
     *(("sinistra", "destra"), ("sinistro", "destro"), ("левый", "правый"), ("левая", "правая")),
     *(("左", "右"), ("왼", "오른"), ("좌측", "우측")),
 ]
@@ -33,7 +38,10 @@ _WITHOUT_SPACES = re.compile(r"[\u3000-\ud7ff]")
 
 def mirrored_labels(classes: Sequence[str]) -> list[int]:
     """Each class's label in a mirror: its partner's if it names a side, or else its own."""
-    return [label if partner is None else partner for label, partner in enumerate(_partners(classes, _SIDES))]
+    return [
+        label if partner is None else partner
+        for label, partner in enumerate(_partners(classes, _SIDES))
+    ]
 
 
 def obstacles_to_flipping(classes: Sequence[str], direction: str) -> list[str]:
@@ -63,7 +71,10 @@ def follow_sides(settings: Settings, lists: Sequence[Sequence[str]]) -> Changes:
         )
         return {"INPUT.RANDOM_FLIP": "none"}
     pairs = [
-        f"{names[a]}/{names[b]}" for names in lists for a, b in enumerate(mirrored_labels(names)) if a < b
+        f"{names[a]}/{names[b]}"
+        for names in lists
+        for a, b in enumerate(mirrored_labels(names))
+        if a < b
     ]
     if pairs and direction == "horizontal":
         logger.info(f"A flip swaps these labels: {capped(pairs)}.")
@@ -76,7 +87,9 @@ def _words(name: str) -> list[str]:
 
 def _names_any(name: str, pairs: Sequence[tuple[str, str]]) -> bool:
     words = _words(name)
-    return any(side in (name if _WITHOUT_SPACES.match(side) else words) for pair in pairs for side in pair)
+    return any(
+        side in (name if _WITHOUT_SPACES.match(side) else words) for pair in pairs for side in pair
+    )
 
 
 def _partners(classes: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[int | None]:

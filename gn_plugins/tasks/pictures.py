@@ -46,16 +46,22 @@ def with_caption(picture: Image.Image, caption: str) -> Image.Image:
     return page
 
 
-def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str], columns: int = 4) -> Image.Image:
+def contact_sheet(
+    pictures: Sequence[Image.Image], captions: Sequence[str], columns: int = 4
+) -> Image.Image:
     columns = min(columns, len(pictures))
     fitted = [ImageOps.contain(picture, (480, 480)) for picture in pictures]
     cell = (max(picture.width for picture in fitted), max(picture.height for picture in fitted))
     pitch = (cell[0] + 4, cell[1] + _CAPTION_HEIGHT + 4)
-    sheet = Image.new("RGB", (columns * pitch[0], math.ceil(len(fitted) / columns) * pitch[1]), "white")
+    sheet = Image.new(
+        "RGB", (columns * pitch[0], math.ceil(len(fitted) / columns) * pitch[1]), "white"
+    )
     for index, (picture, caption) in enumerate(zip(fitted, captions, strict=True)):
         tile = Image.new("RGB", cell, "white")
         tile.paste(picture)
-        sheet.paste(with_caption(tile, caption), (index % columns * pitch[0], index // columns * pitch[1]))
+        sheet.paste(
+            with_caption(tile, caption), (index % columns * pitch[0], index // columns * pitch[1])
+        )
     return sheet
 
 
@@ -63,9 +69,15 @@ def score_tables(results: Results, titles: dict[str, str], measure: str) -> list
     """For the kinds in ``titles``, whose scores for each class are named like AP-cat."""
     kinds = {title: scores_in(results, kind) for kind, title in titles.items() if kind in results}
     first, mark = next(iter(kinds.values())), f"{measure}-"
-    names, classes = ([name for name in first if name.startswith(mark) == own] for own in (False, True))
-    overall = Table(["", *names], [[title, *map(scores.get, names)] for title, scores in kinds.items()])
-    rows = [[name.removeprefix(mark), *(scores[name] for scores in kinds.values())] for name in classes]
+    names, classes = (
+        [name for name in first if name.startswith(mark) == own] for own in (False, True)
+    )
+    overall = Table(
+        ["", *names], [[title, *map(scores.get, names)] for title, scores in kinds.items()]
+    )
+    rows = [
+        [name.removeprefix(mark), *(scores[name] for scores in kinds.values())] for name in classes
+    ]
     return [overall] + [Table(["class", *(f"{title} {measure}" for title in kinds)], rows)] * (
         len(rows) <= MOST_CLASSES_SHOWN
     )

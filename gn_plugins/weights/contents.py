@@ -100,7 +100,9 @@ def count_classes(tensors: dict[str, Tensor]) -> int | None:
 
 def backbone_kind(tensors: dict[str, Tensor]) -> str | None:
     """RESNET (2D or 3D), VGG or MLP."""
-    return next((kind for kind, layer in _FIRST_LAYERS.items() if f"{layer}.weight" in tensors), None)
+    return next(
+        (kind for kind, layer in _FIRST_LAYERS.items() if f"{layer}.weight" in tensors), None
+    )
 
 
 def is_resnext(tensors: dict[str, Tensor]) -> bool:

@@ -52,7 +52,11 @@ _ARRAY_GLOBALS: dict[str, Any] = {
 }
 _IGNORED_GLOBALS = (
     *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
-    *(f"pathlib.{module}{system}Path" for module in ("", "_local.") for system in ("Posix", "Windows")),
+    *(
+        f"pathlib.{module}{system}Path"
+        for module in ("", "_local.")
+        for system in ("Posix", "Windows")
+    ),
     *("mmengine.logging.history_buffer.HistoryBuffer", "builtins.getattr"),
 )
 
@@ -75,7 +79,9 @@ def decode(path: Path) -> Any:
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Old files draw deprecation warnings from numpy and torch.
+            warnings.simplefilter(
+                "ignore"
+            )  # Old files draw deprecation warnings from numpy and torch.
             return _decode(path, start)
     except InputError:
         raise
@@ -108,11 +114,15 @@ def _decode(path: Path, start: bytes) -> Any:
             if archive.testzip():  # torch.load skips the checksums.
                 raise zipfile.BadZipFile
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise InputError(f"{path} is a TorchScript program. Save the model's state_dict() instead.")
+                raise InputError(
+                    f"{path} is a TorchScript program. Save the model's state_dict() instead."
+                )
         return _load_torch(path)
     if _OLD_TORCH_MAGIC in start:
         return _load_torch(path)
-    if start[5:9] == b"\0\0\0{":  # The end of the header's 64-bit length, and the start of its JSON.
+    if (
+        start[5:9] == b"\0\0\0{"
+    ):  # The end of the header's 64-bit length, and the start of its JSON.
         with safetensors.safe_open(path, "pt") as file:
             ours = (file.metadata() or {}).get(OUR_METADATA)
         tensors = safetensors.torch.load_file(path)

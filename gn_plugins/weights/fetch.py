@@ -42,9 +42,13 @@ def _local(path: Path) -> Path:
         for name in ("model_final.pth", *WEIGHTS_FILES):
             if (path / name).is_file():
                 return path / name
-        raise InputError(f"{path} holds no model_final.pth. Finish the run, or name one of its checkpoints.")
+        raise InputError(
+            f"{path} holds no model_final.pth. Finish the run, or name one of its checkpoints."
+        )
     if not path.is_file():
-        raise InputError(f"There is no weights file {path}. For a model on the hub, write hf://org/name.")
+        raise InputError(
+            f"There is no weights file {path}. For a model on the hub, write hf://org/name."
+        )
     return path
 
 
@@ -86,7 +90,10 @@ def _save(url: str, path: Path) -> None:
     with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
         size = response.length
         with staging(path) as partial:
-            with partial.open("wb") as file, tqdm.wrapattr(file, "write", size, desc=path.name) as counted:
+            with (
+                partial.open("wb") as file,
+                tqdm.wrapattr(file, "write", size, desc=path.name) as counted,
+            ):
                 shutil.copyfileobj(response, counted)
             if size is not None and partial.stat().st_size != size:
                 raise ConnectionError("the transfer broke off")

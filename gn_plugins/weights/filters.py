@@ -15,13 +15,19 @@ STANDARDIZATION = "MODEL.WEIGHT_STANDARDIZATION"
 
 def weight_norms(model: nn.Module) -> list[str]:
     return [
-        canonical_layer(name) for name, layer in model.named_modules() if isinstance(layer, WeightNormGain)
+        canonical_layer(name)
+        for name, layer in model.named_modules()
+        if isinstance(layer, WeightNormGain)
     ]
 
 
 def require_stated_standardization(weights: Weights, settings: Settings) -> None:
     """Published GN ResNets with and without it have the same names, and the wrong choice gives no error."""
-    if weights.standardized is None and weights.may_be_standardized and not settings.given(STANDARDIZATION):
+    if (
+        weights.standardized is None
+        and weights.may_be_standardized
+        and not settings.given(STANDARDIZATION)
+    ):
         raise InputError(
             f"{weights.source} does not say whether it was trained with weight standardization, as "
             f"files named gn_ws are. If it was, add {STANDARDIZATION} True. "
@@ -39,12 +45,18 @@ def require_same_standardization(weights: Weights, cfg: CfgNode) -> None:
             "convs would compute something else. Set that to False, or use weights trained with it."
         )
     remedy = (
-        f"Set {STANDARDIZATION} True, or use" if traits_of(cfg).standardizes else "This model lacks it: use"
+        f"Set {STANDARDIZATION} True, or use"
+        if traits_of(cfg).standardizes
+        else "This model lacks it: use"
     )
-    raise InputError(f"{weights.source} was trained with weight standardization. {remedy} other weights.")
+    raise InputError(
+        f"{weights.source} was trained with weight standardization. {remedy} other weights."
+    )
 
 
-def require_same_weight_norms(weights: Weights, model: nn.Module, chosen: dict[str, Tensor]) -> None:
+def require_same_weight_norms(
+    weights: Weights, model: nn.Module, chosen: dict[str, Tensor]
+) -> None:
     for name in sorted({*weights.weight_norms} ^ {*weight_norms(model)}):
         if f"{name}.weight" in chosen:
             has_it, lacks_it = weights.source, "the model"

@@ -17,7 +17,9 @@ logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 15
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
-OFFLINE_REMEDY = "Check the connection, or download it on another machine and give its path instead."
+OFFLINE_REMEDY = (
+    "Check the connection, or download it on another machine and give its path instead."
+)
 _NAME = r"(?P<repository>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<file>.+))?"
 
 
@@ -46,7 +48,9 @@ def from_hub(name: str) -> Path:
         raise InputError(
             f"The hub has no model {repository} that you may read. Check the name, or run `hf auth login`."
         ) from None
-    except Exception as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
+    except (
+        Exception
+    ) as error:  # The hub's client passes on the errors of whichever HTTP library it uses.
         reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         path = _cached(repository, revision, candidates, config)
         if path is None:

@@ -48,7 +48,9 @@ _PREDICTORS = {
 _USUAL_GROUP_NORM = {"groups": 32, "eps": 1e-5}
 
 
-def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating: bool) -> list[str]:
+def load_weights(
+    model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating: bool
+) -> list[str]:
     """Copy the weights into the model, and return what to tell the user. A refusal changes nothing."""
     if _is_of_this_model(weights, model, cfg):
         return _load_exactly(model, weights, cfg, evaluating)
@@ -61,7 +63,9 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
         targets = {name: tensor for name, tensor in targets.items() if "conv2_offset" not in name}
     wanted, offered = _by_part(targets), _by_part(_fitted(weights, targets))
     absent = [part for part in wanted if part not in offered]
-    other_classes = _other_classes(weights, count_classes(targets), cfg.MODEL.get("CLASS_NAMES", []))
+    other_classes = _other_classes(
+        weights, count_classes(targets), cfg.MODEL.get("CLASS_NAMES", [])
+    )
     if evaluating:
         _require_whole_model(weights, absent, other_classes)
 
@@ -73,7 +77,9 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
         if part in _PREDICTORS and other_classes:
             replaced.append(part)
         elif problem and (evaluating or part in (RESNET, VGG, MLP, _FPN)):
-            raise InputError(f"{weights.source} does not fit the model's {part}: {problem}. {_remedy(part)}")
+            raise InputError(
+                f"{weights.source} does not fit the model's {part}: {problem}. {_remedy(part)}"
+            )
         elif problem or _PREDICTORS.get(part) in absent + unfit:
             unfit.append(part)
         else:
@@ -84,7 +90,10 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
     for name, tensor in chosen.items():
         targets[name].copy_(tensor)  # A state dict shares its memory with the model.
 
-    lines = [f"Loaded {weights.source}" + (f"; newly initialised: {', '.join(absent)}." if absent else ".")]
+    lines = [
+        f"Loaded {weights.source}"
+        + (f"; newly initialised: {', '.join(absent)}." if absent else ".")
+    ]
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
     if unfit:
@@ -92,13 +101,17 @@ def load_weights(model: nn.Module, weights: Weights, cfg: CfgNode, *, evaluating
             f"Newly initialised, because the weights have another architecture there: {', '.join(unfit)}."
         )
     if weights.folded_statistics and not evaluating and cfg.MODEL.RESNETS.NORM != "FrozenBN":
-        lines.append("These weights have no BN statistics and suit only MODEL.RESNETS.NORM FrozenBN.")
+        lines.append(
+            "These weights have no BN statistics and suit only MODEL.RESNETS.NORM FrozenBN."
+        )
     return lines
 
 
 def _is_of_this_model(weights: Weights, model: nn.Module, cfg: CfgNode) -> bool:
     """One of our checkpoints with the model's very keys and classes needs no names matched."""
-    shapes = [{name: t.shape for name, t in own.items()} for own in (weights.exact, model.state_dict())]
+    shapes = [
+        {name: t.shape for name, t in own.items()} for own in (weights.exact, model.state_dict())
+    ]
     return shapes[0] == shapes[1] and weights.class_names == cfg.MODEL.CLASS_NAMES
 
 
@@ -132,7 +145,9 @@ def _by_part(tensors: Tensors) -> dict[str, Tensors]:
     """In the model's order, so that a head comes before its predictor."""
     parts: dict[str, Tensors] = defaultdict(dict)
     for name, tensor in tensors.items():
-        parts[next(part for part, pattern in _PARTS.items() if re.match(pattern, name))][name] = tensor
+        parts[next(part for part, pattern in _PARTS.items() if re.match(pattern, name))][name] = (
+            tensor
+        )
     return dict(parts)
 
 
@@ -151,9 +166,7 @@ def _fitted(weights: Weights, targets: Tensors) -> Tensors:
 def _misfit(wanted: Tensors, offered: Tensors) -> str:
     for name, target in wanted.items():
         if name in offered and offered[name].shape != target.shape:
-            return (
-                f"{name} is {tuple(offered[name].shape)} in the file and {tuple(target.shape)} in the model"
-            )
+            return f"{name} is {tuple(offered[name].shape)} in the file and {tuple(target.shape)} in the model"
     if missing := [name for name in wanted if name not in offered]:
         return f"the file lacks {capped(missing, 2)}"
     if extra := [name for name in offered if name not in wanted]:
@@ -181,20 +194,28 @@ def _require_same_backbone(weights: Weights, targets: Tensors) -> None:
 def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None:
     found, wanted = norm_kind(weights.tensors), norm_kind(targets)
     norm = backbone_norm(cfg)
-    if found == wanted and all((weights.norm == kind) == (norm == kind) for kind in ("WN", WIDE_GN)):
+    if found == wanted and all(
+        (weights.norm == kind) == (norm == kind) for kind in ("WN", WIDE_GN)
+    ):
         return
     resnet = backbone_kind(targets) == RESNET
     setting = "FrozenBN" if found == "BN" and resnet else weights.norm or '""'
     if found != "GN" or weights.norm == WIDE_GN:  # These would be refused next.
         grouping = (
-            key for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP") if cfg.MODEL.GN[key] != GN_DEFAULTS[key]
+            key
+            for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP")
+            if cfg.MODEL.GN[key] != GN_DEFAULTS[key]
         )
-        setting += "".join(f" MODEL.GN.{key} {GN_DEFAULTS[key]}" for key in grouping if not heads_use_gn(cfg))
+        setting += "".join(
+            f" MODEL.GN.{key} {GN_DEFAULTS[key]}" for key in grouping if not heads_use_gn(cfg)
+        )
     change = f"{backbone_norm_key(cfg)} {setting}"
     remedy = f"Set {change}, or use other weights."
     if found == "BN" and norm in ("GN", WIDE_GN) and not cfg.MODEL.WEIGHT_STANDARDIZATION:
         is_classifier = (
-            resnet and "linear.weight" in weights.tensors and weights.tensors["stem.conv1.weight"].dim() == 4
+            resnet
+            and "linear.weight" in weights.tensors
+            and weights.tensors["stem.conv1.weight"].dim() == 4
         )
         config = "" if weights.config or is_classifier else " --config ITS_CONFIG"
         command = f"gn-plugins convert {weights.source}{config} --calibrate DATA --out NEW_RUN"
@@ -208,7 +229,9 @@ def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None
     )
 
 
-def _require_same_groups(weights: Weights, model: nn.Module, chosen: Tensors, *, evaluating: bool) -> None:
+def _require_same_groups(
+    weights: Weights, model: nn.Module, chosen: Tensors, *, evaluating: bool
+) -> None:
     for name, layer in group_norms(model).items():
         if f"{name}.weight" not in chosen:
             continue

@@ -44,7 +44,13 @@ DETECTOR_KEYS = (
     *(f"MODEL.ROI_BOX_HEAD.{name}" for name in _POOLER),
 )
 RECORDED_KEYS = (
-    ADOPTED_KEYS + VIDEO_KEYS + DETECTOR_KEYS + MASK_KEYS + KEYPOINT_KEYS + RETINANET_KEYS + SEMANTIC_KEYS
+    ADOPTED_KEYS
+    + VIDEO_KEYS
+    + DETECTOR_KEYS
+    + MASK_KEYS
+    + KEYPOINT_KEYS
+    + RETINANET_KEYS
+    + SEMANTIC_KEYS
 )
 
 
@@ -114,4 +120,6 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
             threshold=None if record.get("threshold") is None else float(record["threshold"]),
         )
     except (KeyError, TypeError, ValueError):
-        raise InputError(f"{source} has a damaged gn_plugins record. Use another checkpoint.") from None
+        raise InputError(
+            f"{source} has a damaged gn_plugins record. Use another checkpoint."
+        ) from None

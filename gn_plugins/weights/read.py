@@ -25,7 +25,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """A file's contents, checked for damage and read without running code from it."""
     contents = decode(path)
     if not isinstance(contents, dict):
-        raise InputError(f"{path} holds a {type(contents).__name__}, not named tensors. Give a state dict.")
+        raise InputError(
+            f"{path} holds a {type(contents).__name__}, not named tensors. Give a state dict."
+        )
     if "gn_plugins" in contents:
         require_known_version(path, contents["gn_plugins"])
         upgrade(contents)
@@ -41,7 +43,9 @@ def read_weights(source: str) -> Weights:
     if "gn_plugins" in checkpoint:
         weights.exact = _stored_tensors(checkpoint)
         weights.files, weights.state = checkpoint.get("files"), checkpoint.get("trainer")
-        if "trained_on" in checkpoint:  # A hub export keeps the files' digests, and not their names.
+        if (
+            "trained_on" in checkpoint
+        ):  # A hub export keeps the files' digests, and not their names.
             lists = {"trained": [], "left_out": [], "contents": checkpoint["trained_on"]}
             weights.files = {name: torch.tensor(own).long() for name, own in lists.items()}
             weights.files["held_out"] = {}
@@ -58,7 +62,9 @@ def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights
     if "gn_plugins" in checkpoint:
         return from_record(source, tensors, checkpoint["gn_plugins"])
     stem = next((name for name in stored if canonical_name(name) == "stem.conv1.weight"), None)
-    if stem is None and "model" in checkpoint and any_match(r"^backbone\.", stored):  # A user's own backbone.
+    if (
+        stem is None and "model" in checkpoint and any_match(r"^backbone\.", stored)
+    ):  # A user's own backbone.
         return detectron2.read(source, tensors, path.parent, zoo=False)
     if stem is None:
         raise InputError(
@@ -106,4 +112,6 @@ def _is_mmdetection(checkpoint: dict[str, Any], stored: dict[str, Tensor]) -> bo
     converted_from_caffe = not _has_trained_bn(checkpoint) and (
         list(checkpoint) == ["state_dict"] or "conv1.bias" in stored
     )
-    return "meta" in checkpoint or converted_from_caffe or any_match(r"\bbackbone\.|\bgn1\.", stored)
+    return (
+        "meta" in checkpoint or converted_from_caffe or any_match(r"\bbackbone\.|\bgn1\.", stored)
+    )

@@ -65,8 +65,12 @@ def from_caffe2(blobs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Detectron's blobs by canonical name, with the background class where detectron2 has it."""
     # MSRA's files carry conv biases that neither Detectron nor detectron2 uses.
     unused = r".*_momentum|(conv1|res\d_\d+_branch(1|2[abc]))_b"
-    converted, _ = convert_c2_detectron_names({k: v for k, v in blobs.items() if not re.fullmatch(unused, k)})
-    return canonical_tensors({_apply(_CAFFE2_PARENTS, name): tensor for name, tensor in converted.items()})
+    converted, _ = convert_c2_detectron_names(
+        {k: v for k, v in blobs.items() if not re.fullmatch(unused, k)}
+    )
+    return canonical_tensors(
+        {_apply(_CAFFE2_PARENTS, name): tensor for name, tensor in converted.items()}
+    )
 
 
 def is_resnet(name: str) -> bool:

@@ -34,13 +34,21 @@ SHAPE_KEYS = tuple(
     for name in ("DEPTH", "STEM_OUT_CHANNELS", "RES2_OUT_CHANNELS", "NUM_GROUPS", "WIDTH_PER_GROUP")
 )
 _CONVERTIBLE = (
-    *("build_gn_resnet_backbone", "build_gn_resnet_fpn_backbone", "build_gn_retinanet_resnet_fpn_backbone"),
+    *(
+        "build_gn_resnet_backbone",
+        "build_gn_resnet_fpn_backbone",
+        "build_gn_retinanet_resnet_fpn_backbone",
+    ),
     "build_i3d_backbone",
 )
-_CAFFE_SETTINGS = dict(zip(ADOPTED_KEYS, ("BGR", "103.53,116.28,123.675", "1,1,1", "True"), strict=True))
+_CAFFE_SETTINGS = dict(
+    zip(ADOPTED_KEYS, ("BGR", "103.53,116.28,123.675", "1,1,1", "True"), strict=True)
+)
 
 
-def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, ...] | None) -> Changes:
+def needed_settings(
+    settings: Settings, weights: Weights, recorded: tuple[str, ...] | None
+) -> Changes:
     """What the weights need changed. ``recorded`` are the task's keys in testing, and None in training."""
     cfg, explicit, evaluating = settings.cfg, settings.sources, recorded is not None
     keys = [key for key in ADOPTED_KEYS if key != STRIDE_IN_1X1 or weights.has_bottlenecks]
@@ -57,7 +65,9 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
                 f"{weights.source} does not record {key}. Set it: it is {weights.unstated[key]}."
             )
         # Testing on other clips or sizes than the training's is a choice that the user may make.
-        keys += [key for key in recorded if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)]
+        keys += [
+            key for key in recorded if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)
+        ]
     else:
         _require_same_backbone(cfg, weights)
 
@@ -88,7 +98,9 @@ def needed_settings(settings: Settings, weights: Weights, recorded: tuple[str, .
 
 
 def is_2d_resnet(weights: Weights) -> bool:
-    return backbone_kind(weights.tensors) == RESNET and weights.tensors["stem.conv1.weight"].dim() == 4
+    return (
+        backbone_kind(weights.tensors) == RESNET and weights.tensors["stem.conv1.weight"].dim() == 4
+    )
 
 
 def needs_conversion(settings: Settings, weights: Weights) -> bool:
@@ -100,7 +112,9 @@ def needs_conversion(settings: Settings, weights: Weights) -> bool:
         and model.RESNETS.NORM in ("GN", WIDE_GN)
         and model.BACKBONE.NAME in _CONVERTIBLE
         and settings.lazy is None
-        and not (weights.standardized or model.WEIGHT_STANDARDIZATION or model.GN.CHANNELS_PER_GROUP)
+        and not (
+            weights.standardized or model.WEIGHT_STANDARDIZATION or model.GN.CHANNELS_PER_GROUP
+        )
         and not any(model.RESNETS.DEFORM_ON_PER_STAGE)
     )
 
@@ -109,7 +123,9 @@ def settings_for_conversion(settings: Settings, weights: Weights) -> Changes:
     """The depth and widths of the file, and the GN that keeps most of it, unless others are typed."""
     if not needs_conversion(settings, weights):
         return {}
-    shape = {key: value for key, value in resnet_settings(weights).items() if settings[key] != value}
+    shape = {
+        key: value for key, value in resnet_settings(weights).items() if settings[key] != value
+    }
     for key in filter(settings.typed, shape):
         raise InputError(
             f"{weights.source} has {key} {shape[key]}. Leave out that setting, or use other weights."
@@ -137,9 +153,13 @@ def with_norms(settings: Settings, norms: Changes) -> Changes:
     cfg = settings.changed(norms).cfg
     left, changes = {part.norm for part in parts_of(cfg)}, norms | our_builders(cfg)
     if "GN" not in left:
-        changes |= {f"MODEL.GN.{name}": GN_DEFAULTS[name] for name in ("NUM_GROUPS", "CHANNELS_PER_GROUP")}
+        changes |= {
+            f"MODEL.GN.{name}": GN_DEFAULTS[name] for name in ("NUM_GROUPS", "CHANNELS_PER_GROUP")
+        }
     if left.isdisjoint(BATCH_NORMS):
-        changes |= {f"MODEL.BN.{name}": value for name, value in {"BATCH": 0, **RENORM_DEFAULTS}.items()}
+        changes |= {
+            f"MODEL.BN.{name}": value for name, value in {"BATCH": 0, **RENORM_DEFAULTS}.items()
+        }
     return {key: value for key, value in changes.items() if settings[key] != value}
 
 
@@ -150,7 +170,11 @@ def resnet_settings(weights: Weights) -> dict[str, Any]:
         len({name.split(".")[1] for name in tensors if name.startswith(f"res{stage}.")})
         for stage in range(2, 6)
     )
-    depths = [d for d, b in BLOCKS_PER_STAGE.items() if b == blocks and (d >= 50) == weights.has_bottlenecks]
+    depths = [
+        d
+        for d, b in BLOCKS_PER_STAGE.items()
+        if b == blocks and (d >= 50) == weights.has_bottlenecks
+    ]
     if not depths or "res2.0.conv2.weight" not in tensors:
         raise InputError(
             f"{weights.source} is not a complete ResNet of a known depth: its stages have {blocks} blocks. "
@@ -170,7 +194,9 @@ def resnet_settings(weights: Weights) -> dict[str, Any]:
 
 
 def _require_same_backbone(cfg: CfgNode, weights: Weights) -> None:
-    recorded = {key: weights.settings[key] for key in traits_of(cfg).shape_keys if key in weights.settings}
+    recorded = {
+        key: weights.settings[key] for key in traits_of(cfg).shape_keys if key in weights.settings
+    }
     if different := {key: value for key, value in recorded.items() if value != get_value(cfg, key)}:
         raise InputError(
             f"{weights.source} was trained with {_listed(different)}. Set that, or use other weights."

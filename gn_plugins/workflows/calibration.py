@@ -29,7 +29,10 @@ def read_samples(cfg: CfgNode, data: str, root: str, out: Path) -> list[Sample]:
     """A seeded choice of the files, so that no one subfolder stands for all, as they are tested."""
     task, samples, values = task_of(cfg), [], 0
     dataset = gather_inputs([data], task, root, out)
-    mapper, failures = task.mapper(cfg, False), [f"{name}: {reason}" for name, reason in dataset.skipped]
+    mapper, failures = (
+        task.mapper(cfg, False),
+        [f"{name}: {reason}" for name, reason in dataset.skipped],
+    )
     for record in random.Random(0).sample(dataset.records, len(dataset.records)):
         try:
             samples.append(mapper(record))
@@ -38,7 +41,9 @@ def read_samples(cfg: CfgNode, data: str, root: str, out: Path) -> list[Sample]:
             continue
         values += sum(tensor.numel() for tensor in tensors_in(samples[-1]))
         long_enough = (
-            cfg.MODEL.DEVICE == "cpu" and values > _MOST_VALUES_ON_A_CPU and len(samples) >= 3 * LEAST_FILES
+            cfg.MODEL.DEVICE == "cpu"
+            and values > _MOST_VALUES_ON_A_CPU
+            and len(samples) >= 3 * LEAST_FILES
         )
         if len(samples) == MOST_FILES or long_enough:
             break
@@ -79,7 +84,9 @@ def fit_group_norm(
                 progress=advance,
             )
         except PoorConversion as poor:
-            folder = " For the conversion's own group counts, give a folder as --out." * (groups is not None)
+            folder = " For the conversion's own group counts, give a folder as --out." * (
+                groups is not None
+            )
             raise InputError(poor.explained("--min-agreement ", folder)) from None
     for doubt in doubts:
         logger.warning(f"Warning: {doubt.message}.")

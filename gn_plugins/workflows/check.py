@@ -33,7 +33,9 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
     dataset.require_all_used()
     task = task_for(dataset)
     if as_coco is not None and dataset.kind != "coco":
-        raise InputError(f"--as-coco is for boxes and masks, but {data} holds {KIND_NAMES[dataset.kind]}.")
+        raise InputError(
+            f"--as-coco is for boxes and masks, but {data} holds {KIND_NAMES[dataset.kind]}."
+        )
     task.verify(dataset)
     report_skipped(dataset)
     noun = "vectors" if dataset.kind == "vector" else task.files_name
@@ -50,7 +52,9 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
             raise InputError(f"{data} has no image files for a contact sheet. Leave out --out.")
         logger.info(f"Wrote {_write_contact_sheet(task, dataset, out)}")
         if key := [name for name in keyed(dataset.classes) if name not in dataset.classes]:
-            logger.info(f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}")
+            logger.info(
+                f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}"
+            )
     dataset.findings.require_sound()
     task.require_labels(dataset)
     if as_coco is not None:
@@ -64,10 +68,13 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
 def _sizes(dataset: Dataset) -> Table:
     records: list[Any] = dataset.records
     sizes = {
-        key: [record[key] for record in records if key in record] for key in ("width", "height", "frames")
+        key: [record[key] for record in records if key in record]
+        for key in ("width", "height", "frames")
     }
     sizes["values"] = [record["values"].size for record in records if "values" in record]
-    sizes["object size"] = [round((item["bbox"][2] * item["bbox"][3]) ** 0.5) for item in dataset.objects()]
+    sizes["object size"] = [
+        round((item["bbox"][2] * item["bbox"][3]) ** 0.5) for item in dataset.objects()
+    ]
     rows = [[name, min(own), round(median(own)), max(own)] for name, own in sizes.items() if own]
     return Table(["", "min", "median", "max"], rows)
 
@@ -78,7 +85,9 @@ def _write_contact_sheet(task: Task, dataset: Dataset, out: Path) -> Path:
     if path.exists() and any(path.samefile(record["file_name"]) for record in dataset.records):
         raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
     chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _PICTURES).round().astype(int))
-    pictures, captions = zip(*(task.draw_record(dataset, dataset.records[i]) for i in chosen), strict=True)
+    pictures, captions = zip(
+        *(task.draw_record(dataset, dataset.records[i]) for i in chosen), strict=True
+    )
     require_folder(path.parent)
     contact_sheet(pictures, captions).save(path)
     return path

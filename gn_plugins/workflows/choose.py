@@ -23,7 +23,11 @@ logger = logging.getLogger(__name__)
 
 _HOLD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 2000, 10
 _FEWEST_TO_CHOOSE_BY = 10
-_FROM_SCRATCH = {"MODEL.WEIGHTS": "", "MODEL.BACKBONE.FREEZE_AT": 0, "SOLVER.BACKBONE_LR_FACTOR": 1.0}
+_FROM_SCRATCH = {
+    "MODEL.WEIGHTS": "",
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "SOLVER.BACKBONE_LR_FACTOR": 1.0,
+}
 _LONGER_FROM_SCRATCH = 3
 
 
@@ -46,26 +50,40 @@ def choose_config(request: Request, processes: int) -> tuple[str, Changes]:
     )
     changes = recipe.changes | _weights(recipe, settings["MODEL.WEIGHTS"], given)
     if recipe.samples:
-        samples = recipe.samples * (_LONGER_FROM_SCRATCH if changes.get("MODEL.WEIGHTS") == "" else 1)
+        samples = recipe.samples * (
+            _LONGER_FROM_SCRATCH if changes.get("MODEL.WEIGHTS") == "" else 1
+        )
         changes |= at_length(settings.cfg, math.ceil(samples / settings["SOLVER.IMS_PER_BATCH"]))
     changes |= _validation(request, typed, recipe, data) | _use_of(hardware, data)
     if not typed.typed("INPUT.RANDOM_FLIP"):
         changes |= _flip(recipe, data)
-    logger.info(f"No config is given, so this run starts from {recipe.config}, for {task.model_name}.")
+    logger.info(
+        f"No config is given, so this run starts from {recipe.config}, for {task.model_name}."
+    )
     for reason in recipe.reasons:
         logger.info(f"  {reason}")
     return recipe.config, changes
 
 
 def _hardware(device: str, processes: int) -> Hardware:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = 0 if device == "cpu" else torch.cuda.get_device_properties(torch.device(device)).total_memory
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    memory = (
+        0
+        if device == "cpu"
+        else torch.cuda.get_device_properties(torch.device(device)).total_memory
+    )
     return Hardware(cores, memory / 2**30, processes)
 
 
 def _use_of(hardware: Hardware, data: Dataset) -> Changes:
     # A CPU that trains has no core to spare for loading, unless it has many.
-    workers = min(hardware.cores // hardware.processes - 1, 8) if hardware.gpu_memory else hardware.cores // 4
+    workers = (
+        min(hardware.cores // hardware.processes - 1, 8)
+        if hardware.gpu_memory
+        else hardware.cores // 4
+    )
     return {"DATALOADER.NUM_WORKERS": 0 if data.in_memory else max(min(workers, 8), 0)}
 
 
@@ -84,7 +102,9 @@ def _weights(recipe: Recipe, own: str, given: str | None) -> Changes:
         if not own or not is_2d_resnet(weights):
             return {}
         groups = weights.group_norms.get("stem.conv1.norm", {}).get("groups", 32)
-        return resnet_settings(weights) | ({"MODEL.GN.NUM_GROUPS": groups} if weights.norm == "GN" else {})
+        return resnet_settings(weights) | (
+            {"MODEL.GN.NUM_GROUPS": groups} if weights.norm == "GN" else {}
+        )
     if not own:
         return {}
     if given is None:
@@ -92,7 +112,9 @@ def _weights(recipe: Recipe, own: str, given: str | None) -> Changes:
             fetch(own)
             return {}
         except InputError as error:
-            logger.warning(f"Training from scratch, which is less accurate, as the download failed. {error}")
+            logger.warning(
+                f"Training from scratch, which is less accurate, as the download failed. {error}"
+            )
     return _FROM_SCRATCH | recipe.from_scratch
 
 

@@ -39,7 +39,9 @@ _PLAINLY = {
 def convert(request: Request, data: str, out: Path, min_agreement: float) -> None:
     """``request.weights`` is the BN model, and ``request.config`` its config if it has none of its own."""
     if out.suffix in _OTHER_WEIGHTS_FILES:
-        raise InputError(f"--out must be a folder for a run, or end in .pth for detectron2: not {out.name}.")
+        raise InputError(
+            f"--out must be a folder for a run, or end in .pth for detectron2: not {out.name}."
+        )
     if out.suffix == ".pth":
         _convert_resnet(request, data, out, min_agreement)
     elif RunFolder(out).config.exists() or RunFolder(out).checkpoints():
@@ -59,11 +61,15 @@ def _convert_model(request: Request, data: str, folder: RunFolder, min_agreement
             f"The config of {request.weights} names no BN to convert. For a Python config, or a part "
             "that has its own BN, use gn_plugins.convert_to_group_norm."
         )
-    if settings["MODEL.WEIGHT_STANDARDIZATION"] or any(settings["MODEL.RESNETS.DEFORM_ON_PER_STAGE"]):
+    if settings["MODEL.WEIGHT_STANDARDIZATION"] or any(
+        settings["MODEL.RESNETS.DEFORM_ON_PER_STAGE"]
+    ):
         raise InputError(
             "convert rescales the filters, so it takes neither deformable nor standardized convs."
         )
-    settings = settings.changed(with_norms(settings, norms) | {"MODEL.WEIGHTS": str(folder.final.absolute())})
+    settings = settings.changed(
+        with_norms(settings, norms) | {"MODEL.WEIGHTS": str(folder.final.absolute())}
+    )
     cfg, task, model = settings.cfg, task_of(settings.cfg), build_on_cpu(settings)
     batches, forward = task.calibration(read_samples(cfg, data, request.root or "", folder.path))
     student = fit_group_norm(
@@ -123,9 +129,15 @@ def _convert_resnet(request: Request, data: str, out: Path, min_agreement: float
         read_weights(str(request.weights)),
     )
     settings = _classifier_settings(settings, weights)
-    cfg, task, has_classifier = settings.cfg, task_of(settings.cfg), "linear.weight" in weights.tensors
+    cfg, task, has_classifier = (
+        settings.cfg,
+        task_of(settings.cfg),
+        "linear.weight" in weights.tensors,
+    )
     if cfg.MODEL.GN.CHANNELS_PER_GROUP or cfg.MODEL.RESNETS.NORM != "GN":
-        raise InputError("A .pth file has GN with a number of groups: set only MODEL.GN.NUM_GROUPS.")
+        raise InputError(
+            "A .pth file has GN with a number of groups: set only MODEL.GN.NUM_GROUPS."
+        )
     build_on_cpu(settings)  # Refuses a group count that does not divide.
     if not has_classifier:
         logger.info(
@@ -141,12 +153,18 @@ def _convert_resnet(request: Request, data: str, out: Path, min_agreement: float
 def _classifier_settings(settings: Settings, weights: Weights) -> Settings:
     """Of the classifier that the ResNet in these weights belongs to."""
     if weights.norm not in ("BN", "BR"):
-        raise InputError(f"{weights.source} has no BN to convert: its norm is {weights.norm or 'none'}.")
+        raise InputError(
+            f"{weights.source} has no BN to convert: its norm is {weights.norm or 'none'}."
+        )
     if not is_2d_resnet(weights):
         raise InputError(f"{weights.source} is no ResNet for images, so give a folder as --out.")
     if weights.standardized or settings["MODEL.WEIGHT_STANDARDIZATION"]:
-        raise InputError("convert refits the filters, so it does not support MODEL.WEIGHT_STANDARDIZATION.")
-    weights.needs_explicit_settings = True  # The config here is ours, and says nothing about these weights.
+        raise InputError(
+            "convert refits the filters, so it does not support MODEL.WEIGHT_STANDARDIZATION."
+        )
+    weights.needs_explicit_settings = (
+        True  # The config here is ours, and says nothing about these weights.
+    )
     changes: Changes = resnet_settings(weights) | needed_settings(settings, weights, None)
     if "linear.weight" in weights.tensors:
         changes |= {

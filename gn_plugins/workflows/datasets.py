@@ -41,7 +41,10 @@ def open_dataset(cfg: CfgNode, source: str, classes: Sequence[str] | None) -> Da
 
 
 def open_validation(
-    cfg: CfgNode, source: str, classes: Sequence[str] | None, held_out: Mapping[int, str] | None = None
+    cfg: CfgNode,
+    source: str,
+    classes: Sequence[str] | None,
+    held_out: Mapping[int, str] | None = None,
 ) -> Dataset:
     """With DATASETS.HOLD_OUT, a training set stands for the part of it that training leaves out."""
     dataset = open_dataset(cfg, source, classes)
@@ -54,7 +57,9 @@ def open_validation(
         # Release 0.3.0 also held out images that have no labels.
         found = {record["key"] for record in (*held.records, *dataset.unlabelled)}
         held.skipped = [
-            (name, "gone, or in another class now") for key, name in held_out.items() if key not in found
+            (name, "gone, or in another class now")
+            for key, name in held_out.items()
+            if key not in found
         ]
     if not held.records and not held.skipped:
         raise InputError(
@@ -63,10 +68,14 @@ def open_validation(
     return held
 
 
-def _split(cfg: CfgNode, dataset: Dataset, held_out: Mapping[int, str] | None) -> tuple[Dataset, Dataset]:
+def _split(
+    cfg: CfgNode, dataset: Dataset, held_out: Mapping[int, str] | None
+) -> tuple[Dataset, Dataset]:
     """As a run has split it before, or else afresh."""
     if held_out:
-        return dataset.parted({place for place, r in enumerate(dataset.records) if r["key"] in held_out})
+        return dataset.parted(
+            {place for place, r in enumerate(dataset.records) if r["key"] in held_out}
+        )
     if dataset.kind == "coco" or (cfg.DATASETS.HOLD_OUT_GROUPS and not dataset.in_memory):
         return dataset.parted(hold_out_groups(dataset, cfg.DATASETS.HOLD_OUT))
     return dataset.split(cfg.DATASETS.HOLD_OUT)
@@ -74,7 +83,9 @@ def _split(cfg: CfgNode, dataset: Dataset, held_out: Mapping[int, str] | None) -
 
 def check_files(task: Task, dataset: Dataset, skip_bad: bool, labelled: bool = True) -> None:
     """Refuse or count bad files. Unless the task decodes them first, they only must exist."""
-    completes_refusal = dataset.skipped and not skip_bad and len(dataset.records) <= _QUICK_TO_DECODE
+    completes_refusal = (
+        dataset.skipped and not skip_bad and len(dataset.records) <= _QUICK_TO_DECODE
+    )
     if (task.decodes_first and labelled) or completes_refusal:
         task.verify(dataset)
     if not skip_bad or not dataset.records:
@@ -87,7 +98,9 @@ def check_files(task: Task, dataset: Dataset, skip_bad: bool, labelled: bool = T
         logger.info(f"{dataset.source}: skipping {len(dataset.skipped)} bad files: {names}")
 
 
-def open_run_data(settings: Settings, seed: int = 0, held_out: Mapping[int, str] | None = None) -> RunData:
+def open_run_data(
+    settings: Settings, seed: int = 0, held_out: Mapping[int, str] | None = None
+) -> RunData:
     """The training sets and the validation sets, quickly checked."""
     cfg = settings.cfg
     if not cfg.DATASETS.TRAIN:

@@ -74,7 +74,10 @@ def evaluate_predictions(predictions: Path, val: str, root: str, out: Path | Non
     task = task_for(dataset)
     task.require_labels(dataset)
     detections = read_results(predictions, dataset)
-    origin = {"data": describe_data(dataset, decoded=False), "predictions": describe_file(predictions)}
+    origin = {
+        "data": describe_data(dataset, decoded=False),
+        "predictions": describe_file(predictions),
+    }
     if out is not None:
         require_room(out, [origin], [predictions, dataset.source])
     results = coco_scores(dataset, *detections) | cast(Results, origin)
@@ -88,7 +91,9 @@ def _prepare(request: Request) -> _Plan:
     cfg = trained.settings.cfg
     if not cfg.DATASETS.TEST:
         raise InputError("There is no data to evaluate on: give --val DATA.")
-    classes = trained.class_names or trained.classes_for(open_dataset(cfg, cfg.DATASETS.TEST[0], None))
+    classes = trained.class_names or trained.classes_for(
+        open_dataset(cfg, cfg.DATASETS.TEST[0], None)
+    )
     files = TrainingFiles.of(trained.weights.files) or _files_of_earlier_run(trained)
     held_out = files.held_out if files else None
     datasets = [open_validation(cfg, source, classes, held_out) for source in cfg.DATASETS.TEST]
@@ -109,7 +114,9 @@ def _destination(request: Request, home: RunFolder, weights: Path, origins: list
     """Without --out, scores that are not the folder's own go into a folder below it."""
     if request.out is not None:
         return home.path
-    other_weights = home.config.exists() and not (home.final.exists() and home.final.samefile(weights))
+    other_weights = home.config.exists() and not (
+        home.final.exists() and home.final.samefile(weights)
+    )
     other_settings = request.options and (home.path / RESULTS).exists()
     if other_weights or other_settings or holds_other_results(home.path, origins):
         return folder_below(home.path, origins, request.options)
@@ -121,7 +128,12 @@ def _files_of_earlier_run(trained: TrainedWeights) -> TrainingFiles | None:
     state = trained.weights.state
     if state is None or "data" not in state or SHAPESET in state["settings"]["DATASETS.TRAIN"]:
         return None
-    keys = ("DATASETS.TRAIN", "DATASETS.ROOT", "DATASETS.HOLD_OUT", "DATALOADER.FILTER_EMPTY_ANNOTATIONS")
+    keys = (
+        "DATASETS.TRAIN",
+        "DATASETS.ROOT",
+        "DATASETS.HOLD_OUT",
+        "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
+    )
     then = {key: state["settings"][key] for key in keys if key in state["settings"]}
     cfg = trained.settings.changed(
         then | {"DATASETS.TEST": (), "MODEL.CLASS_NAMES": trained.weights.class_names}
@@ -136,5 +148,7 @@ def _files_of_earlier_run(trained: TrainedWeights) -> TrainingFiles | None:
             "The training data has changed, and this run is too old to know which files it held out. "
             "Give other data with --val."
         )
-    logger.info("The run's training data has moved or changed, so files that it has seen are not counted.")
+    logger.info(
+        "The run's training data has moved or changed, so files that it has seen are not counted."
+    )
     return None

@@ -33,7 +33,9 @@ _VARIANTS = ((1.0, 1.0), (0.6, 1.0), (1.0, 0.7), (0.9, 1.3))
 _LONGEST_SIDE, _MOST_FRAMES = 1600, 150
 
 
-def export(request: Request, name: str, out: Path, threshold: float | None, check_on: str | None) -> None:
+def export(
+    request: Request, name: str, out: Path, threshold: float | None, check_on: str | None
+) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another --out.")
     trained = TrainedWeights.open(request)
@@ -76,7 +78,10 @@ def _changes(trained: TrainedWeights, name: str, threshold: float | None) -> Cha
         raise InputError("--threshold is for detectors. Leave it out.")
     # A GPU's faster arithmetic would blur the comparison.
     changes: Changes = {"MODEL.DEVICE": "cpu"}
-    if name in ("onnx", "torch"):  # This way takes equal proposals in their order, as the graphs do.
+    if name in (
+        "onnx",
+        "torch",
+    ):  # This way takes equal proposals in their order, as the graphs do.
         changes["MODEL.GN.BATCHING"] = "together"
     return changes | ({} if threshold is None else dict.fromkeys(keys, threshold))
 
@@ -105,7 +110,8 @@ def _real_inputs(cfg: CfgNode, check_on: str | None, root: str, out: Path) -> li
             f"The export is checked on real {task.files_name}, but found none. Give some with --check-on."
         )
     varied = [
-        [_varied(frame, *own) for frame in files[place % len(files)]] for place, own in enumerate(_VARIANTS)
+        [_varied(frame, *own) for frame in files[place % len(files)]]
+        for place, own in enumerate(_VARIANTS)
     ]
     return [np.stack(frames) if task.kind == "video" else frames[0] for frames in varied]
 
@@ -123,8 +129,13 @@ def _decoded(cfg: CfgNode, paths: list[str]) -> Iterator[list[Image.Image]]:
 
 
 def _varied(picture: Image.Image, share: float, scale: float) -> np.ndarray:
-    margin, scale = round(picture.width * (1 - share) / 2), scale * min(_LONGEST_SIDE / max(picture.size), 1)
+    margin, scale = (
+        round(picture.width * (1 - share) / 2),
+        scale * min(_LONGEST_SIDE / max(picture.size), 1),
+    )
     picture = picture.crop((margin, 0, picture.width - margin, picture.height))
     return np.array(
-        picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+        picture.resize(
+            (max(round(picture.width * scale), 1), max(round(picture.height * scale), 1))
+        )
     )

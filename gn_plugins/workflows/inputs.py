@@ -19,14 +19,28 @@ from .prediction_folder import is_output
 
 logger = logging.getLogger(__name__)
 
-_LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".gz", ".yaml", ".yml", "#train", "#val", "#test")
+_LIST_SUFFIXES = (
+    ".json",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".gz",
+    ".yaml",
+    ".yml",
+    "#train",
+    "#val",
+    "#test",
+)
 
 
-def gather_inputs(inputs: Sequence[str], task: Task, root: str, out: Path, videos: bool = False) -> Dataset:
+def gather_inputs(
+    inputs: Sequence[str], task: Task, root: str, out: Path, videos: bool = False
+) -> Dataset:
     """Files and folders of files, or one dataset, whose image ids then carry over to the results."""
     wanted, suffixes = task.files_name, task.suffixes | (VIDEO_SUFFIXES if videos else frozenset())
     if any(
-        name == SHAPESET or name in DatasetCatalog or name.lower().endswith(_LIST_SUFFIXES) for name in inputs
+        name == SHAPESET or name in DatasetCatalog or name.lower().endswith(_LIST_SUFFIXES)
+        for name in inputs
     ):
         if len(inputs) > 1:
             raise InputError("Give one dataset, or any number of files and folders, but not both.")
@@ -37,8 +51,14 @@ def gather_inputs(inputs: Sequence[str], task: Task, root: str, out: Path, video
         dataset = task.accept_unlabelled(dataset)
         records = dataset.records
     else:
-        paths = [path for name in inputs for path in _expand(Path(name).expanduser(), suffixes, wanted, out)]
-        records = [Record(file_name=str(path.absolute()), name=str(path)) for path in dict.fromkeys(paths)]
+        paths = [
+            path
+            for name in inputs
+            for path in _expand(Path(name).expanduser(), suffixes, wanted, out)
+        ]
+        records = [
+            Record(file_name=str(path.absolute()), name=str(path)) for path in dict.fromkeys(paths)
+        ]
         dataset = Dataset(f"The {wanted}", "files", records, [], Findings(f"The {wanted}"))
     for record in records:
         record.pop("label", None)
@@ -52,9 +72,13 @@ def _expand(path: Path, suffixes: Any, wanted: str, out: Path) -> list[Path]:
         return [path]
     found, others = files_with(suffixes, path)
     if out.resolve().is_relative_to(path.resolve()):  # What an earlier call wrote is no input.
-        found, others = ([file for file in files if not is_output(file, out)] for files in (found, others))
+        found, others = (
+            [file for file in files if not is_output(file, out)] for files in (found, others)
+        )
     if not found:
-        raise InputError(f"There are no {wanted} in {path}{f', only {capped(others)}' if others else ''}.")
+        raise InputError(
+            f"There are no {wanted} in {path}{f', only {capped(others)}' if others else ''}."
+        )
     if others:
         logger.warning(
             f"Leaving out {len(others)} files that are not {wanted} by their extension: {capped(others)}"

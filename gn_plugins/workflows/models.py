@@ -32,7 +32,9 @@ def build_on_cpu(settings: Settings) -> nn.Module:
 def require_nothing_frozen(settings: Settings, model: nn.Module) -> None:
     """For a run without weights: what is frozen would stay random."""
     cfg, remedy = settings.cfg, "Give --weights, or train from scratch with"
-    has_frozen_bn = any(isinstance(layer, FrozenBatchNorm | FrozenBatchNorm2d) for layer in model.modules())
+    has_frozen_bn = any(
+        isinstance(layer, FrozenBatchNorm | FrozenBatchNorm2d) for layer in model.modules()
+    )
     if has_frozen_bn and backbone_norm(cfg) == "FrozenBN":
         if settings.lazy is not None:
             raise InputError(
@@ -43,7 +45,9 @@ def require_nothing_frozen(settings: Settings, model: nn.Module) -> None:
             f"MODEL.WEIGHTS is empty, so {key} FrozenBN would normalise nothing. "
             f"{remedy}: {key} GN MODEL.BACKBONE.FREEZE_AT 0"
         )
-    if cfg.MODEL.BACKBONE.FREEZE_AT and not all(parameter.requires_grad for parameter in model.parameters()):
+    if cfg.MODEL.BACKBONE.FREEZE_AT and not all(
+        parameter.requires_grad for parameter in model.parameters()
+    ):
         raise InputError(
             f"MODEL.WEIGHTS is empty, so MODEL.BACKBONE.FREEZE_AT {cfg.MODEL.BACKBONE.FREEZE_AT} would "
             f"freeze random weights. {remedy}: MODEL.BACKBONE.FREEZE_AT 0"

@@ -39,7 +39,11 @@ def predict(
 ) -> list[tuple[str, str]]:
     """Writes the predictions and a picture of each file. Returns the files that failed, with reasons."""
     trained = TrainedWeights.open(request)
-    task, weights, classes = task_of(trained.settings.cfg), trained.weights, trained.classes_for(None)
+    task, weights, classes = (
+        task_of(trained.settings.cfg),
+        trained.weights,
+        trained.classes_for(None),
+    )
     dataset = gather_inputs(inputs, task, request.root or "", out, videos=bool(task.video_outputs))
     videos = [r for r in dataset.records if task.video_outputs and _is_video(r)]
     if videos and task.suffixes.isdisjoint(VIDEO_SUFFIXES):  # They are taken frame by frame only.
@@ -73,10 +77,16 @@ def predict(
         v
         for v in videos
         if v["name"] not in failed
-        and (timeline or (not of_a_dataset and task.is_worth_watching(predictor.cfg, v["file_name"])))
+        and (
+            timeline or (not of_a_dataset and task.is_worth_watching(predictor.cfg, v["file_name"]))
+        )
     ]
-    if keys := videos and task.threshold_keys(predictor.cfg):  # Or it would make masks that are not drawn.
-        predictor = Predictor(trained.settings.changed(dict.fromkeys(keys, threshold)), weights, classes)
+    if keys := videos and task.threshold_keys(
+        predictor.cfg
+    ):  # Or it would make masks that are not drawn.
+        predictor = Predictor(
+            trained.settings.changed(dict.fromkeys(keys, threshold)), weights, classes
+        )
         predictor.model.to(World().device(predictor.cfg.MODEL.DEVICE))
     return dataset.skipped + watch_videos(predictor, videos, out, threshold)
 
@@ -95,13 +105,17 @@ def _draw(
         picture, summary = task.draw_prediction(dataset, record, prediction, threshold)
         picture.save(folder.picture_of(record))
         logger.info(f"{record['name']}: {summary}")
-    logger.info(f"Wrote {folder.predictions} and {len(predictions)} picture{'s' * (len(predictions) != 1)}.")
+    logger.info(
+        f"Wrote {folder.predictions} and {len(predictions)} picture{'s' * (len(predictions) != 1)}."
+    )
 
 
 def _require_room_for_labels(task: Task, dataset: Dataset, path: Path) -> None:
     task.as_labels([], 0)  # Refuses a model that finds no objects.
     if not dataset.records:
-        raise InputError("--labels writes annotations of images, and there are none among the inputs.")
+        raise InputError(
+            "--labels writes annotations of images, and there are none among the inputs."
+        )
     if path.exists():
         raise InputError(
             f"{path} exists, and its labels may have been corrected since. Choose another --out."
@@ -134,7 +148,9 @@ def _write_labels(
         for record, prediction in zip(dataset.records, predictions, strict=True)
     ]
     write_labels(replace(dataset, records=records), name, path)
-    logger.info(f"Wrote {path}, with copies of the images. Check these labels before you train on them.")
+    logger.info(
+        f"Wrote {path}, with copies of the images. Check these labels before you train on them."
+    )
 
 
 def _best_threshold(trained: TrainedWeights) -> float:
@@ -146,7 +162,9 @@ def _best_threshold(trained: TrainedWeights) -> float:
     return threshold
 
 
-def _predict_all(predictor: Predictor, weights: Weights, dataset: Dataset) -> tuple[Dataset, list[Any]]:
+def _predict_all(
+    predictor: Predictor, weights: Weights, dataset: Dataset
+) -> tuple[Dataset, list[Any]]:
     cfg, world = predictor.cfg, World()
     dataset, predictions = predict_dataset(
         cfg, predictor.model.to(world.device(cfg.MODEL.DEVICE)), dataset, world

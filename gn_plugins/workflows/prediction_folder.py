@@ -29,16 +29,28 @@ def is_output(file: Path, folder: Path) -> bool:
         if file.resolve().is_relative_to(folder.resolve())
         else ()
     )
-    return (named_so and len(below) == 1) or (len(below) > 1 and below[0] in map(labels_folder, WRITERS))
+    return (named_so and len(below) == 1) or (
+        len(below) > 1 and below[0] in map(labels_folder, WRITERS)
+    )
 
 
 class PredictionFolder:
     """sources.json names the weights, and for each input file its name, image id and picture."""
 
-    def __init__(self, path: Path, predictions_file: str, weights: dict[str, str], dataset: Dataset) -> None:
+    def __init__(
+        self, path: Path, predictions_file: str, weights: dict[str, str], dataset: Dataset
+    ) -> None:
         """Refuses a folder in which something else would be replaced, and gives each record its id."""
-        self.path, self.predictions, self.sources_file = path, path / predictions_file, path / SOURCES
-        self.sources: dict[str, Any] = {"weights": weights, "category_ids": dataset.category_ids, "files": {}}
+        self.path, self.predictions, self.sources_file = (
+            path,
+            path / predictions_file,
+            path / SOURCES,
+        )
+        self.sources: dict[str, Any] = {
+            "weights": weights,
+            "category_ids": dataset.category_ids,
+            "files": {},
+        }
         self.entries: list[Json] = []
         require_no_input_among([self.predictions, self.sources_file], [dataset.source])
         if self.sources_file.exists():
@@ -58,7 +70,9 @@ class PredictionFolder:
         try:
             earlier = read_json(self.sources_file)
             if earlier["weights"]["digest"] != self.sources["weights"]["digest"]:
-                raise self._refusal(f"its predictions are of other weights, {earlier['weights']['path']}")
+                raise self._refusal(
+                    f"its predictions are of other weights, {earlier['weights']['path']}"
+                )
             if earlier["category_ids"] != self.sources["category_ids"]:
                 raise self._refusal("its predictions number the classes in another way")
             for source, own in earlier["files"].items():
@@ -81,18 +95,27 @@ class PredictionFolder:
             )
         repeated = {record["source"] for record in dataset.records} & files.keys()
         before = {source: files.pop(source) for source in repeated}
-        names, ids = {own["name"] for own in files.values()}, {own["image_id"] for own in files.values()}
-        stale = {own["name"] for own in before.values()} | {name for name, _ in dataset.skipped} - names
+        names, ids = (
+            {own["name"] for own in files.values()},
+            {own["image_id"] for own in files.values()},
+        )
+        stale = {own["name"] for own in before.values()} | {
+            name for name, _ in dataset.skipped
+        } - names
         self.entries = [entry for entry in self.entries if entry["file_name"] not in stale]
         known = [*files.values(), *before.values()]
-        last = max((own["image_id"] for own in known if isinstance(own["image_id"], int)), default=0)
+        last = max(
+            (own["image_id"] for own in known if isinstance(own["image_id"], int)), default=0
+        )
         pictures = {own["picture"].casefold() for own in known}
         pictures |= {path.name.casefold() for path in self.path.glob(f"*{_PICTURE_ENDING}")}
         for number, record in enumerate(dataset.records, 1):
             own = before.get(record["source"], {})
             record.setdefault("image_id", own.get("image_id", last + number))
             if record["name"] in names or record["image_id"] in ids:
-                raise self._refusal(f"another file there has the name or the image id of {record['name']}")
+                raise self._refusal(
+                    f"another file there has the name or the image id of {record['name']}"
+                )
             stem = Path(record["file_name"]).stem
             while f"{stem}{_PICTURE_ENDING}".casefold() in pictures:
                 stem = f"{stem}_{number}"
@@ -104,7 +127,9 @@ class PredictionFolder:
                 "picture": picture,
             }
         # An earlier picture may itself be given as an input.
-        redrawn = {(self.path / own["picture"]).resolve() for own in before.values() if own["picture"]}
+        redrawn = {
+            (self.path / own["picture"]).resolve() for own in before.values() if own["picture"]
+        }
         given = (
             Path(r["file_name"]).resolve()
             for r in dataset.records
@@ -114,4 +139,6 @@ class PredictionFolder:
             raise InputError(f"{path} is an input and would be overwritten. Choose another --out.")
 
     def _refusal(self, cause: str) -> InputError:
-        return InputError(f"Nothing is written into {self.path}, since {cause}. Choose another --out.")
+        return InputError(
+            f"Nothing is written into {self.path}, since {cause}. Choose another --out."
+        )

@@ -31,12 +31,18 @@ class Predictor:
     """
 
     def __init__(
-        self, settings: Settings, weights: Weights, classes: Sequence[str], tested: Sequence[Dataset] = ()
+        self,
+        settings: Settings,
+        weights: Weights,
+        classes: Sequence[str],
+        tested: Sequence[Dataset] = (),
     ) -> None:
         self.settings = resolve(settings, classes, tested=tested, weights=weights)
         self.cfg, self.class_names = self.settings.cfg, list(classes)
         self._has_warned = False
-        with seeded_everywhere(0):  # Building draws random weights, and not from the caller's generators.
+        with seeded_everywhere(
+            0
+        ):  # Building draws random weights, and not from the caller's generators.
             self.model = build_on_cpu(self.settings).eval()
         for line in load_weights(self.model, weights, self.cfg, evaluating=True):
             logger.info(line)
@@ -55,5 +61,7 @@ class Predictor:
         size = recipe_micro_batch(self.cfg) if task.batches_in_testing(self.model) else 1
         with torch_settings(self.cfg), inference_context(self.model), torch.no_grad():
             for start in range(0, len(records), size):
-                answers += task.answer(self.cfg, self.model, [*map(mapper, records[start : start + size])])
+                answers += task.answer(
+                    self.cfg, self.model, [*map(mapper, records[start : start + size])]
+                )
         return answers

@@ -37,7 +37,13 @@ from .resolve import resolve
 from .resume import require_same_minutes, require_same_run, settled_before
 from .starting_weights import converted_backbone
 from .timing import announce, fitted_length, measure_pace
-from .training_files import OTHER_DATA, TrainingFiles, as_before, contents_of, without_validation_files
+from .training_files import (
+    OTHER_DATA,
+    TrainingFiles,
+    as_before,
+    contents_of,
+    without_validation_files,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +64,9 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
         if request.epochs is not None or settings.typed("SOLVER.MAX_ITER"):
             raise InputError("Give only one of --minutes, --epochs and SOLVER.MAX_ITER.")
         settled |= (
-            {key: state["settings"][key] for key in _SCHEDULE if not settings.typed(key)} if state else {}
+            {key: state["settings"][key] for key in _SCHEDULE if not settings.typed(key)}
+            if state
+            else {}
         )
 
     if cfg.MODEL.WEIGHTS and state is None:
@@ -122,7 +130,9 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
             require_same_minutes(job, request.minutes, folder)
         goes_on = state["steps_done"] < cfg.SOLVER.MAX_ITER
         _restore(
-            model, state["last_model"] if goes_on and "last_model" in state else checkpoint["model"], path
+            model,
+            state["last_model"] if goes_on and "last_model" in state else checkpoint["model"],
+            path,
         )
         _reopen(cfg, folder, path, state)
     elif request.config is None or request.minutes is not None:
@@ -133,7 +143,9 @@ def prepare_job(settings: Settings, request: Request, folder: RunFolder, process
             )
         announce(settings, pace)
         job.cfg = cfg = settings.cfg
-        logger.info(f"The settings are in {folder.config}. To change them, edit a copy and give it to train.")
+        logger.info(
+            f"The settings are in {folder.config}. To change them, edit a copy and give it to train."
+        )
     with replacing(folder.config) as file:
         file.write(dump_run_config(cfg, folder.final).encode())
     return job
@@ -166,7 +178,9 @@ def _reopen(cfg: CfgNode, folder: RunFolder, path: Path | None, state: dict[str,
     logger.info(f"Resuming from {path}, with {done} of {cfg.SOLVER.MAX_ITER} steps done.")
     if path == folder.final and done < cfg.SOLVER.MAX_ITER:
         move_results_aside(folder.path)
-        logger.info(f"The run continues, and its final model so far is kept as {folder.reopen(done).name}.")
+        logger.info(
+            f"The run continues, and its final model so far is kept as {folder.reopen(done).name}."
+        )
 
 
 def _initial_model(settings: Settings, weights: Weights | None, resumes: bool) -> nn.Module:
@@ -208,11 +222,15 @@ def _micro_batch(cfg: CfgNode, processes: int) -> int:
     micro_batch = min(recipe_micro_batch(cfg), batch)
     if math.ceil(batch / micro_batch) < processes:
         micro_batch = batch // processes
-        logger.info(f"SOLVER.MICRO_BATCH is lowered to {micro_batch}, so that every process has work.")
+        logger.info(
+            f"SOLVER.MICRO_BATCH is lowered to {micro_batch}, so that every process has work."
+        )
     return micro_batch
 
 
 def _require_even_sync(model: nn.Module, batch: int, micro_batch: int, processes: int) -> None:
     synchronised = any("SyncBatchNorm" in type(module).__name__ for module in model.modules())
     if synchronised and processes > 1 and batch % (micro_batch * processes):
-        raise InputError(f"SyncBN needs SOLVER.IMS_PER_BATCH to be a multiple of {micro_batch * processes}.")
+        raise InputError(
+            f"SyncBN needs SOLVER.IMS_PER_BATCH to be a multiple of {micro_batch * processes}."
+        )

@@ -41,6 +41,10 @@ def _explain(run: Run, validation: Validation, source: str, root: str) -> Detect
     if dataset.kind != "coco":
         raise InputError(f"{source} has no annotated objects.")
     failed = set(validation.failed)
-    dataset.set_aside({index: "" for index, record in enumerate(dataset.records) if record["name"] in failed})
+    dataset.set_aside(
+        {index: "" for index, record in enumerate(dataset.records) if record["name"] in failed}
+    )
     with expecting_our_format(validation.predictions):
-        return explain_errors(dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"])
+        return explain_errors(
+            dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"]
+        )

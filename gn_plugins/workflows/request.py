@@ -85,8 +85,15 @@ def _flags(request: Request, settings: Settings) -> Changes:
 def _builders(settings: Settings) -> Changes:
     """Ours in place of detectron2's. Its model counts a batch's padding, so ours then does too."""
     changes: Changes = {} if settings.lazy is not None else dict(our_builders(settings.cfg))
-    if runs_config(settings) and not settings.given("HOOKS") and settings[_BACKBONE] == FIXED_GROUPS_BACKBONE:
+    if (
+        runs_config(settings)
+        and not settings.given("HOOKS")
+        and settings[_BACKBONE] == FIXED_GROUPS_BACKBONE
+    ):
         changes.pop(_BACKBONE, None)
-    if META_ARCH in changes and settings.sources.get(_IGNORE_PADDING) in (None, runs_config(settings)):
+    if META_ARCH in changes and settings.sources.get(_IGNORE_PADDING) in (
+        None,
+        runs_config(settings),
+    ):
         changes[_IGNORE_PADDING] = False
     return changes

@@ -22,7 +22,11 @@ CLASSIFIER = str(SHIPPED_CONFIGS / "imagenet/resnet_50_gn.yaml")
 
 
 def convert_resnet(
-    settings: Settings, weights: Weights, batches: list[Tensor], groups: int | None, min_agreement: float
+    settings: Settings,
+    weights: Weights,
+    batches: list[Tensor],
+    groups: int | None,
+    min_agreement: float,
 ) -> Any:
     """``settings`` describe the GN classifier, and ``batches`` are its uint8 images."""
     usual = {f"MODEL.GN.{name}": value for name, value in GN_DEFAULTS.items()}
@@ -37,7 +41,11 @@ def convert_resnet(
 def save_resnet(settings: Settings, student: Any, with_classifier: bool, path: Path) -> None:
     cfg, tensors = settings.cfg, canonical_tensors(student.cpu().state_dict())
     content = {
-        "model": {name: t.contiguous() for name, t in tensors.items() if with_classifier or is_resnet(name)},
+        "model": {
+            name: t.contiguous()
+            for name, t in tensors.items()
+            if with_classifier or is_resnet(name)
+        },
         "matching_heuristics": True,  # Lets detectron2 find these bare names inside an FPN or a C4 model.
         "gn_plugins": describe(cfg, student, task_of(cfg).recorded_keys(cfg)),
     }

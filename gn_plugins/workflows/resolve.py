@@ -28,14 +28,19 @@ def resolve(
     ``settled`` outranks the data, and ``samples`` sets the length of the run.
     """
     task, settled = task_of(settings.cfg), settled or {}
-    ids: Sequence[Any] = training.category_ids if training else weights.category_ids if weights else []
+    ids: Sequence[Any] = (
+        training.category_ids if training else weights.category_ids if weights else []
+    )
     settings = settings.changed(
         {"MODEL.CLASS_NAMES": list(classes), "MODEL.CATEGORY_IDS": list(ids), **settled}
     )
     if weights is not None and training is None:
-        settings = settings.changed(needed_settings(settings, weights, task.recorded_keys(settings.cfg)))
+        settings = settings.changed(
+            needed_settings(settings, weights, task.recorded_keys(settings.cfg))
+        )
     labelled = training or next(
-        (dataset for dataset in tested if dataset.things and not (weights and weights.class_names)), None
+        (dataset for dataset in tested if dataset.things and not (weights and weights.class_names)),
+        None,
     )
     settings = settings.changed(task.class_counts(settings, classes, labelled))
     settings = settings.changed(task.follow(settings, training, tested) | settled)

@@ -66,7 +66,9 @@ def settled_before(settings: Settings, saved: Mapping[str, Any]) -> Changes:
     if saved.get("MODEL.WEIGHTS") and saved.get("MODEL.RESNETS.NORM") in ("GN", WIDE_GN):
         # Converted weights brought their shape. What the user has typed since is still refused.
         same_weights = settings["MODEL.WEIGHTS"] == saved["MODEL.WEIGHTS"]
-        settled |= {key: saved[key] for key in SHAPE_KEYS if same_weights and not settings.typed(key)}
+        settled |= {
+            key: saved[key] for key in SHAPE_KEYS if same_weights and not settings.typed(key)
+        }
     return settled | wide_norms(settings, saved)
 
 
@@ -74,10 +76,14 @@ def require_same_run(job: Job, state: Mapping[str, Any]) -> None:
     """Say which changed settings apply from here on, and refuse the others by name."""
     cfg, saved = job.cfg, _as_today(state["settings"], job.cfg)
     changed = [
-        key for key, value in flatten(cfg).items() if key in saved and as_lists(value) != as_lists(saved[key])
+        key
+        for key, value in flatten(cfg).items()
+        if key in saved and as_lists(value) != as_lists(saved[key])
     ]
     lines = {key: f"{key} ({saved[key]!r:.60} -> {get_value(cfg, key)!r:.60})" for key in changed}
-    refused = [lines[key] for key in changed if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)]
+    refused = [
+        lines[key] for key in changed if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)
+    ]
     before, now = state.get("augmentations", []), names_of(job.extra_augmentations)
     refused += [f"the augmentations ({before} -> {now})"] * (before != now)
     if refused:

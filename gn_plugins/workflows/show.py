@@ -25,7 +25,9 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
     for evaluation in evaluations:
         require_none_failed(evaluation.failed, evaluation.skip_bad)
         if evaluation.misses:
-            raise InputError(f"The scores miss TEST.EXPECTED_RESULTS: {'; '.join(evaluation.misses)}.")
+            raise InputError(
+                f"The scores miss TEST.EXPECTED_RESULTS: {'; '.join(evaluation.misses)}."
+            )
 
 
 def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> None:
@@ -43,7 +45,10 @@ def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> No
 def show_table(table: Table) -> None:
     if table.rows:
         logger.info(
-            tabulate(table.rows, table.headers, floatfmt=".1f", missingval="-", disable_numparse=[0]) + "\n"
+            tabulate(
+                table.rows, table.headers, floatfmt=".1f", missingval="-", disable_numparse=[0]
+            )
+            + "\n"
         )
 
 

@@ -46,18 +46,26 @@ def converted_backbone(settings: Settings, weights: Weights, train: Dataset) -> 
         logger.info(
             f"Only the ResNet of {weights.source} is used. To keep its heads, run gn-plugins convert first."
         )
-    key = digest(f"{__version__} {file_digest(weights.path)} {changes}".encode(), views.numpy().tobytes())
+    key = digest(
+        f"{__version__} {file_digest(weights.path)} {changes}".encode(), views.numpy().tobytes()
+    )
     path = cache_folder() / "converted" / f"{key:016x}.pth"
     converted = None
     with suppress(DamagedFile):
         converted = read_weights(str(path)) if path.is_file() else None
     if converted is None:
-        logger.info(f"Converting {weights.source} from BN to GN on the training data. The result is cached.")
+        logger.info(
+            f"Converting {weights.source} from BN to GN on the training data. The result is cached."
+        )
         own = load_settings(CLASSIFIER).changed(changes | {"MODEL.DEVICE": cfg.MODEL.DEVICE})
         with seeded_everywhere(0):
-            student = convert_resnet(own, weights, list(views.split(_BATCH)), groups, min_agreement=0)
+            student = convert_resnet(
+                own, weights, list(views.split(_BATCH)), groups, min_agreement=0
+            )
         if student.gn_agreement < MIN_AGREEMENT:
-            logger.warning("The conversion is inaccurate. To keep BN, add: MODEL.RESNETS.NORM FrozenBN")
+            logger.warning(
+                "The conversion is inaccurate. To keep BN, add: MODEL.RESNETS.NORM FrozenBN"
+            )
         save_resnet(own, student, "linear.weight" in weights.tensors, path)
         converted = read_weights(str(path))
     return replace(converted, source=f"{weights.source}, converted to GN", files=weights.files)

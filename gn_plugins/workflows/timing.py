@@ -49,7 +49,9 @@ def measure_pace(settings: Settings, job: Job, processes: int) -> Pace:
     with seeded_everywhere(0):
         model = build_on_cpu(settings)
     model.load_state_dict(job.model.state_dict())
-    trainer = Trainer(replace(job, cfg=cfg, model=model, state=None), RunFolder(cfg.OUTPUT_DIR), world)
+    trainer = Trainer(
+        replace(job, cfg=cfg, model=model, state=None), RunFolder(cfg.OUTPUT_DIR), world
+    )
     # The first steps also start the workers, and on a GPU they compile kernels and plan convolutions.
     warm_up, ends = 1 if cfg.MODEL.DEVICE == "cpu" else 20, []
     batches = trainer.micro_batches(trainer.split, range(_MOST_STEPS))
@@ -79,7 +81,9 @@ def fitted_length(settings: Settings, pace: Pace, seconds: float) -> Changes:
     steps = int(seconds / pace.step)
     while steps > 0:
         changes = {
-            key: value for key, value in at_length(settings.cfg, steps).items() if not settings.typed(key)
+            key: value
+            for key, value in at_length(settings.cfg, steps).items()
+            if not settings.typed(key)
         }
         period = changes.get(_PERIOD, settings[_PERIOD])
         if period and pace.validation and not settings.given(_PERIOD):
@@ -88,13 +92,17 @@ def fitted_length(settings: Settings, pace: Pace, seconds: float) -> Changes:
         if pace.of_run(settings.changed(changes)) <= seconds:
             return changes
         steps -= max(steps // 100, 1)
-    raise InputError("--minutes is too short: preparing and scoring the run take all of it. Give more.")
+    raise InputError(
+        "--minutes is too short: preparing and scoring the run take all of it. Give more."
+    )
 
 
 def announce(settings: Settings, pace: Pace) -> None:
     minutes = pace.of_run(settings) / 60
     expected = (
-        f"{minutes / 60:.1f} hours" if minutes > 120 else f"{max(minutes, 0.1):.{int(minutes < 10)}f} minutes"
+        f"{minutes / 60:.1f} hours"
+        if minutes > 120
+        else f"{max(minutes, 0.1):.{int(minutes < 10)}f} minutes"
     )
     logger.info(f"A step takes {pace.step:.2g} s here, so training should take about {expected}.")
     period = settings[_PERIOD]

@@ -12,7 +12,12 @@ from ..engine.devices import log_hardware
 from ..engine.distributed import World
 from ..engine.inference import Evaluation, evaluate_model, write_results
 from ..engine.job import Job
-from ..engine.results_folder import describe_data, describe_file, holds_other_results, move_results_aside
+from ..engine.results_folder import (
+    describe_data,
+    describe_file,
+    holds_other_results,
+    move_results_aside,
+)
 from ..engine.run_folder import RunFolder
 from ..engine.trainer import Trainer
 from ..errors import InputError, capped
@@ -63,7 +68,9 @@ def train(request: Request, world: World) -> list[Evaluation]:
             trainer.validation.epoch_scores.add_medians(evaluations)
         if world.is_main:
             weights = describe_file(folder.final)
-            origins = [{"data": describe_data(dataset), "weights": weights} for dataset in job.validation]
+            origins = [
+                {"data": describe_data(dataset), "weights": weights} for dataset in job.validation
+            ]
             if holds_other_results(folder.path, origins):
                 move_results_aside(folder.path)
             write_results(cfg, evaluations, origins, folder.path)

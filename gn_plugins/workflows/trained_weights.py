@@ -35,8 +35,12 @@ class TrainedWeights:
         published = str(request.config).startswith("hf://") or (
             (folder.path / "model.safetensors").is_file() and not folder.config.exists()
         )
-        if published or (folder.path.suffix in (".pth", ".safetensors") and not folder.path.is_dir()):
-            return cls._of_checkpoint(request, RunFolder("output" if published else folder.path.parent))
+        if published or (
+            folder.path.suffix in (".pth", ".safetensors") and not folder.path.is_dir()
+        ):
+            return cls._of_checkpoint(
+                request, RunFolder("output" if published else folder.path.parent)
+            )
         if lies_in_a_run(folder.path):
             # Wherever the run has been copied to, its config stands for that folder.
             own = load_settings(folder.path)
@@ -55,17 +59,24 @@ class TrainedWeights:
         request = replace(request, weights=str(weights.path))
         if weights.config is not None:
             return cls(
-                _configure_afresh(replace(request, config=str(weights.path)), folder, weights.config), weights
+                _configure_afresh(
+                    replace(request, config=str(weights.path)), folder, weights.config
+                ),
+                weights,
             )
         if not weights.exact or not folder.config.is_file():
-            raise InputError(f"{request.config} holds no config. Give one, and this file with --weights.")
+            raise InputError(
+                f"{request.config} holds no config. Give one, and this file with --weights."
+            )
         return cls(_of_run(request, folder), weights)
 
     def results(self) -> dict[str, Any]:
         """Those that lie beside these weights, if they are of them."""
         own = describe_file(self.weights.path)["digest"]
         saved = saved_results(self.weights.path.parent)[:1]
-        return next((results for results in saved if results.get("weights", {}).get("digest") == own), {})
+        return next(
+            (results for results in saved if results.get("weights", {}).get("digest") == own), {}
+        )
 
     def best_threshold(self) -> float | None:
         """The one with the best F1, if these weights were scored on files that they were not trained on."""
@@ -76,7 +87,11 @@ class TrainedWeights:
 
     @property
     def class_names(self) -> list[str] | None:
-        return self.weights.class_names or [str(name) for name in self.settings["MODEL.CLASS_NAMES"]] or None
+        return (
+            self.weights.class_names
+            or [str(name) for name in self.settings["MODEL.CLASS_NAMES"]]
+            or None
+        )
 
     def classes_for(self, dataset: Dataset | None) -> list[str]:
         """The model's classes. Weights that do not name theirs take the data's, if the counts agree."""
@@ -115,11 +130,15 @@ def _of_run(request: Request, folder: RunFolder) -> Settings:
         hint = f" To use its newest checkpoint, add --weights {newest}" if newest else ""
         raise InputError(f"{folder.path} has not finished training.{hint}")
     if folder.best.exists() and not settings["TEST.KEEP_BEST"]:
-        logger.info(f"Using the final weights. For the best on validation, add: --weights {folder.best}")
+        logger.info(
+            f"Using the final weights. For the best on validation, add: --weights {folder.best}"
+        )
     return settings.changed({"MODEL.WEIGHTS": str(folder.final)})
 
 
-def _configure_afresh(request: Request, folder: RunFolder, saved: dict[str, Any] | None) -> Settings:
+def _configure_afresh(
+    request: Request, folder: RunFolder, saved: dict[str, Any] | None
+) -> Settings:
     """Without what describes the machine and the command that trained the run, and not the model."""
     fresh = ["MODEL.DEVICE", "auto", "DATALOADER.SKIP_BAD", "False", "OUTPUT_DIR", str(folder.path)]
     if request.val is not None:

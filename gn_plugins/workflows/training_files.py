@@ -14,8 +14,12 @@ from ..tasks import Task
 
 logger = logging.getLogger(__name__)
 
-NEW_RUN_REMEDY = "Repeat the run's own command, or give its checkpoint as --weights and another --out."
-OTHER_DATA = f"The training data (DATASETS.TRAIN) has other files or labels than before. {NEW_RUN_REMEDY}"
+NEW_RUN_REMEDY = (
+    "Repeat the run's own command, or give its checkpoint as --weights and another --out."
+)
+OTHER_DATA = (
+    f"The training data (DATASETS.TRAIN) has other files or labels than before. {NEW_RUN_REMEDY}"
+)
 
 
 @dataclass
@@ -38,7 +42,11 @@ class TrainingFiles:
         return cls(held_out=dict(saved["held_out"]), **lists)
 
     def state(self) -> dict[str, Any]:
-        lists = {"trained": self.trained, "left_out": self.left_out, "contents": sorted(self.contents)}
+        lists = {
+            "trained": self.trained,
+            "left_out": self.left_out,
+            "contents": sorted(self.contents),
+        }
         tensors = {name: torch.tensor(values, dtype=torch.int64) for name, values in lists.items()}
         return tensors | {"held_out": self.held_out}
 
@@ -63,7 +71,9 @@ def without_validation_files(task: Task, train: Dataset, validation: Sequence[Da
             continue
         kept, copies = train.parted(places)
         if not task.learnable(kept.records):
-            logger.warning(f"{dataset.source} has all the training files, so its score is a training score.")
+            logger.warning(
+                f"{dataset.source} has all the training files, so its score is a training score."
+            )
             continue
         shared = [record["name"] for record in copies.records]
         logger.warning(
@@ -73,7 +83,9 @@ def without_validation_files(task: Task, train: Dataset, validation: Sequence[Da
     return train
 
 
-def as_before(train: Dataset, listed: Collection[int], before: TrainingFiles, skip_bad: bool) -> Dataset:
+def as_before(
+    train: Dataset, listed: Collection[int], before: TrainingFiles, skip_bad: bool
+) -> Dataset:
     """For a resumed run: its own files in its own order. ``listed`` are the keys that the data has now."""
     if not {*before.trained, *before.left_out}.issuperset(listed):
         raise InputError(OTHER_DATA)

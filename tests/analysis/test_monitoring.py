@@ -23,7 +23,9 @@ ON = ["MONITOR.PERIOD", "2", "MONITOR.PROBE_SIZE", "2"]
 
 def require_same_result(first, second):
     torch.testing.assert_close(final_weights(first), final_weights(second), rtol=0, atol=0)
-    assert [line["total_loss"] for line in metrics(first)] == [line["total_loss"] for line in metrics(second)]
+    assert [line["total_loss"] for line in metrics(first)] == [
+        line["total_loss"] for line in metrics(second)
+    ]
 
 
 def steps(run):
@@ -51,11 +53,21 @@ def test_a_detector_ends_the_same_with_monitors(cli, command, watched, tmp_path)
 
 def test_a_video_model_with_bn_and_dropout_ends_the_same_with_monitors(cli, motions, tmp_path):
     command = ["train", *VIDEO_MODEL, "SOLVER.MAX_ITER", "2", "--train", motions]
-    command += ["MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32", "TEST.PRECISE_BN.ENABLED", "False"]
+    command += [
+        "MODEL.RESNETS.NORM",
+        "BN",
+        "MODEL.GN.NUM_GROUPS",
+        "32",
+        "TEST.PRECISE_BN.ENABLED",
+        "False",
+    ]
     cli(*command, "--out", tmp_path / "off")
     cli(*command, *ON, "--out", tmp_path / "on")
     require_same_result(tmp_path / "on", tmp_path / "off")
-    assert [line["examples"] for line in read_monitor(tmp_path / "on")] == [4, 4]  # One whole micro-batch.
+    assert [line["examples"] for line in read_monitor(tmp_path / "on")] == [
+        4,
+        4,
+    ]  # One whole micro-batch.
 
 
 def train_on_and_off(rank, scenes, folder):
@@ -64,7 +76,8 @@ def train_on_and_off(rank, scenes, folder):
     options = [*DETECTOR[1:], "SOLVER.MAX_ITER", "3", "MODEL.RESNETS.NORM", "naiveSyncBN"]
     for name, switch in (("on", ON), ("off", [])):
         train(
-            Request(DETECTOR[0], options + switch, train=str(scenes), out=str(folder / name)), World(rank, 2)
+            Request(DETECTOR[0], options + switch, train=str(scenes), out=str(folder / name)),
+            World(rank, 2),
         )
     dist.destroy_process_group()
 
@@ -76,7 +89,9 @@ def test_two_processes_with_sync_bn_end_the_same_with_monitors(scenes, tmp_path)
 
 
 @pytest.mark.parametrize(("checkpoint", "whole_lines"), [(3, 2), (1, 3)])
-def test_no_line_is_lost_or_doubled_by_a_kill(checkpoint, whole_lines, cli, command, watched, tmp_path):
+def test_no_line_is_lost_or_doubled_by_a_kill(
+    checkpoint, whole_lines, cli, command, watched, tmp_path
+):
     """Killed while writing the line of the checkpoint's own step, or well after the checkpoint."""
     run = shutil.copytree(watched, tmp_path / "run")
     for path in set(run.glob("model_*.pth")) - {run / f"model_{checkpoint:07}.pth"}:
@@ -88,7 +103,9 @@ def test_no_line_is_lost_or_doubled_by_a_kill(checkpoint, whole_lines, cli, comm
     assert (run / "monitor.json").read_bytes() == b"".join(lines)
 
 
-def test_a_resume_without_monitors_drops_the_lines_of_steps_taken_again(cli, command, watched, tmp_path):
+def test_a_resume_without_monitors_drops_the_lines_of_steps_taken_again(
+    cli, command, watched, tmp_path
+):
     run = shutil.copytree(watched, tmp_path / "run")
     (run / "model_final.pth").unlink()
     cli(*command, "--out", run, "--resume")
@@ -101,7 +118,9 @@ def test_tensorboard_shows_the_same_figures(watched):
     layers = [line["layers"][name] for line in read_monitor(watched)]
     shown = events.Scalars(f"gradient_std/{name}")
     assert [event.step for event in shown] == [0, 2, 4, 5]
-    assert [event.value for event in shown] == pytest.approx([layer["gradient"]["std"] for layer in layers])
+    assert [event.value for event in shown] == pytest.approx(
+        [layer["gradient"]["std"] for layer in layers]
+    )
     histogram = events.Histograms(f"activation/{name}")[-1].histogram_value
     assert histogram.bucket == layers[-1]["activation"]["histogram"]["counts"]
 
@@ -116,7 +135,9 @@ def test_a_run_that_diverges_says_where_once(cli, command, tmp_path):
     assert (tmp_path / "log.txt").read_text().count(warning) == 1
 
 
-def test_a_probe_that_runs_out_of_memory_does_not_end_the_run(cli, command, watched, tmp_path, monkeypatch):
+def test_a_probe_that_runs_out_of_memory_does_not_end_the_run(
+    cli, command, watched, tmp_path, monkeypatch
+):
     monkeypatch.setattr(monitoring, "probe", lambda *_: torch.empty(2**60))
     assert "Training continues" in cli(*command, *ON, "--out", tmp_path)
     require_same_result(tmp_path, watched)

@@ -29,12 +29,16 @@ class Perceptron(nn.Module):
 
     def forward(self, samples):
         scores = self.linear(self.layers(torch.stack([sample["image"] for sample in samples])))
-        return {"loss": F.cross_entropy(scores, torch.tensor([sample["label"] for sample in samples]))}
+        return {
+            "loss": F.cross_entropy(scores, torch.tensor([sample["label"] for sample in samples]))
+        }
 
 
 def labelled(count, *shape, scale=1.0):
     images = torch.randn(count, *shape, generator=torch.Generator().manual_seed(1)) * scale
-    return [{"image": image, "label": index % 3, "seed": index} for index, image in enumerate(images)]
+    return [
+        {"image": image, "label": index % 3, "seed": index} for index, image in enumerate(images)
+    ]
 
 
 def assert_describes(summary, values):
@@ -61,13 +65,19 @@ def test_every_figure_of_a_perceptron_equals_its_float64_formula():
 
     assert list(found["layers"]) == ["layers.0.0", "layers.1.0", "layers.2.0", "linear"]
     assert (found["examples"], found["loss"]) == (30, pytest.approx(loss.item(), 1e-5))
-    for layer, (linear, inputs, before, after) in zip(found["layers"].values(), steps, strict=False):
+    for layer, (linear, inputs, before, after) in zip(
+        found["layers"].values(), steps, strict=False
+    ):
         assert sum(layer["activation"]["histogram"]["counts"]) == 30 * 24
         assert_describes(layer["activation"], after)
         assert_describes(layer["pre_activation"], before)
         assert_describes(layer["gradient"], before.grad * 30)
         assert_describes(layer["weight_gradient"], linear.weight.grad)
-        assert 0.1 < layer["saturated"] == pytest.approx((after.abs() > 0.8).double().mean().item(), 1e-5)
+        assert (
+            0.1
+            < layer["saturated"]
+            == pytest.approx((after.abs() > 0.8).double().mean().item(), 1e-5)
+        )
         jacobians = [torch.func.jacrev(nn.Sequential(linear, nn.Tanh()))(row) for row in inputs[:2]]
         expected = torch.linalg.svdvals(torch.stack(jacobians)).mean().item()
         assert layer["jacobian"] == pytest.approx(expected, 1e-3)
@@ -81,7 +91,10 @@ def test_jacobians_of_wide_tanh_layers_are_glorot_and_bengios(bound, published):
 
 def test_a_long_stream_is_sampled_evenly_whatever_its_pieces():
     generator = torch.Generator().manual_seed(0)
-    pieces = [torch.randn(900_000, generator=generator) + 100, *torch.randn(100, 1000, generator=generator)]
+    pieces = [
+        torch.randn(900_000, generator=generator) + 100,
+        *torch.randn(100, 1000, generator=generator),
+    ]
     for order in (pieces, pieces[::-1]):
         distribution = Distribution()
         for piece in order:
@@ -115,7 +128,9 @@ PHOTOS = labelled(4, 3, 64, 64, scale=60)
 @pytest.mark.parametrize("norm", ["GN", "BN", ""])
 def test_a_residual_block_equals_its_float64_formula(norm):
     default_groups = [] if norm == "GN" else ["MODEL.GN.NUM_GROUPS", "32"]
-    model = resnet("MODEL.RESNETS.NORM", norm, "MODEL.RESNETS.ZERO_LAST_GAMMA", "False", *default_groups)
+    model = resnet(
+        "MODEL.RESNETS.NORM", norm, "MODEL.RESNETS.ZERO_LAST_GAMMA", "False", *default_groups
+    )
     found = probe(model, [PHOTOS])["layers"]
 
     def layer(conv, x):
@@ -141,7 +156,12 @@ def test_a_residual_block_equals_its_float64_formula(norm):
 
 
 STOCK = [
-    *("MODEL.META_ARCHITECTURE", "GeneralizedRCNN", "MODEL.BACKBONE.NAME", "build_resnet_fpn_backbone"),
+    *(
+        "MODEL.META_ARCHITECTURE",
+        "GeneralizedRCNN",
+        "MODEL.BACKBONE.NAME",
+        "build_resnet_fpn_backbone",
+    ),
     *("MODEL.ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead"),
     *("MODEL.ROI_MASK_HEAD.NAME", "MaskRCNNConvUpsampleHead"),
 ]
@@ -170,7 +190,9 @@ def test_every_layer_of_a_healthy_model_is_seen_and_none_is_blamed(name):
     found = probe(model, [samples])
 
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), generator) and all(p.grad is None for p in model.parameters())
+    assert torch.equal(torch.get_rng_state(), generator) and all(
+        p.grad is None for p in model.parameters()
+    )
     layers = found["layers"]
     assert {f"{name}.weight" for name in layers} == {k for k, v in before.items() if v.dim() > 1}
     assert found["findings"] == {}
@@ -180,13 +202,19 @@ def test_every_layer_of_a_healthy_model_is_seen_and_none_is_blamed(name):
         assert ("weight_gradient" in layer) == (layer.get("exempt") != "frozen") or "fpn" in name
         assert layer["pre_activation"]["histogram"]["edges"][0] < 0
         if name.endswith(rectified) or "shortcut" in name or "branch1" in name:
-            assert (layer["activation"]["histogram"]["edges"][0] == 0) == name.endswith(rectified), name
+            assert (layer["activation"]["histogram"]["edges"][0] == 0) == name.endswith(
+                rectified
+            ), name
 
 
 def test_a_zero_last_gamma_is_no_fault():
     found = probe(resnet(), [PHOTOS])
     layer = found["layers"]["backbone.res3.1.conv2"]
-    assert (layer["weight_gradient"]["std"], layer["exempt"], found["findings"]) == (0, "zero gamma", {})
+    assert (layer["weight_gradient"]["std"], layer["exempt"], found["findings"]) == (
+        0,
+        "zero gamma",
+        {},
+    )
 
 
 def test_a_dead_layer_is_named_with_those_it_starves():

@@ -45,7 +45,9 @@ class Page(HTMLParser):
             self.rows[-1][-1] += data
 
     def pictures(self, kind):
-        encoded = [link.partition(",")[2] for link in self.links if link.startswith(f"data:image/{kind}")]
+        encoded = [
+            link.partition(",")[2] for link in self.links if link.startswith(f"data:image/{kind}")
+        ]
         return [Image.open(io.BytesIO(base64.b64decode(picture))) for picture in encoded]
 
 
@@ -54,7 +56,10 @@ def report(cli, tmp_path):
     def write(*words):
         cli("report", *words, "--out", tmp_path / "report.html")
         page = Page(tmp_path / "report.html")
-        assert all(link.startswith(("data:", "#")) for link in page.links) and "script" not in page.tags
+        assert (
+            all(link.startswith(("data:", "#")) for link in page.links)
+            and "script" not in page.tags
+        )
         return page
 
     return write
@@ -77,7 +82,10 @@ def scores(top1, **more):
 
 
 def answers(*pairs):
-    return [{"file_name": f"{label}.jpg", "label": label, "top": [{"class": said}]} for label, said in pairs]
+    return [
+        {"file_name": f"{label}.jpg", "label": label, "top": [{"class": said}]}
+        for label, said in pairs
+    ]
 
 
 def test_a_detector_and_a_video_model_share_a_page(report, detection_run, video_run):
@@ -98,7 +106,11 @@ def test_pictures_come_only_from_the_data_that_was_scored(report, cli, scenes, t
     files = {item["id"]: item["file_name"] for item in content["images"]}
     perfect = [
         {key: item[key] for key in ("image_id", "bbox")}
-        | {"file_name": files[item["image_id"]], "category_name": names[item["category_id"]], "score": 1}
+        | {
+            "file_name": files[item["image_id"]],
+            "category_name": names[item["category_id"]],
+            "score": 1,
+        }
         for item in content["annotations"]
     ]
     run = folder_with(
@@ -108,7 +120,9 @@ def test_pictures_come_only_from_the_data_that_was_scored(report, cli, scenes, t
         results={"bbox": {"AP": 100.0}},
     )
     page = report(run)
-    assert not page.pictures("jpeg") and "There is no file, folder or registered dataset" in page.text
+    assert (
+        not page.pictures("jpeg") and "There is no file, folder or registered dataset" in page.text
+    )
 
     same_names = write_scenes(tmp_path / "other/train.json", 7, 5, [(64, 64), (64, 96), (96, 64)])
     page = report(run, "--val", same_names)
@@ -116,7 +130,9 @@ def test_pictures_come_only_from_the_data_that_was_scored(report, cli, scenes, t
 
     page = report(run, "--val", shutil.copy(scenes, tmp_path), "--root", scenes.parent)
     picture = np.asarray(page.pictures("jpeg")[0], int)
-    assert np.ptp(picture, axis=2).max() > 40  # The scenes are grey, and what is drawn on them is not.
+    assert (
+        np.ptp(picture, axis=2).max() > 40
+    )  # The scenes are grey, and what is drawn on them is not.
 
 
 def test_names_stay_text(report, tmp_path):
@@ -147,7 +163,11 @@ def test_unfinished_and_evaluated_runs_several_sets_and_medians(report, tmp_path
     older = folder_with(tmp_path / "a/run", config={"SOLVER": {"MAX_ITER": 9}}, metrics=steps)
     with (older / "metrics.json").open("a") as file:
         file.write('{"iteration": 3, "total')
-    newer = {"SOLVER": {"MAX_ITER": 3}, "MONITOR": {"PERIOD": 0}, "MODEL": {"WEIGHT_STANDARDIZATION": True}}
+    newer = {
+        "SOLVER": {"MAX_ITER": 3},
+        "MONITOR": {"PERIOD": 0},
+        "MODEL": {"WEIGHT_STANDARDIZATION": True},
+    }
     median = {"median": {"steps": [2, 3], "classification": {"top1": 15.0}}}
     sets = {"/data/day/val": scores(10.0) | median, "/data/night/val": scores(None)}
     several = folder_with(tmp_path / "b/run", config=newer, metrics=steps, results=sets)
@@ -173,7 +193,9 @@ def test_unfinished_and_evaluated_runs_several_sets_and_medians(report, tmp_path
 
 
 def test_a_long_curve_is_averaged(tmp_path):
-    steps = [{"iteration": step, "total_loss": 2 * (step + 1) + (-1) ** step} for step in range(20_000)]
+    steps = [
+        {"iteration": step, "total_loss": 2 * (step + 1) + (-1) ** step} for step in range(20_000)
+    ]
     x, y = read_runs([folder_with(tmp_path / "run", metrics=steps)])[0].curves["total_loss"]
     assert len(x) == 100 and x[0] == 100.5 and (y == 2 * x).all()
 

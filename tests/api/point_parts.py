@@ -61,4 +61,6 @@ class PointRCNN(GeneralizedRCNN):
 if path := os.environ.get("POINT_DATA"):
     DatasetCatalog.register("points", lambda: load_coco_json(path, os.path.dirname(path), "points"))  # noqa: PTH120
     with open(path) as file:  # noqa: PTH123
-        MetadataCatalog.get("points").thing_classes = [own["name"] for own in json.load(file)["categories"]]
+        MetadataCatalog.get("points").thing_classes = [
+            own["name"] for own in json.load(file)["categories"]
+        ]

@@ -35,7 +35,9 @@ def train(tmp_path):
 
 
 def global_state():
-    loggers = [(own.level, list(own.handlers)) for own in map(logging.getLogger, (None, "gn_plugins"))]
+    loggers = [
+        (own.level, list(own.handlers)) for own in map(logging.getLogger, (None, "gn_plugins"))
+    ]
     generators = (
         random.getstate(),
         np.random.get_state()[1].tolist(),
@@ -81,7 +83,9 @@ def test_train_returns_its_results_and_changes_no_global_state(train, tmp_path):
         for e in json.loads((tmp_path / "run/predictions.json").read_text())
         if e["file_name"] == "red/0.png"
     )
-    assert probabilities[model.class_names.index("red")].item() == pytest.approx(entry["label_score"])
+    assert probabilities[model.class_names.index("red")].item() == pytest.approx(
+        entry["label_score"]
+    )
 
 
 def test_it_trains_outside_the_main_thread(train):
@@ -121,7 +125,9 @@ def test_other_input_is_refused(given, message, detection_run):
 def test_a_video_model_takes_a_path(video_run, motions):
     model = gn_plugins.load(video_run)
     entry = json.loads((video_run / "predictions.json").read_text())[0]
-    assert model(motions / entry["file_name"]).max().item() == pytest.approx(entry["top"][0]["score"])
+    assert model(motions / entry["file_name"]).max().item() == pytest.approx(
+        entry["top"][0]["score"]
+    )
 
 
 def test_a_checkpoint_opens_without_its_folder(train, tmp_path):
@@ -203,5 +209,6 @@ def test_default_trainer_gets_the_named_optimizer_or_an_error(scenes, tmp_path):
     trainer = Trainer(cfg)
     trainer.train()
     assert (
-        all("exp_avg_sq" in state for state in trainer.optimizer.state.values()) and trainer.optimizer.state
+        all("exp_avg_sq" in state for state in trainer.optimizer.state.values())
+        and trainer.optimizer.state
     )

@@ -74,12 +74,23 @@ def test_parts_like_pointrends_train_score_and_predict(model, cli, tmp_path):
     cli("eval", run, *PARTS, "--out", tmp_path / "again")
     assert scores(tmp_path / "again") == scores(run)
     cli("predict", run, val, *PARTS, "--out", tmp_path / "new")
-    assert (tmp_path / "new/coco_results.json").read_text() == (run / "coco_results.json").read_text()
+    assert (tmp_path / "new/coco_results.json").read_text() == (
+        run / "coco_results.json"
+    ).read_text()
 
 
 def test_every_process_imports_them_and_a_run_never_does(tmp_path, monkeypatch):
     monkeypatch.setenv("POINT_DATA", str(write_tiles(tmp_path / "a.json", 4, 0, COLOURS)))
-    options = [*POINTS, "SOLVER.MAX_ITER=2", "--train", "points", "--val", "points", "--num-gpus", 2]
+    options = [
+        *POINTS,
+        "SOLVER.MAX_ITER=2",
+        "--train",
+        "points",
+        "--val",
+        "points",
+        "--num-gpus",
+        2,
+    ]
     finish(start("train", *DETECTOR, *options, *PARTS, "--out", tmp_path / "run"))
     assert len(metrics(tmp_path / "run")) == 2
     assert "add --import" in finish(start("eval", tmp_path / "run"), status=1)[1]
@@ -96,7 +107,8 @@ def test_an_unknown_name_is_refused_before_the_run_begins(setting, cli, scenes, 
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet10t", "mobilenetv3_small_050", "convnext_atto", "efficientnet_lite0", "pvt_v2_b0"]
+    "name",
+    ["resnet10t", "mobilenetv3_small_050", "convnext_atto", "efficientnet_lite0", "pvt_v2_b0"],
 )
 def test_a_timm_network_gets_the_input_that_it_expects(name):
     pytest.importorskip("timm")
@@ -106,12 +118,20 @@ def test_a_timm_network_gets_the_input_that_it_expects(name):
         "MODEL.TIMM.PRETRAINED=False",
     ]
     model = build_model(config(*DETECTOR, *options)).eval()
-    rgb, network = torch.randint(256, (3, 64, 96), dtype=torch.uint8), model.backbone.bottom_up.network
-    mean, std = (torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    rgb, network = (
+        torch.randint(256, (3, 64, 96), dtype=torch.uint8),
+        model.backbone.bottom_up.network,
+    )
+    mean, std = (
+        torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std")
+    )
     pixels = model.preprocess_image([{"image": rgb.flip(0)}]).tensor
     expected = network(((rgb / 255 - mean) / std)[None])[-1]
     torch.testing.assert_close(
-        model.backbone.bottom_up(pixels)["res5"], expected, rtol=1e-3, atol=1e-3 * expected.abs().max().item()
+        model.backbone.bottom_up(pixels)["res5"],
+        expected,
+        rtol=1e-3,
+        atol=1e-3 * expected.abs().max().item(),
     )
     assert expected.abs().max() > 0 and model.backbone(pixels)["p2"].shape[2:] == (16, 24)
 

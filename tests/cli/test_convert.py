@@ -24,7 +24,13 @@ def folder(tmp_path_factory):
         Image.fromarray(shapeset_example(0, index)[0]).save(folder / f"photos/{index}.png")
     torch.manual_seed(0)
     torch.save(ResNet(BasicBlock, [2, 2, 2, 2], num_classes=5).state_dict(), folder / "bn.pth")
-    paths = [str(folder / "bn.pth"), "--calibrate", str(folder / "photos"), "--out", str(folder / "gn.pth")]
+    paths = [
+        str(folder / "bn.pth"),
+        "--calibrate",
+        str(folder / "photos"),
+        "--out",
+        str(folder / "gn.pth"),
+    ]
     assert main(["convert", *paths, *SMALL, "--min-agreement", "0"]) == 0
     return folder
 
@@ -33,13 +39,19 @@ def test_stock_detectron2_loads_the_whole_backbone(folder):
     model = build_model(config(ZOO / "Misc/mask_rcnn_R_50_FPN_3x_gn.yaml", *R18))
     DetectionCheckpointer(model).load(str(folder / "gn.pth"))
     converted = {
-        k: v for k, v in torch.load(folder / "gn.pth")["model"].items() if not k.startswith("linear")
+        k: v
+        for k, v in torch.load(folder / "gn.pth")["model"].items()
+        if not k.startswith("linear")
     }
-    torch.testing.assert_close(dict(model.backbone.bottom_up.state_dict()), converted, rtol=0, atol=0)
+    torch.testing.assert_close(
+        dict(model.backbone.bottom_up.state_dict()), converted, rtol=0, atol=0
+    )
 
 
 def test_eval_scores_it(cli, folder, tmp_path):
-    (folder / "list.txt").write_text("".join(f"photos/{index}.png {index % 3}\n" for index in range(12)))
+    (folder / "list.txt").write_text(
+        "".join(f"photos/{index}.png {index % 3}\n" for index in range(12))
+    )
     data = ["--weights", folder / "gn.pth", "--val", folder / "list.txt", "--out", tmp_path]
     cli("eval", "imagenet/resnet_50_gn.yaml", *data, *R18, *SMALL, *COMMON)
     assert results(tmp_path)["classification"]["top5"] == 100
@@ -57,11 +69,15 @@ def test_a_detector_starts_from_it_with_its_preprocessing(cli, folder, scenes, t
         *COMMON,
     ]
     command += ["SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "(64, 64)", "--weights"]
-    assert "needs INPUT.FORMAT RGB" in cli(*command, folder / "gn.pth", "INPUT.FORMAT", "BGR", status=1)
+    assert "needs INPUT.FORMAT RGB" in cli(
+        *command, folder / "gn.pth", "INPUT.FORMAT", "BGR", status=1
+    )
     cli(*command, folder / "gn.pth")
     assert config(tmp_path / "config.yaml").INPUT.FORMAT == "RGB"
     cli(*command, folder / "gn.pth", "--resume", "SOLVER.MAX_ITER", "2")
-    frozen = torch.load(tmp_path / "model_final.pth")["model"]["backbone.bottom_up.res2.1.conv2.norm.weight"]
+    frozen = torch.load(tmp_path / "model_final.pth")["model"][
+        "backbone.bottom_up.res2.1.conv2.norm.weight"
+    ]
     assert torch.equal(frozen, torch.load(folder / "gn.pth")["model"]["res2.1.conv2.norm.weight"])
 
 
@@ -80,7 +96,9 @@ def test_mistakes_are_refused_before_the_work(source, photos, out, options, mess
     assert message in cli("convert", *paths, *options, status=1)
 
 
-def test_a_detector_that_does_not_say_how_its_input_was_prepared_is_not_guessed_at(cli, folder, tmp_path):
+def test_a_detector_that_does_not_say_how_its_input_was_prepared_is_not_guessed_at(
+    cli, folder, tmp_path
+):
     detector = build_model(config(ZOO / "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", *R18))
     torch.save({"model": detector.state_dict()}, tmp_path / "model.pth")
     command = [

@@ -49,7 +49,9 @@ def norms_of(run):
 def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
     train, val = (
         write_tiles(tmp_path / "a.json", 60, 0, COLOURS),
-        write_tiles(tmp_path / "b.json", 100, 1, COLOURS),  # On a dozen, one box moves the AP by a tenth.
+        write_tiles(
+            tmp_path / "b.json", 100, 1, COLOURS
+        ),  # On a dozen, one box moves the AP by a tenth.
     )
     options = [
         *BN,
@@ -68,12 +70,16 @@ def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
     for score in ("bbox", "segm"):
         assert results(gn)[score]["AP"] > 0.9 * results(bn)[score]["AP"] > 10
     cli("predict", gn, tmp_path / "b_1.png", "--out", tmp_path / "new")
-    assert "already holds a run. Choose" in cli("convert", bn, "--calibrate", train, "--out", gn, status=1)
+    assert "already holds a run. Choose" in cli(
+        "convert", bn, "--calibrate", train, "--out", gn, status=1
+    )
     still = ["--train", train, "SOLVER.MAX_ITER=1", "SOLVER.BASE_LR=0"]
     cli("train", gn / "config.yaml", *still, "--out", tmp_path / "own")
     cli("train", bn / "config.yaml", "--weights", gn, *still, "--out", tmp_path / "old")
     for name in ("own", "old"):
-        torch.testing.assert_close(final_weights(tmp_path / name), final_weights(gn), rtol=0, atol=0)
+        torch.testing.assert_close(
+            final_weights(tmp_path / name), final_weights(gn), rtol=0, atol=0
+        )
 
 
 def test_an_i3d_with_its_config(cli, tmp_path):
@@ -99,12 +105,16 @@ def test_an_i3d_with_its_config(cli, tmp_path):
     assert "--config" in cli(*command, status=1)
     cli(*command, "--config", tmp_path / "bn/config.yaml")
     paths = sorted(videos.glob("*/*"))
-    theirs, ours = (torch.stack(gn_plugins.load(tmp_path / name)(paths)).log() for name in ("bn", "gn"))
+    theirs, ours = (
+        torch.stack(gn_plugins.load(tmp_path / name)(paths)).log() for name in ("bn", "gn")
+    )
     assert (ours - theirs).square().sum() < 0.1 * (theirs - theirs.mean(0)).square().sum()
     assert norms_of(tmp_path / "gn") == {GroupNorm}
 
 
-def test_a_resnet_from_elsewhere_becomes_a_run_that_any_gn_config_starts_from(cli, scenes, tmp_path):
+def test_a_resnet_from_elsewhere_becomes_a_run_that_any_gn_config_starts_from(
+    cli, scenes, tmp_path
+):
     torch.manual_seed(0)
     torch.save(ResNet(BasicBlock, [2, 2, 2, 2], num_classes=5).state_dict(), tmp_path / "bn.pth")
     photos, small = (

@@ -15,7 +15,9 @@ from ..easy_data import write_coco
 from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results, scores
 
 
-def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(cli, detection_run, scenes, tmp_path):
+def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(
+    cli, detection_run, scenes, tmp_path
+):
     content = json.loads(scenes.read_text())
     for entry in content["categories"]:
         entry["id"] = 10 - entry["id"]
@@ -25,7 +27,13 @@ def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(cli, detectio
     data = ["--val", tmp_path / "val.json", "--root", scenes.parent]
     cli("eval", detection_run, *data, "--out", tmp_path / "run")
     cli(
-        "eval", *DETECTOR, "--weights", detection_run / "model_final.pth", *data, "--out", tmp_path / "config"
+        "eval",
+        *DETECTOR,
+        "--weights",
+        detection_run / "model_final.pth",
+        *data,
+        "--out",
+        tmp_path / "config",
     )
     assert scores(tmp_path / "run") == scores(tmp_path / "config") == scores(detection_run)
 
@@ -40,22 +48,35 @@ def test_predictions_on_a_folder_score_as_the_run_did(cli, detection_run, scenes
 
 
 def test_class_names_that_no_font_can_draw_get_numbers_and_a_key(cli, tmp_path):
-    names, pixels = ["cat", "\U00018b00", "\U00018b01"], np.zeros((64, 64, 3), np.uint8)  # Khitan script
+    names, pixels = (
+        ["cat", "\U00018b00", "\U00018b01"],
+        np.zeros((64, 64, 3), np.uint8),
+    )  # Khitan script
     assert lettering(tuple(names)).shown == ["cat", "#2", "#3"]
-    data = write_coco(tmp_path / "a.json", [(pixels, [(1, 8, 8, 30, 30), (2, 30, 30, 30, 30)])], names)
-    assert f"{names[1]} [#2], {names[2]} [#3]" in cli("check", data, "--out", tmp_path / "sheet.png")
+    data = write_coco(
+        tmp_path / "a.json", [(pixels, [(1, 8, 8, 30, 30), (2, 30, 30, 30, 30)])], names
+    )
+    assert f"{names[1]} [#2], {names[2]} [#3]" in cli(
+        "check", data, "--out", tmp_path / "sheet.png"
+    )
 
 
 def test_a_font_that_has_the_letters_is_found():
-    letters = lettering(("cat", "\N{MATHEMATICAL SCRIPT CAPITAL A}"))  # Not in matplotlib's usual font.
+    letters = lettering(
+        ("cat", "\N{MATHEMATICAL SCRIPT CAPITAL A}")
+    )  # Not in matplotlib's usual font.
     assert letters.shown[1] != "#2" and letters.family != "DejaVu Sans"
 
 
 def test_any_class_name_and_any_file_name_can_be_drawn(cli, scenes, tmp_path):
     data = shutil.copytree(scenes.parent, tmp_path / "data") / "train.json"
-    data.write_text(data.read_text().replace("triangle", "$1^$ caf\\u00e9").replace("ellipse", "007"))
+    data.write_text(
+        data.read_text().replace("triangle", "$1^$ caf\\u00e9").replace("ellipse", "007")
+    )
     cli("train", *DETECTOR, "--train", data, "--out", tmp_path / "run", "SOLVER.MAX_ITER", "1")
-    inputs = [shutil.copy(data.parent / "train/00000.png", folder) for folder in (tmp_path, data.parent)]
+    inputs = [
+        shutil.copy(data.parent / "train/00000.png", folder) for folder in (tmp_path, data.parent)
+    ]
     cli("predict", tmp_path / "run", *inputs, "--out", tmp_path, "--threshold", "0")
     found = json.loads((tmp_path / "coco_results.json").read_text())
     assert {entry["category_name"] for entry in found} == {"$1^$ café", "parallelogram", "007"}
@@ -67,13 +88,25 @@ def test_a_videos_score_is_the_mean_softmax_of_its_clips(crops, cli, video_run, 
     video = tmp_path / "wide.mp4"
     write_video(video, np.random.default_rng(0).integers(256, size=(30, 48, 80, 3), dtype=np.uint8))
     printed = cli(
-        "predict", video_run, video, "--out", tmp_path, "TEST.NUM_CLIPS", "10", "TEST.NUM_CROPS", crops
+        "predict",
+        video_run,
+        video,
+        "--out",
+        tmp_path,
+        "TEST.NUM_CLIPS",
+        "10",
+        "TEST.NUM_CROPS",
+        crops,
     )
     cfg = config(video_run / "config.yaml")
     model = build_model(cfg).eval()
     model.load_state_dict(final_weights(video_run))
     clips = read_clips(video, 8, 2, 10)
-    views = clips if crops == 1 else torch.cat([clips[..., start : start + 48] for start in (0, 16, 32)])
+    views = (
+        clips
+        if crops == 1
+        else torch.cat([clips[..., start : start + 48] for start in (0, 16, 32)])
+    )
     expected = model([{"image": view} for view in views]).mean(0).tolist()
     top = json.loads((tmp_path / "predictions.json").read_text())[0]["top"]
     assert {t["class"]: t["score"] for t in top} == pytest.approx(
@@ -83,12 +116,15 @@ def test_a_videos_score_is_the_mean_softmax_of_its_clips(crops, cli, video_run, 
     assert Image.open(tmp_path / "wide_pred.png").width > 1000
 
 
-def test_clips_are_as_in_training_unless_the_user_asks_for_others(cli, video_run, motions, tmp_path):
+def test_clips_are_as_in_training_unless_the_user_asks_for_others(
+    cli, video_run, motions, tmp_path
+):
     cli("eval", video_run, "--out", tmp_path / "longer", "INPUT.VIDEO.NUM_FRAMES", "16")
     shipped = [word for word in VIDEO_MODEL if word not in ("INPUT.VIDEO.NUM_FRAMES", "8")]
     cli("eval", *shipped, "--weights", video_run, "--val", motions, "--out", tmp_path / "same")
     trained, same, longer = (
-        (f / "predictions.json").read_text() for f in (video_run, tmp_path / "same", tmp_path / "longer")
+        (f / "predictions.json").read_text()
+        for f in (video_run, tmp_path / "same", tmp_path / "longer")
     )
     assert trained == same != longer
 
@@ -114,7 +150,12 @@ def test_every_video_is_accounted_for(cli, video_run, motions, tmp_path):
         if not (tmp_path / name).exists():
             return None
         scores = results(tmp_path / name)["classification"]
-        return scores["listed"], scores["scored"], sorted(scores["failed"]), list(scores["per_class"])
+        return (
+            scores["listed"],
+            scores["scored"],
+            sorted(scores["failed"]),
+            list(scores["per_class"]),
+        )
 
     assert account("broken", status=1) == (2, 1, ["cut.mp4"], ["up"])
     assert account("missing", status=1) is None
@@ -130,10 +171,19 @@ def test_mistakes_give_one_message(cli, detection_run, video_run, scenes, motion
         (["train", *DETECTOR, "--train", tmp_path / "absent.json", *out], "absent.json"),
         (["train", *DETECTOR, "--train", motions, *out], "needs COCO annotations"),
         (["train", *VIDEO_MODEL, "--train", scenes, *out], "needs labelled videos"),
-        (["train", *VIDEO_MODEL, "--train", motions, *out, "INPUT.CROP_SIZE", "200"], "INPUT.CROP_SIZE"),
+        (
+            ["train", *VIDEO_MODEL, "--train", motions, *out, "INPUT.CROP_SIZE", "200"],
+            "INPUT.CROP_SIZE",
+        ),
         (["train", *DETECTOR, "--train", scenes, "--out", tmp_path / "file"], "needs a folder"),
-        (["train", *DETECTOR, "--train", scenes, *out, "SOLVER.LR_SCHEDULER_NAME", "Cosine"], "Cosine"),
-        (["train", *DETECTOR, "--train", scenes, *out, "--weights", tmp_path / "absent.pth"], "absent.pth"),
+        (
+            ["train", *DETECTOR, "--train", scenes, *out, "SOLVER.LR_SCHEDULER_NAME", "Cosine"],
+            "Cosine",
+        ),
+        (
+            ["train", *DETECTOR, "--train", scenes, *out, "--weights", tmp_path / "absent.pth"],
+            "absent.pth",
+        ),
         (["train", "coco/scratch_mask_rcnn_R_50_FPN_gn_3x.yaml", *out], "DETECTRON2_DATASETS"),
         (["eval", *DETECTOR, "--val", scenes], "--weights"),
         (["eval", tmp_path, "--val", scenes], "not a run folder"),

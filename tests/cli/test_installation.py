@@ -32,7 +32,9 @@ def test_the_command_says_how_to_get_detectron2():
 
 def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scenes, tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "*.egg-info"))
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "*.egg-info")
+    )
     pip = [
         sys.executable,
         "-m",
@@ -73,7 +75,14 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
 
 
 def test_train_net_takes_detectron2s_flags(scenes, tmp_path):
-    data = ["DATASETS.TRAIN", f"('{scenes}',)", "DATASETS.TEST", f"('{scenes}',)", "OUTPUT_DIR", tmp_path]
+    data = [
+        "DATASETS.TRAIN",
+        f"('{scenes}',)",
+        "DATASETS.TEST",
+        f"('{scenes}',)",
+        "OUTPUT_DIR",
+        tmp_path,
+    ]
     script = [ROOT / "tools/train_net.py", "--num-gpus", "1", "--config-file", *DETECTOR, *data]
     finish(start("SOLVER.MAX_ITER", "2", launcher=script))
     trained = results(tmp_path)
@@ -86,7 +95,11 @@ def test_make_says_what_to_install_without_a_conda_client(tmp_path):
     for name in ("Makefile", "environment.yml", "setup.py"):
         shutil.copy(ROOT / name, tmp_path)
     done = subprocess.run(
-        [shutil.which("make"), "demo"], cwd=tmp_path, env={"PATH": ""}, capture_output=True, text=True
+        [shutil.which("make"), "demo"],
+        cwd=tmp_path,
+        env={"PATH": ""},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode != 0
     assert "Install Miniforge" in done.stderr

@@ -78,7 +78,10 @@ def test_resuming_with_other_validation_data_keeps_the_earlier_scores(cli, run, 
 
 
 def test_a_second_predict_adds_to_the_first(cli, run, other, scenes, tmp_path):
-    out, (first, second) = tmp_path / "out", (data.with_suffix("") / "00000.png" for data in (scenes, other))
+    out, (first, second) = (
+        tmp_path / "out",
+        (data.with_suffix("") / "00000.png" for data in (scenes, other)),
+    )
 
     def predict(*inputs):
         cli("predict", run, *inputs, "--out", out)
@@ -86,7 +89,10 @@ def test_a_second_predict_adds_to_the_first(cli, run, other, scenes, tmp_path):
 
     alone, both = predict(first), predict(second)
     assert alone and both[: len(alone)] == alone
-    assert {(entry["image_id"], entry["file_name"]) for entry in both} == {(1, str(first)), (2, str(second))}
+    assert {(entry["image_id"], entry["file_name"]) for entry in both} == {
+        (1, str(first)),
+        (2, str(second)),
+    }
     assert predict(first, second) == both
     assert len(list(out.glob("*_pred.png"))) == 2
     cli("train", *DETECTOR, "--train", scenes, "--out", tmp_path / "b", "SOLVER.MAX_ITER=1")
@@ -96,10 +102,18 @@ def test_a_second_predict_adds_to_the_first(cli, run, other, scenes, tmp_path):
     assert contents(out) == before
 
 
-def test_predict_reads_what_phones_and_browsers_save_and_counts_the_rest(cli, run, scenes, tmp_path):
+def test_predict_reads_what_phones_and_browsers_save_and_counts_the_rest(
+    cli, run, scenes, tmp_path
+):
     (tmp_path / "in").mkdir()
     picture = Image.open(scenes.with_suffix("") / "00000.png").convert("RGB")
-    formats = {"a.HEIC": "HEIF", "b.avif": "AVIF", "c.jp2": "JPEG2000", "d.jpe": "JPEG", "e.webp": "WEBP"}
+    formats = {
+        "a.HEIC": "HEIF",
+        "b.avif": "AVIF",
+        "c.jp2": "JPEG2000",
+        "d.jpe": "JPEG",
+        "e.webp": "WEBP",
+    }
     for name, kind in formats.items():
         picture.save(tmp_path / "in" / name, kind)
     (tmp_path / "in/f.dng").touch()
@@ -112,7 +126,9 @@ def test_detectron2s_predictor_runs_the_trained_weights_of_a_runs_config(detecti
     cfg = get_cfg()
     add_gn_config(cfg)
     cfg.merge_from_file(detection_run / "config.yaml")
-    found = DefaultPredictor(cfg)(np.array(Image.open(scenes.with_suffix("") / "00000.png").convert("RGB")))
+    found = DefaultPredictor(cfg)(
+        np.array(Image.open(scenes.with_suffix("") / "00000.png").convert("RGB"))
+    )
     ours = [
         e["score"]
         for e in json.loads((detection_run / "coco_results.json").read_text())
@@ -125,7 +141,9 @@ def test_a_runs_config_repeats_the_run_unless_it_is_given_other_weights(cli, sce
     first = tmp_path / "first"
     cli("train", *DETECTOR, "--train", scenes, "--out", first, "SOLVER.MAX_ITER=2")
     assert "Loaded" not in cli("train", first / "config.yaml", "--out", tmp_path / "again")
-    torch.testing.assert_close(final_weights(tmp_path / "again"), final_weights(first), rtol=0, atol=0)
+    torch.testing.assert_close(
+        final_weights(tmp_path / "again"), final_weights(first), rtol=0, atol=0
+    )
     (tmp_path / "heir.yaml").write_text(
         f"_BASE_: first/config.yaml\nMODEL: {{WEIGHTS: {first}/model_final.pth}}"
     )

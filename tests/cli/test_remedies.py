@@ -20,7 +20,11 @@ REFUSED = [
     (RESNET, "INPUT.CROP.ENABLED=True", r"(\S+) would be .* Set it to (.*)\."),
     (RESNET, "INPUT.MIN_SIZE_TRAIN=[64]", r"(\S+) would be .* Set it to (.*)\."),
     (VIDEO_MODEL, "INPUT.SMALL_IMAGES=True", r"(\S+) would be .* Set it to (.*)\."),
-    (VIDEO_MODEL, "MODEL.RESNETS.NORM=BN MODEL.GN.NUM_GROUPS=32 MODEL.BACKBONE.FREEZE_AT=1", r"use (.*), or"),
+    (
+        VIDEO_MODEL,
+        "MODEL.RESNETS.NORM=BN MODEL.GN.NUM_GROUPS=32 MODEL.BACKBONE.FREEZE_AT=1",
+        r"use (.*), or",
+    ),
 ]
 
 
@@ -57,7 +61,9 @@ def test_the_convert_command_that_is_named(cli, train, tmp_path):
     cli(*train(RESNET), "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
     photos, converted = write_tinted_noise(tmp_path / "photos", 4), tmp_path / "gn"
     command = ["eval", *RESNET, "--val", photos, "--out", tmp_path / "scores"]
-    named = re.search(r"`gn-plugins (.*)`", cli(*command, "--weights", tmp_path / "bn", status=1))[1]
+    named = re.search(r"`gn-plugins (.*)`", cli(*command, "--weights", tmp_path / "bn", status=1))[
+        1
+    ]
     cli(*named.replace("DATA", str(photos)).replace("NEW_RUN", str(converted)).split())
     cli(*command, "--weights", converted)
 

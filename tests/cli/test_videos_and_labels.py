@@ -24,7 +24,8 @@ from ..support import VIDEO_MODEL, config
 
 def test_a_detector_on_a_video(cli, detection_run, scenes, tmp_path):
     photos = [
-        Image.open(path).convert("RGB").resize((95, 65)) for path in sorted(scenes.with_suffix("").iterdir())
+        Image.open(path).convert("RGB").resize((95, 65))
+        for path in sorted(scenes.with_suffix("").iterdir())
     ]
     write_video(tmp_path / "a.mp4", np.stack(photos), fps=10)
     (tmp_path / "broken.mp4").write_bytes(b"no video")
@@ -47,7 +48,10 @@ def test_a_detector_on_a_video(cli, detection_run, scenes, tmp_path):
     written = (tmp_path / "out/a_pred.mp4").read_bytes()
     assert written.index(b"moov") < written.index(b"mdat")
     cli(*command, "--skip-bad")
-    assert sorted(path.name for path in (tmp_path / "out").glob("*.mp4")) == ["a_2_pred.mp4", "a_pred.mp4"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("*.mp4")) == [
+        "a_2_pred.mp4",
+        "a_pred.mp4",
+    ]
 
 
 # The luma and chroma of pure red, by the formulas of each standard.
@@ -88,12 +92,19 @@ def test_a_timeline_changes_where_the_video_does(fps, tmp_path):
     write_video(
         tmp_path / "a.mp4",
         np.concatenate(
-            [np.broadcast_to(255 * np.eye(3, dtype=np.uint8)[c], (n, 48, 48, 3)) for c, n in lengths]
+            [
+                np.broadcast_to(255 * np.eye(3, dtype=np.uint8)[c], (n, 48, 48, 3))
+                for c, n in lengths
+            ]
         ),
     )
-    cfg = config(*VIDEO_MODEL, "INPUT.VIDEO.FPS", str(fps), "MODEL.CLASS_NAMES", "['red', 'green', '$blue']")
+    cfg = config(
+        *VIDEO_MODEL, "INPUT.VIDEO.FPS", str(fps), "MODEL.CLASS_NAMES", "['red', 'green', '$blue']"
+    )
     outputs = [tmp_path / "a.json", tmp_path / "a.png"]
-    write_timeline(cfg, lambda clip: clip.float().mean(dim=(1, 2, 3)) / 255, str(tmp_path / "a.mp4"), outputs)
+    write_timeline(
+        cfg, lambda clip: clip.float().mean(dim=(1, 2, 3)) / 255, str(tmp_path / "a.mp4"), outputs
+    )
     segments = json.loads(outputs[0].read_text())["segments"]
     assert [own["class"] for own in segments] == ["red", "$blue", "green"]
     assert [own["end"] for own in segments] == pytest.approx([2, 5, 6.72], abs=0.17)
@@ -107,9 +118,13 @@ def test_only_a_long_video_gets_a_timeline_unasked(cli, video_run, motions, tmp_
         np.tile(read_clips(short, 20, 1, 1)[0].permute(1, 2, 3, 0).numpy(), (5, 1, 1, 1)),
     )
     cli("predict", video_run, short, tmp_path / "long.mp4", "--out", tmp_path / "out")
-    assert [path.name for path in (tmp_path / "out").glob("*_timeline.png")] == ["long_timeline.png"]
+    assert [path.name for path in (tmp_path / "out").glob("*_timeline.png")] == [
+        "long_timeline.png"
+    ]
     cli("predict", video_run, short, "--out", tmp_path / "out", "--timeline")
-    (segment, *_) = json.loads((tmp_path / f"out/{short.stem}_timeline.json").read_text())["segments"]
+    (segment, *_) = json.loads((tmp_path / f"out/{short.stem}_timeline.json").read_text())[
+        "segments"
+    ]
     assert segment["start"] == 0
 
 
@@ -120,7 +135,8 @@ def test_a_large_image_is_remarked_on_and_the_remedy_works(cli, detection_run, s
     assert "add --tile 64" in cli(*command, tmp_path / "whole")
     assert "shrunk" not in cli(*command, tmp_path / "tiled", "--tile", 64)
     whole, tiled = (
-        json.loads((tmp_path / name / "coco_results.json").read_text()) for name in ("whole", "tiled")
+        json.loads((tmp_path / name / "coco_results.json").read_text())
+        for name in ("whole", "tiled")
     )
     found = gn_plugins.load(detection_run, opts=["INPUT.TILE", 64])(tmp_path / "large.png")
     assert len(found) == len(tiled) > 3 * len(whole)
@@ -131,14 +147,27 @@ def test_a_large_image_is_remarked_on_and_the_remedy_works(cli, detection_run, s
 
 @pytest.mark.parametrize("name", ["yolo", "voc", "labelme", "coco"])
 def test_labels_are_read_back(name, cli, detection_run, scenes, tmp_path):
-    command = ["predict", detection_run, scenes.with_suffix(""), "--out", tmp_path, "--labels", name]
+    command = [
+        "predict",
+        detection_run,
+        scenes.with_suffix(""),
+        "--out",
+        tmp_path,
+        "--labels",
+        name,
+    ]
     cli(*command, "--threshold", 0.2)
-    entries, folder = json.loads((tmp_path / "coco_results.json").read_text()), tmp_path / f"{name}_labels"
+    entries, folder = (
+        json.loads((tmp_path / "coco_results.json").read_text()),
+        tmp_path / f"{name}_labels",
+    )
     dataset = read_dataset(str(folder))
     dataset.findings.require_sound()
     assert len(dataset.records) == 7 and len(dataset.objects()) > 3
     for record in dataset.records:
-        own = worth_drawing([e for e in entries if e["file_name"].endswith(record["name"][-9:])], 0.2)
+        own = worth_drawing(
+            [e for e in entries if e["file_name"].endswith(record["name"][-9:])], 0.2
+        )
         assert [dataset.classes[o["category_id"]] for o in record["annotations"]] == [
             e["category_name"] for e in own
         ]

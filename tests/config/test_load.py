@@ -29,7 +29,8 @@ def test_a_smaller_batch_follows_the_linear_rule():
 
 def test_adamws_rate_falls_linearly_and_rises_by_the_root():
     rates = [
-        config("quick/i3d_gn.yaml", "SOLVER.IMS_PER_BATCH", size).SOLVER.BASE_LR for size in ("4", "8", "32")
+        config("quick/i3d_gn.yaml", "SOLVER.IMS_PER_BATCH", size).SOLVER.BASE_LR
+        for size in ("4", "8", "32")
     ]
     assert rates == [0.001, 0.002, 0.004]
 
@@ -60,9 +61,17 @@ def test_mistakes_name_their_cause(options, message):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        (STOCK_GN, ["MODEL.GN.NUM_GROUPS", "16"], "Set MODEL.BACKBONE.NAME build_gn_resnet_fpn_backbone"),
+        (
+            STOCK_GN,
+            ["MODEL.GN.NUM_GROUPS", "16"],
+            "Set MODEL.BACKBONE.NAME build_gn_resnet_fpn_backbone",
+        ),
         (STOCK_GN, ["MODEL.ROI_MASK_HEAD.NORM", "LN"], "Set MODEL.ROI_MASK_HEAD.NAME GNMaskHead"),
-        (PAPER, ["MODEL.GN.EPS", "1e-3", "MODEL.ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead"], "GNConvFCHead"),
+        (
+            PAPER,
+            ["MODEL.GN.EPS", "1e-3", "MODEL.ROI_BOX_HEAD.NAME", "FastRCNNConvFCHead"],
+            "GNConvFCHead",
+        ),
         (
             "coco/mask_rcnn_R_50_C4_gn_2x.yaml",
             ["MODEL.GN.NUM_GROUPS", "8", "MODEL.ROI_HEADS.NAME", "Res5ROIHeads"],
@@ -87,8 +96,16 @@ def test_values_are_taken_as_people_type_them(tmp_path):
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     settings = load_settings(path, ["MODEL.MASK_ON=false"])
     cfg, explicit = settings.cfg, settings.sources
-    assert (cfg.OUTPUT_DIR, cfg.INPUT.MIN_SIZE_TRAIN, cfg.DATASETS.TRAIN) == ("2026", (640,), ("mine",))
-    assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.WEIGHT_DECAY, cfg.SOLVER.MAX_ITER) == (1.0, 0.001, 10_000)
+    assert (cfg.OUTPUT_DIR, cfg.INPUT.MIN_SIZE_TRAIN, cfg.DATASETS.TRAIN) == (
+        "2026",
+        (640,),
+        ("mine",),
+    )
+    assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.WEIGHT_DECAY, cfg.SOLVER.MAX_ITER) == (
+        1.0,
+        0.001,
+        10_000,
+    )
     assert cfg.MODEL.MASK_ON is False
     assert explicit["SOLVER.BASE_LR"] == str(path)
     assert "MODEL.PIXEL_MEAN" not in explicit

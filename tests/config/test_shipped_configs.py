@@ -43,17 +43,25 @@ def test_each_is_in_the_docs(name):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", 45_711_152), ("coco/mask_rcnn_R_50_C4_gn_2x.yaml", 35_962_732)],
+    [
+        ("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", 45_711_152),
+        ("coco/mask_rcnn_R_50_C4_gn_2x.yaml", 35_962_732),
+    ],
 )
 def test_parameter_counts_equal_stock(name, count):
     with torch.device("meta"):
-        assert sum(p.numel() for p in build_model(config(name, "MODEL.DEVICE", "meta")).parameters()) == count
+        assert (
+            sum(p.numel() for p in build_model(config(name, "MODEL.DEVICE", "meta")).parameters())
+            == count
+        )
 
 
 def architectures():
     """One name for each MODEL section that differs in more than its weights."""
     models = {
-        name: flatten(config(name).MODEL) | {"WEIGHTS": ""} for name in NAMES if name.startswith("coco")
+        name: flatten(config(name).MODEL) | {"WEIGHTS": ""}
+        for name in NAMES
+        if name.startswith("coco")
     }
     return sorted({str(model): name for name, model in models.items()}.values())
 
@@ -109,7 +117,11 @@ def test_imagenet_configs_keep_the_recipe_and_match_their_names(name):
     per_device = named.get("batch", 32)
     epochs = [step * solver.IMS_PER_BATCH / 1_281_167 for step in (*solver.STEPS, solver.MAX_ITER)]
     assert epochs == pytest.approx([30, 60, 80 if vgg else 90, 100], abs=0.01)
-    assert (8 * per_device, 0, 5) == (solver.IMS_PER_BATCH, solver.WARMUP_ITERS, cfg.TEST.MEDIAN_EPOCHS)
+    assert (8 * per_device, 0, 5) == (
+        solver.IMS_PER_BATCH,
+        solver.WARMUP_ITERS,
+        cfg.TEST.MEDIAN_EPOCHS,
+    )
     assert pytest.approx(0.01 if vgg else 0.1 * per_device / 32) == solver.BASE_LR
     assert {solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM} == {5e-4 if vgg else 1e-4}
     assert solver.WEIGHT_DECAY_BIAS in (None, solver.WEIGHT_DECAY)

@@ -56,17 +56,31 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr("gn_plugins.workflows.request.check_settings", lambda *_: None)
     monkeypatch.setattr(CfgNode, "__getattr__", noting)
     monkeypatch.setattr(
-        CfgNode, "get", lambda node, name, default=None: noting(node, name) if name in node else default
+        CfgNode,
+        "get",
+        lambda node, name, default=None: noting(node, name) if name in node else default,
     )
     options = """SOLVER.MAX_ITER=2 SOLVER.MICRO_BATCH=0 SOLVER.OPTIMIZER=SGD INPUT.CROP.ENABLED=True
     SOLVER.LR_SCHEDULER_NAME=WarmupMultiStepLR DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler
     SOLVER.CLIP_GRADIENTS.ENABLED=True SOLVER.CLIP_GRADIENTS.CLIP_TYPE=norm MODEL.FPN.NORM=BN
     MODEL.RESNETS.DEPTH=50 MODEL.RESNETS.WIDTH_PER_GROUP=2 MODEL.ROI_HEADS.NAME=CascadeROIHeads
     TEST.PRECISE_BN.ENABLED=True TEST.PRECISE_BN.NUM_ITER=1"""
-    cli("train", *DETECTOR, *options.split(), "--train", scenes, "--val", scenes, "--out", tmp_path / "a")
+    cli(
+        "train",
+        *DETECTOR,
+        *options.split(),
+        "--train",
+        scenes,
+        "--val",
+        scenes,
+        "--out",
+        tmp_path / "a",
+    )
     cli("train", *DETECTOR, "SOLVER.MAX_ITER=1", "--train", scenes, "--out", tmp_path / "b")
     unread = flatten(get_cfg()).keys() - read
-    assert not [key for key in unread if not key.startswith(OF_OTHER_PARTS + REFUSED + READ_ELSEWHERE)]
+    assert not [
+        key for key in unread if not key.startswith(OF_OTHER_PARTS + REFUSED + READ_ELSEWHERE)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +99,9 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
     ],
 )
 def test_a_key_that_would_be_ignored_is_refused(model, setting, cli):
-    assert f"{setting.partition('=')[0]} would be ignored" in cli("train", *model, setting, status=1)
+    assert f"{setting.partition('=')[0]} would be ignored" in cli(
+        "train", *model, setting, status=1
+    )
 
 
 def test_a_copy_of_each_shipped_config_passes_as_the_users_own(tmp_path):
@@ -117,7 +133,10 @@ def test_rare_classes_are_repeated(root, factor, tmp_path):
     data = write_tinted_noise(tmp_path, 7)
     for path in [*(data / "red").glob("[1-6].png"), *(data / "green").iterdir()]:
         path.unlink()
-    options = ["DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler", "DATALOADER.REPEAT_THRESHOLD=0.5"]
+    options = [
+        "DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler",
+        "DATALOADER.REPEAT_THRESHOLD=0.5",
+    ]
     cfg = configure(Request(RESNET[0], [*RESNET[1:], *options])).cfg
     cfg.defrost()
     cfg.DATALOADER.REPEAT_SQRT = root
@@ -126,7 +145,13 @@ def test_rare_classes_are_repeated(root, factor, tmp_path):
 
 @pytest.mark.parametrize("kind", ["value", "norm"])
 def test_gradients_are_clipped(kind, cli, tmp_path):
-    command = ["train", *RESNET, "--train", write_tinted_noise(tmp_path / "data", 2), "SOLVER.MAX_ITER=1"]
+    command = [
+        "train",
+        *RESNET,
+        "--train",
+        write_tinted_noise(tmp_path / "data", 2),
+        "SOLVER.MAX_ITER=1",
+    ]
     command += [
         "SOLVER.OPTIMIZER=SGD",
         "SOLVER.NESTEROV=False",
@@ -134,7 +159,8 @@ def test_gradients_are_clipped(kind, cli, tmp_path):
         "SOLVER.WEIGHT_DECAY_NORM=0",
     ]
     command += [
-        f"SOLVER.CLIP_GRADIENTS.{s}" for s in ("ENABLED=True", f"CLIP_TYPE={kind}", "CLIP_VALUE=0.01")
+        f"SOLVER.CLIP_GRADIENTS.{s}"
+        for s in ("ENABLED=True", f"CLIP_TYPE={kind}", "CLIP_VALUE=0.01")
     ]
     for rate in (1, 2):
         cli(*command, f"SOLVER.BASE_LR={rate}", "--out", tmp_path / str(rate))

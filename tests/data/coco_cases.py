@@ -21,14 +21,20 @@ def outline(box):
 
 
 def packed_rle(box):
-    return {"size": [64, 96], "counts": mask_utils.frPyObjects(outline(box), 64, 96)[0]["counts"].decode()}
+    return {
+        "size": [64, 96],
+        "counts": mask_utils.frPyObjects(outline(box), 64, 96)[0]["counts"].decode(),
+    }
 
 
 def good():
     objects = [(image, category, box) for image in (1, 2) for category, box in BOXES.items()]
     return {
         "info": {},
-        "images": [{"id": image, "file_name": f"{image}.png", "width": 96, "height": 64} for image in (1, 2)],
+        "images": [
+            {"id": image, "file_name": f"{image}.png", "width": 96, "height": 64}
+            for image in (1, 2)
+        ],
         "categories": [{"id": 1, "name": "red"}, {"id": 2, "name": "green"}],
         "annotations": [
             {"id": number, "image_id": image, "category_id": category, "bbox": list(box)}
@@ -52,7 +58,9 @@ def change(section, index=None, drop=(), **values):
 
     def apply(content):
         for entry in content[section] if index is None else [content[section][index]]:
-            entry.update({key: value(entry) if callable(value) else value for key, value in values.items()})
+            entry.update(
+                {key: value(entry) if callable(value) else value for key, value in values.items()}
+            )
             for key in drop:
                 del entry[key]
 

@@ -62,9 +62,13 @@ SAME = {
     "no box": [change(NOTES, bbox=[])],
     "no sizes": [change("images", drop=["width", "height"])],
     "numbers as text": [
-        change(NOTES, bbox=lambda a: [str(v) for v in a["bbox"]], image_id=lambda a: str(a["image_id"]))
+        change(
+            NOTES, bbox=lambda a: [str(v) for v in a["bbox"]], image_id=lambda a: str(a["image_id"])
+        )
     ],
-    "outlines as text": [change(NOTES, area="?", segmentation=lambda a: [[*map(str, a["segmentation"][0])]])],
+    "outlines as text": [
+        change(NOTES, area="?", segmentation=lambda a: [[*map(str, a["segmentation"][0])]])
+    ],
     "ids as floats": [change(NOTES, category_id=lambda a: float(a["category_id"]))],
     "text ids": [
         change("images", id=lambda i: f"im{i['id']}"),
@@ -80,9 +84,13 @@ SAME = {
     ],
     "mixed RLE": [change(NOTES, 1, segmentation=packed_rle(BOXES[2]))],
     "unnested polygon": [change(NOTES, segmentation=lambda a: a["segmentation"][0])],
-    "labelme's background": [lambda content: content["categories"].append({"id": 0, "name": "_background_"})],
+    "labelme's background": [
+        lambda content: content["categories"].append({"id": 0, "name": "_background_"})
+    ],
     "CVAT's brush": [
-        change(NOTES, 1, iscrowd=1, segmentation=packed_rle(BOXES[2]), attributes={"occluded": False})
+        change(
+            NOTES, 1, iscrowd=1, segmentation=packed_rle(BOXES[2]), attributes={"occluded": False}
+        )
     ],
     "roboflow's parent": [roboflow],
     "another machine's folders": [
@@ -101,7 +109,9 @@ def cvat(content, **attributes):
     change(NOTES, attributes={"occluded": False} | dict.fromkeys(attributes, False))(content)
     pieces = as_rle(outline([50, 30, 10, 24]) + outline([70, 30, 10, 24]), (64, 96))
     pieces["counts"] = pieces["counts"].decode()
-    change(NOTES, 1, iscrowd=1, segmentation=pieces, attributes={"occluded": False} | attributes)(content)
+    change(NOTES, 1, iscrowd=1, segmentation=pieces, attributes={"occluded": False} | attributes)(
+        content
+    )
     return content
 
 
@@ -121,7 +131,11 @@ def test_what_may_be_a_crowd_from_cvat_is_neither_guessed_nor_lost(tmp_path):
 
 REFUSED = {
     "corners": (change(NOTES, 0, bbox=[8, 8, 32, 28]), "annotation 1 of 1.png", "corners"),
-    "centres": (change(NOTES, 1, bbox=[65, 42, 30, 24]), "annotation 2", "disagree with their masks"),
+    "centres": (
+        change(NOTES, 1, bbox=[65, 42, 30, 24]),
+        "annotation 2",
+        "disagree with their masks",
+    ),
     "negative": (change(NOTES, 0, bbox=[32, 28, -24, -20]), "annotation 1", "no negative size"),
     "nan": (change(NOTES, 0, bbox=[8, 8, float("nan"), 20]), "annotation 1", "finite"),
     "outside": (
@@ -129,7 +143,11 @@ REFUSED = {
         "annotation 2",
         "outside their image",
     ),
-    "fractions": (change(NOTES, bbox=[0.1, 0.1, 0.3, 0.3], drop=["segmentation"]), "0.1", "fractions"),
+    "fractions": (
+        change(NOTES, bbox=[0.1, 0.1, 0.3, 0.3], drop=["segmentation"]),
+        "0.1",
+        "fractions",
+    ),
     "odd polygon": (
         change(NOTES, 0, segmentation=[[1, 2, 3, 4, 5, 6, 7]]),
         "annotation 1",
@@ -172,7 +190,10 @@ def test_faults_are_refused_before_training_with_place_and_cause(case, cli, tmp_
     fault, *expected = REFUSED[case]
     data = write(tmp_path, bent(fault))
     original = data.read_bytes()
-    for command in (["check", data], ["train", *DETECTOR, "--train", data, "--out", tmp_path / "run"]):
+    for command in (
+        ["check", data],
+        ["train", *DETECTOR, "--train", data, "--out", tmp_path / "run"],
+    ):
         message = cli(*command, status=1)
         assert all(part in message for part in [*expected, "data.json"]), message
     assert not (tmp_path / "run").exists()
@@ -190,7 +211,8 @@ def test_one_loose_box_in_a_thousand_is_noise_and_two_are_refused(loose, cli, tm
 
 def test_a_box_off_by_a_pixel_is_clipped(tmp_path):
     data = write(
-        tmp_path, bent(change(NOTES, 0, bbox=[-1, 40, 30, 26], segmentation=outline([0, 40, 29, 24])))
+        tmp_path,
+        bent(change(NOTES, 0, bbox=[-1, 40, 30, 26], segmentation=outline([0, 40, 29, 24]))),
     )
     assert read_dataset(str(data)).objects()[0]["bbox"] == [0, 40, 29, 24]
 
@@ -291,7 +313,9 @@ def test_two_folders_with_different_images_need_root(tmp_path):
     Image.fromarray(255 - picture()).save(tmp_path / "data/1.png")
     with pytest.raises(InputError, match="--root"):
         read_dataset(data)
-    assert read_dataset(data, str(tmp_path / "data")).records[0]["file_name"] == str(tmp_path / "data/1.png")
+    assert read_dataset(data, str(tmp_path / "data")).records[0]["file_name"] == str(
+        tmp_path / "data/1.png"
+    )
 
 
 def test_registered_datasets_get_the_same_checks(clean, tmp_path):
@@ -302,7 +326,9 @@ def test_registered_datasets_get_the_same_checks(clean, tmp_path):
         | {"segmentation": outline([x, y, w, h])}
         for category, (x, y, w, h) in BOXES.items()
     ]
-    records = [{"file_name": str(tmp_path / f"{image}.png"), "annotations": objects} for image in (1, 2)]
+    records = [
+        {"file_name": str(tmp_path / f"{image}.png"), "annotations": objects} for image in (1, 2)
+    ]
     DatasetCatalog.register("from_function", lambda: records)
     MetadataCatalog.get("from_function").thing_classes = ["red", "green"]
     assert meaning("from_file") == meaning("from_function") == clean

@@ -55,9 +55,12 @@ def objects(dataset):
 def voc(*items, name="old name.jpg"):
     box = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>".format
     found = "".join(
-        f"<object><name>{label}</name>{extra}{box(*corners)}</object>" for label, corners, extra in items
+        f"<object><name>{label}</name>{extra}{box(*corners)}</object>"
+        for label, corners, extra in items
     )
-    return f"<annotation><filename>{name}</filename><size><width>0</width></size>{found}</annotation>"
+    return (
+        f"<annotation><filename>{name}</filename><size><width>0</width></size>{found}</annotation>"
+    )
 
 
 def shape(label, kind, *points, **more):
@@ -77,7 +80,10 @@ def coco(name, box=(10, 5, 20, 10), categories=({"id": 1, "name": "no"},)):
     }
 
 
-BOX, TRIANGLE = ("a.jpg", "no", [10, 5, 20, 10], False), ("a.jpg", "hex nut", [50, 10, 40, 30], True)
+BOX, TRIANGLE = (
+    ("a.jpg", "no", [10, 5, 20, 10], False),
+    ("a.jpg", "hex nut", [50, 10, 40, 30], True),
+)
 YOLO_LINES = "0 0.2 0.2 0.2 0.2\n\n1 0.5 0.2 0.9 0.2 0.9 0.8\n"
 VIA_REGIONS = [
     region(
@@ -88,7 +94,9 @@ VIA_REGIONS = [
         width=20,
         height=10,
     ),
-    region({"Class": "hex nut"}, name="polygon", all_points_x=[50, 90, 90], all_points_y=[10, 10, 40]),
+    region(
+        {"Class": "hex nut"}, name="polygon", all_points_x=[50, 90, 90], all_points_y=[10, 10, 40]
+    ),
     region({}, name="point", cx=1, cy=1),
 ]
 DETECTION = {
@@ -134,14 +142,22 @@ DETECTION = {
             "imagePath": "..\\elsewhere\\a.jpg",
         },
     },
-    "via export": {"a.jpg": PICTURE, "via.json": {"a.jpg9": {"filename": "a.jpg", "regions": VIA_REGIONS}}},
+    "via export": {
+        "a.jpg": PICTURE,
+        "via.json": {"a.jpg9": {"filename": "a.jpg", "regions": VIA_REGIONS}},
+    },
     "via 1 project": {
         "a.jpg": PICTURE,
         "via.json": {
-            "_via_img_metadata": {"a": {"filename": "a.jpg", "regions": dict(enumerate(VIA_REGIONS))}}
+            "_via_img_metadata": {
+                "a": {"filename": "a.jpg", "regions": dict(enumerate(VIA_REGIONS))}
+            }
         },
     },
-    "cvat folder": {"images/default/a.jpg": PICTURE, "annotations/instances_default.json": coco("a.jpg")},
+    "cvat folder": {
+        "images/default/a.jpg": PICTURE,
+        "annotations/instances_default.json": coco("a.jpg"),
+    },
     "roboflow coco": {
         "train/a.jpg": PICTURE,
         "train/_annotations.coco.json": coco("a.jpg"),
@@ -158,7 +174,11 @@ DETECTION = {
 @pytest.mark.parametrize("name", DETECTION)
 def test_each_export_is_read_from_its_folder_and_written_as_coco(name, cli, tmp_path):
     folder = write(tmp_path / "export", DETECTION[name])
-    expected = [BOX, TRIANGLE] if any(word in name for word in ("yolo", "ultra", "labelme", "via")) else [BOX]
+    expected = (
+        [BOX, TRIANGLE]
+        if any(word in name for word in ("yolo", "ultra", "labelme", "via"))
+        else [BOX]
+    )
     assert objects(read_dataset(str(folder))) == expected
     cli("check", folder, "--as-coco", tmp_path / "out.json")
     assert objects(read_dataset(str(tmp_path / "out.json"))) == expected
@@ -176,12 +196,18 @@ def test_circles_ellipses_and_painted_masks(tmp_path):
     folder = write(
         tmp_path / "labelme", {"a.jpg": PICTURE, "a.json": {"shapes": shapes, "imagePath": "a.jpg"}}
     )
-    assert [box for _, _, box, _ in objects(read_dataset(str(folder)))] == [[10, 10, 20, 20], [5, 6, 4, 3]]
+    assert [box for _, _, box, _ in objects(read_dataset(str(folder)))] == [
+        [10, 10, 20, 20],
+        [5, 6, 4, 3],
+    ]
     turned = region({}, name="ellipse", cx=50, cy=25, rx=20, ry=5, theta=math.pi / 2)
     folder = write(
-        tmp_path / "via", {"a.jpg": PICTURE, "via.json": {"a": {"filename": "a.jpg", "regions": [turned]}}}
+        tmp_path / "via",
+        {"a.jpg": PICTURE, "via.json": {"a": {"filename": "a.jpg", "regions": [turned]}}},
     )
-    assert objects(read_dataset(str(folder / "via.json"))) == [("a.jpg", "object", [45, 5, 10, 40], True)]
+    assert objects(read_dataset(str(folder / "via.json"))) == [
+        ("a.jpg", "object", [45, 5, 10, 40], True)
+    ]
 
 
 def test_yolos_fractions_are_of_the_upright_photo(tmp_path):
@@ -192,10 +218,15 @@ def test_yolos_fractions_are_of_the_upright_photo(tmp_path):
 
 
 def test_an_exports_own_splits_are_used(cli, tmp_path):
-    files = {"data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [a, b]"}
+    files = {
+        "data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [a, b]"
+    }
     for split, names in (("train", "ab"), ("valid", "c")):
         for name in names:
-            files |= {f"{split}/images/{name}.jpg": PICTURE, f"{split}/labels/{name}.txt": YOLO_LINES}
+            files |= {
+                f"{split}/images/{name}.jpg": PICTURE,
+                f"{split}/labels/{name}.txt": YOLO_LINES,
+            }
     data, run = write(tmp_path / "data", files) / "data.yaml", tmp_path / "run"
     assert "Training on 2 files" in cli(
         "train", *DETECTOR, "SOLVER.MAX_ITER=1", "--train", data, "--out", run
@@ -228,7 +259,12 @@ def test_a_difficult_object_is_neither_missed_nor_false(hits, tmp_path):
 def test_lvis_judges_only_what_was_looked_for(absent, partly, ap, tmp_path):
     content = coco("")
     images = [
-        {"id": number, "width": 100, "height": 50, "coco_url": f"http://images.invalid/val2017/{number}.jpg"}
+        {
+            "id": number,
+            "width": 100,
+            "height": 50,
+            "coco_url": f"http://images.invalid/val2017/{number}.jpg",
+        }
         | {"neg_category_ids": none, "not_exhaustive_category_ids": some}
         for number, none, some in ((1, [], partly), (2, absent, []))
     ]
@@ -243,9 +279,9 @@ def test_lvis_judges_only_what_was_looked_for(absent, partly, ap, tmp_path):
     dataset = read_dataset(str(tmp_path / "lvis/set.json"))
     assert dataset.records[0]["file_name"] == str(tmp_path / "coco/val2017/1.jpg")
     wrong = found(0, [60, 5, 20, 10], 0.9)
-    assert coco_scores(dataset, [[wrong, found(0, [10, 5, 20, 10], 0.5)], [wrong]], ["bbox"])["bbox"][
-        "AP"
-    ] == pytest.approx(ap)
+    assert coco_scores(dataset, [[wrong, found(0, [10, 5, 20, 10], 0.5)], [wrong]], ["bbox"])[
+        "bbox"
+    ]["AP"] == pytest.approx(ap)
 
 
 @pytest.mark.parametrize(("outside", "refused"), [(1, False), (10, True)])
@@ -256,7 +292,12 @@ def test_a_few_boxes_may_overhang(outside, refused, tmp_path):
         for n in range(50)
     ]
     dataset = read_dataset(str(write(tmp_path, {"a.jpg": PICTURE, "set.json": content})))
-    assert bool(dataset.findings.errors) == refused and dataset.objects()[0]["bbox"] == [90, 5, 10, 10]
+    assert bool(dataset.findings.errors) == refused and dataset.objects()[0]["bbox"] == [
+        90,
+        5,
+        10,
+        10,
+    ]
 
 
 VIDEOS = {f"videos/{name}.avi": "" for name in ("Wave/w", "Clap/c 1", "Clap/c2")}
@@ -284,7 +325,9 @@ LABELLED = {
     "_classes.csv": PHOTOS
     | {"_classes.csv": "filename, Wave, Clap\np1.jpg, 1, 0\np2.png, 0, 1\np3.jpg, 0, 1.0"},
     "": {f"images/{name}": PICTURE for name in PHOTOS}
-    | {"val_annotations.txt": "p1.jpg\tWave\t0\t0\t9\t9\np2.png\tClap\t0\t0\t9\t9\np3.jpg\tClap\t0\t0\t9\t9"},
+    | {
+        "val_annotations.txt": "p1.jpg\tWave\t0\t0\t9\t9\np2.png\tClap\t0\t0\t9\t9\np3.jpg\tClap\t0\t0\t9\t9"
+    },
     "set": {
         "set/train/Wave/a.jpg": PICTURE,
         "set/train/Clap/a.jpg": PICTURE,
@@ -298,7 +341,10 @@ LABELLED = {
 @pytest.mark.parametrize("classes", [None, ["Jump", "Clap", "Wave"]])
 def test_each_list_gives_its_files_their_class_by_name(name, classes, tmp_path):
     dataset = read_dataset(str(write(tmp_path / "data", LABELLED[name]) / name), classes=classes)
-    assert Counter(dataset.classes[record["label"]] for record in dataset.records) == {"Wave": 1, "Clap": 2}
+    assert Counter(dataset.classes[record["label"]] for record in dataset.records) == {
+        "Wave": 1,
+        "Clap": 2,
+    }
     assert sorted(dataset.classes) == sorted(classes or ["Clap", "Wave"]) and not dataset.skipped
 
 
@@ -331,7 +377,9 @@ def test_folders_of_frames_are_videos(cli, tmp_path):
             "--val",
             tmp_path / data,
         ]
-        assert "Training on 3 files of 2 classes" in cli(*command, "--out", tmp_path / f"run{number}")
+        assert "Training on 3 files of 2 classes" in cli(
+            *command, "--out", tmp_path / f"run{number}"
+        )
     assert "3 videos" in cli("check", tmp_path / "list.txt", "--out", tmp_path)
     (tmp_path / "frames/a/take1/img_3.png").unlink()
     assert "but has 11" in cli("check", tmp_path / "list.txt", status=1)
@@ -358,15 +406,26 @@ def test_folders_of_frames_are_videos(cli, tmp_path):
             {
                 "a.jpg": PICTURE,
                 "v.json": {
-                    "a": {"filename": "a.jpg", "regions": [region({"x": "1", "y": "2"}, name="point")]}
+                    "a": {
+                        "filename": "a.jpg",
+                        "regions": [region({"x": "1", "y": "2"}, name="point")],
+                    }
                 },
             },
             "",
             "attribute x or y",
         ),
         ({"images/a.jpg": PICTURE, "annotations.xml": "<annotations><version>"}, "", "CVAT's XML"),
-        ({"a.json": [{"image": "a.jpg", "annotations": [{"coordinates": {}}]}]}, "a.json", "CreateML"),
-        ({"a.json": [{"annotations": [{"result": [{"from_name": "label"}]}]}]}, "a.json", "Label Studio"),
+        (
+            {"a.json": [{"image": "a.jpg", "annotations": [{"coordinates": {}}]}]},
+            "a.json",
+            "CreateML",
+        ),
+        (
+            {"a.json": [{"annotations": [{"result": [{"from_name": "label"}]}]}]},
+            "a.json",
+            "Label Studio",
+        ),
         (
             {
                 "a.jpg": PICTURE,
@@ -377,14 +436,22 @@ def test_folders_of_frames_are_videos(cli, tmp_path):
         ),
         ({"image_2/a.png": PICTURE, "label_2/a.txt": "Car 0.00 0 -1.5" + " 1.0" * 11}, "", "KITTI"),
         ({"images/a.jpg": PICTURE, "notes/a.bin": ""}, "", "parts of an export and not classes"),
-        (PHOTOS | {"a.csv": "file,cat,dog\np1.jpg,1,1\np3.jpg,0,1"}, "a.csv", "exactly one class.*line 2"),
+        (
+            PHOTOS | {"a.csv": "file,cat,dog\np1.jpg,1,1\np3.jpg,0,1"},
+            "a.csv",
+            "exactly one class.*line 2",
+        ),
         (PHOTOS | {"a.csv": "file,cat,dog\n-,-,-\np1.jpg,1,0"}, "a.csv", "name each class once"),
         (
             {"a.jpg": PICTURE, "a.xml": voc(("Cat", (1, 1, 9, 9), ""), ("cat", (1, 1, 9, 9), ""))},
             "",
             "Spell them alike",
         ),
-        (VIDEOS | INDEX | {"splits/trainlist01.txt": "Wave/w.avi 2"}, "splits", "one class of classInd"),
+        (
+            VIDEOS | INDEX | {"splits/trainlist01.txt": "Wave/w.avi 2"},
+            "splits",
+            "one class of classInd",
+        ),
         (LABELLED["splits"], "splits/Wave_test_split1.txt", "Give the folder"),
     ],
 )
@@ -415,6 +482,6 @@ def test_car_parts_reads_the_same_from_yolo_polygons(real_data, tmp_path):
         [found(item["category_id"], item["bbox"], 1.0) for item in record["annotations"]]
         for record in records
     ]
-    assert len(records) == 20 and coco_scores(dataset, perfect, ["bbox"])["bbox"]["AP50"] == pytest.approx(
-        100
-    )
+    assert len(records) == 20 and coco_scores(dataset, perfect, ["bbox"])["bbox"][
+        "AP50"
+    ] == pytest.approx(100)

@@ -42,17 +42,25 @@ def test_files_that_their_names_relate(name, tmp_path):
 @pytest.mark.parametrize("lengths", [(30, 30, 30), (40, 25), (50, 45, 40, 1)])
 def test_of_a_few_videos_a_whole_one_is_held_out(lengths, tmp_path):
     names = [f"video{v}_frame{n:03}.png" for v, length in enumerate(lengths) for n in range(length)]
-    held = hold_out_groups(dataset(tmp_path, {name: picture(n) for n, name in enumerate(names)}), 0.1)
-    videos = [{name[:6] for n, name in enumerate(names) if (n in held) == side} for side in (True, False)]
+    held = hold_out_groups(
+        dataset(tmp_path, {name: picture(n) for n, name in enumerate(names)}), 0.1
+    )
+    videos = [
+        {name[:6] for n, name in enumerate(names) if (n in held) == side} for side in (True, False)
+    ]
     assert 0.1 * len(names) <= len(held) <= len(names) / 2 and videos[0].isdisjoint(videos[1])
 
 
 def test_mirrored_and_brightened_copies_under_any_name(tmp_path):
     copies = [
-        own for seed in range(20) for own in (picture(seed), picture(seed)[:, ::-1], picture(seed) + 30)
+        own
+        for seed in range(20)
+        for own in (picture(seed), picture(seed)[:, ::-1], picture(seed) + 30)
     ]
     numbers = np.random.default_rng(0).permutation(len(copies))
-    data = dataset(tmp_path, {f"{number}.png": own for number, own in zip(numbers, copies, strict=True)})
+    data = dataset(
+        tmp_path, {f"{number}.png": own for number, own in zip(numbers, copies, strict=True)}
+    )
     held = hold_out_groups(data, 0.2)
     assert len(held) == 12 and len({place // 3 for place in held}) == 4
     assert held == hold_out_groups(data, 0.2)
@@ -60,7 +68,9 @@ def test_mirrored_and_brightened_copies_under_any_name(tmp_path):
 
 def test_photos_that_are_named_after_their_class_leave_every_class_in_training(tmp_path):
     pictures = {
-        f"{kind}_{n}.png": picture((label, n)) for label, kind in enumerate("abcdefgh") for n in range(6)
+        f"{kind}_{n}.png": picture((label, n))
+        for label, kind in enumerate("abcdefgh")
+        for n in range(6)
     }
     held = hold_out_groups(dataset(tmp_path, pictures, lambda index: [index // 6]), 0.25)
     assert len(held) == 12 and np.bincount([place // 6 for place in held]).max() <= 3

@@ -55,7 +55,9 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("suffix", [".png", ".tif", ".heic", ".avif"])
 def test_every_orientation_is_upright_in_every_format(orientation, suffix, tmp_path):
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(save_turned(tmp_path / "b.png", orientation))))
+    expected = np.asarray(
+        ImageOps.exif_transpose(Image.open(save_turned(tmp_path / "b.png", orientation)))
+    )
     image = read_image(save_turned(tmp_path / f"a{suffix}", orientation))
     assert image.shape == expected.shape and np.abs(image.astype(int) - expected).mean() < 5
 

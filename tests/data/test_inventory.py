@@ -63,12 +63,18 @@ def random_layout(generator):
     case = choose([str.lower, str.title, str.upper])
     top = choose(["", "export/", "my data/v2/"])
     pattern = choose(["{group}{part}", "{part}{group}"])
-    parts = choose([("", ""), ("images/", "labels/"), ("JPEGImages/", "Annotations/"), ("img/", "")])
+    parts = choose(
+        [("", ""), ("images/", "labels/"), ("JPEGImages/", "Annotations/"), ("img/", "")]
+    )
     by = choose(["nothing", "folders", "lists"])
     files = {f"{top}classes.txt": NAMES["classes.txt"]} if form == "yolo" else {}
     truth, lists = {}, {}
-    for split in ["train"] if by == "nothing" else ["train", *choose([["val"], ["test"], ["val", "test"]])]:
-        for day in generator.sample(["", "monday/", "tuesday/", "monday/late/"], generator.randint(1, 3)):
+    for split in (
+        ["train"] if by == "nothing" else ["train", *choose([["val"], ["test"], ["val", "test"]])]
+    ):
+        for day in generator.sample(
+            ["", "monday/", "tuesday/", "monday/late/"], generator.randint(1, 3)
+        ):
             group = case(f"{split}/") * (by == "folders") + day
             images, labels = (top + pattern.format(group=group, part=case(part)) for part in parts)
             for number in range(generator.randint(1, 3)):
@@ -85,7 +91,10 @@ def random_layout(generator):
     ordinary = generator.random() < 0.7
     if not ordinary:
         other = choose(list(FORMATS))
-        files |= {"late/z.jpg": PICTURE, f"late/z{FORMATS[other][0]}": FORMATS[other][1]("z.jpg", 1)}
+        files |= {
+            "late/z.jpg": PICTURE,
+            f"late/z{FORMATS[other][0]}": FORMATS[other][1]("z.jpg", 1),
+        }
         truth["late/z.jpg"] = ("train", CLASSES[1])
     return files, truth, ordinary
 
@@ -101,7 +110,10 @@ def test_a_random_layout_gives_all_its_objects_or_a_refusal(seed, tmp_path):
         assert not ordinary and any(Path(name).name in str(refusal) for name in files), refusal
         return
     found = [
-        (str(Path(record["file_name"]).relative_to(folder)), (split, dataset.classes[item["category_id"]]))
+        (
+            str(Path(record["file_name"]).relative_to(folder)),
+            (split, dataset.classes[item["category_id"]]),
+        )
         for split, dataset in datasets.items()
         for record in dataset.records
         for item in record["annotations"]
@@ -113,7 +125,9 @@ def test_a_random_layout_gives_all_its_objects_or_a_refusal(seed, tmp_path):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("names", [("a", "more/b", "more/c"), ("monday/a", "tuesday/a", "tuesday/b")])
+@pytest.mark.parametrize(
+    "names", [("a", "more/b", "more/c"), ("monday/a", "tuesday/a", "tuesday/b")]
+)
 def test_annotations_in_subfolders_are_all_read(form, names, tmp_path):
     dataset = read(write(tmp_path, labelled(form, *names)))
     assert [record["name"] for record in dataset.records] == [f"{name}.jpg" for name in names]
@@ -154,7 +168,9 @@ def test_annotations_that_nothing_uses_stop_a_run_by_name(more, named, cli, tmp_
 
 
 def test_a_given_description_chooses_among_the_annotations(tmp_path):
-    files = labelled("yolo", "a", "b", images="images/", labels="labels/") | labelled("voc", "old/a")
+    files = labelled("yolo", "a", "b", images="images/", labels="labels/") | labelled(
+        "voc", "old/a"
+    )
     folder = write(tmp_path, files | {"data.yaml": "train: images\nnames: [bolt]"})
     assert stems(folder / "data.yaml") == ["a", "b"]
 
@@ -165,12 +181,19 @@ def test_a_given_description_chooses_among_the_annotations(tmp_path):
         {"trainval.txt": "a\nb", "test.txt": "c"},
         {"Train.txt": "a\nb", "Test.txt": "c"},
         {"test.txt": "c"},
-        {"train.txt": "a\nb", "test.txt": "c", "train_test.txt": "c -1", "../Layout/train.txt": "c 1"},
+        {
+            "train.txt": "a\nb",
+            "test.txt": "c",
+            "train_test.txt": "c -1",
+            "../Layout/train.txt": "c 1",
+        },
     ],
 )
 def test_test_images_stay_out_of_training(lists, tmp_path):
     files = labelled("voc", "a", "b", "c", images="JPEGImages/", labels="Annotations/")
-    folder = write(tmp_path, files | {f"ImageSets/Main/{name}": text for name, text in lists.items()})
+    folder = write(
+        tmp_path, files | {f"ImageSets/Main/{name}": text for name, text in lists.items()}
+    )
     assert (stems(folder), stems(f"{folder}#test")) == (["a", "b"], ["c"])
 
 
@@ -184,7 +207,10 @@ def test_test_images_stay_out_of_training(lists, tmp_path):
 def test_lists_with_the_paths_of_another_machine(description, tmp_path):
     files = labelled("yolo", "a", "b", "c", images="images/", labels="Labels/")
     del files["classes.txt"]
-    lists = {"Train.txt": "data/images/a.jpg\nC:\\set\\images\\b.jpg", "Validation.txt": "/set/images/c.jpg"}
+    lists = {
+        "Train.txt": "data/images/a.jpg\nC:\\set\\images\\b.jpg",
+        "Validation.txt": "/set/images/c.jpg",
+    }
     folder = write(tmp_path, files | lists | description)
     assert (stems(folder), stems(f"{folder}#val")) == (["a", "b"], ["c"])
 
@@ -238,7 +264,9 @@ def test_labels_find_their_images_under_a_root(tmp_path):
 @pytest.mark.parametrize("val", ["../valid/images", "../old_name/images/"])
 def test_a_val_split_that_is_absent_or_the_train_split_is_none(val, tmp_path):
     files = labelled("yolo", "a", images="images/", labels="labels/")
-    folder = write(tmp_path, files | {"data.yaml": f"train: ../old_name/images/\nval: {val}\nnames: [a]"})
+    folder = write(
+        tmp_path, files | {"data.yaml": f"train: ../old_name/images/\nval: {val}\nnames: [a]"}
+    )
     assert stems(folder) == ["a"] and not other_splits(str(folder))
 
 
@@ -271,8 +299,12 @@ def test_each_folder_may_number_its_own_classes(tmp_path):
 
 
 def test_repeated_lines_are_one_object(tmp_path):
-    dataset = read(write(tmp_path, NAMES | {"a.jpg": PICTURE, "a.txt": LINE(0) + LINE(1) + LINE(0)}))
-    assert len(dataset.objects()) == 2 and len(dataset.findings.notes["repeated lines: left out"]) == 1
+    dataset = read(
+        write(tmp_path, NAMES | {"a.jpg": PICTURE, "a.txt": LINE(0) + LINE(1) + LINE(0)})
+    )
+    assert (
+        len(dataset.objects()) == 2 and len(dataset.findings.notes["repeated lines: left out"]) == 1
+    )
 
 
 def test_check_lists_rotated_photos_whose_labels_have_no_size(cli, tmp_path):
@@ -295,7 +327,10 @@ VIA = {
     ("files", "trained"),
     [
         (labelled("yolo", "a", "empty") | {"empty.txt": ""}, ["a", "empty"]),
-        (labelled("yolo", "a") | {"listed.jpg": PICTURE, "train.txt": "a.jpg\nlisted.jpg"}, ["a", "listed"]),
+        (
+            labelled("yolo", "a") | {"listed.jpg": PICTURE, "train.txt": "a.jpg\nlisted.jpg"},
+            ["a", "listed"],
+        ),
         (labelled("voc", "a"), ["a"]),
         ({"a.jpg": PICTURE, "via.json": VIA}, ["a"]),
     ],
@@ -307,12 +342,21 @@ def test_only_an_empty_label_file_or_a_list_says_no_objects(files, trained, tmp_
 
 
 def test_unlabelled_images_are_predicted_but_neither_trained_on_nor_scored(cli, tmp_path):
-    files = labelled("yolo", "train/a", "train/b", "val/c") | {"train/x.jpg": PICTURE, "val/y.jpg": PICTURE}
+    files = labelled("yolo", "train/a", "train/b", "val/c") | {
+        "train/x.jpg": PICTURE,
+        "val/y.jpg": PICTURE,
+    }
     data = write(tmp_path / "data", files | {"d.yaml": "train: train\nval: val\nnames: [bolt]"})
-    options = ["MODEL.MASK_ON=False", "SOLVER.MAX_ITER=1", "DATALOADER.FILTER_EMPTY_ANNOTATIONS=False"]
+    options = [
+        "MODEL.MASK_ON=False",
+        "SOLVER.MAX_ITER=1",
+        "DATALOADER.FILTER_EMPTY_ANNOTATIONS=False",
+    ]
     printed = cli("train", *DETECTOR, *options, "--train", data, "--out", tmp_path / "run")
     assert "Training on 2 files" in printed and printed.count("not labelled") == 2
-    scored = {entry["file_name"] for entry in json.loads((tmp_path / "run/coco_results.json").read_text())}
+    scored = {
+        entry["file_name"] for entry in json.loads((tmp_path / "run/coco_results.json").read_text())
+    }
     assert scored == {"c.jpg"}
     assert "x.jpg: " in cli("predict", tmp_path / "run", data / "d.yaml", "--out", tmp_path / "new")
 
@@ -320,7 +364,11 @@ def test_unlabelled_images_are_predicted_but_neither_trained_on_nor_scored(cli, 
 def test_a_run_that_took_unlabelled_images_for_background_resumes_without_them(cli, tmp_path):
     empty = {f"{name}.txt": "" for name in "cdefgh"}
     data = write(tmp_path / "data", labelled("yolo", *"abcdefghijkl") | empty)
-    options = ["MODEL.MASK_ON=False", "DATALOADER.FILTER_EMPTY_ANNOTATIONS=False", "DATASETS.HOLD_OUT=0.5"]
+    options = [
+        "MODEL.MASK_ON=False",
+        "DATALOADER.FILTER_EMPTY_ANNOTATIONS=False",
+        "DATASETS.HOLD_OUT=0.5",
+    ]
     command = ["train", *DETECTOR, *options, "--train", data, "--out", tmp_path / "run"]
     cli(*command, "SOLVER.MAX_ITER=1")
     held_out = {*torch.load(tmp_path / "run/model_final.pth")["files"]["held_out"].values()}
@@ -337,7 +385,9 @@ def test_roboflows_copies_are_known_by_their_names(cli, tmp_path):
         return labelled("yolo", *(f"{split}/{name}_jpg.rf.{32 * hash_digit}" for name in names))
 
     files = (
-        copies("train", "a", "p", "q", "r") | copies("valid", "b", "p", "s") | copies("test", "c", "q", "t")
+        copies("train", "a", "p", "q", "r")
+        | copies("valid", "b", "p", "s")
+        | copies("test", "c", "q", "t")
     )
     data = write(tmp_path / "data", files)
     options = ["MODEL.MASK_ON=False", "SOLVER.MAX_ITER=1"]
@@ -376,8 +426,16 @@ def pictures(*names):
         (pictures("train/cat/a.jpg", "train/dog/b.jpg", "samples/c.jpg"), ["cat", "dog"], []),
         (pictures("train/a.jpg", "bus/b.jpg"), ["bus", "train"], []),
         (pictures("test/a.jpg", "control/b.jpg"), ["control", "test"], []),
-        (pictures("mask/a.jpg", "no_mask/b.jpg") | {"docs/about.md": "Faces"}, ["mask", "no_mask"], []),
-        (pictures("cat/a.jpg", "dog/b.jpg") | {"cat/a.txt": "A cat, 2 years old"}, ["cat", "dog"], []),
+        (
+            pictures("mask/a.jpg", "no_mask/b.jpg") | {"docs/about.md": "Faces"},
+            ["mask", "no_mask"],
+            [],
+        ),
+        (
+            pictures("cat/a.jpg", "dog/b.jpg") | {"cat/a.txt": "A cat, 2 years old"},
+            ["cat", "dog"],
+            [],
+        ),
     ],
 )
 def test_which_folders_are_classes(files, classes, splits, tmp_path):
@@ -390,7 +448,9 @@ NESTED_ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{level + 1}: &a{level + 1} [{', '.join([f'*a{level}'] * 9)}]\n" for level in range(9)
 )
 XML = voc(("a", (11, 6, 30, 15), ""))
-CVAT_ROTATION = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+CVAT_ROTATION = (
+    "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+)
 
 
 @pytest.mark.parametrize(
@@ -400,9 +460,18 @@ CVAT_ROTATION = "<attributes><attribute><name>rotation</name><value>90</value></
         (pictures("cat/train/a.jpg", "cat/test/b.jpg", "dog/train/c.jpg"), "holds splits"),
         (pictures("cat/a.jpg", "dog/a.jpg", "val/cat/b.jpg"), "holds splits"),
         (pictures("images/a.jpg", "samples/b.jpg"), "parts of an export"),
-        (pictures("monday/images/a.jpg", "monday/masks/a.png", "tuesday/b.jpg"), "parts of an export"),
-        (pictures("JPEGImages/a.jpg", "SegmentationClass/a.png", "Preview/a.jpg"), "Pascal VOC's masks"),
-        (DAYS | {"labels.csv": "file,label\nmonday/a.jpg,cat\ntuesday/b.jpg,dog"}, "labels.csv lists files"),
+        (
+            pictures("monday/images/a.jpg", "monday/masks/a.png", "tuesday/b.jpg"),
+            "parts of an export",
+        ),
+        (
+            pictures("JPEGImages/a.jpg", "SegmentationClass/a.png", "Preview/a.jpg"),
+            "Pascal VOC's masks",
+        ),
+        (
+            DAYS | {"labels.csv": "file,label\nmonday/a.jpg,cat\ntuesday/b.jpg,dog"},
+            "labels.csv lists files",
+        ),
         (DAYS | {"test.txt": "monday/a"}, r"test.txt \(a list of a split\)"),
         (DAYS | {"monday/a.json": {"objects": [{"points": [[1, 2]]}]}}, "a.json.*unknown form"),
         (DAYS | {"monday/a.txt": LINE(0)}, "does not name its classes"),
@@ -410,7 +479,10 @@ CVAT_ROTATION = "<attributes><attribute><name>rotation</name><value>90</value></
         (DAYS | {"monday/a.xml": "<annotation><object><polygon><pt><x>1</x>"}, "LabelMe's XML"),
         (DAYS | {"monday/a.xml": voc(("a", (1, 1, 9, 9), CVAT_ROTATION))}, "rotated boxes"),
         (DAYS | {"monday/a.xml": XML.replace("bndbox", "robndbox")}, "rotated boxes"),
-        (DAYS | {"monday/a.xml": f'<?xml version="1.0" encoding="ansi-x"?>{XML}'}, "not whole Pascal VOC"),
+        (
+            DAYS | {"monday/a.xml": f'<?xml version="1.0" encoding="ansi-x"?>{XML}'},
+            "not whole Pascal VOC",
+        ),
         (DAYS | NAMES | {"monday/a.txt": "0 .5 .5 .4 .4 .5 .5 2 .6 .6 2"}, "kpt_shape"),
         (DAYS | NAMES | {"monday/a.txt": "0 .5 .5 .4 .4 .5 .5 1 .6 .6 0"}, "kpt_shape"),
         (DAYS | NAMES | {"monday/a.txt": "0 .5 .5 .4 .4 .5 .5 .6 .6"}, "kpt_shape"),
@@ -443,7 +515,17 @@ def test_our_own_outputs_are_never_classes(cli, tmp_path, monkeypatch):
 def test_our_own_outputs_are_never_annotations(cli, detection_run, tmp_path):
     folder = write(tmp_path, labelled("voc", "a", "b"))
     cli("check", folder, "--as-coco", folder / "read.json")
-    cli("predict", detection_run, folder, "--labels", "voc", "--threshold", "0", "--out", folder / "new")
+    cli(
+        "predict",
+        detection_run,
+        folder,
+        "--labels",
+        "voc",
+        "--threshold",
+        "0",
+        "--out",
+        folder / "new",
+    )
     assert list(folder.glob("new/voc_labels/**/*.xml")) and stems(folder) == ["a", "b"]
 
 
@@ -468,4 +550,8 @@ def test_a_list_of_frame_folders_with_class_names(delimiter, tmp_path):
     table = f"310{delimiter}Nod Twice\n327{delimiter}Point Up"
     write(tmp_path, pictures("frames/310/1.jpg", "frames/327/1.jpg") | {"train.csv": table})
     dataset = read(tmp_path / "train.csv", tmp_path / "frames")
-    assert (dataset.kind, dataset.classes, len(dataset.records)) == ("video", ["Nod Twice", "Point Up"], 2)
+    assert (dataset.kind, dataset.classes, len(dataset.records)) == (
+        "video",
+        ["Nod Twice", "Point Up"],
+        2,
+    )

@@ -70,7 +70,9 @@ def test_ways_of_saving_one_list(read, tmp_path, text):
 
 
 def test_paths_and_class_names_both_hold_spaces_and_commas(read):
-    data = read('clip 7 air drumming\nd,e;f.mp4 tench, Tinca\nb c.MP4 air  drumming\na.mp4 "100 m"\n')
+    data = read(
+        'clip 7 air drumming\nd,e;f.mp4 tench, Tinca\nb c.MP4 air  drumming\na.mp4 "100 m"\n'
+    )
     assert data.names == ["clip 7", "d,e;f.mp4", "b c.MP4", "a.mp4"]
     assert (data.classes, data.labels) == (["100 m", "air drumming", "tench, Tinca"], [1, 2, 1, 0])
     assert not data.numbered
@@ -83,10 +85,14 @@ def test_paths_and_class_names_both_hold_spaces_and_commas(read):
     st.booleans(),
 )
 def test_what_the_csv_module_writes_reads_back(tmp_path_factory, texts, delimiter, quoting, header):
-    rows = [(f"v{text}{index}.mp4", f"x{' '.join(text.split())}y") for index, text in enumerate(texts)]
+    rows = [
+        (f"v{text}{index}.mp4", f"x{' '.join(text.split())}y") for index, text in enumerate(texts)
+    ]
     source = tmp_path_factory.mktemp("list") / "list.csv"
     with source.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("path", "label")] * header + rows)
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(
+            [("path", "label")] * header + rows
+        )
     data = read_labelled(source)
     assert list(zip(data.names, label_names(data), strict=True)) == rows
 
@@ -152,8 +158,14 @@ def test_kind_of_files_without_an_extension(read, tmp_path):
         ("a.mp4,b c.MP4\n", "file name where the label should be.*line 1"),
         ('a.mp4,cat\nclip 7,"dog\nb c.MP4,cat\n', "line 2 has a quote"),
         ('a.mp4,cat\nclip 7,"dog\nb c.MP4,cat"\n', "line 2 has a quote"),
-        ("path,class,category\na.mp4,0,1\n", "line 1: the label could be in the column class or category"),
-        ("a.mp4 0\nclip 7 0\nb c.MP4 0\nx.jpg 1\n", r"mixes images \(1\) and videos \(2\).*line 4 \('x.jpg'"),
+        (
+            "path,class,category\na.mp4,0,1\n",
+            "line 1: the label could be in the column class or category",
+        ),
+        (
+            "a.mp4 0\nclip 7 0\nb c.MP4 0\nx.jpg 1\n",
+            r"mixes images \(1\) and videos \(2\).*line 4 \('x.jpg'",
+        ),
         ("a.mp4 0\ncafé.mp4 1\n".encode("cp1252"), "line 2 is not UTF-8"),
         ("a.mp4 0\n".encode("utf-16-le"), "not UTF-8"),
         ("x" * 200_000, "too long.*line 1"),
@@ -173,11 +185,17 @@ def test_refusals_name_the_file_the_line_and_the_cause(read, text, message):
 def test_problems_are_grouped_and_capped(read):
     with pytest.raises(InputError) as caught:
         read("".join(f"{index}.mp4\n" for index in range(1000)) + "a.mp4 0\na.mp4 0\n")
-    assert "line 10 ('9.mp4')\n    and 990 more\n  listed twice (1)\n    line 1002" in str(caught.value)
+    assert "line 10 ('9.mp4')\n    and 990 more\n  listed twice (1)\n    line 1002" in str(
+        caught.value
+    )
 
 
-@pytest.mark.parametrize("stem", ["-abc_def123_000007_000017.mp4", "-abc_def123.mp4", "-abc_def123.webm"])
-@pytest.mark.parametrize("folder", ["", "air drumming/", "air_drumming/", "val/", "val/air drumming/"])
+@pytest.mark.parametrize(
+    "stem", ["-abc_def123_000007_000017.mp4", "-abc_def123.mp4", "-abc_def123.webm"]
+)
+@pytest.mark.parametrize(
+    "folder", ["", "air drumming/", "air_drumming/", "val/", "val/air drumming/"]
+)
 def test_kinetics_csv_in_each_layout(read, tmp_path, folder, stem):
     touch(tmp_path, folder + stem)
     data = read(KINETICS_HEADER + "air drumming,-abc_def123,7,17,val\nabseiling,gone,0,10,val\n")
@@ -193,7 +211,13 @@ def test_kinetics_rows_sorted_above_their_header_are_read(read):
 
 def test_class_folders(tmp_path):
     wanted = ["archery/a.MP4", "archery/deep/b.mkv", "climbing/c.webm"]
-    hidden = [".DS_Store", "archery/._a.MP4", "archery/.cache/x.mp4", "__MACOSX/archery/a.mp4", ".git/x.mp4"]
+    hidden = [
+        ".DS_Store",
+        "archery/._a.MP4",
+        "archery/.cache/x.mp4",
+        "__MACOSX/archery/a.mp4",
+        ".git/x.mp4",
+    ]
     touch(tmp_path, *wanted, *hidden, "README.txt", "archery/notes.txt", "bowling/.DS_Store")
     data = read_labelled(tmp_path)
     assert data.names == wanted

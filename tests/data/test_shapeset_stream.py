@@ -35,7 +35,9 @@ def test_training_goes_on_past_the_first_epoch():
     start = stream.stream_start(0)
     samples, draws = TrainingSamples(start, dict), SampleStream([1] * len(start), 0)
     later = [samples[draws[place]] for place in range(len(start), len(start) + 300)]
-    assert len(pictures(later) - pictures(start)) == len({sample["seed"] for sample in later}) == 300
+    assert (
+        len(pictures(later) - pictures(start)) == len({sample["seed"] for sample in later}) == 300
+    )
 
 
 def test_the_upper_shape_hides_at_most_half_of_the_lower():
@@ -64,8 +66,12 @@ def test_pictures_show_their_class_as_those_drawn_one_by_one_do():
         labels = [label for _, label in examples]
         return np.bincount(labels, shares) / np.bincount(labels)
 
-    ours = areas([(record["values"], record["label"]) for record in read_dataset("shapeset").records])
-    assert ours == pytest.approx(areas([shapeset_example(0, index) for index in range(1350)]), rel=0.2)
+    ours = areas(
+        [(record["values"], record["label"]) for record in read_dataset("shapeset").records]
+    )
+    assert ours == pytest.approx(
+        areas([shapeset_example(0, index) for index in range(1350)]), rel=0.2
+    )
 
 
 def test_a_folder_of_the_same_name_is_not_passed_over(tmp_path, monkeypatch):

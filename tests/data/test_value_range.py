@@ -17,13 +17,16 @@ RAMP = np.linspace(0, 1, 64 * 64).reshape(64, 64)
 
 
 def scans(path, *spans, dtype=np.uint16):
-    pictures = [((low + (high - low) * RAMP).astype(dtype), [(0, 8, 8, 20, 20)]) for low, high in spans]
+    pictures = [
+        ((low + (high - low) * RAMP).astype(dtype), [(0, 8, 8, 20, 20)]) for low, high in spans
+    ]
     pictures[0][0][0, 0] = 65535  # A hot pixel.
     return write_coco(path, pictures, ["flaw"])
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "dtype"), [(0, 4095, np.uint16), (29000, 29400, np.uint16), (-20, 45, np.float32)]
+    ("low", "high", "dtype"),
+    [(0, 4095, np.uint16), (29000, 29400, np.uint16), (-20, 45, np.float32)],
 )
 def test_the_training_datas_range_is_stored_and_used_on_new_images(
     low, high, dtype, cli, tmp_path, monkeypatch
@@ -31,10 +34,15 @@ def test_the_training_datas_range_is_stored_and_used_on_new_images(
     middle, run, seen = (low + high) / 2, tmp_path / "run", []
     data = scans(tmp_path / "data/train.json", (low, middle), (middle, high), dtype=dtype)
     read = image_mapper.read_resized
-    monkeypatch.setattr(image_mapper, "read_resized", lambda *a: seen.append(read(*a)[0]) or read(*a))
+    monkeypatch.setattr(
+        image_mapper, "read_resized", lambda *a: seen.append(read(*a)[0]) or read(*a)
+    )
     assert "ready to use" in cli("check", data)
     cli("train", *DETECTOR, "--train", data, "--out", run, "SOLVER.MAX_ITER=1")
-    assert pytest.approx([low, high], abs=(high - low) / 200) == config(run / "config.yaml").INPUT.VALUE_RANGE
+    assert (
+        pytest.approx([low, high], abs=(high - low) / 200)
+        == config(run / "config.yaml").INPUT.VALUE_RANGE
+    )
     assert len(np.unique(seen)) > 250
     seen.clear()
     for model in ([run], [DETECTOR[0], "--weights", run]):
@@ -46,8 +54,18 @@ def test_the_training_datas_range_is_stored_and_used_on_new_images(
 def test_values_on_another_scale_are_named_with_a_remedy(cli, tmp_path):
     for name, shift in (("dark", 100), ("light", 600)):
         (tmp_path / "data" / name).mkdir(parents=True)
-        Image.fromarray((shift + 400 * RAMP).astype(np.uint16)).save(tmp_path / "data" / name / "0.png")
-    cli("train", *RESNET, "--train", tmp_path / "data", "--out", tmp_path / "run", "SOLVER.MAX_ITER=1")
+        Image.fromarray((shift + 400 * RAMP).astype(np.uint16)).save(
+            tmp_path / "data" / name / "0.png"
+        )
+    cli(
+        "train",
+        *RESNET,
+        "--train",
+        tmp_path / "data",
+        "--out",
+        tmp_path / "run",
+        "SOLVER.MAX_ITER=1",
+    )
     Image.fromarray((30000 + 400 * RAMP).astype(np.uint16)).save(tmp_path / "new.png")
     command = ["predict", tmp_path / "run", tmp_path / "new.png", "--out", tmp_path / "out"]
     remedy = cli(*command).partition("another scale, add: ")[2].split()[:2]

@@ -13,7 +13,9 @@ PLAIN = "1.5,2,-3,cat\n4,5,6.25,dog\n7,8,9,cat\n"
 
 
 def read(tmp_path, text, name="table.csv", classes=None):
-    (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    (tmp_path / name).write_bytes(
+        gzip.compress(text.encode()) if name.endswith(".gz") else text.encode()
+    )
     return read_dataset(str(tmp_path / name), classes=classes)
 
 
@@ -33,7 +35,11 @@ def read(tmp_path, text, name="table.csv", classes=None):
 )
 def test_forms_of_one_table(tmp_path, text, name):
     table = read(tmp_path, text, name)
-    assert (table.kind, table.classes, table.values().tolist()) == ("vector", ["cat", "dog"], VALUES)
+    assert (table.kind, table.classes, table.values().tolist()) == (
+        "vector",
+        ["cat", "dog"],
+        VALUES,
+    )
     assert [record["label"] for record in table.records] == [0, 1, 0]
 
 
@@ -69,7 +75,11 @@ def test_limits_and_damage(tmp_path, monkeypatch):
 
 
 def test_labels_are_matched_to_a_models_classes(tmp_path):
-    assert [r["label"] for r in read(tmp_path, PLAIN, classes=["dog", "ant", "cat"]).records] == [2, 0, 2]
+    assert [r["label"] for r in read(tmp_path, PLAIN, classes=["dog", "ant", "cat"]).records] == [
+        2,
+        0,
+        2,
+    ]
     with pytest.raises(InputError, match=r"(?s)not among.*line 2"):
         read(tmp_path, PLAIN, classes=["cat"])
 
@@ -82,7 +92,9 @@ def test_a_list_with_numbers_stays_a_list(tmp_path):
 
 
 def test_the_fingerprint_follows_the_values(tmp_path):
-    assert read(tmp_path, PLAIN).fingerprint() != read(tmp_path, PLAIN.replace("9", "0")).fingerprint()
+    assert (
+        read(tmp_path, PLAIN).fingerprint() != read(tmp_path, PLAIN.replace("9", "0")).fingerprint()
+    )
 
 
 def test_mnist_equals_numpys_reading_and_splits_by_class(real_data):
@@ -92,4 +104,8 @@ def test_mnist_equals_numpys_reading_and_splits_by_class(real_data):
     assert [record["label"] for record in table.records] == expected[:, -1].tolist()
     rest, held = table.split(0.2)
     assert np.bincount([record["label"] for record in held.records]).tolist() == [100] * 10
-    assert len({record["name"] for record in rest.records + held.records}) == len(rest.records) + 1000 == 5000
+    assert (
+        len({record["name"] for record in rest.records + held.records})
+        == len(rest.records) + 1000
+        == 5000
+    )

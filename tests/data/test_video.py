@@ -77,7 +77,10 @@ def test_one_clip_is_centred(good):
 
 @pytest.mark.parametrize("count", [1, 20])
 def test_short_videos_loop(tmp_path, count):
-    path, looped = encode(tmp_path / "short.mp4", count), [index % count for index in range(0, 64, 2)]
+    path, looped = (
+        encode(tmp_path / "short.mp4", count),
+        [index % count for index in range(0, 64, 2)],
+    )
     assert numbers_shown(read_clips(path, 32, 2, 3)) == [looped] * 3
     assert numbers_shown(read_random_clip(path, 32, 2, 0.7)) == looped
 
@@ -128,7 +131,9 @@ def test_a_trimmed_open_gop_loses_only_its_leading_frames(tmp_path):
     source = encode(tmp_path / "open.mp4", 100, options=OPEN_GOP)
     second_key = [index for index, (_, _, key) in enumerate(packet_spans(source)) if key][1]
     assert second_key < 24
-    assert_shows(stream_copy(source, tmp_path / "trimmed.mkv", skip_packets=second_key), range(24, 100))
+    assert_shows(
+        stream_copy(source, tmp_path / "trimmed.mkv", skip_packets=second_key), range(24, 100)
+    )
 
 
 @pytest.mark.parametrize("suffix", [".ivf", ".webm"])
@@ -146,7 +151,9 @@ def test_sound_and_cover_art_are_passed_over(good, tmp_path):
     assert_shows(with_sound_and_cover(tmp_path / "a.mp4", good), range(300))
 
 
-@pytest.mark.parametrize("name", ["with space.mp4", "café.mp4", "clip 7", "concat:a.mp4", "100%d.mp4"])
+@pytest.mark.parametrize(
+    "name", ["with space.mp4", "café.mp4", "clip 7", "concat:a.mp4", "100%d.mp4"]
+)
 def test_any_name_is_a_local_file(good, tmp_path, monkeypatch, name):
     shutil.copy(good, tmp_path / name)
     monkeypatch.chdir(tmp_path)
@@ -156,7 +163,9 @@ def test_any_name_is_a_local_file(good, tmp_path, monkeypatch, name):
 def test_long_videos_are_decoded_only_near_their_clips(tmp_path):
     count = MAX_FRAMES_DECODED_WHOLE + 1
     frames = numbered_frames(np.arange(count) // 2)
-    source = encode(tmp_path / "long.mp4", frames, options={"preset": "ultrafast", "g": "24", "bf": "2"})
+    source = encode(
+        tmp_path / "long.mp4", frames, options={"preset": "ultrafast", "g": "24", "bf": "2"}
+    )
     path = with_hole(source, tmp_path / "hole.mp4", 200, 210)
     assert numbers_shown(read_clips(path, 2, 2, 3)) == [[0, 1], [499, 500], [998, 999]]
     assert numbers_shown(read_random_clip(path, 2, 2, 0.5)) == [499, 500]
@@ -252,7 +261,9 @@ def test_shrinking_is_antialiased(tmp_path):
 )
 def test_colours_are_right_to_the_edge(tmp_path, tags, colours, short_side):
     frames = np.full((1, 50, 86, 3), (200, 120, 30), np.uint8)
-    path = encode(tmp_path / "a.h264", frames, options={"x264-params": f"qp=1:{tags}"}, colours=colours)
+    path = encode(
+        tmp_path / "a.h264", frames, options={"x264-params": f"qp=1:{tags}"}, colours=colours
+    )
     picture = read_clips(path, 1, 1, 1, short_side=short_side)[0, :, 0].permute(1, 2, 0)
     assert (picture - torch.tensor([200, 120, 30])).abs().max() <= 3
 
@@ -296,7 +307,9 @@ def test_cut_files_fail_even_without_decoding(tmp_path, name, settings, into_pac
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
 def test_a_hole_fails_quietly_on_the_terminal(good, tmp_path, capfd, caplog, suffix):
-    path = with_hole(stream_copy(good, tmp_path / f"a{suffix}"), tmp_path / f"hole{suffix}", 180, 190)
+    path = with_hole(
+        stream_copy(good, tmp_path / f"a{suffix}"), tmp_path / f"hole{suffix}", 180, 190
+    )
     level = av.logging.get_level()
     av.logging.set_level(av.logging.WARNING)
     try:

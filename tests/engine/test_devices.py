@@ -27,7 +27,9 @@ def driver(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def test_training_stops_beside_a_gpu_that_torch_cannot_use(driver, cli, scenes, tmp_path, monkeypatch):
+def test_training_stops_beside_a_gpu_that_torch_cannot_use(
+    driver, cli, scenes, tmp_path, monkeypatch
+):
     monkeypatch.setattr(torch.version, "cuda", None)
     command = ["train", *ANY_DEVICE, "--train", scenes, "--val", scenes]
     message = cli(*command, "--out", tmp_path / "run", status=1)
@@ -50,7 +52,9 @@ def test_a_driver_that_is_too_old_is_named(driver, cli, scenes, tmp_path, monkey
     assert "too old" in message and "CUDA 12.9 or later" in message
 
 
-@pytest.mark.parametrize(("words", "asked"), [([], "12.8"), (["CUDA=13.0"], "13.0"), (["CUDA=no"], "")])
+@pytest.mark.parametrize(
+    ("words", "asked"), [([], "12.8"), (["CUDA=13.0"], "13.0"), (["CUDA=no"], "")]
+)
 def test_make_asks_for_cuda_builds_and_checks_what_it_got(words, asked, driver, tmp_path):
     for name in ("Makefile", "environment.yml", "setup.py"):
         shutil.copy(ROOT / name, tmp_path)
@@ -63,7 +67,9 @@ def test_make_asks_for_cuda_builds_and_checks_what_it_got(words, asked, driver, 
     )
     client.chmod(0o755)
     clean = {"PATH": os.environ["PATH"]}
-    done = subprocess.run(["make", "env", *words], cwd=tmp_path, env=clean, capture_output=True, text=True)
+    done = subprocess.run(
+        ["make", "env", *words], cwd=tmp_path, env=clean, capture_output=True, text=True
+    )
     assert f"asked for [{asked}]" in done.stdout
     assert done.stdout.count(".*=*cuda*") == (2 if asked else 0)
     assert (done.returncode == 0) == (tmp_path / ".conda/.ready").exists() == (not asked)

@@ -40,13 +40,23 @@ def require_close(first, second):
     "batching", [["apart", "SOLVER.MICRO_BATCH=1"], ["together", "SOLVER.MICRO_BATCH=4"]]
 )
 def test_two_processes_equal_one_and_resume_on_one(batching, cli, scenes, tmp_path):
-    command = ["train", *DETECTOR, *SGD, "MODEL.GN.BATCHING", *batching, "SOLVER.CHECKPOINT_PERIOD", "2"]
+    command = [
+        "train",
+        *DETECTOR,
+        *SGD,
+        "MODEL.GN.BATCHING",
+        *batching,
+        "SOLVER.CHECKPOINT_PERIOD",
+        "2",
+    ]
     command += ["--train", scenes, "--val", scenes]
     out, _ = finish(start(*command, "--out", tmp_path / "two", "--num-gpus", "2"))
     cli(*command, "--out", tmp_path / "one")
     require_close(tmp_path / "one", tmp_path / "two")
     assert out.count("Training on") == 1
-    found = [json.loads((tmp_path / run / "coco_results.json").read_text()) for run in ("one", "two")]
+    found = [
+        json.loads((tmp_path / run / "coco_results.json").read_text()) for run in ("one", "two")
+    ]
     assert [entry["image_id"] for entry in found[0]] == [entry["image_id"] for entry in found[1]]
 
     (tmp_path / "two/model_final.pth").unlink()
@@ -70,16 +80,35 @@ def test_torchrun_equals_one_process_and_scores_five_videos_five_times(cli, moti
 @pytest.mark.parametrize("task", ["apart", "together", "video"])
 def test_the_micro_batch_does_not_change_a_gn_run(task, cli, scenes, motions, tmp_path):
     model, data = (
-        (VIDEO_MODEL, motions) if task == "video" else ([*DETECTOR, "MODEL.GN.BATCHING", task], scenes)
+        (VIDEO_MODEL, motions)
+        if task == "video"
+        else ([*DETECTOR, "MODEL.GN.BATCHING", task], scenes)
     )
     for size in ("3", "4"):
-        cli("train", *model, *SGD, "--train", data, "--out", tmp_path / size, "SOLVER.MICRO_BATCH", size)
+        cli(
+            "train",
+            *model,
+            *SGD,
+            "--train",
+            data,
+            "--out",
+            tmp_path / size,
+            "SOLVER.MICRO_BATCH",
+            size,
+        )
     require_close(tmp_path / "3", tmp_path / "4")
 
 
 def test_a_mistake_is_reported_once(tmp_path):
     process = start(
-        "train", *DETECTOR, "--train", tmp_path / "absent.json", "--out", tmp_path, "--num-gpus", "2"
+        "train",
+        *DETECTOR,
+        "--train",
+        tmp_path / "absent.json",
+        "--out",
+        tmp_path,
+        "--num-gpus",
+        "2",
     )
     _, message = finish(process, 1)
     assert len(message.splitlines()) == 1
@@ -97,8 +126,12 @@ def test_one_process_dying_ends_the_others(scenes, tmp_path):
 
 def test_sigterm_saves_a_run_of_two_processes(scenes, tmp_path):
     workers = "DATALOADER.NUM_WORKERS=1"
-    process = start("train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--num-gpus", "2", workers)
+    process = start(
+        "train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--num-gpus", "2", workers
+    )
     wait_for_steps(process, tmp_path, 2)
-    os.killpg(process.pid, signal.SIGTERM)  # As a scheduler does, so the loaders' workers get it too.
+    os.killpg(
+        process.pid, signal.SIGTERM
+    )  # As a scheduler does, so the loaders' workers get it too.
     assert "Stopped and saved" in finish(process, 128 + signal.SIGTERM)[1]
     assert (tmp_path / f"model_{len(metrics(tmp_path)) - 1:07}.pth").exists()

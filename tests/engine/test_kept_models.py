@@ -11,7 +11,12 @@ from ..classifiers import RESNET
 from ..easy_data import write_ramps
 from ..support import metrics, results
 
-SCHEDULE = ["SOLVER.MAX_ITER=60", "TEST.EVAL_PERIOD=20", "SOLVER.KEEP_CHECKPOINTS=1", "TEST.MEDIAN_EPOCHS=0"]
+SCHEDULE = [
+    "SOLVER.MAX_ITER=60",
+    "TEST.EVAL_PERIOD=20",
+    "SOLVER.KEEP_CHECKPOINTS=1",
+    "TEST.MEDIAN_EPOCHS=0",
+]
 # Weights that are spoilt, but finite.
 SPOILING = [
     "SOLVER.MAX_ITER=64",
@@ -64,7 +69,9 @@ def test_a_folder_with_only_its_best_model_is_not_started_over(cli, original, tm
     assert "Loaded" in cli(*command, "--out", tmp_path / "new", *remedy)
 
 
-@pytest.mark.parametrize(("kept", "start"), [(20, "continue from model_0000059.pth"), (1, "start over")])
+@pytest.mark.parametrize(
+    ("kept", "start"), [(20, "continue from model_0000059.pth"), (1, "start over")]
+)
 def test_after_diverging_a_lower_rate_and_resume_work(kept, start, cli, original, tmp_path):
     run = shutil.copytree(original / "run", tmp_path / "run")
     command = [
@@ -77,7 +84,9 @@ def test_after_diverging_a_lower_rate_and_resume_work(kept, start, cli, original
     ]
     command += ["SOLVER.CHECKPOINT_PERIOD=1", f"SOLVER.KEEP_CHECKPOINTS={kept}"]
     message = cli(*command, "SOLVER.BASE_LR=1e8", status=1)
-    assert f"To {start}, lower SOLVER.BASE_LR and add --resume" in message and list(run.glob("*.diverged"))
+    assert f"To {start}, lower SOLVER.BASE_LR and add --resume" in message and list(
+        run.glob("*.diverged")
+    )
     cli(*command, "SOLVER.BASE_LR=0.003")
     assert results(run)["classification"]["top1"] == 100
 

@@ -35,7 +35,9 @@ def test_a_detector_learns(batching, device, cli, tmp_path):
     options += [f"MODEL.{key}=16" for key in (*wider, "ROI_HEADS.BATCH_SIZE_PER_IMAGE")]
     # With some seeds a net this thin takes several times as long to tell the colours apart.
     options += ["MODEL.ROI_BOX_HEAD.FC_DIM=64", "MODEL.ROI_BOX_HEAD.NUM_CONV=0", "SEED=3"]
-    scores = scores_after(cli, tmp_path, DETECTOR, sets, 200, *options, "INPUT.MIN_SIZE_TRAIN=64,64")
+    scores = scores_after(
+        cli, tmp_path, DETECTOR, sets, 200, *options, "INPUT.MIN_SIZE_TRAIN=64,64"
+    )
     assert min(scores[kind]["AP50"] for kind in ("bbox", "segm")) > 80
     assert min(scores[kind]["AP"] for kind in ("bbox", "segm")) > 45
 
@@ -45,7 +47,10 @@ def test_a_detector_learns(batching, device, cli, tmp_path):
 )
 def test_a_classifier_learns(model, suffix, device, cli, tmp_path):
     """The classes are left and right, so a flip that kept its label would hold it at chance."""
-    sets = write_ramps(tmp_path / "train", 8, 0, suffix), write_ramps(tmp_path / "val", 10, 1, suffix)
+    sets = (
+        write_ramps(tmp_path / "train", 8, 0, suffix),
+        write_ramps(tmp_path / "val", 10, 1, suffix),
+    )
     scores = scores_after(cli, tmp_path, model, sets, 80, "MODEL.DEVICE", device)
     assert config(tmp_path / "run/config.yaml").INPUT.RANDOM_FLIP == "horizontal"
     assert scores["classification"]["top1"] >= 95
@@ -55,8 +60,19 @@ def test_an_mlp_learns(device, cli, tmp_path):
     generator, sets = np.random.default_rng(0), [tmp_path / "train.csv", tmp_path / "val.csv"]
     for path in sets:
         points = generator.normal(size=(200, 2))
-        path.write_text("".join(f"{x:.4f},{y:.4f},{'same' if x * y > 0 else 'other'}\n" for x, y in points))
-    model = ["glorot/tanh_n.yaml", *COMMON, "MODEL.MLP.DEPTH=2", "MODEL.MLP.WIDTH=16", "SOLVER.BASE_LR=0.2"]
+        path.write_text(
+            "".join(f"{x:.4f},{y:.4f},{'same' if x * y > 0 else 'other'}\n" for x, y in points)
+        )
+    model = [
+        "glorot/tanh_n.yaml",
+        *COMMON,
+        "MODEL.MLP.DEPTH=2",
+        "MODEL.MLP.WIDTH=16",
+        "SOLVER.BASE_LR=0.2",
+    ]
     assert (
-        scores_after(cli, tmp_path, model, sets, 400, "MODEL.DEVICE", device)["classification"]["top1"] >= 85
+        scores_after(cli, tmp_path, model, sets, 400, "MODEL.DEVICE", device)["classification"][
+            "top1"
+        ]
+        >= 85
     )

@@ -26,7 +26,14 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def command(data):
     """Batch Renorm, whose running statistics steer training. An epoch is three steps."""
-    options = ["TEST.MEDIAN_EPOCHS", "3", "SOLVER.CHECKPOINT_PERIOD", "1", "SOLVER.KEEP_CHECKPOINTS", "20"]
+    options = [
+        "TEST.MEDIAN_EPOCHS",
+        "3",
+        "SOLVER.CHECKPOINT_PERIOD",
+        "1",
+        "SOLVER.KEEP_CHECKPOINTS",
+        "20",
+    ]
     return [
         "train",
         *with_norm("BR"),
@@ -88,9 +95,13 @@ def test_the_median_is_that_of_the_epochs_checkpoints(cli, command, data, unbrok
     assert len(set(top1)) > 1
     expected = {"steps": [6, 9, 12], "classification": {"top1": median(top1), "top5": 100}}
     assert scores(unbroken) == {"classification": epochs[-1], "median": expected}
-    assert [m["classification/top1"] for m in metrics(unbroken) if "classification/top1" in m] == top1
+    assert [
+        m["classification/top1"] for m in metrics(unbroken) if "classification/top1" in m
+    ] == top1
     assert not (unbroken / "model_best.pth").exists()
-    assert f"last 3 epochs: top-1 {median(top1):.1f}" in cli(*command, "--out", unbroken, "--resume")
+    assert f"last 3 epochs: top-1 {median(top1):.1f}" in cli(
+        *command, "--out", unbroken, "--resume"
+    )
 
 
 @pytest.mark.parametrize("steps_done", [6, 8])
@@ -107,16 +118,30 @@ def test_a_lengthened_run_counts_its_former_end(cli, command, unbroken, tmp_path
     assert results(run)["median"]["steps"] == [9, 12, 15]
 
 
-def test_scores_on_other_data_are_dropped_and_each_set_gets_a_median(cli, command, data, unbroken, tmp_path):
+def test_scores_on_other_data_are_dropped_and_each_set_gets_a_median(
+    cli, command, data, unbroken, tmp_path
+):
     run, sets = killed(unbroken, tmp_path / "run", 8), [str(folder) for folder in data]
     without_val = [*command[:-4], *command[-2:]]
-    assert "over 2 of the last 3" in cli(*without_val, "DATASETS.TEST", sets, "--out", run, "--resume")
+    assert "over 2 of the last 3" in cli(
+        *without_val, "DATASETS.TEST", sets, "--out", run, "--resume"
+    )
     assert [results(run)[name]["median"]["steps"] for name in sets] == [[9, 12]] * 2
 
 
 def test_evaluating_with_precise_bn_leaves_training_alone(cli, command, unbroken, tmp_path):
-    cli(*command, "--out", tmp_path, "TEST.PRECISE_BN.ENABLED", "True", "TEST.PRECISE_BN.NUM_ITER", "2")
-    assert [m["total_loss"] for m in metrics(tmp_path)] == [m["total_loss"] for m in metrics(unbroken)]
+    cli(
+        *command,
+        "--out",
+        tmp_path,
+        "TEST.PRECISE_BN.ENABLED",
+        "True",
+        "TEST.PRECISE_BN.NUM_ITER",
+        "2",
+    )
+    assert [m["total_loss"] for m in metrics(tmp_path)] == [
+        m["total_loss"] for m in metrics(unbroken)
+    ]
     name = "backbone.stem.conv1.norm.running_var"
     assert not torch.equal(final_weights(tmp_path)[name], final_weights(unbroken)[name])
 
@@ -131,7 +156,9 @@ def train_and_resume(request, resumed, world):
 def test_two_processes_score_what_they_save_and_resume_exactly(cli, command, data, tmp_path):
     run, resumed = tmp_path / "two", tmp_path / "resumed"
     options = [*command[2 : command.index("--train")], "SOLVER.MICRO_BATCH", "2"]
-    request = Request(command[1], options, train=str(data[0]), val=str(data[1]), out=str(run), epochs=4)
+    request = Request(
+        command[1], options, train=str(data[0]), val=str(data[1]), out=str(run), epochs=4
+    )
     launch(partial(train_and_resume, request, resumed), Cluster(2))
     cli("eval", run, "--val", data[1], "--out", tmp_path)
     assert results(tmp_path)["classification"] == results(run)["classification"]

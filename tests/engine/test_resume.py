@@ -20,7 +20,10 @@ SCHEDULE = ["SOLVER.MAX_ITER", "16", "SOLVER.CHECKPOINT_PERIOD", "3", "SOLVER.OP
 
 def wait_for_steps(process, run, count):
     deadline = time.monotonic() + 200
-    while not (run / "metrics.json").exists() or (run / "metrics.json").read_text().count("\n") < count:
+    while (
+        not (run / "metrics.json").exists()
+        or (run / "metrics.json").read_text().count("\n") < count
+    ):
         assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.005)
@@ -29,7 +32,8 @@ def wait_for_steps(process, run, count):
 def require_same_run(run, unbroken):
     torch.testing.assert_close(final_weights(run), final_weights(unbroken), rtol=0, atol=0)
     steps = [
-        [(m["iteration"], m["total_loss"], m["lr"]) for m in metrics(folder)] for folder in (run, unbroken)
+        [(m["iteration"], m["total_loss"], m["lr"]) for m in metrics(folder)]
+        for folder in (run, unbroken)
     ]
     assert steps[0] == steps[1]
     assert [step for step, _, _ in steps[0]] == list(range(16))
@@ -71,7 +75,9 @@ def test_kill_and_resume_equals_unbroken(task, cli, command, motions, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(number, cli, command, unbroken, tmp_path):
+def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(
+    number, cli, command, unbroken, tmp_path
+):
     process = start(
         *command, "--out", tmp_path, "DATALOADER.NUM_WORKERS", "1", "SOLVER.CHECKPOINT_PERIOD", "99"
     )
@@ -89,7 +95,9 @@ def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(number, cli, c
     require_same_run(tmp_path, unbroken)
 
 
-def test_a_kill_during_validation_costs_no_step_and_no_score(cli, command, scenes, tmp_path, monkeypatch):
+def test_a_kill_during_validation_costs_no_step_and_no_score(
+    cli, command, scenes, tmp_path, monkeypatch
+):
     command = [*command, "--val", scenes, "TEST.EVAL_PERIOD=10", "SOLVER.CHECKPOINT_PERIOD=99"]
     cli(*command, "--out", tmp_path / "unbroken")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
@@ -97,12 +105,17 @@ def test_a_kill_during_validation_costs_no_step_and_no_score(cli, command, scene
         cli(*command, "--out", tmp_path / "killed")
     assert "with 10 of 16 steps done" in cli(*command, "--out", tmp_path / "killed", "--resume")
     require_same_run(tmp_path / "killed", tmp_path / "unbroken")
-    assert metrics(tmp_path / "killed")[9]["bbox/AP50"] == metrics(tmp_path / "unbroken")[9]["bbox/AP50"]
+    assert (
+        metrics(tmp_path / "killed")[9]["bbox/AP50"]
+        == metrics(tmp_path / "unbroken")[9]["bbox/AP50"]
+    )
     board = EventAccumulator(str(tmp_path / "unbroken")).Reload()
     assert [event.step for event in board.Scalars("bbox/AP50")] == [9, 15]
 
 
-def test_a_damaged_newest_checkpoint_and_a_lost_pointer_cost_nothing(cli, command, unbroken, unfinished):
+def test_a_damaged_newest_checkpoint_and_a_lost_pointer_cost_nothing(
+    cli, command, unbroken, unfinished
+):
     assert sorted(path.stem[-2:] for path in unfinished.glob("model_0*.pth")) == ["08", "11", "14"]
     newest = unfinished / "model_0000014.pth"
     newest.write_bytes(newest.read_bytes()[:-999])
@@ -163,7 +176,12 @@ def test_a_longer_schedule_and_a_new_rate_are_applied(cli, command, unbroken, tm
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("SOLVER.IMS_PER_BATCH", "4"), ("MODEL.GN.NUM_GROUPS", "4"), ("SEED", "2"), ("SOLVER.MAX_ITER", "5")],
+    [
+        ("SOLVER.IMS_PER_BATCH", "4"),
+        ("MODEL.GN.NUM_GROUPS", "4"),
+        ("SEED", "2"),
+        ("SOLVER.MAX_ITER", "5"),
+    ],
 )
 def test_other_changes_are_refused_by_name(key, value, cli, command, unfinished):
     before = (unfinished / "config.yaml").read_text()
@@ -175,7 +193,9 @@ def test_data_may_move_but_not_change(cli, command, scenes, unbroken, unfinished
     moved = shutil.copytree(scenes.parent, tmp_path / "moved") / scenes.name
     changed = moved.with_name("changed.json")
     changed.write_text(moved.read_text().replace('"category_id": 1', '"category_id": 2', 1))
-    assert "DATASETS.TRAIN" in cli(*command, "--train", changed, "--out", unfinished, "--resume", status=1)
+    assert "DATASETS.TRAIN" in cli(
+        *command, "--train", changed, "--out", unfinished, "--resume", status=1
+    )
     cli(*command, "--train", moved, "--out", unfinished, "--resume")
     require_same_run(unfinished, unbroken)
 

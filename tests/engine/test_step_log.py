@@ -31,7 +31,10 @@ def trainer_with(tmp_path, monkeypatch, device):
             *options,
         ]
         data, run = write_tinted_noise(tmp_path / "data", 4), tmp_path / "run"
-        request, folder = Request(RESNET[0], settings, train=str(data), out=str(run)), RunFolder(run)
+        request, folder = (
+            Request(RESNET[0], settings, train=str(data), out=str(run)),
+            RunFolder(run),
+        )
         run.mkdir()
         return Trainer(prepare_job(configure(request), request, folder, 1), folder, World())
 
@@ -46,7 +49,14 @@ class Reads(TorchFunctionMode, HookBase):
         self.steps, self.loading = set(), False
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if not self.loading and func.__name__ in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__"):
+        if not self.loading and func.__name__ in (
+            "item",
+            "tolist",
+            "cpu",
+            "numpy",
+            "__bool__",
+            "__float__",
+        ):
             self.steps.add(self.trainer.iter)
         return func(*args, **kwargs or {})
 
@@ -65,7 +75,10 @@ class Reads(TorchFunctionMode, HookBase):
 
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
 def test_nothing_is_read_between_logging_steps(optimizer, trainer_with):
-    trainer, reads = trainer_with("SOLVER.OPTIMIZER", optimizer, "MODEL.CLASSIFIER.DROPOUT=0.1"), Reads()
+    trainer, reads = (
+        trainer_with("SOLVER.OPTIMIZER", optimizer, "MODEL.CLASSIFIER.DROPOUT=0.1"),
+        Reads(),
+    )
     trainer.register_hooks([reads])
     with reads:
         trainer.run()
@@ -84,7 +97,9 @@ class Spoiler(HookBase):
     def before_step(self):
         trainer = self.trainer
         if trainer.iter == 7:
-            self.weights = {name: value.clone() for name, value in trainer.model.state_dict().items()}
+            self.weights = {
+                name: value.clone() for name, value in trainer.model.state_dict().items()
+            }
             batches = list(trainer.batches)
             self.names = [[sample["name"] for sample in batch] for batch in batches[:2]]
             batches[1][0]["image"] = batches[1][0]["image"].float()
@@ -94,7 +109,10 @@ class Spoiler(HookBase):
 
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
 def test_a_bad_loss_between_logging_steps_is_named_and_changes_no_weight(optimizer, trainer_with):
-    trainer, spoiler = trainer_with("SOLVER.OPTIMIZER", optimizer, "SOLVER.CHECKPOINT_PERIOD=6"), Spoiler()
+    trainer, spoiler = (
+        trainer_with("SOLVER.OPTIMIZER", optimizer, "SOLVER.CHECKPOINT_PERIOD=6"),
+        Spoiler(),
+    )
     trainer.register_hooks([spoiler])
     with pytest.raises(InputError, match=r"not finite at step 7 \(loss_cls\)") as raised:
         trainer.run()

@@ -73,7 +73,20 @@ def test_the_sigmoid_net_learns_mnist(cli, real_data, tmp_path):
 
 def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
     out, steps = tmp_path / "study", ["SOLVER.MAX_ITER", "60", "SOLVER.BASE_LR", "0.3"]
-    command = ["study", "init", "--train", table, "--out", out, "--seeds", 1, "--jobs", 1, *TINY_MLP, *steps]
+    command = [
+        "study",
+        "init",
+        "--train",
+        table,
+        "--out",
+        out,
+        "--seeds",
+        1,
+        "--jobs",
+        1,
+        *TINY_MLP,
+        *steps,
+    ]
     process = start(*command)
     while not (out / "runs/Softsign_N_seed0/metrics.json").exists() and process.poll() is None:
         time.sleep(0.01)
@@ -101,7 +114,9 @@ def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
 def test_divergence_is_a_result(cli, tmp_path):
     for index in range(10):
         (tmp_path / f"data/{index % 2}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(shapeset_example(0, index)[0]).save(tmp_path / f"data/{index % 2}/{index}.png")
+        Image.fromarray(shapeset_example(0, index)[0]).save(
+            tmp_path / f"data/{index % 2}/{index}.png"
+        )
     wild = ["SOLVER.MAX_ITER", 4, "SOLVER.BASE_LR", 1e30, "MONITOR.PROBE_SIZE", 4]
     cli(
         "study",
@@ -137,7 +152,17 @@ def test_mistakes_are_refused_before_any_run(cli, tmp_path, words, cause):
 
 def test_a_run_on_the_stream_resumes_exactly(cli, tmp_path):
     def train(name, steps, *more):
-        settings = [*TINY_MLP, "SEED", 1, "SOLVER.MAX_ITER", steps, "SOLVER.STEPS", "()", "MONITOR.PERIOD", 0]
+        settings = [
+            *TINY_MLP,
+            "SEED",
+            1,
+            "SOLVER.MAX_ITER",
+            steps,
+            "SOLVER.STEPS",
+            "()",
+            "MONITOR.PERIOD",
+            0,
+        ]
         cli(
             "train",
             "study/mlp.yaml",
@@ -164,8 +189,17 @@ def test_a_run_on_the_stream_resumes_exactly(cli, tmp_path):
 def test_tables_must_have_the_same_columns(cli, tmp_path):
     (tmp_path / "train.csv").write_text("label,width,height\ncat,1,2\ndog,3,4\n")
     (tmp_path / "val.csv").write_text("height,width,label\n2,1,cat\n")
-    data = ["--train", tmp_path / "train.csv", "--val", tmp_path / "val.csv", "--out", tmp_path / "run"]
-    assert "'height' where the training table has 'width'" in cli("train", "study/mlp.yaml", *data, status=1)
+    data = [
+        "--train",
+        tmp_path / "train.csv",
+        "--val",
+        tmp_path / "val.csv",
+        "--out",
+        tmp_path / "run",
+    ]
+    assert "'height' where the training table has 'width'" in cli(
+        "train", "study/mlp.yaml", *data, status=1
+    )
 
 
 def test_a_conv_net_takes_a_table_only_of_pixels(cli, table, tmp_path):

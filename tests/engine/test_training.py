@@ -31,17 +31,24 @@ from ..support import (
 
 
 def test_steps_equal_detectron2s_own_optimizer_and_schedule():
-    cfg = config(*DETECTOR, "SOLVER.OPTIMIZER", "SGD", "SOLVER.MAX_ITER", "5", "SOLVER.WARMUP_ITERS", "2")
+    cfg = config(
+        *DETECTOR, "SOLVER.OPTIMIZER", "SGD", "SOLVER.MAX_ITER", "5", "SOLVER.WARMUP_ITERS", "2"
+    )
     cfg.SOLVER.merge_from_list(
         ["LR_SCHEDULER_NAME", "WarmupMultiStepLR", "STEPS", (3,), "BIAS_LR_FACTOR", 2.0]
     )
     ours, stock = build_model(cfg), build_model(cfg)
     stock.load_state_dict(ours.state_dict())
-    train_step, optimizer = TrainStep(cfg, ours, torch.device("cpu"), World()), build_optimizer(cfg, stock)
+    train_step, optimizer = (
+        TrainStep(cfg, ours, torch.device("cpu"), World()),
+        build_optimizer(cfg, stock),
+    )
     schedule = build_lr_scheduler(cfg, optimizer)
     with EventStorage():
         for step in range(5):
-            batch = [detection_sample(64, 64, 2 * step + index) | {"seed": step} for index in range(2)]
+            batch = [
+                detection_sample(64, 64, 2 * step + index) | {"seed": step} for index in range(2)
+            ]
             train_step(step, [batch])
             optimizer.zero_grad()
             sum(stock(batch).values()).backward()
@@ -59,10 +66,14 @@ def test_bf16_keeps_rois_exact_and_the_loss_close():
         model.roi_heads.box_pooler.register_forward_pre_hook(
             lambda _, args: seen.add(("pooled", args[0][0].dtype))
         )
-        model.backbone.fpn_output2.register_forward_hook(lambda *args: seen.add(("conv", args[2].dtype)))
+        model.backbone.fpn_output2.register_forward_hook(
+            lambda *args: seen.add(("conv", args[2].dtype))
+        )
         with EventStorage():
             train_step = TrainStep(cfg, model, torch.device("cpu"), World())
-            losses.append(train_step(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item())
+            losses.append(
+                train_step(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item()
+            )
     assert seen == {("pooled", torch.float32), ("conv", torch.float32), ("conv", torch.bfloat16)}
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
 
@@ -92,7 +103,9 @@ def test_periodic_evaluation_keeps_the_best_and_does_not_change_the_run(cli, sce
     cli("train", *DETECTOR, "--train", scenes, "--out", tmp_path / "plain", "SOLVER.MAX_ITER", "30")
     options = ["SOLVER.MAX_ITER", "30", "TEST.EVAL_PERIOD", "10"]
     cli("train", *DETECTOR, "--train", scenes, "--val", scenes, "--out", tmp_path, *options)
-    torch.testing.assert_close(final_weights(tmp_path), final_weights(tmp_path / "plain"), rtol=0, atol=0)
+    torch.testing.assert_close(
+        final_weights(tmp_path), final_weights(tmp_path / "plain"), rtol=0, atol=0
+    )
     scores = [line["bbox/AP"] for line in metrics(tmp_path) if "bbox/AP" in line]
     assert scores[-1] == results(tmp_path)["bbox"]["AP"]
     cli("eval", tmp_path, "--weights", tmp_path / "model_best.pth", "--out", tmp_path / "best")
@@ -108,7 +121,9 @@ def test_periodic_evaluation_keeps_the_best_and_does_not_change_the_run(cli, sce
     ],
 )
 def test_random_weights_that_would_stay_frozen_are_refused(name, setting, cli, scenes, tmp_path):
-    assert setting in cli("train", name, "--train", scenes, "--out", tmp_path, "MODEL.WEIGHTS", "", status=1)
+    assert setting in cli(
+        "train", name, "--train", scenes, "--out", tmp_path, "MODEL.WEIGHTS", "", status=1
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,7 +151,16 @@ def test_detectron2s_own_files_train_and_evaluate(name, cli, scenes, tmp_path):
         "64",
     ]
     cli(
-        "train", ZOO / f"{name}.yaml", "--train", scenes, "--val", scenes, "--out", tmp_path, *scratch, *short
+        "train",
+        ZOO / f"{name}.yaml",
+        "--train",
+        scenes,
+        "--val",
+        scenes,
+        "--out",
+        tmp_path,
+        *scratch,
+        *short,
     )
     assert ("segm" in results(tmp_path)) == ("mask" in name)
 
@@ -158,7 +182,9 @@ def test_bn_statistics_are_recomputed_for_the_final_weights(cli, motions, tmp_pa
     model = build_model(cfg)
     model.load_state_dict(final_weights(tmp_path))
     samples = TrainingSamples(read_dataset(str(motions)).records, task_of(cfg).mapper(cfg, True))
-    clips = torch.stack([samples[SampleStream([1.0] * 8, 1)[place]]["image"] for place in range(12)])
+    clips = torch.stack(
+        [samples[SampleStream([1.0] * 8, 1)[place]]["image"] for place in range(12)]
+    )
     stem = model.backbone.blocks[0]
     outputs = stem.conv(model.normalize(clips)).transpose(0, 1).flatten(1)
     torch.testing.assert_close(stem.norm.running_mean, outputs.mean(1), rtol=1e-3, atol=1e-5)
@@ -172,7 +198,9 @@ def test_a_broken_training_video_is_passed_over_until_too_many_are(cli, motions,
     assert "1 training files were unreadable" in cli(*command, "--out", tmp_path / "one")
     assert "up_000.mp4" in (tmp_path / "one/log.txt").read_text()
     (data / "left/left_001.mp4").write_bytes(b"")
-    assert "2 of 8 training files are unreadable" in cli(*command, "--out", tmp_path / "two", status=1)
+    assert "2 of 8 training files are unreadable" in cli(
+        *command, "--out", tmp_path / "two", status=1
+    )
     cli(*command, "--out", tmp_path / "two", "--resume", "--skip-bad")
     assert len(metrics(tmp_path / "two")) == 3
 
@@ -196,7 +224,9 @@ def test_labels_counted_from_one_are_refused_for_a_400_class_config(cli, motions
 def test_images_train_on_the_same_trainer(cli, tmp_path):
     for index in range(6):
         (tmp_path / f"data/{index % 2}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(shapeset_example(0, index)[0]).save(tmp_path / f"data/{index % 2}/{index}.PNG")
+        Image.fromarray(shapeset_example(0, index)[0]).save(
+            tmp_path / f"data/{index % 2}/{index}.PNG"
+        )
     small = [
         *SLIM,
         *COMMON,

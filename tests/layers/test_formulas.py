@@ -75,7 +75,10 @@ def require_tracked(layer, before, parts):
     variances = torch.stack([part.var(batch_axes(part)) for part in parts])
     torch.testing.assert_close(
         (layer.running_mean, layer.running_var),
-        (0.9 * before.running_mean + 0.1 * means.mean(0), 0.9 * before.running_var + 0.1 * variances.mean(0)),
+        (
+            0.9 * before.running_mean + 0.1 * means.mean(0),
+            0.9 * before.running_var + 0.1 * variances.mean(0),
+        ),
         rtol=1e-10,
         atol=1e-10,
     )
@@ -84,14 +87,21 @@ def require_tracked(layer, before, parts):
 def require_running_statistics_in_testing(layer, x):
     mean, variance = per_channel(layer.running_mean, x), per_channel(layer.running_var, x)
     require_equal(
-        layer.eval()(x), affine(layer, (x - mean) / (variance + EPS).sqrt()), [x, *layer.parameters()]
+        layer.eval()(x),
+        affine(layer, (x - mean) / (variance + EPS).sqrt()),
+        [x, *layer.parameters()],
     )
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(
     ("norm", "options", "groups"),
-    [("GN", [], 32), ("GN", ["MODEL.GN.CHANNELS_PER_GROUP", "16"], 4), ("LN", [], 1), ("IN", [], CHANNELS)],
+    [
+        ("GN", [], 32),
+        ("GN", ["MODEL.GN.CHANNELS_PER_GROUP", "16"], 4),
+        ("LN", [], 1),
+        ("IN", [], CHANNELS),
+    ],
 )
 def test_group_layer_and_instance_norm(shape, norm, options, groups):
     layer, x = build(norm, len(shape), *options), sample(shape)
@@ -119,7 +129,10 @@ def test_batch_renorm(shape, size, r_max, d_max):
     layer.running_mean.normal_(1, 2)
     layer.running_var.log_normal_(1.4, 1.5)
     before, parts = copy.deepcopy(layer), x.split(size or len(x))
-    mu, sigma = per_channel(before.running_mean, x), per_channel((before.running_var + EPS).sqrt(), x)
+    mu, sigma = (
+        per_channel(before.running_mean, x),
+        per_channel((before.running_var + EPS).sqrt(), x),
+    )
     normalized = []
     for part in parts:
         mean, variance = moments(part.detach(), batch_axes(x))
@@ -173,8 +186,15 @@ def adopted_conv(norm, *options):
 def test_weight_norm_equals_torchs():
     conv, x = adopted_conv("WN")
     theirs = nn.utils.parametrizations.weight_norm(nn.Conv2d(5, CHANNELS, 3).double())
-    gain, direction = theirs.parametrizations.weight.original0, theirs.parametrizations.weight.original1
-    gain.data, direction.data, theirs.bias.data = conv.norm.weight.data, conv.weight.data, conv.norm.bias.data
+    gain, direction = (
+        theirs.parametrizations.weight.original0,
+        theirs.parametrizations.weight.original1,
+    )
+    gain.data, direction.data, theirs.bias.data = (
+        conv.norm.weight.data,
+        conv.weight.data,
+        conv.norm.bias.data,
+    )
     require_equal(
         conv(x),
         theirs(x),
@@ -189,5 +209,7 @@ def test_weight_standardization_equals_mmdetections(norm):
     centred = conv.weight - conv.weight.mean((1, 2, 3), keepdim=True)
     unbiased_deviation = (centred.square().sum((1, 2, 3), keepdim=True) / (5 * 3 * 3 - 1)).sqrt()
     y = F.conv2d(x, centred / (unbiased_deviation + 1e-5))
-    normalized = standard(y.view(2, 32, -1), [2]).view_as(y) if norm == "GN" else standard(y, [0, 2, 3])
+    normalized = (
+        standard(y.view(2, 32, -1), [2]).view_as(y) if norm == "GN" else standard(y, [0, 2, 3])
+    )
     require_equal(conv(x), affine(conv.norm, normalized), [x, *conv.parameters()])

@@ -17,7 +17,9 @@ def formula(x, groups, weight, bias, eps=1e-5):
     return normalized * weight.double().view(per_channel) + bias.double().view(per_channel)
 
 
-@pytest.mark.parametrize("shape", [(3, 12), (3, 12, 5), (2, 12, 4, 5), (2, 12, 3, 4, 5), (1, 12, 2, 2, 2, 2)])
+@pytest.mark.parametrize(
+    "shape", [(3, 12), (3, 12, 5), (2, 12, 4, 5), (2, 12, 3, 4, 5), (1, 12, 2, 2, 2, 2)]
+)
 @pytest.mark.parametrize("groups", [1, 3, 12])
 @pytest.mark.parametrize("fused", [False, True])
 def test_values_and_gradients_equal_the_formula(shape, groups, fused):
@@ -25,20 +27,28 @@ def test_values_and_gradients_equal_the_formula(shape, groups, fused):
     layer = GroupNorm(groups, 12).double()
     nn.init.normal_(layer.weight)
     nn.init.normal_(layer.bias)
-    x, residual, upstream = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in range(3))
+    x, residual, upstream = (
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for _ in range(3)
+    )
     expected = formula(x, groups, layer.weight, layer.bias)
     ours, expected = (
         (layer(x, residual, True), (expected + residual).relu()) if fused else (layer(x), expected)
     )
     inputs = [x, layer.weight, layer.bias] + [residual] * fused
     torch.testing.assert_close(ours, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, inputs, upstream) for y in (ours, expected))
+    )
 
 
 def test_the_extremes_are_layer_norm_and_instance_norm():
-    x = torch.randn(2, 8, 5, 6, generator=torch.Generator(torch.get_default_device()).manual_seed(0))
+    x = torch.randn(
+        2, 8, 5, 6, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
+    )
     torch.testing.assert_close(GroupNorm(1, 8)(x), F.layer_norm(x, x.shape[1:]))
-    torch.testing.assert_close(GroupNorm(num_channels=8, channels_per_group=1)(x), F.instance_norm(x))
+    torch.testing.assert_close(
+        GroupNorm(num_channels=8, channels_per_group=1)(x), F.instance_norm(x)
+    )
 
 
 def test_channels_last_input_with_a_large_mean_stays_accurate():
@@ -46,19 +56,26 @@ def test_channels_last_input_with_a_large_mean_stays_accurate():
         1, 64, 200, 336, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
     )
     layer = GroupNorm(32, 64)
-    error = layer(x.contiguous(memory_format=torch.channels_last)) - formula(x, 32, layer.weight, layer.bias)
+    error = layer(x.contiguous(memory_format=torch.channels_last)) - formula(
+        x, 32, layer.weight, layer.bias
+    )
     assert error.abs().max() < 1e-3
 
 
 def test_statistics_of_bf16_input_are_in_fp32(device):
     x = (
-        20 + torch.randn(2, 8, 40, 40, generator=torch.Generator(torch.get_default_device()).manual_seed(0))
+        20
+        + torch.randn(
+            2, 8, 40, 40, generator=torch.Generator(torch.get_default_device()).manual_seed(0)
+        )
     ).bfloat16()
     layer = GroupNorm(2, 8)
     with torch.autocast(device, torch.bfloat16):
         y = layer(x)
     # One rounding of the output; a mean in bf16 would be off by up to 0.06.
-    torch.testing.assert_close(y.double(), formula(x, 2, layer.weight, layer.bias), rtol=2**-8, atol=1e-4)
+    torch.testing.assert_close(
+        y.double(), formula(x, 2, layer.weight, layer.bias), rtol=2**-8, atol=1e-4
+    )
 
 
 def test_an_empty_batch_gives_zero_gradients():

@@ -39,8 +39,19 @@ VARIANTS = {
         "MODEL.ROI_BOX_HEAD.POOLER_TYPE=ROIAlignV2",
     ],
     "R18, detectron2's recipe": ["coco/d2_mask_rcnn_R_50_FPN_gn_3x.yaml", *R18],
-    "FPN without a norm": [FPN, *R18, "MODEL.FPN.NORM=", "MODEL.FPN.FUSE_TYPE=avg", "MODEL.MASK_ON=False"],
-    "GIoU": [FPN, *R18, "MODEL.RPN.BBOX_REG_LOSS_TYPE=giou", "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=giou"],
+    "FPN without a norm": [
+        FPN,
+        *R18,
+        "MODEL.FPN.NORM=",
+        "MODEL.FPN.FUSE_TYPE=avg",
+        "MODEL.MASK_ON=False",
+    ],
+    "GIoU": [
+        FPN,
+        *R18,
+        "MODEL.RPN.BBOX_REG_LOSS_TYPE=giou",
+        "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE=giou",
+    ],
     "unknown RoI heads": [FPN, *R18, *CASCADE],
     "two RPN convs": [FPN, *R18, "MODEL.RPN.CONV_DIMS=[-1,-1]"],
     "unknown backbone": [FPN, *R18, "MODEL.BACKBONE.NAME=build_resnet_fpn_backbone"],
@@ -51,7 +62,9 @@ def scene(height, width, objects, seed, polygons=True):
     """Noise with triangles. The first is a sliver in the corner, where RoIAlign reaches past the map."""
     generator = np.random.default_rng(seed)
     starts = generator.uniform(0, 0.5, (objects, 2)) * (width, height)
-    boxes = np.hstack([starts, starts + generator.uniform(0.2, 0.5, (objects, 2)) * (width, height)])
+    boxes = np.hstack(
+        [starts, starts + generator.uniform(0.2, 0.5, (objects, 2)) * (width, height)]
+    )
     boxes[:1] = width - 2, height - 3, width, height
     masks = PolygonMasks([[box[[0, 1, 2, 1, 2, 3]]] for box in boxes])
     instances = Instances(
@@ -66,7 +79,8 @@ def scene(height, width, objects, seed, polygons=True):
 
 def scenes(polygons=True):
     return [
-        scene(*sizes, seed, polygons) for seed, sizes in enumerate([(64, 96, 4), (131, 70, 1), (45, 50, 0)])
+        scene(*sizes, seed, polygons)
+        for seed, sizes in enumerate([(64, 96, 4), (131, 70, 1), (45, 50, 0)])
     ]
 
 
@@ -86,7 +100,9 @@ def in_float64(model):
         if module is model.proposal_generator.rpn_head or isinstance(module, FastRCNNOutputLayers):
             module.register_forward_hook(lambda _, __, output: tree_map(torch.Tensor.float, output))
     if model.roi_heads.mask_on:
-        model.roi_heads.mask_head.predictor.register_forward_hook(lambda _, __, output: output.float())
+        model.roi_heads.mask_head.predictor.register_forward_hook(
+            lambda _, __, output: output.float()
+        )
     return model.double()
 
 
@@ -138,9 +154,13 @@ def test_auto_is_together_only_on_a_gpu(device):
     assert build_model(config(*DETECTOR, "MODEL.DEVICE", device)).is_together == (device == "cuda")
 
 
-@pytest.mark.parametrize("options", [[FPN], [C4], [FPN, *R18, *CASCADE], [FPN, *R18, "MODEL.FPN.NORM=BN"]])
+@pytest.mark.parametrize(
+    "options", [[FPN], [C4], [FPN, *R18, *CASCADE], [FPN, *R18, "MODEL.FPN.NORM=BN"]]
+)
 def test_counting_the_padding_together_equals_stock_on_the_batch(options, device):
-    model, stock = built(device, *options, "MODEL.GN.BATCHING=together", "MODEL.GN.IGNORE_PADDING=False")
+    model, stock = built(
+        device, *options, "MODEL.GN.BATCHING=together", "MODEL.GN.IGNORE_PADDING=False"
+    )
     require_close(step(model, scenes()), step(stock, scenes()))
 
 
@@ -176,7 +196,9 @@ def test_seeds_come_from_the_samples_and_leave_torchs_generator_alone(options, d
         with EventStorage():
             seeded = model(scenes())
         assert torch.equal(torch.get_rng_state(), before)
-        unseeded = [{key: value for key, value in sample.items() if key != "seed"} for sample in scenes()]
+        unseeded = [
+            {key: value for key, value in sample.items() if key != "seed"} for sample in scenes()
+        ]
         losses[mode] = [seeded, step(model, unseeded, 1)[0], step(model, unseeded, 2)[0]]
     require_close(losses["together"], losses["apart"])
     assert len({own["loss_rpn_cls"].item() for own in losses["together"]}) == 3
@@ -185,14 +207,18 @@ def test_seeds_come_from_the_samples_and_leave_torchs_generator_alone(options, d
 def test_a_hook_on_the_heads_is_not_passed_over():
     model, stock = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
     seen = []
-    model.proposal_generator.register_forward_hook(lambda _, __, output: seen.append(output[0][0].image_size))
+    model.proposal_generator.register_forward_hook(
+        lambda _, __, output: seen.append(output[0][0].image_size)
+    )
     require_close(step(model, scenes()), mean_of_each_alone(stock, scenes()))
     assert seen == [(64, 96), (131, 70), (45, 50)]
 
 
 def test_detectron2s_diagnostics_are_logged_on_every_twentieth_step():
     logged = []
-    for model in built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together", "MODEL.GN.IGNORE_PADDING=False"):
+    for model in built(
+        "cpu", FPN, *R18, "MODEL.GN.BATCHING=together", "MODEL.GN.IGNORE_PADDING=False"
+    ):
         torch.manual_seed(0)
         with EventStorage(19) as storage:
             model(scenes())
@@ -204,7 +230,9 @@ def test_detectron2s_diagnostics_are_logged_on_every_twentieth_step():
 def test_proposals_that_are_not_finite_spoil_the_loss():
     model, _ = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
     model.proposal_generator.rpn_head.anchor_deltas.bias.detach()[0] = torch.nan
-    assert step(model, scenes()[2:])[0]["loss_rpn_loc"].isnan()  # With no object, no anchor's box is trained.
+    assert step(model, scenes()[2:])[0][
+        "loss_rpn_loc"
+    ].isnan()  # With no object, no anchor's box is trained.
 
 
 class HostWork(TorchDispatchMode):

@@ -52,7 +52,10 @@ def detect(model, samples):
     with torch.no_grad():
         found = [output["instances"] for output in model.eval()(samples)]
     assert all(len(instances) for instances in found)
-    return [(i.pred_boxes.tensor, i.scores, i.pred_classes, i.get_fields().get("pred_masks")) for i in found]
+    return [
+        (i.pred_boxes.tensor, i.scores, i.pred_classes, i.get_fields().get("pred_masks"))
+        for i in found
+    ]
 
 
 @pytest.fixture(scope="module", params=[FPN, C4])
@@ -87,7 +90,8 @@ def test_training_without_padding_is_the_mean_of_stock_on_each_image_alone(name)
     samples = [detection_sample(64, 96) | {"seed": 5}, detection_sample(130, 70, 1) | {"seed": 6}]
     alone = [step(stock, [sample], sample["seed"]) for sample in samples]
     mean = tuple(
-        {key: (first[key] + second[key]) / 2 for key in first} for first, second in zip(*alone, strict=True)
+        {key: (first[key] + second[key]) / 2 for key in first}
+        for first, second in zip(*alone, strict=True)
     )
     torch.testing.assert_close(step(model, samples), mean, rtol=1e-4, atol=1e-5)
 
@@ -99,8 +103,14 @@ def test_an_image_without_objects_trains_and_no_rois_predict(pair):
     losses, gradients = step(model, [sample])
     assert losses["loss_mask"] == 0
     assert all(gradient.isfinite().all() for gradient in gradients.values())
-    nothing = Instances((64, 64), pred_boxes=Boxes(torch.zeros(0, 4)), pred_classes=torch.zeros(0).long())
-    assert model.eval().inference([sample], [nothing])[0]["instances"].pred_masks.shape == (0, 64, 64)
+    nothing = Instances(
+        (64, 64), pred_boxes=Boxes(torch.zeros(0, 4)), pred_classes=torch.zeros(0).long()
+    )
+    assert model.eval().inference([sample], [nothing])[0]["instances"].pred_masks.shape == (
+        0,
+        64,
+        64,
+    )
 
 
 def test_an_object_without_a_mask_trains_only_the_boxes():
@@ -117,15 +127,26 @@ def test_an_object_without_a_mask_trains_only_the_boxes():
 def test_gamma_and_beta_do_not_decay():
     cfg = config(FPN, *SLIM)
     model = build_model(cfg)
-    groups = {p: group for group in build_optimizer(cfg, model).param_groups for p in group["params"]}
+    groups = {
+        p: group for group in build_optimizer(cfg, model).param_groups for p in group["params"]
+    }
     norms = [m for m in model.modules() if isinstance(m, nn.GroupNorm) and m.weight.requires_grad]
-    assert {(groups[m.weight]["weight_decay"], groups[m.weight]["lr"]) for m in norms} == {(0, 0.02)}
+    assert {(groups[m.weight]["weight_decay"], groups[m.weight]["lr"]) for m in norms} == {
+        (0, 0.02)
+    }
     assert {(groups[m.bias]["weight_decay"], groups[m.bias]["lr"]) for m in norms} == {(0, 0.04)}
     assert groups[model.roi_heads.box_head.conv1.weight]["weight_decay"] == 1e-4
 
 
 def test_each_part_has_its_own_norm():
-    norms = ("MODEL.FPN.NORM", "LN", "MODEL.ROI_BOX_HEAD.NORM", "IN", "MODEL.ROI_MASK_HEAD.NORM", "")
+    norms = (
+        "MODEL.FPN.NORM",
+        "LN",
+        "MODEL.ROI_BOX_HEAD.NORM",
+        "IN",
+        "MODEL.ROI_MASK_HEAD.NORM",
+        "",
+    )
     model = build_model(config(FPN, *SLIM, *norms, "MODEL.GN.CHANNELS_PER_GROUP", "16"))
     assert model.backbone.bottom_up.res5[0].conv3.norm.num_groups == 512 // 16
     assert model.backbone.fpn_output2.norm.num_groups == 1
@@ -152,7 +173,18 @@ def test_channels_that_do_not_divide_name_their_layer(name, key, layer):
 def test_a_trained_checkpoint_runs_in_stock_detectron2(cli, scenes, tmp_path):
     short = ["SOLVER.IMS_PER_BATCH", "1", "SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "64"]
     name = "coco/scratch_mask_rcnn_R_50_FPN_gn_3x.yaml"
-    cli("train", name, "--train", scenes, "--out", tmp_path, *SLIM, *short, "DATALOADER.NUM_WORKERS", "0")
+    cli(
+        "train",
+        name,
+        "--train",
+        scenes,
+        "--out",
+        tmp_path,
+        *SLIM,
+        *short,
+        "DATALOADER.NUM_WORKERS",
+        "0",
+    )
     cfg = config(tmp_path / "config.yaml", *STOCK_LAYOUT)
     model = build_model(cfg)
     stock = stock_twin(cfg, model)

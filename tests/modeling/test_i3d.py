@@ -48,7 +48,14 @@ def plain_network(head_activation=None):
 
 def test_logits_and_sliding_softmax_equal_a_plain_pytorchvideo_network():
     torch.manual_seed(0)
-    slim = ("MODEL.RESNETS.STEM_OUT_CHANNELS", "8", "MODEL.GN.NUM_GROUPS", "4", "INPUT.CROP_SIZE", "64")
+    slim = (
+        "MODEL.RESNETS.STEM_OUT_CHANNELS",
+        "8",
+        "MODEL.GN.NUM_GROUPS",
+        "4",
+        "INPUT.CROP_SIZE",
+        "64",
+    )
     model = build_model(config(PAPER, *slim)).eval()
     for parameter in model.parameters():
         if parameter.dim() < 3:
@@ -63,7 +70,9 @@ def test_logits_and_sliding_softmax_equal_a_plain_pytorchvideo_network():
     clips = torch.randint(256, (2, 3, 16, 64, 130), dtype=torch.uint8)
     x = (clips - 114.75) / 57.375
     with torch.no_grad():
-        torch.testing.assert_close(model.logits(x[..., :64])[:, 0], plain(x[..., :64]), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            model.logits(x[..., :64])[:, 0], plain(x[..., :64]), rtol=1e-4, atol=1e-4
+        )
         torch.testing.assert_close(
             model([{"image": clip} for clip in clips]), sliding(x), rtol=1e-3, atol=1e-6
         )
@@ -72,9 +81,13 @@ def test_logits_and_sliding_softmax_equal_a_plain_pytorchvideo_network():
 @pytest.mark.parametrize("norm", ["GN", "BN", "FrozenBN", "LN", "IN"])
 def test_every_norm_starts_its_blocks_at_zero_and_trains(norm):
     groups = "1" if norm == "GN" else "32"
-    model = build_model(config(*VIDEO_MODEL, "MODEL.GN.NUM_GROUPS", groups, "MODEL.RESNETS.NORM", norm))
+    model = build_model(
+        config(*VIDEO_MODEL, "MODEL.GN.NUM_GROUPS", groups, "MODEL.RESNETS.NORM", norm)
+    )
     gammas = {
-        name: value for name, value in model.state_dict().items() if "norm" in name and "weight" in name
+        name: value
+        for name, value in model.state_dict().items()
+        if "norm" in name and "weight" in name
     }
     assert sum("norm_c" in name for name in gammas) == 16
     assert all((value == ("norm_c" not in name)).all() for name, value in gammas.items())
@@ -85,7 +98,11 @@ def test_every_norm_starts_its_blocks_at_zero_and_trains(norm):
 
 def test_r101_has_23_blocks_in_res4():
     assert (
-        len(build_model(config(*VIDEO_MODEL, "MODEL.RESNETS.DEPTH", "101")).backbone.blocks[4].res_blocks)
+        len(
+            build_model(config(*VIDEO_MODEL, "MODEL.RESNETS.DEPTH", "101"))
+            .backbone.blocks[4]
+            .res_blocks
+        )
         == 23
     )
 

@@ -25,7 +25,10 @@ def vgg(norm, *options):
 
 def samples(count, side=40):
     images = torch.randint(256, (count, 3, side, side), generator=torch.Generator().manual_seed(0))
-    return [{"image": image, "label": index % 3, "seed": 10 * index} for index, image in enumerate(images)]
+    return [
+        {"image": image, "label": index % 3, "seed": 10 * index}
+        for index, image in enumerate(images)
+    ]
 
 
 @pytest.mark.parametrize("norm", ["BN", ""])
@@ -46,7 +49,9 @@ def test_vgg_equals_torchvisions(norm):
         elif isinstance(layer, torch.nn.BatchNorm2d):
             theirs.features[index] = conv.norm
     theirs.avgpool = torch.nn.Identity()
-    for index, fc in zip((0, 3, 6), (model.backbone.fc6, model.backbone.fc7, model.linear), strict=True):
+    for index, fc in zip(
+        (0, 3, 6), (model.backbone.fc6, model.backbone.fc7, model.linear), strict=True
+    ):
         theirs.classifier[index] = fc
     x = torch.randn(2, 3, 64, 64)
     torch.testing.assert_close(model.logits(x)[:, 0], theirs.eval()(x), rtol=1e-4, atol=1e-7)
@@ -118,8 +123,16 @@ def test_sub_batches_equal_separate_devices(norm):
     ("name", "options", "message"),
     [
         (RESNET_50, "MODEL.BN.BATCH 2", "MODEL.BN.BATCH would be ignored"),
-        (RESNET_50, "MODEL.RESNETS.NORM SyncBN MODEL.BN.BATCH 2", "MODEL.BN.BATCH would be ignored"),
-        (RESNET_50, "MODEL.RESNETS.NORM BN MODEL.BN.RENORM_R_MAX 3", "RENORM_R_MAX would be ignored"),
+        (
+            RESNET_50,
+            "MODEL.RESNETS.NORM SyncBN MODEL.BN.BATCH 2",
+            "MODEL.BN.BATCH would be ignored",
+        ),
+        (
+            RESNET_50,
+            "MODEL.RESNETS.NORM BN MODEL.BN.RENORM_R_MAX 3",
+            "RENORM_R_MAX would be ignored",
+        ),
         (C4, "MODEL.RESNETS.NORM BN MODEL.BN.BATCH 2", "normalises RoIs"),
         (RESNET_50, "MODEL.VGG.NORM BN", "MODEL.VGG.NORM would be ignored"),
         (RESNET_50, "MODEL.VGG.WIDTH 8", "MODEL.VGG.WIDTH would be ignored"),
@@ -132,7 +145,11 @@ def test_sub_batches_equal_separate_devices(norm):
         (RESNET_50, f"MODEL.RESNETS.NORM WN {WS}", "not both"),
         (I3D, WS, "ignored by build_i3d_backbone"),
         (I3D, "MODEL.RESNETS.NORM WN", "I3D takes one of"),
-        (FPN, f"MODEL.ROI_BOX_HEAD.NAME FastRCNNConvFCHead {WS}", "Set MODEL.ROI_BOX_HEAD.NAME GNConvFCHead"),
+        (
+            FPN,
+            f"MODEL.ROI_BOX_HEAD.NAME FastRCNNConvFCHead {WS}",
+            "Set MODEL.ROI_BOX_HEAD.NAME GNConvFCHead",
+        ),
         (FPN, f"MODEL.RESNETS.DEFORM_ON_PER_STAGE [False,True,True,True] {WS}", "supports neither"),
         *(
             (RESNET_50, f"MODEL.BACKBONE.NAME build_resnet_backbone {setting}", "does not support")

@@ -29,7 +29,10 @@ def test_tangled_polygons(side, whole_numbers, device):
     """Whole numbers put corners and edges exactly on the lines where rounding decides."""
     generator = np.random.default_rng(0)
     shapes = [
-        [generator.uniform(0, 28, 2 * generator.integers(3, 9)) for _ in range(generator.integers(1, 4))]
+        [
+            generator.uniform(0, 28, 2 * generator.integers(3, 9))
+            for _ in range(generator.integers(1, 4))
+        ]
         for _ in range(1500)
     ]
     boxes = boxes_near(shapes, generator)
@@ -44,7 +47,9 @@ def test_cocos_own_polygons(real_data, device):
     records = read_dataset(str(real_data / "coco/annotations/instances_train2017.json")).records
     outlines = [item["segmentation"] for record in records for item in record["annotations"]]
     shapes = [
-        [np.array(polygon, float) for polygon in shape] for shape in outlines if isinstance(shape, list)
+        [np.array(polygon, float) for polygon in shape]
+        for shape in outlines
+        if isinstance(shape, list)
     ] * 5
     require_pycocotools_pixels(shapes, boxes_near(shapes, np.random.default_rng(0)), 28, device)
 
@@ -53,11 +58,16 @@ def test_a_batch_may_mix_bitmasks_polygons_and_images_without_objects(device):
     generator = np.random.default_rng(0)
     polygons = PolygonMasks([[generator.uniform(0, 40, 10)] for _ in range(3)])
     kinds = [BitMasks.from_polygon_masks(polygons, 40, 40), None, polygons]
-    targets = [Instances((40, 40), **({} if masks is None else {"gt_masks": masks})) for masks in kinds]
+    targets = [
+        Instances((40, 40), **({} if masks is None else {"gt_masks": masks})) for masks in kinds
+    ]
     image, owner = np.array([0, 0, 0, 2, 2]), np.array([2, 0, 2, 1, 0])
     boxes = boxes_near(polygons[owner.tolist()].polygons, generator)
     expected = [
-        kinds[i][[o]].crop_and_resize(box[None], 14) for i, o, box in zip(image, owner, boxes, strict=True)
+        kinds[i][[o]].crop_and_resize(box[None], 14)
+        for i, o, box in zip(image, owner, boxes, strict=True)
     ]
     assert all(mask.any() for mask in expected)
-    assert torch.equal(mask_targets(targets, image, owner, boxes.to(device), 14).cpu(), torch.cat(expected))
+    assert torch.equal(
+        mask_targets(targets, image, owner, boxes.to(device), 14).cpu(), torch.cat(expected)
+    )

@@ -63,7 +63,9 @@ def test_every_level_gives_the_same_gradients(name, bf16, monkeypatch):
     # CPUs have, have known faults on tiny maps, so these are torch's own on every CPU.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", not (bf16 and name == "I3D"))
     results = {level: gradients(level) for level in LEVELS}
-    assert_close(gradients("none"), results["none"], rtol=0, atol=0, msg="torch does not repeat itself here")
+    assert_close(
+        gradients("none"), results["none"], rtol=0, atol=0, msg="torch does not repeat itself here"
+    )
     assert_close(results["cheap"], results["none"], rtol=0, atol=0)
     if name != "C4":
         assert_close(results["all"], results["none"], rtol=0, atol=0)
@@ -81,7 +83,9 @@ def test_every_device_and_level_gives_the_cpus_features_and_gradients(name, devi
     ]:
         model = built(name, "MODEL.GN.RECOMPUTE", level).to(where, dtype)
         with model.memory_policy.recomputing():
-            features = next(iter(model.backbone(model.memory_policy.arrange(x.to(where, dtype))).values()))
+            features = next(
+                iter(model.backbone(model.memory_policy.arrange(x.to(where, dtype))).values())
+            )
         (gradient,) = torch.autograd.grad(
             features.sin().sum(), [p for p in model.parameters() if p.requires_grad][:1]
         )
@@ -103,7 +107,9 @@ class Ledger(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         for tensor in result if isinstance(result, tuple) else [result]:
             if isinstance(tensor, torch.Tensor) and tensor.dim() >= 4:
-                self.sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+                self.sizes[StorageWeakRef(tensor.untyped_storage())] = (
+                    tensor.untyped_storage().nbytes()
+                )
         return result
 
 
@@ -132,7 +138,9 @@ def test_each_level_keeps_less_and_the_default_no_more_than_frozen_bn(name):
             "(1e4,1e4,1e4)",
         ]
         frozen += [
-            word for part in ("FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD") for word in (f"MODEL.{part}.NORM", "")
+            word
+            for part in ("FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
+            for word in (f"MODEL.{part}.NORM", "")
         ]
         assert cheap <= kept_for_backward(built(name, *frozen), samples_for(name))
 

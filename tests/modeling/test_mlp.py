@@ -23,7 +23,9 @@ FORMULAS = {
 def test_weights_have_the_papers_bounds_and_variances(model, scheme):
     torch.manual_seed(0)
     built = build_model(config(*model, "MODEL.CLASSIFIER.INIT", scheme))
-    layers = [layer for layer in built.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)]
+    layers = [
+        layer for layer in built.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)
+    ]
     assert len(layers) > 5
     for layer in layers:
         outputs, inputs, *kernel = layer.weight.shape
@@ -40,7 +42,11 @@ def test_weights_have_the_papers_bounds_and_variances(model, scheme):
 @pytest.mark.parametrize(("activation", "depth"), [("sigmoid", 1), ("tanh", 3), ("softsign", 5)])
 def test_the_net_and_its_costs_equal_their_formulas(activation, depth, loss):
     torch.manual_seed(0)
-    mlp = [f"MODEL.MLP.ACTIVATION={activation}", f"MODEL.MLP.DEPTH={depth}", "MODEL.MLP.INPUT_SIZE=7"]
+    mlp = [
+        f"MODEL.MLP.ACTIVATION={activation}",
+        f"MODEL.MLP.DEPTH={depth}",
+        "MODEL.MLP.INPUT_SIZE=7",
+    ]
     head = [
         f"MODEL.CLASSIFIER.LOSS={loss}",
         "MODEL.CLASSIFIER.NUM_CLASSES=4",
@@ -48,9 +54,13 @@ def test_the_net_and_its_costs_equal_their_formulas(activation, depth, loss):
     ]
     model = build_model(config("study/mlp.yaml", *mlp, *head))
     vectors, labels = torch.rand(5, 7) * 255, [0, 3, 1, 1, 2]
-    samples = [{"image": vector, "label": label} for vector, label in zip(vectors, labels, strict=True)]
+    samples = [
+        {"image": vector, "label": label} for vector, label in zip(vectors, labels, strict=True)
+    ]
 
-    *hidden, last = [layer.weight.double() for layer in model.modules() if isinstance(layer, nn.Linear)]
+    *hidden, last = [
+        layer.weight.double() for layer in model.modules() if isinstance(layer, nn.Linear)
+    ]
     x = (vectors.double() - model.pixel_mean) / model.pixel_std
     for weight in hidden:
         x = FORMULAS[activation](x @ weight.T)

@@ -29,7 +29,9 @@ def both(norm, x, residual, relu):
     inputs = [x, norm.weight, norm.bias] + ([] if residual is None else [residual])
     exact_inputs = [tensor.detach().double().requires_grad_() for tensor in inputs]
     exact = formula(exact_inputs[0], norm.num_groups, *exact_inputs[1:3]) + sum(exact_inputs[3:])
-    upstream = (torch.randn(x.shape) + 0.3).to(x.dtype) * (exact.abs() > 1e-3)  # Not at the ReLU's kink.
+    upstream = (torch.randn(x.shape) + 0.3).to(x.dtype) * (
+        exact.abs() > 1e-3
+    )  # Not at the ReLU's kink.
     exact = exact.relu() if relu else exact
     y = norm(x, residual, relu)
     assert (y.stride(), y.dtype) == (x.stride(), x.dtype)
@@ -41,7 +43,9 @@ def both(norm, x, residual, relu):
 
 
 # The last two take several pieces of one sample, and several samples a piece.
-@pytest.mark.parametrize("shape", [(2, 12, 4, 5), (2, 12, 3, 4, 5), (2, 12, 300, 310), (1900, 12, 7, 7)])
+@pytest.mark.parametrize(
+    "shape", [(2, 12, 4, 5), (2, 12, 3, 4, 5), (2, 12, 300, 310), (1900, 12, 7, 7)]
+)
 @pytest.mark.parametrize(("groups", "add", "relu"), [(1, 0, 0), (3, 0, 1), (12, 1, 0), (3, 1, 1)])
 def test_values_and_gradients_equal_the_formula(shape, groups, add, relu):
     norm = random_norm(groups, 12).double()
@@ -50,7 +54,8 @@ def test_values_and_gradients_equal_the_formula(shape, groups, add, relu):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 2**-7), (torch.float16, 2**-10)]
+    ("dtype", "tolerance"),
+    [(torch.float32, 2e-5), (torch.bfloat16, 2**-7), (torch.float16, 2**-10)],
 )
 def test_a_large_mean_and_a_flat_background_cost_no_accuracy(dtype, tolerance):
     norm, x = random_norm(4, 8), last(1, 8, 400, 672, dtype=dtype, mean=100)
@@ -94,7 +99,9 @@ def test_it_compiles_whole_and_once_for_every_size():
         inputs = [last(3, 4, side, side + 2, dtype=torch.float32) for _ in range(2)]
         with torch.compiler.set_stance("fail_on_recompile" if graphs else "default"):
             outputs = [layer(*inputs, True) for layer in (compiled, norm)]
-        gradients = [torch.autograd.grad(y.square().sum(), [*inputs, *norm.parameters()]) for y in outputs]
+        gradients = [
+            torch.autograd.grad(y.square().sum(), [*inputs, *norm.parameters()]) for y in outputs
+        ]
         assert_close((outputs[0], gradients[0]), (outputs[1], gradients[1]), rtol=0, atol=0)
     assert "gn_plugins.group_norm" in graphs[-1]
 

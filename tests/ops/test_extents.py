@@ -34,12 +34,18 @@ def each_alone(x, residual, gamma, beta, extents):
     return y
 
 
-@pytest.mark.parametrize(("rank", "last"), [(1, False), (2, False), (2, True), (3, True), (4, False)])
-@pytest.mark.parametrize(("add", "relu"), [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("rank", "last"), [(1, False), (2, False), (2, True), (3, True), (4, False)]
+)
+@pytest.mark.parametrize(
+    ("add", "relu"), [(False, False), (False, True), (True, False), (True, True)]
+)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float64, 1e-13), (torch.float32, 2e-5), (torch.bfloat16, 2**-7)]
 )
-def test_values_and_gradients_equal_each_sample_alone(rank, last, add, relu, dtype, tolerance, device):
+def test_values_and_gradients_equal_each_sample_alone(
+    rank, last, add, relu, dtype, tolerance, device
+):
     norm = random_norm(3, 12).to(device, torch.promote_types(dtype, torch.float32))
     x, residual, extents = padded(rank, dtype, last, device)
     inputs = [x, norm.weight, norm.bias] + [residual] * add
@@ -74,8 +80,12 @@ def test_a_large_mean_costs_no_accuracy(device):
 @pytest.mark.parametrize("add", [False, True])
 def test_the_gradient_has_a_gradient(add):
     norm, extents = random_norm(2, 4).double(), torch.tensor([[2, 2], [1, 3]])
-    inputs = [torch.randn(2, 4, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(1 + add)]
-    assert torch.autograd.gradgradcheck(lambda *tensors: norm(*tensors, relu=True, extents=extents), inputs)
+    inputs = [
+        torch.randn(2, 4, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(1 + add)
+    ]
+    assert torch.autograd.gradgradcheck(
+        lambda *tensors: norm(*tensors, relu=True, extents=extents), inputs
+    )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
@@ -101,7 +111,9 @@ def test_script_trace_and_export_follow_other_extents():
 def test_the_custom_op_keeps_torchs_rules():
     norm = random_norm(3, 12)
     x, residual, extents = padded(2, torch.float32, True, "cpu")
-    torch.library.opcheck(group_norm_op, (x, norm.weight, norm.bias, residual, 3, 1e-5, True, extents))
+    torch.library.opcheck(
+        group_norm_op, (x, norm.weight, norm.bias, residual, 3, 1e-5, True, extents)
+    )
 
 
 @pytest.mark.parametrize("extents", [[[4, 4]], [[4], [4]], [4, 4], [[4.0, 4.0], [2.0, 2.0]]])

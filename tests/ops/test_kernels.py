@@ -20,7 +20,9 @@ MAPS = {"X", "Y", "DX", "DY", "Residual", "DResidual"}
 def printed_by(device, *words):
     # Triton reads the variable when it is imported, hence a process of its own.
     settings = {"TRITON_INTERPRET": str(int(device == "cpu")), "PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, *words], env=os.environ | settings, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *words], env=os.environ | settings, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
@@ -57,7 +59,9 @@ def compiled(start, dtype, architecture):
         signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
         if parameter.is_constexpr:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
-    aligned = {(index,): [["tt.divisibility", 16]] for index, name in enumerate(names) if name in MAPS}
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index, name in enumerate(names) if name in MAPS
+    }
     source = triton.compiler.ASTSource(start.kernel, signature, constants, aligned)
     return triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": start.warps})
 
@@ -73,7 +77,9 @@ def launches(shape, last, padded):
     ("architecture", "dtype", "last"),
     [(80, "fp32", True), (80, "fp16", False), (90, "bf16", True), (90, "fp32", False)],
 )
-def test_kernels_compile_with_wide_loads_and_no_atomics(architecture, dtype, last, tmp_path, monkeypatch):
+def test_kernels_compile_with_wide_loads_and_no_atomics(
+    architecture, dtype, last, tmp_path, monkeypatch
+):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     starts = launches((512, 256, 8, 8), last, last) | launches((2, 256, 200, 336), last, last)
     assert len(starts) == 8

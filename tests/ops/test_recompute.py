@@ -39,7 +39,9 @@ class Net(nn.Module):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("residual", "kept"), [(False, [False] * 4), (True, [False, True, False, True])])
+@pytest.mark.parametrize(
+    ("residual", "kept"), [(False, [False] * 4), (True, [False, True, False, True])]
+)
 def test_outputs_are_freed_and_gradients_keep_every_bit(layout, residual, kept):
     net = Net(residual)
     x = net.x.contiguous(memory_format=layout)
@@ -82,7 +84,9 @@ def test_second_derivatives_and_torchs_checkpoints_still_work():
     for context in (nullcontext, recomputing):
         with context():
             loss = net(net.x) + checkpoint(net, net.x * 2, use_reentrant=False)
-        penalty = sum(gradient.square().sum() for gradient in net.gradients(loss, create_graph=True))
+        penalty = sum(
+            gradient.square().sum() for gradient in net.gradients(loss, create_graph=True)
+        )
         results.append(net.gradients(penalty))
     assert_close(*results, rtol=0, atol=0)
 
@@ -90,7 +94,12 @@ def test_second_derivatives_and_torchs_checkpoints_still_work():
 def test_an_output_changed_in_place_is_kept_as_changed():
     norm, results = GroupNorm(2, 4), []
     x = torch.randn(
-        2, 4, 3, 3, generator=torch.Generator(torch.get_default_device()).manual_seed(0), requires_grad=True
+        2,
+        4,
+        3,
+        3,
+        generator=torch.Generator(torch.get_default_device()).manual_seed(0),
+        requires_grad=True,
     )
     for context in (nullcontext, recomputing):
         with context():

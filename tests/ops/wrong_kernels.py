@@ -17,7 +17,9 @@ def misread(Values, at, within, mask):
 
 
 @triton.jit
-def ignore_the_relu(DY, Y, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr, RELU: tl.constexpr):
+def ignore_the_relu(
+    DY, Y, at, within, mask, xhat, gamma, beta, ADD: tl.constexpr, RELU: tl.constexpr
+):
     return tl.load(DY + at + within, mask, 0.0).to(tl.float32)
 
 
@@ -58,4 +60,6 @@ if __name__ == "__main__":
             results(guard, torch.full_like(x, 0.3), torch.ones_like(x), extents)
         pairs = zip(results(guard, x, dy, extents), results(masked, x, dy, extents), strict=True)
         errors += [float((ours - wanted).norm() / wanted.norm()) for ours, wanted in pairs]
-    print(json.dumps({"error": max(errors), "given_up": guard.given_up, "passed": len(guard.passed)}))
+    print(
+        json.dumps({"error": max(errors), "given_up": guard.given_up, "passed": len(guard.passed)})
+    )

@@ -30,18 +30,31 @@ def reference_scores(annotations, predictions, kind):
 
 def random_case(rng):
     def entry(image, category, box):
-        return {"image_id": image, "category_id": category, "bbox": box, "segmentation": packed_rle(box)}
+        return {
+            "image_id": image,
+            "category_id": category,
+            "bbox": box,
+            "segmentation": packed_rle(box),
+        }
 
     content = good() | {"annotations": []}
     predictions = []
     for number in range(1, rng.randint(3, 12)):
         box = [rng.randint(0, 40), rng.randint(0, 20), rng.randint(8, 50), rng.randint(8, 40)]
         image, category = rng.choice([1, 2]), rng.choice([1, 2])
-        extra = {"id": number, "area": box[2] * box[3], "iscrowd": int(number > 1 and rng.random() < 0.2)}
-        content["annotations"].append(entry(image, category, box) | extra | {"segmentation": outline(box)})
+        extra = {
+            "id": number,
+            "area": box[2] * box[3],
+            "iscrowd": int(number > 1 and rng.random() < 0.2),
+        }
+        content["annotations"].append(
+            entry(image, category, box) | extra | {"segmentation": outline(box)}
+        )
         for _ in range(rng.randint(number == 1, 2)):
             near = [side + rng.uniform(0, 2) for side in box]
-            predictions.append(entry(image, rng.choice([category] * 3 + [1]), near) | {"score": rng.random()})
+            predictions.append(
+                entry(image, rng.choice([category] * 3 + [1]), near) | {"score": rng.random()}
+            )
     return content, predictions
 
 
@@ -124,7 +137,10 @@ def test_names_in_predictions_outrank_another_numbering(tmp_path):
     names = {1: "red", 2: "green"}
     predictions = [
         entry
-        | {"file_name": f"photos/{entry['image_id']}.png", "category_name": names[entry["category_id"]]}
+        | {
+            "file_name": f"photos/{entry['image_id']}.png",
+            "category_name": names[entry["category_id"]],
+        }
         | {"image_id": 3 - entry["image_id"], "category_id": 3 - entry["category_id"]}
         for entry in perfect(content)
     ]
@@ -135,9 +151,14 @@ def test_names_in_predictions_outrank_another_numbering(tmp_path):
     ("fault", "message"),
     [
         (change("annotations", 0, image_id=9), "detection 1: 9"),
-        (change("annotations", category_id=lambda a: a["category_id"] - 1), "not among the categories"),
         (
-            change("annotations", bbox=lambda a: a["segmentation"][0][:2] + a["segmentation"][0][4:6]),
+            change("annotations", category_id=lambda a: a["category_id"] - 1),
+            "not among the categories",
+        ),
+        (
+            change(
+                "annotations", bbox=lambda a: a["segmentation"][0][:2] + a["segmentation"][0][4:6]
+            ),
             "corners",
         ),
         (change("annotations", bbox=[0.1, 0.1, 0.2, 0.2]), "fractions"),

@@ -46,19 +46,37 @@ def test_the_limits_follow_the_data(cli, tmp_path):
     for data in (sparse, dense):
         cli("train", *model, "--train", data, "--out", tmp_path / data.stem)
     limits = [config(tmp_path / name / "config.yaml") for name in ("sparse", "dense")]
-    assert [(cfg.TEST.DETECTIONS_PER_IMAGE, cfg.MODEL.RPN.POST_NMS_TOPK_TRAIN) for cfg in limits] == [
+    assert [
+        (cfg.TEST.DETECTIONS_PER_IMAGE, cfg.MODEL.RPN.POST_NMS_TOPK_TRAIN) for cfg in limits
+    ] == [
         (100, 128),
         (500, 2000),
     ]
     cli("predict", tmp_path / "dense", tmp_path / "dense_1.png", "--out", tmp_path / "a")
     cli("eval", tmp_path / "sparse", "--val", dense, "--out", tmp_path / "b")
-    cli("eval", tmp_path / "sparse", "--val", dense, "--out", tmp_path / "c", "TEST.DETECTIONS_PER_IMAGE=120")
-    assert found(tmp_path / "a") > 300 and found(tmp_path / "b") > 300 and found(tmp_path / "c") == 120
+    cli(
+        "eval",
+        tmp_path / "sparse",
+        "--val",
+        dense,
+        "--out",
+        tmp_path / "c",
+        "TEST.DETECTIONS_PER_IMAGE=120",
+    )
+    assert (
+        found(tmp_path / "a") > 300 and found(tmp_path / "b") > 300 and found(tmp_path / "c") == 120
+    )
 
     # A model that is sure of everything, on an image whose count nobody has told it.
     checkpoint = torch.load(tmp_path / "sparse/model_final.pth")
     checkpoint["model"]["roi_heads.box_predictor.cls_score.bias"][0] = 9
     torch.save(checkpoint, tmp_path / "sure.pth")
-    command = ["predict", tmp_path / "sparse", tmp_path / "dense_1.png", "--weights", tmp_path / "sure.pth"]
+    command = [
+        "predict",
+        tmp_path / "sparse",
+        tmp_path / "dense_1.png",
+        "--weights",
+        tmp_path / "sure.pth",
+    ]
     assert "again with" in cli(*command, "--out", tmp_path / "d", "--threshold=1")
     assert found(tmp_path / "d") > 300

@@ -14,7 +14,9 @@ def box(label, x, width=10, **more):
     return {"category_id": label, "bbox": [x, 0, width, 10]} | more
 
 
-OBJECTS = [box(label, x, iscrowd=0, area=100) for label, x in [(0, 0), (0, 20), (0, 40), (0, 60), (1, 80)]]
+OBJECTS = [
+    box(label, x, iscrowd=0, area=100) for label, x in [(0, 0), (0, 20), (0, 40), (0, 60), (1, 80)]
+]
 CROWD = box(0, 200, 50, iscrowd=1, area=500)
 DATASET = Dataset(
     "",
@@ -69,7 +71,9 @@ def test_the_confusion_counts_each_box_once():
 def test_the_best_f1():
     # The top two give 2/7, and the top seven 4/12. Equal scores stand or fall together.
     best = coco_scores(DATASET, [[*FOUND.values()]], ["bbox"])["best_f1"]
-    assert best == pytest.approx({"threshold": 0.4, "F1": 100 / 3, "precision": 200 / 7, "recall": 40})
+    assert best == pytest.approx(
+        {"threshold": 0.4, "F1": 100 / 3, "precision": 200 / 7, "recall": 40}
+    )
     tied = [FOUND["hit"], FOUND["background"] | {"score": 0.9}]
     assert coco_scores(DATASET, [tied], ["bbox"])["best_f1"]["precision"] == 50
     assert "best_f1" not in coco_scores(DATASET, [[FOUND["background"]]], ["bbox"])
@@ -80,11 +84,15 @@ def test_predict_and_the_report_use_that_threshold(cli, detection_run, scenes, t
     photo, scores = scenes.with_suffix("") / "00000.png", results(run)
     scores["best_f1"]["threshold"] = 0.999
     (run / "results.json").write_text(json.dumps(scores))
-    assert "0.999" not in cli("predict", run, photo, "--out", tmp_path / "seen")  # It is a training score.
+    assert "0.999" not in cli(
+        "predict", run, photo, "--out", tmp_path / "seen"
+    )  # It is a training score.
     del scores["seen_in_training"]
     (run / "results.json").write_text(json.dumps(scores))
     assert "nothing scores 0.999" in cli("predict", run, photo, "--out", tmp_path / "unseen")
-    assert "nothing" not in cli("predict", run, photo, "--out", tmp_path / "given", "--threshold", 0)
+    assert "nothing" not in cli(
+        "predict", run, photo, "--out", tmp_path / "given", "--threshold", 0
+    )
     cli("report", detection_run, "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert f"{results(detection_run)['best_f1']['threshold']:.2f}" in page and "AP50 lost" in page

@@ -8,7 +8,9 @@ from gn_plugins.tasks.detection import masks
 
 
 @pytest.mark.parametrize("strip", [2**21, 200])
-@pytest.mark.parametrize("box", [[0, 0, 70, 50], [3.3, 7.9, 41.2, 30.5], [60.5, 0, 70, 50], [9, 9, 9.6, 30]])
+@pytest.mark.parametrize(
+    "box", [[0, 0, 70, 50], [3.3, 7.9, 41.2, 30.5], [60.5, 0, 70, 50], [9, 9, 9.6, 30]]
+)
 @pytest.mark.parametrize("least", [0.0, 0.9])
 def test_masks_are_those_that_detectron2_pastes(box, strip, least, monkeypatch):
     monkeypatch.setattr(masks, "_STRIP_PIXELS", strip)
@@ -19,4 +21,7 @@ def test_masks_are_those_that_detectron2_pastes(box, strip, least, monkeypatch):
     expected = paste_masks_in_image(mask[None], box[None], (50, 70))[0].numpy()
     assert expected.any()
     rle = mask_utils.encode(np.asfortranarray(expected, np.uint8))
-    assert masks.pasted_rle(mask, box, (50, 70)) == {"size": [50, 70], "counts": rle["counts"].decode()}
+    assert masks.pasted_rle(mask, box, (50, 70)) == {
+        "size": [50, 70],
+        "counts": rle["counts"].decode(),
+    }

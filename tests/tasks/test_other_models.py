@@ -40,7 +40,11 @@ def tiles(path, count, seed):
 @pytest.fixture
 def through_every_command(cli, tmp_path):
     def run(name, write, steps, *options):
-        run, train, val = tmp_path / "run", write(tmp_path / "train", 24, 0), write(tmp_path / "val", 6, 1)
+        run, train, val = (
+            tmp_path / "run",
+            write(tmp_path / "train", 24, 0),
+            write(tmp_path / "val", 6, 1),
+        )
         assert "ready to use" in cli("check", val, "--out", tmp_path)
         cli(
             "train",
@@ -62,7 +66,9 @@ def through_every_command(cli, tmp_path):
         assert "red" in said and (tmp_path / "new/tiles_1_pred.png").exists()
         cli("report", run, "--out", tmp_path / "report.html")
         model = gn_plugins.load(run)
-        norms = {type(layer) for layer in model.model.modules() if isinstance(layer, torch.nn.GroupNorm)}
+        norms = {
+            type(layer) for layer in model.model.modules() if isinstance(layer, torch.nn.GroupNorm)
+        }
         assert norms == {GroupNorm}
         return results(run), model(photo)
 
@@ -93,7 +99,9 @@ def test_keypoints_score_as_in_pycocotools(through_every_command, tmp_path):
     assert left < right
     truth = COCO(tmp_path / "val/tiles.json")
     truth.dataset["info"] = {}
-    evaluation = COCOeval(truth, truth.loadRes(str(tmp_path / "run/coco_results.json")), "keypoints")
+    evaluation = COCOeval(
+        truth, truth.loadRes(str(tmp_path / "run/coco_results.json")), "keypoints"
+    )
     evaluation.params.kpt_oks_sigmas = np.full(3, 0.1)
     evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
     assert found["keypoints"]["AP"] == pytest.approx(100 * evaluation.stats[0])
@@ -161,7 +169,8 @@ def test_a_batch_has_the_mean_loss_of_its_images_alone(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["COCO-Detection/retinanet_R_50_FPN_1x", "COCO-PanopticSegmentation/panoptic_fpn_R_50_1x"]
+    "name",
+    ["COCO-Detection/retinanet_R_50_FPN_1x", "COCO-PanopticSegmentation/panoptic_fpn_R_50_1x"],
 )
 def test_a_zoo_config_gets_our_builders_and_its_run_names_them(name, cli, tmp_path):
     data = (
@@ -193,8 +202,12 @@ def test_a_zoo_config_gets_our_builders_and_its_run_names_them(name, cli, tmp_pa
         yaml.safe_load((tmp_path / "run/config.yaml").read_text())["MODEL"],
         gn_plugins.load(tmp_path / "run").model,
     )
-    assert named["META_ARCHITECTURE"] == type(model).__name__ and type(model).__name__.startswith("GN")
-    assert {layer.num_groups for layer in model.modules() if isinstance(layer, torch.nn.GroupNorm)} == {2}
+    assert named["META_ARCHITECTURE"] == type(model).__name__ and type(model).__name__.startswith(
+        "GN"
+    )
+    assert {
+        layer.num_groups for layer in model.modules() if isinstance(layer, torch.nn.GroupNorm)
+    } == {2}
 
 
 def test_test_time_augmentation_is_detectron2s(cli, detection_run, scenes, tmp_path):
@@ -205,7 +218,9 @@ def test_test_time_augmentation_is_detectron2s(cli, detection_run, scenes, tmp_p
     cli("predict", detection_run, photo, *options, "--out", tmp_path / "new")
     model = gn_plugins.load(detection_run, opts=options)
     with torch.no_grad():
-        expected = GeneralizedRCNNWithTTA(model.cfg, model.model)([{"file_name": str(photo)}])[0]["instances"]
+        expected = GeneralizedRCNNWithTTA(model.cfg, model.model)([{"file_name": str(photo)}])[0][
+            "instances"
+        ]
     found = json.loads((tmp_path / "new/coco_results.json").read_text())
     assert found and [item["score"] for item in found] == pytest.approx(expected.scores.tolist())
 
@@ -216,8 +231,14 @@ def test_test_time_augmentation_is_detectron2s(cli, detection_run, scenes, tmp_p
         (lambda d: (d / "classes.txt").unlink(), "needs a classes.txt"),
         (lambda d: (d / "masks/tiles_1.png").unlink(), "its mask"),
         (lambda d: Image.new("L", (9, 9)).save(d / "masks/tiles_1.png"), "its mask is 9x9"),
-        (lambda d: Image.new("L", (64, 64), 7).save(d / "masks/tiles_1.png"), "no class or segment: 7"),
-        (lambda d: shutil.copy(d / "classes.txt", d / "masks/tiles_1.png"), "cannot be read as a PNG"),
+        (
+            lambda d: Image.new("L", (64, 64), 7).save(d / "masks/tiles_1.png"),
+            "no class or segment: 7",
+        ),
+        (
+            lambda d: shutil.copy(d / "classes.txt", d / "masks/tiles_1.png"),
+            "cannot be read as a PNG",
+        ),
     ],
 )
 def test_a_bad_mask_is_named_before_training(spoil, message, cli, tmp_path):

@@ -65,8 +65,15 @@ def test_targets_stay_on_their_objects(options, mask_format, tmp_path):
     Image.fromarray(255 * mask_utils.decode(rle)).save(tmp_path / "a.png")
     item = {"category_id": 0, "bbox": [30, 20, 80, 70], "bbox_mode": 1, "iscrowd": 0}
     item["segmentation"] = polygon if mask_format == "polygon" else rle
-    record = {"file_name": str(tmp_path / "a.png"), "height": 120, "width": 160, "annotations": [item]}
-    cfg = config(*DETECTOR, *options, "INPUT.MASK_FORMAT", mask_format, "INPUT.MIN_SIZE_TRAIN", "128,128")
+    record = {
+        "file_name": str(tmp_path / "a.png"),
+        "height": 120,
+        "width": 160,
+        "annotations": [item],
+    }
+    cfg = config(
+        *DETECTOR, *options, "INPUT.MASK_FORMAT", mask_format, "INPUT.MIN_SIZE_TRAIN", "128,128"
+    )
     mapper, seen = task_of(cfg).mapper(cfg, True), set()
     for seed in range(12):
         random.seed(seed), np.random.seed(seed)

@@ -12,7 +12,11 @@ def test_the_gpu_benchmark_runs_through_on_a_cpu(tmp_path):
     assert done.returncode == 0, done.stderr
     report = (tmp_path / "table.md").read_text()
     assert all(part in report for part in ("Kernels: ", "box AP", "top-1"))
-    rows = [[cell.strip() for cell in line.split("|")] for line in report.splitlines() if "| " in line][1:]
+    rows = [
+        [cell.strip() for cell in line.split("|")] for line in report.splitlines() if "| " in line
+    ][1:]
     models = ("stock GN", "stock BN\\*", "ours")
-    assert [row[2:4] for row in rows] == [[kind, name] for kind in ("fp32", "bf16") for name in models]
+    assert [row[2:4] for row in rows] == [
+        [kind, name] for kind in ("fp32", "bf16") for name in models
+    ]
     assert all(float(row[column].split()[0]) > 0 for row in rows for column in (4, 6))

@@ -57,7 +57,9 @@ def plain_net(norm=nn.BatchNorm2d):
 
 def error(ours, theirs):
     """The share of the original's variance that is lost."""
-    return float(((ours - theirs).square().mean() / (theirs - theirs.mean(0)).square().mean()).detach())
+    return float(
+        ((ours - theirs).square().mean() / (theirs - theirs.mean(0)).square().mean()).detach()
+    )
 
 
 class Mixed(nn.Module):
@@ -65,7 +67,9 @@ class Mixed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 24, 3, padding="same"), nn.BatchNorm2d(24), nn.ReLU())
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 24, 3, padding="same"), nn.BatchNorm2d(24), nn.ReLU()
+        )
         self.branch = nn.Sequential(nn.Conv2d(24, 24, 3, padding=1, groups=24), nn.BatchNorm2d(24))
         self.last = nn.BatchNorm2d(24)
 
@@ -80,7 +84,9 @@ def test_detectron2_resnet_beats_copying_and_keeps_its_shape():
     resnet = pytest.importorskip("detectron2.modeling.backbone.resnet")
     blocks = [resnet.BottleneckBlock(width, 64, bottleneck_channels=32) for width in (32, 64)]
     model = trained(resnet.ResNet(resnet.BasicStem(3, 32), [blocks]), (32, 32))
-    converted = convert_to_group_norm(model, images(48, (32, 32)).split(16), num_groups=8, min_agreement=0)
+    converted = convert_to_group_norm(
+        model, images(48, (32, 32)).split(16), num_groups=8, min_agreement=0
+    )
 
     x = images(16, (32, 32))
     copied = copy_with_norms(model, lambda _, layer: make_group_norm(layer, 8))
@@ -241,7 +247,11 @@ def test_a_saved_model_that_kept_a_frozen_bn_still_loads(tmp_path):
 def test_leaves_no_trace_and_repeats_exactly():
     model = trained(plain_net()).train()
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images(48)), batch_size=5)
-    state, rng, threads = copy.deepcopy(model.state_dict()), torch.get_rng_state(), threading.active_count()
+    state, rng, threads = (
+        copy.deepcopy(model.state_dict()),
+        torch.get_rng_state(),
+        threading.active_count(),
+    )
     first, second = (convert_to_group_norm(model, loader, num_groups=8) for _ in range(2))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     torch.testing.assert_close(first.state_dict(), second.state_dict())
@@ -251,7 +261,9 @@ def test_leaves_no_trace_and_repeats_exactly():
 
 def test_endless_batches_are_cut_short_and_few_samples_warn():
     with pytest.warns(UserWarning, match="only 4 samples"):
-        convert_to_group_norm(trained(plain_net()), itertools.repeat(images(4)), num_groups=2, max_samples=6)
+        convert_to_group_norm(
+            trained(plain_net()), itertools.repeat(images(4)), num_groups=2, max_samples=6
+        )
 
 
 @pytest.mark.parametrize(
@@ -261,7 +273,11 @@ def test_endless_batches_are_cut_short_and_few_samples_warn():
         (plain_net, [], "no calibration batches"),
         (plain_net, [torch.full((2, 3, 4, 4), torch.nan)], "NaN"),
         (plain_net, [torch.ones(2, 3, 4, 4, dtype=torch.uint8)], "does not run on the first batch"),
-        (plain_net, [{"left": torch.ones(2, 3, 4, 4), "right": torch.ones(2, 3, 4, 4)}], "forward=lambda"),
+        (
+            plain_net,
+            [{"left": torch.ones(2, 3, 4, 4), "right": torch.ones(2, 3, 4, 4)}],
+            "forward=lambda",
+        ),
         (plain_net, [torch.ones(1, 3, 4, 4)], "at least two"),
     ],
 )
@@ -271,12 +287,21 @@ def test_bad_input(build, batches, message):
 
 
 def test_group_counts():
-    assert [fitting_groups(channels, 32) for channels in (64, 32, 48, 24, 7, 1)] == [32, 32, 24, 12, 1, 1]
+    assert [fitting_groups(channels, 32) for channels in (64, 32, 48, 24, 7, 1)] == [
+        32,
+        32,
+        24,
+        12,
+        1,
+        1,
+    ]
     assert [wide_groups(channels) for channels in (16, 511, 512, 960, 16384)] == [1, 1, 2, 3, 32]
 
 
 def test_patches_reproduce_the_conv():
-    conv = nn.Conv3d(2, 3, (1, 3, 2), stride=(1, 2, 1), padding=(0, 1, 2), dilation=(1, 1, 2), bias=False)
+    conv = nn.Conv3d(
+        2, 3, (1, 3, 2), stride=(1, 2, 1), padding=(0, 1, 2), dilation=(1, 1, 2), bias=False
+    )
     x = torch.randn(2, 2, 3, 7, 6)
     full = conv(x).flatten(2)
     expected = full[:, :, pick_positions(full.shape[2], 9, 5)].transpose(1, 2).flatten(0, 1)
@@ -300,7 +325,10 @@ class Awkward(nn.Module):
             plain_net(),
             nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32)),
         )
-        self.joined, self.vector = nn.BatchNorm2d(64), nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
+        self.joined, self.vector = (
+            nn.BatchNorm2d(64),
+            nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)),
+        )
 
     def forward(self, x, t):
         x = self.stem(x) + t[:, None, None, None]
@@ -322,7 +350,10 @@ def awkward():
     [
         (lambda x, t: (x, t, "label"), None),
         (lambda x, t: {"x": x, "t": t, "name": ["a"] * len(x)}, None),
-        (lambda x, t: {"pixels": x, "step": t}, lambda model, batch: model(batch["pixels"], batch["step"])),
+        (
+            lambda x, t: {"pixels": x, "step": t},
+            lambda model, batch: model(batch["pixels"], batch["step"]),
+        ),
     ],
 )
 def test_any_way_of_calling_a_model(pack, forward, awkward):
@@ -330,7 +361,9 @@ def test_any_way_of_calling_a_model(pack, forward, awkward):
         awkward, (pack(images(8), torch.rand(8)) for _ in range(15)), forward=forward
     )
     x, t = images(16, (36, 36)), torch.rand(16)
-    assert not any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in converted.modules())
+    assert not any(
+        isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in converted.modules()
+    )
     assert error(converted(x, t)[0], awkward(x, t)[0]) < 0.01 and converted.gn_agreement > 0.99
 
 
@@ -348,7 +381,9 @@ def test_the_agreement_is_measured_on_other_samples_and_has_a_floor():
     assert converted.gn_agreement == refusal.value.agreement
     converted = convert_to_group_norm(model, [x], num_groups=2, min_agreement=0)
     ours, theirs = converted(x[72:]).detach(), model(x[72:]).detach()
-    lost = (ours - theirs).square().sum() / (theirs - theirs.mean((0, 2, 3), keepdim=True)).square().sum()
+    lost = (ours - theirs).square().sum() / (
+        theirs - theirs.mean((0, 2, 3), keepdim=True)
+    ).square().sum()
     assert converted.gn_agreement == pytest.approx(1 - lost.item(), abs=1e-4) and 0.01 < lost < 1
 
 
@@ -363,9 +398,9 @@ def test_a_step_of_sgd_changes_the_output_as_much_as_with_frozen_bn(num_groups):
         torch.autograd.grad((net(x) * direction).sum(), [net[0].weight, net[3].weight])
         for net in (model, converted)
     )
-    assert [(a.norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)] == pytest.approx(
-        [1, 1], rel=0.25
-    )
+    assert [
+        (a.norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)
+    ] == pytest.approx([1, 1], rel=0.25)
 
 
 @pytest.mark.parametrize("heads_have_bn", [False, True])
@@ -391,12 +426,17 @@ def test_torchvisions_faster_rcnn(heads_have_bn):
         box_head=head,
     ).eval()
     batches = [
-        ([*images(1, (48, 64)), *images(1, (48, 48))], [{"boxes": torch.ones(1, 4)}] * 2) for _ in range(20)
+        ([*images(1, (48, 64)), *images(1, (48, 48))], [{"boxes": torch.ones(1, 4)}] * 2)
+        for _ in range(20)
     ]
     converted, x = convert_to_group_norm(model, batches), [*images(1, (48, 48))]
-    assert sum(isinstance(layer, nn.GroupNorm) for layer in converted.modules()) == 2 + heads_have_bn
+    assert (
+        sum(isinstance(layer, nn.GroupNorm) for layer in converted.modules()) == 2 + heads_have_bn
+    )
     assert converted.gn_agreement > 0.98 and len(model(x)[0]["scores"]) > 2
-    torch.testing.assert_close(converted(x)[0]["scores"][0], model(x)[0]["scores"][0], atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        converted(x)[0]["scores"][0], model(x)[0]["scores"][0], atol=0.01, rtol=0
+    )
 
 
 class QuerySelector(nn.Module):
@@ -428,7 +468,10 @@ def test_a_saved_model_comes_back_whole_and_only_into_its_own_network(awkward, t
     save_converted(converted, tmp_path / "gn.safetensors")
     x, t = images(2), torch.rand(2)
     torch.testing.assert_close(
-        load_converted(Awkward().eval(), tmp_path / "gn.safetensors")(x, t), converted(x, t), rtol=0, atol=0
+        load_converted(Awkward().eval(), tmp_path / "gn.safetensors")(x, t),
+        converted(x, t),
+        rtol=0,
+        atol=0,
     )
     with pytest.raises(InputError, match="not converted from a model like this one"):
         load_converted(plain_net(), tmp_path / "gn.safetensors")
@@ -449,7 +492,9 @@ def as_onnx(model, inputs):
     pytest.importorskip("onnx")
     torch.onnx.export(model, inputs, file, input_names=["x", "t"], dynamo=False)
     session = runtime.InferenceSession(file.getvalue())
-    return lambda x, t: tuple(map(torch.from_numpy, session.run(None, {"x": x.numpy(), "t": t.numpy()})))
+    return lambda x, t: tuple(
+        map(torch.from_numpy, session.run(None, {"x": x.numpy(), "t": t.numpy()}))
+    )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

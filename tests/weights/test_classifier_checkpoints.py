@@ -30,12 +30,24 @@ SLIM_50 = [
 SLIM_C4 = [
     C4,
     *COMMON,
-    *("INPUT.MIN_SIZE_TRAIN", "64", "SOLVER.IMS_PER_BATCH", "1", "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", "8"),
+    *(
+        "INPUT.MIN_SIZE_TRAIN",
+        "64",
+        "SOLVER.IMS_PER_BATCH",
+        "1",
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
+        "8",
+    ),
     *("MODEL.ROI_MASK_HEAD.CONV_DIM", "8"),
 ]
 MLP = ["glorot/base_mlp.yaml", *COMMON, "MODEL.MLP.WIDTH", "8", "MODEL.MLP.DEPTH", "2"]
 VGG_16 = "imagenet/vgg_16_gn.yaml"
-TINY_VGG = {"MODEL.VGG.WIDTH": 2, "MODEL.VGG.FC_DIM": 8, "MODEL.VGG.NORM": "LN", "INPUT.CROP_SIZE": 32}
+TINY_VGG = {
+    "MODEL.VGG.WIDTH": 2,
+    "MODEL.VGG.FC_DIM": 8,
+    "MODEL.VGG.NORM": "LN",
+    "INPUT.CROP_SIZE": 32,
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,14 +71,27 @@ def saved(folder, name, settings):
 )
 def test_every_backbone_tensor_arrives(cli, tints, scenes, motions, tmp_path, target, options):
     train(cli, [*RESNET, *SLIM_50, *options], tints, tmp_path / "pre")
-    words, data = {"FPN": (DETECTOR, scenes), "C4": (SLIM_C4, scenes), "I3D": (VIDEO_MODEL, motions)}[target]
-    start = ["MODEL.WEIGHTS", tmp_path / "pre/model_final.pth", "SOLVER.BASE_LR", "0", "SOLVER.MAX_ITER", "1"]
+    words, data = {
+        "FPN": (DETECTOR, scenes),
+        "C4": (SLIM_C4, scenes),
+        "I3D": (VIDEO_MODEL, motions),
+    }[target]
+    start = [
+        "MODEL.WEIGHTS",
+        tmp_path / "pre/model_final.pth",
+        "SOLVER.BASE_LR",
+        "0",
+        "SOLVER.MAX_ITER",
+        "1",
+    ]
     train(cli, [*words, *SLIM_50, *options], data, tmp_path / "next", *start)
 
     given, arrived = (canonical_tensors(final_weights(tmp_path / run)) for run in ("pre", "next"))
     given = {name: tensor for name, tensor in given.items() if is_resnet(name)}
     # An inflated kernel's frames add up to the 2D kernel.
-    arrived = {name: t.sum(dim=2) if t.dim() == 5 else t for name, t in arrived.items() if is_resnet(name)}
+    arrived = {
+        name: t.sum(dim=2) if t.dim() == 5 else t for name, t in arrived.items() if is_resnet(name)
+    }
     assert len(given) == 53 * 3
     assert given["res5.2.conv3.norm.weight"].any()  # Trained: it starts at zero.
     torch.testing.assert_close(arrived, given, rtol=1e-6, atol=0)
@@ -75,7 +100,14 @@ def test_every_backbone_tensor_arrives(cli, tints, scenes, motions, tmp_path, ta
 
 @pytest.mark.parametrize(
     "words",
-    [with_norm("BR"), with_norm("WN"), with_norm(""), [*RESNET, *WS], [*VGG, "MODEL.VGG.NORM", "BN"], MLP],
+    [
+        with_norm("BR"),
+        with_norm("WN"),
+        with_norm(""),
+        [*RESNET, *WS],
+        [*VGG, "MODEL.VGG.NORM", "BN"],
+        MLP,
+    ],
     ids=["BR", "WN", "none", "WS", "VGG", "MLP"],
 )
 def test_eval_predict_and_fine_tuning_take_the_checkpoint(cli, tints, tmp_path, words):
@@ -86,7 +118,10 @@ def test_eval_predict_and_fine_tuning_take_the_checkpoint(cli, tints, tmp_path, 
     cli("predict", run, tints, "--out", tmp_path / "predict")
     assert results(tmp_path / "eval")["classification"] == results(run)["classification"]
     best = [
-        [entry["top"][0]["score"] for entry in json.loads((tmp_path / name / "predictions.json").read_text())]
+        [
+            entry["top"][0]["score"]
+            for entry in json.loads((tmp_path / name / "predictions.json").read_text())
+        ]
         for name in ("run", "eval", "config", "predict")
     ]
     assert best[1:] == [pytest.approx(best[0], abs=1e-6)] * 3
@@ -107,7 +142,10 @@ def test_eval_predict_and_fine_tuning_take_the_checkpoint(cli, tints, tmp_path, 
     ],
 )
 def test_evaluation_adopts_the_architecture_and_fine_tuning_asks_for_it(tmp_path, name, settings):
-    source, norm = saved(tmp_path, name, settings), {k: v for k, v in settings.items() if "NORM" in k}
+    source, norm = (
+        saved(tmp_path, name, settings),
+        {k: v for k, v in settings.items() if "NORM" in k},
+    )
     cfg = config(name, norm)
     with pytest.raises(InputError, match=r"was trained with MODEL\.(VGG.WIDTH 2|MLP.*softsign)"):
         load(source, cfg)
@@ -129,23 +167,43 @@ def test_evaluation_adopts_the_architecture_and_fine_tuning_asks_for_it(tmp_path
         ((CLASSIFIER, R18 | WN), (CLASSIFIER, R18), "Set MODEL.RESNETS.NORM WN"),
         ((CLASSIFIER, R18), (CLASSIFIER, R18 | WN), "Set MODEL.RESNETS.NORM GN"),
         ((FPN, R18 | {"MODEL.FPN.NORM": "WN"}), (FPN, R18), "fpn_lateral2.norm is WN in .*a.pth"),
-        ((FPN, R18), (FPN, R18 | {"MODEL.ROI_MASK_HEAD.NORM": "WN"}), "mask_fcn1.norm is WN in the model"),
+        (
+            (FPN, R18),
+            (FPN, R18 | {"MODEL.ROI_MASK_HEAD.NORM": "WN"}),
+            "mask_fcn1.norm is WN in the model",
+        ),
         ((VGG_16, TINY_VGG), (CLASSIFIER, R18), "is VGG, but the model's is ResNet"),
         ((CLASSIFIER, R18), (VGG_16, TINY_VGG), "is ResNet, but the model's is VGG"),
-        ((VGG_16, TINY_VGG | {"MODEL.VGG.NORM": "BR"}), (VGG_16, TINY_VGG), "Set MODEL.VGG.NORM BR"),
+        (
+            (VGG_16, TINY_VGG | {"MODEL.VGG.NORM": "BR"}),
+            (VGG_16, TINY_VGG),
+            "Set MODEL.VGG.NORM BR",
+        ),
         ((VGG_16, TINY_VGG), (VGG_16, TINY_VGG | {"MODEL.VGG.NORM": "IN"}), "LN in 1 groups"),
-        ((VGG_16, TINY_VGG), (VGG_16, TINY_VGG | {"INPUT.CROP_SIZE": 64}), "INPUT.CROP_SIZE to those"),
+        (
+            (VGG_16, TINY_VGG),
+            (VGG_16, TINY_VGG | {"INPUT.CROP_SIZE": 64}),
+            "INPUT.CROP_SIZE to those",
+        ),
     ],
 )
-def test_a_model_that_would_misread_the_tensors_is_refused(tmp_path, file, model, message, evaluating):
+def test_a_model_that_would_misread_the_tensors_is_refused(
+    tmp_path, file, model, message, evaluating
+):
     with pytest.raises(InputError, match=message):
-        load(saved(tmp_path, *file), config(*model), evaluating=evaluating, explicit=["INPUT.CROP_SIZE"])
+        load(
+            saved(tmp_path, *file),
+            config(*model),
+            evaluating=evaluating,
+            explicit=["INPUT.CROP_SIZE"],
+        )
 
 
 def test_batch_renorm_loads_as_frozen_bn(tmp_path):
     source = saved(tmp_path, CLASSIFIER, R18 | {"MODEL.RESNETS.NORM": "BR"})
     models = [
-        load(source, config(CLASSIFIER, R18 | {"MODEL.RESNETS.NORM": n}))[0] for n in ("BR", "FrozenBN")
+        load(source, config(CLASSIFIER, R18 | {"MODEL.RESNETS.NORM": n}))[0]
+        for n in ("BR", "FrozenBN")
     ]
     x = torch.randn(1, 3, 32, 32)
     torch.testing.assert_close(models[0].logits(x), models[1].logits(x))
@@ -154,7 +212,11 @@ def test_batch_renorm_loads_as_frozen_bn(tmp_path):
 def test_a_record_from_before_these_keys_is_plain(tmp_path):
     checkpoint = torch.load(saved(tmp_path, CLASSIFIER, R18))
     record = checkpoint["gn_plugins"]
-    del record["weight_norms"], record["weight_standardization"], record["settings"]["INPUT.CROP_SIZE"]
+    del (
+        record["weight_norms"],
+        record["weight_standardization"],
+        record["settings"]["INPUT.CROP_SIZE"],
+    )
     source = save(tmp_path / "old.pth", checkpoint)
     assert load(source, config(CLASSIFIER, R18), evaluating=True)[1] == [f"Loaded {source}."]
     with pytest.raises(InputError, match="without weight standardization"):

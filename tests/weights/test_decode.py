@@ -16,15 +16,23 @@ from gn_plugins.weights.read import read_checkpoint, read_weights
 
 WRITERS = {
     "torch": torch.save,
-    "old torch": lambda contents, path: torch.save(contents, path, _use_new_zipfile_serialization=False),
+    "old torch": lambda contents, path: torch.save(
+        contents, path, _use_new_zipfile_serialization=False
+    ),
     "safetensors": safetensors.torch.save_file,
-    "pickle 2": lambda contents, path: path.write_bytes(pickle.dumps(as_arrays(contents), protocol=2)),
-    "pickle 5": lambda contents, path: path.write_bytes(pickle.dumps(as_arrays(contents), protocol=5)),
+    "pickle 2": lambda contents, path: path.write_bytes(
+        pickle.dumps(as_arrays(contents), protocol=2)
+    ),
+    "pickle 5": lambda contents, path: path.write_bytes(
+        pickle.dumps(as_arrays(contents), protocol=5)
+    ),
 }
 
 
 def as_arrays(contents):
-    return {name: value.numpy() if torch.is_tensor(value) else value for name, value in contents.items()}
+    return {
+        name: value.numpy() if torch.is_tensor(value) else value for name, value in contents.items()
+    }
 
 
 class MakesAFolder:
@@ -78,7 +86,9 @@ def test_a_python_2_pickle_is_read(path):
     path.write_bytes(
         b"\x80\x02}U\x01xcnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
         b"(K\x01K\x02\x85cnumpy\ndtype\nU\x02f4K\x00K\x01\x87R"
-        b"(K\x03U\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89U\x08" + array.tobytes() + b"tbs."
+        b"(K\x03U\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89U\x08"
+        + array.tobytes()
+        + b"tbs."
     )
     np.testing.assert_array_equal(read_checkpoint(path)["x"], array)
 

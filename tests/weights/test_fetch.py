@@ -26,7 +26,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
         if body is None:
-            self.send_header("X-Error-Code", "EntryNotFound" if self.server.files else "RepoNotFound")
+            self.send_header(
+                "X-Error-Code", "EntryNotFound" if self.server.files else "RepoNotFound"
+            )
         self.end_headers()
         return body or b""
 
@@ -133,7 +135,11 @@ def test_a_hub_file_can_be_named(hub):
 
 @pytest.mark.parametrize(
     ("name", "asked"),
-    [("@v1.0/model.pth", "v1.0"), ("@refs/pr/3/model.pth", "refs%2Fpr%2F3"), ("@a%2Fb/model.pth", "a%2Fb")],
+    [
+        ("@v1.0/model.pth", "v1.0"),
+        ("@refs/pr/3/model.pth", "refs%2Fpr%2F3"),
+        ("@a%2Fb/model.pth", "a%2Fb"),
+    ],
 )
 def test_a_revision_is_asked_for(hub, name, asked):
     assert fetch(f"hf://org/name{name}").read_bytes() == BODY
@@ -141,7 +147,9 @@ def test_a_revision_is_asked_for(hub, name, asked):
 
 
 def test_weights_that_timm_cached_are_read_offline_with_timms_own_config(hub, monkeypatch):
-    hub.files = {"model.safetensors": safetensors.torch.save({"conv1.weight": torch.ones(2, 3, 7, 7)})}
+    hub.files = {
+        "model.safetensors": safetensors.torch.save({"conv1.weight": torch.ones(2, 3, 7, 7)})
+    }
     for name in ("timm/resnet50.tv_in1k", "timm/resnetblur50.bt_in1k", "org/name"):
         hf_hub_download(name, "model.safetensors")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -167,13 +175,21 @@ def test_a_wrong_hub_name_is_reported(hub):
 @pytest.mark.parametrize(
     ("source", "cached"),
     [
-        ("catalog://ImageNetPretrained/FAIR/R-50-GN", "detectron/ImageNetPretrained/47261647/R-50-GN.pkl"),
-        ("detectron2://ImageNetPretrained/MSRA/R-50.pkl", "detectron2/ImageNetPretrained/MSRA/R-50.pkl"),
+        (
+            "catalog://ImageNetPretrained/FAIR/R-50-GN",
+            "detectron/ImageNetPretrained/47261647/R-50-GN.pkl",
+        ),
+        (
+            "detectron2://ImageNetPretrained/MSRA/R-50.pkl",
+            "detectron2/ImageNetPretrained/MSRA/R-50.pkl",
+        ),
     ],
 )
 def test_detectron2s_cache_is_reused(tmp_path, monkeypatch, source, cached):
     monkeypatch.setenv("FVCORE_CACHE", str(tmp_path))
-    monkeypatch.setattr("gn_plugins.weights.fetch.urlopen", lambda *_, **__: pytest.fail("downloaded"))
+    monkeypatch.setattr(
+        "gn_plugins.weights.fetch.urlopen", lambda *_, **__: pytest.fail("downloaded")
+    )
     (tmp_path / cached).parent.mkdir(parents=True)
     (tmp_path / cached).touch()
     assert fetch(source) == tmp_path / cached

@@ -60,7 +60,10 @@ def seeded():
 def imported_logits(source, pixels):
     """The logits of our classifier for RGB ``pixels``, built and set up from the file alone."""
     weights = read_weights(source)
-    settings = {"MODEL.RESNETS.NORM": weights.norm, "MODEL.CLASSIFIER.NUM_CLASSES": weights.num_classes}
+    settings = {
+        "MODEL.RESNETS.NORM": weights.norm,
+        "MODEL.CLASSIFIER.NUM_CLASSES": weights.num_classes,
+    }
     # Every adopted setting starts out wrong.
     wrong = dict(zip(ADOPTED_KEYS, ("BGR", [0, 0, 0], [1, 1, 1], True), strict=True))
     cfg = config(CLASSIFIER, resnet_settings(weights) | settings | wrong)
@@ -89,7 +92,9 @@ def test_hub_models_give_timms_logits_on_real_photos(real_data, name):
     original = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(original))
     *resize, _to_tensor, _normalize = transform.transforms
-    photos = [Image.open(path).convert("RGB") for path in sorted(real_data.glob("photos/test/*"))[:4]]
+    photos = [
+        Image.open(path).convert("RGB") for path in sorted(real_data.glob("photos/test/*"))[:4]
+    ]
     crop = torchvision.transforms.Compose([*resize, torchvision.transforms.PILToTensor()])
     with torch.no_grad():
         expected = original(torch.stack([transform(photo) for photo in photos]))
@@ -100,12 +105,16 @@ def test_hub_models_give_timms_logits_on_real_photos(real_data, name):
 def test_a_torchvision_resnet_from_a_distributed_trainer(tmp_path):
     original = randomized(torchvision.models.resnet18(num_classes=3))
     state = {f"module.{name}": tensor for name, tensor in original.state_dict().items()}
-    assert_same_logits(save(tmp_path / "a.pth.tar", {"state_dict": state, "arch": "resnet18"}), original)
+    assert_same_logits(
+        save(tmp_path / "a.pth.tar", {"state_dict": state, "arch": "resnet18"}), original
+    )
 
 
 def test_a_torchvision_resnext_with_gn(tmp_path):
     block, norm = torchvision.models.resnet.Bottleneck, partial(torch.nn.GroupNorm, 32)
-    original = torchvision.models.ResNet(block, [3, 4, 6, 3], 3, groups=8, width_per_group=4, norm_layer=norm)
+    original = torchvision.models.ResNet(
+        block, [3, 4, 6, 3], 3, groups=8, width_per_group=4, norm_layer=norm
+    )
     assert_same_logits(save(tmp_path / "a.pth", randomized(original).state_dict()), original)
 
 
@@ -126,7 +135,9 @@ def timm_folder(tmp_path, timm_model):
 
 def test_timms_config_gives_the_preprocessing_and_the_classes(timm_folder, timm_model):
     data = {"mean": [0.5, 0.4, 0.3], "std": [0.5, 0.6, 0.7]}
-    source = timm_folder(pretrained_cfg=data, label_names=["a", "b", "c"], model_args={"drop_path_rate": 0.1})
+    source = timm_folder(
+        pretrained_cfg=data, label_names=["a", "b", "c"], model_args={"drop_path_rate": 0.1}
+    )
     assert_same_logits(source, timm_model, **data)
     assert read_weights(source).class_names == ["a", "b", "c"]
 
@@ -150,7 +161,9 @@ def test_timm_variants_with_a_plain_resnets_keys_are_refused(timm_folder, settin
     ("architecture", "message"),
     [("resnet18d", "no plain ResNet"), ("seresnet18", r"no place for res2\.0\.se")],
 )
-def test_timm_variants_with_other_keys_are_refused_without_a_config(tmp_path, architecture, message):
+def test_timm_variants_with_other_keys_are_refused_without_a_config(
+    tmp_path, architecture, message
+):
     variant = timm.create_model(architecture, channels=(8, 16, 32, 64))
     with pytest.raises(InputError, match=message):
         imported_logits(save(tmp_path / "a.pth", variant.state_dict()), torch.zeros(1, 3, 32, 32))
@@ -166,7 +179,9 @@ def test_a_whole_caffe2_gn_mask_rcnn_loads_as_in_detectron2(tmp_path):
     cfg = config(zoo_config("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml"))
     blobs = caffe2_blobs(build_model(cfg), GN_BLOBS)
     blobs |= {"conv1_w_momentum": blobs["conv1_w"], "__preserve__/pred_w": blobs["fc6_w"]}
-    source = save_pickle(tmp_path / "a.pkl", {"blobs": blobs, "cfg": "RESNETS: {STRIDE_1X1: false}"})
+    source = save_pickle(
+        tmp_path / "a.pkl", {"blobs": blobs, "cfg": "RESNETS: {STRIDE_1X1: false}"}
+    )
     ours = config(FPN, {"MODEL.RESNETS.STRIDE_IN_1X1": True})
     assert same_tensors(load(source, ours, evaluating=True)[0], stock_loaded(source, cfg))
     assert not ours.MODEL.RESNETS.STRIDE_IN_1X1
@@ -201,8 +216,16 @@ def test_folded_statistics_in_trainable_bn_draw_a_warning(tmp_path):
     ("name", "settings", "norm_blobs"),
     [
         ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml", FROZEN_BN, BN_BLOBS),
-        ("COCO-InstanceSegmentation/mask_rcnn_X_101_32x8d_FPN_3x.yaml", FROZEN_BN | RESNEXT, BN_BLOBS),
-        ("Misc/cascade_mask_rcnn_X_152_32x8d_FPN_IN5k_gn_dconv.yaml", FROZEN_BN | RESNEXT, AFFINE_BLOBS),
+        (
+            "COCO-InstanceSegmentation/mask_rcnn_X_101_32x8d_FPN_3x.yaml",
+            FROZEN_BN | RESNEXT,
+            BN_BLOBS,
+        ),
+        (
+            "Misc/cascade_mask_rcnn_X_152_32x8d_FPN_IN5k_gn_dconv.yaml",
+            FROZEN_BN | RESNEXT,
+            AFFINE_BLOBS,
+        ),
         ("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml", {}, GN_BLOBS),
     ],
 )
@@ -239,7 +262,9 @@ def test_a_detectron2_file_follows_the_config_beside_it_or_else_the_users(tmp_pa
 
 def test_detectron2s_copy_of_a_torchvision_resnet_keeps_torchvisions_input(tmp_path, timm_model):
     tensors = read_weights(save(tmp_path / "a.pth", timm_model.state_dict())).tensors
-    arrays = {name.replace("linear.", "stem.fc."): tensor.numpy() for name, tensor in tensors.items()}
+    arrays = {
+        name.replace("linear.", "stem.fc."): tensor.numpy() for name, tensor in tensors.items()
+    }
     assert_same_logits(
         save_pickle(tmp_path / "a.pkl", {"model": arrays, "__author__": "torchvision"}), timm_model
     )
@@ -294,7 +319,9 @@ def test_mmdetections_config_is_followed(mmdetection_file, tmp_path, timm_gn, me
     weights = read_weights(mmdetection_file(meta=meta))
     assert [weights.settings[key] for key in ADOPTED_KEYS] == expected
     from_timm = read_weights(save(tmp_path / "a.pth", timm_gn.state_dict())).tensors
-    torch.testing.assert_close(weights.tensors, {k: v for k, v in from_timm.items() if "linear" not in k})
+    torch.testing.assert_close(
+        weights.tensors, {k: v for k, v in from_timm.items() if "linear" not in k}
+    )
 
 
 def test_mmengines_logs_are_skipped(mmdetection_file, monkeypatch):
@@ -311,7 +338,9 @@ def test_mmengines_logs_are_skipped(mmdetection_file, monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("mmengine", "mmengine.logging", HistoryBuffer.__module__):
             patch.setitem(sys.modules, name, types.SimpleNamespace(HistoryBuffer=HistoryBuffer))
-        source = mmdetection_file(meta={"cfg": MMDETECTION_3}, message_hub={"log_scalars": {"loss": log}})
+        source = mmdetection_file(
+            meta={"cfg": MMDETECTION_3}, message_hub={"log_scalars": {"loss": log}}
+        )
     assert read_weights(source).norm == "GN"
 
 
@@ -325,8 +354,12 @@ def test_mmdetection_without_its_config_needs_explicit_settings(mmdetection_file
         load(source, cfg, explicit=[*ADOPTED_KEYS, WS], evaluating=True)
 
 
-def test_mmdetections_copies_of_caffe_backbones_are_not_taken_for_torchvisions(tmp_path, timm_model):
-    state = {name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name}
+def test_mmdetections_copies_of_caffe_backbones_are_not_taken_for_torchvisions(
+    tmp_path, timm_model
+):
+    state = {
+        name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name
+    }
     with pytest.raises(InputError, match="does not say how its input was prepared"):
         load(save(tmp_path / "a.pth", {"state_dict": state}), config(CLASSIFIER))
 
@@ -367,19 +400,27 @@ def test_pytorchvideo(tmp_path):
     model, _ = load(str(tmp_path / "own.pth"), cfg, evaluating=True, explicit=[STEM_TIME_STRIDE])
     pixels = torch.randint(256, (1, 3, 8, 64, 64))
     expected = original((pixels / 255 - 0.45) / 0.225)
-    torch.testing.assert_close(model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_pytorchvideos_published_i3d(tmp_path):
-    original = randomized(i3d_r50(stem_dim_out=8, model_num_class=3, head_pool_kernel_size=(4, 2, 2)))
+    original = randomized(
+        i3d_r50(stem_dim_out=8, model_num_class=3, head_pool_kernel_size=(4, 2, 2))
+    )
     cfg = config(I3D, {"MODEL.RESNETS.NORM": "BN", "MODEL.RESNETS.STEM_OUT_CHANNELS": 8})
     model, _ = load(
-        save(tmp_path / "I3D_8x8_R50.pyth", {"model_state": original.state_dict()}), cfg, evaluating=True
+        save(tmp_path / "I3D_8x8_R50.pyth", {"model_state": original.state_dict()}),
+        cfg,
+        evaluating=True,
     )
     assert (cfg.INPUT.VIDEO.NUM_FRAMES, cfg.INPUT.VIDEO.STRIDE) == (8, 8)
     pixels = torch.randint(256, (1, 3, 8, 64, 64))
     expected = original((pixels / 255 - 0.45) / 0.225)
-    torch.testing.assert_close(model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        model.logits(model.normalize(pixels))[:, 0], expected, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_file_that_says_it_is_standardized_loads_only_as_such(mmdetection_file):
@@ -413,7 +454,8 @@ def test_the_user_is_asked_about_a_gn_file_that_does_not_say(answer, tmp_path, t
 def test_each_c4_anchor_gets_the_filters_that_detectron_had_for_it(tmp_path, ratios, stated):
     cfg = config(C4, {"MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios]})
     blobs = {
-        name.replace("_fpn2", ""): blob for name, blob in caffe2_blobs(build_model(cfg), GN_BLOBS).items()
+        name.replace("_fpn2", ""): blob
+        for name, blob in caffe2_blobs(build_model(cfg), GN_BLOBS).items()
     }
     # In the order of Detectron's generate_anchors, each anchor's filters hold its own size and ratio.
     marks = np.float32([size + ratio for ratio in ratios for size in (32, 64, 128, 256, 512)])
@@ -426,7 +468,9 @@ def test_each_c4_anchor_gets_the_filters_that_detectron_had_for_it(tmp_path, rat
     expected, head = (widths * heights).sqrt() + heights / widths, rpn.rpn_head
     torch.testing.assert_close(head.objectness_logits.bias, expected)
     torch.testing.assert_close(head.objectness_logits.weight[:, 0, 0, 0], expected)
-    torch.testing.assert_close(head.anchor_deltas.bias.view(-1, 4), expected[:, None] * torch.arange(1, 5))
+    torch.testing.assert_close(
+        head.anchor_deltas.bias.view(-1, 4), expected[:, None] * torch.arange(1, 5)
+    )
     assert rpn.anchor_generator.offset == 0.5
 
 
@@ -441,7 +485,9 @@ def test_each_c4_anchor_gets_the_filters_that_detectron_had_for_it(tmp_path, rat
 def test_a_zoo_file_needs_what_its_config_in_the_zoo_says(tmp_path, name, settings):
     cfg = config(zoo_config(name), settings)
     arrays = {key: tensor.numpy() for key, tensor in build_model(cfg).state_dict().items()}
-    source = save_pickle(tmp_path / "a.pkl", {"model": arrays, "__author__": "Detectron2 Model Zoo"})
+    source = save_pickle(
+        tmp_path / "a.pkl", {"model": arrays, "__author__": "Detectron2 Model Zoo"}
+    )
     assert read_weights(source).settings == {key: get_value(cfg, key) for key in ADOPTED_KEYS}
 
 
@@ -458,10 +504,14 @@ def test_a_zoo_file_with_trained_bn_runs_with_its_own_config(tmp_path):
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_mmdetections_caffe_resnet_loads_without_its_stray_bias(tmp_path, timm_model, nested):
-    state = {name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name}
+    state = {
+        name: tensor for name, tensor in timm_model.state_dict().items() if "tracked" not in name
+    }
     state["conv1.bias"] = torch.ones(8)
     source = save(tmp_path / "a.pth", {"state_dict": state} if nested else state)
     weights = read_weights(source)
     assert weights.needs_explicit_settings
-    model, _ = load(source, config(CLASSIFIER, FROZEN_BN | resnet_settings(weights)), explicit=ADOPTED_KEYS)
+    model, _ = load(
+        source, config(CLASSIFIER, FROZEN_BN | resnet_settings(weights)), explicit=ADOPTED_KEYS
+    )
     assert torch.equal(model.backbone.stem.conv1.weight, timm_model.conv1.weight)

@@ -72,10 +72,16 @@ def test_the_record_is_the_same_for_a_wrapped_model(detector):
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [({"version": FORMAT_VERSION + 1}, "Upgrade"), ({"version": FORMAT_VERSION}, "damaged"), ([], "damaged")],
+    [
+        ({"version": FORMAT_VERSION + 1}, "Upgrade"),
+        ({"version": FORMAT_VERSION}, "damaged"),
+        ([], "damaged"),
+    ],
 )
 def test_a_newer_or_broken_record_is_refused(tmp_path, record, message):
-    source = save(tmp_path / "a.pth", {"model": {"stem.conv1.weight": torch.ones(1)}, "gn_plugins": record})
+    source = save(
+        tmp_path / "a.pth", {"model": {"stem.conv1.weight": torch.ones(1)}, "gn_plugins": record}
+    )
     with pytest.raises(InputError, match=message):
         read_weights(source)
 
@@ -87,7 +93,9 @@ def test_resuming_refuses_a_newer_record_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [FPN, zoo_config("Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml")], ids=["ours", "stock cascade"]
+    "name",
+    [FPN, zoo_config("Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml")],
+    ids=["ours", "stock cascade"],
 )
 def test_a_backbone_feeds_an_fpn(backbone, name):
     source, original = backbone
@@ -120,7 +128,9 @@ def test_deformable_offsets_stay_zero(backbone):
 def test_an_inflated_kernel_sees_a_still_clip_as_its_frame():
     kernel, frame = torch.rand(4, 3, 3, 3), torch.rand(1, 3, 8, 8)
     clip = torch.stack([frame] * 5, dim=2)
-    torch.testing.assert_close(torch.conv3d(clip, inflate(kernel, 5))[:, :, 0], torch.conv2d(frame, kernel))
+    torch.testing.assert_close(
+        torch.conv3d(clip, inflate(kernel, 5))[:, :, 0], torch.conv2d(frame, kernel)
+    )
 
 
 def test_i3d_from_a_2d_backbone_computes_its_stages(tmp_path):
@@ -150,7 +160,10 @@ def test_i3d_from_a_2d_backbone_computes_its_stages(tmp_path):
     ("settings", "message"),
     [
         ({"MODEL.RESNETS.DEPTH": 34}, r"lacks res2\.2\.conv1\.weight.*MODEL\.RESNETS\.DEPTH"),
-        ({"MODEL.RESNETS.STEM_OUT_CHANNELS": 64}, r"stem\.conv1\.weight is \(32, 3, 7, 7\) in the file"),
+        (
+            {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64},
+            r"stem\.conv1\.weight is \(32, 3, 7, 7\) in the file",
+        ),
         ({"MODEL.FPN.NORM": ""}, "does not fit the model's FPN"),
         (FROZEN_BN, "holds GN weights, but the model has FrozenBN. Set MODEL.RESNETS.NORM GN"),
         ({"MODEL.RESNETS.NORM": ""}, "has no norm"),
@@ -184,7 +197,9 @@ def test_bn_weights_for_a_gn_model_name_the_convert_command(tmp_path):
 def test_a_whole_bn_model_is_not_evaluated_as_a_gn_one(name, tmp_path):
     cfg = config(name, FROZEN_BN)
     source = save_ours(tmp_path / "a.pth", cfg, trained(cfg))
-    with pytest.raises(InputError, match=r"gn-plugins convert .* or set MODEL\.RESNETS\.NORM FrozenBN"):
+    with pytest.raises(
+        InputError, match=r"gn-plugins convert .* or set MODEL\.RESNETS\.NORM FrozenBN"
+    ):
         load(source, config(name), evaluating=True)
     load(source, config(name, FROZEN_BN), evaluating=True)
 
@@ -214,7 +229,10 @@ def test_one_missing_tensor_is_refused(detector):
         tensors = {name: tensor for name, tensor in weights.tensors.items() if name != missing}
         with pytest.raises(InputError, match=f"lacks {missing}"):
             load_weights(
-                model, dataclasses.replace(weights, tensors=tensors, exact={}), cfg, evaluating=False
+                model,
+                dataclasses.replace(weights, tensors=tensors, exact={}),
+                cfg,
+                evaluating=False,
             )
 
 

@@ -6,7 +6,18 @@ from gn_plugins.errors import InputError
 from gn_plugins.weights.read import read_weights
 from gn_plugins.weights.settings import resnet_settings
 
-from .builders import C4, CLASSIFIER, FPN, FROZEN_BN, I3D, R18, adopt_settings, config, loaded, save_ours
+from .builders import (
+    C4,
+    CLASSIFIER,
+    FPN,
+    FROZEN_BN,
+    I3D,
+    R18,
+    adopt_settings,
+    config,
+    loaded,
+    save_ours,
+)
 
 NARROW = FROZEN_BN | {"MODEL.RESNETS.STEM_OUT_CHANNELS": 4, "MODEL.RESNETS.WIDTH_PER_GROUP": 4}
 DETECTRON2_MEAN = [103.53, 116.28, 123.675]

@@ -74,7 +74,9 @@ def line_chart(
             y = np.asarray(line.y, float)
             y = np.where(y > 0, y, np.nan) if spread else y
             marker = "o" if ticks or len(y) <= _MARKED_POINTS else ""
-            axes.plot(line.x, y, line.style, color=line.colour, linewidth=1.2, marker=marker, markersize=2)
+            axes.plot(
+                line.x, y, line.style, color=line.colour, linewidth=1.2, marker=marker, markersize=2
+            )
         axes.set_xlabel(x_label)
         if spread:
             axes.set_yscale("log")
@@ -87,7 +89,9 @@ def line_chart(
                 list(ticks), list(ticks.values()), rotation=45, ha="right", rotation_mode="anchor"
             )
         elif counts:
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+            axes.xaxis.set_major_locator(
+                MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+            )
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4))

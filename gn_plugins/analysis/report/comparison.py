@@ -28,7 +28,13 @@ class Table:
 
 def score_tables(runs: Sequence[Run]) -> list[Table]:
     tables = []
-    others = {kind: kind for run in runs for v in run.validations for kind in v.scores if kind not in KINDS}
+    others = {
+        kind: kind
+        for run in runs
+        for v in run.validations
+        for kind in v.scores
+        if kind not in KINDS
+    }
     for kind, title in (KINDS | others).items():
         scored = [v for run in runs for v in run.validations if kind in v.scores]
         keys = list(dict.fromkeys(key for v in scored for key in v.scores[kind]))
@@ -52,10 +58,15 @@ def class_tables(runs: Sequence[Run]) -> list[Table]:
             groups.setdefault(frozenset(validation.per_class[kind]), []).append(validation)
         title = next(name for key, name in SCORE_CURVES.items() if key.startswith(kind))
         for group in groups.values():
-            rows = [[name, *(v.per_class[kind][name] for v in group)] for name in group[0].per_class[kind]]
+            rows = [
+                [name, *(v.per_class[kind][name] for v in group)]
+                for name in group[0].per_class[kind]
+            ]
             rows.sort(key=lambda row: (row[1] is None, row[1] or 0))
             tables.append(
-                Table(f"{title} of {len(rows):,} classes", ["class", *(v.title for v in group)], rows)
+                Table(
+                    f"{title} of {len(rows):,} classes", ["class", *(v.title for v in group)], rows
+                )
             )
     return tables
 
@@ -89,7 +100,9 @@ def _curves(runs: list[Run], colour_of: dict[str, str]) -> list[Chart]:
     batches: list[Any] = [run.settings.get("SOLVER.IMS_PER_BATCH") for run in runs]
     by_samples = all(isinstance(batch, int) for batch in batches) and len(set(batches)) > 1
     losses = sorted({key for run in runs for key in run.curves if key.startswith("loss")})
-    titles = {"total_loss": "Loss"} | {key: f"{name} in validation" for key, name in SCORE_CURVES.items()}
+    titles = {"total_loss": "Loss"} | {
+        key: f"{name} in validation" for key, name in SCORE_CURVES.items()
+    }
     titles |= {key: key for key in losses if len(losses) > 1} | _OTHER_CURVES
     charts = []
     for key, title in titles.items():
@@ -98,7 +111,9 @@ def _curves(runs: list[Run], colour_of: dict[str, str]) -> list[Chart]:
             if key in run.curves:
                 steps, values = run.curves[key]
                 lines.append(
-                    Line(run.name, colour_of[run.name], steps * (batch if by_samples else 1), values)
+                    Line(
+                        run.name, colour_of[run.name], steps * (batch if by_samples else 1), values
+                    )
                 )
         if lines:
             x_label = "samples seen" if by_samples else "step"

@@ -32,21 +32,31 @@ def read_confusion(path: Path) -> Confusion | None:
     with expecting_our_format(path):
         scored = [entry for entry in read_json(path) if entry.keys() >= {"label", "top"}]
         return confusion_of(
-            [(str(e["label"]), str(e["top"][0]["class"]), str(e["file_name"])) for e in scored], "files"
+            [(str(e["label"]), str(e["top"][0]["class"]), str(e["file_name"])) for e in scored],
+            "files",
         )
 
 
 def confusion_of(found: list[tuple[str, str, str]], counted: str) -> Confusion | None:
     """From each true class, predicted class and file name."""
-    answers, examples = [answer[:2] for answer in found], {answer[:2]: answer[2] for answer in found}
+    answers, examples = (
+        [answer[:2] for answer in found],
+        {answer[:2]: answer[2] for answer in found},
+    )
     if not answers:
         return None
     counts, totals = Counter(answers), Counter(label for label, _ in answers)
     # Shorter numerals first, so that 2 comes before 10.
-    classes = sorted({name for pair in counts for name in pair}, key=lambda n: (n.isdigit() and len(n), n))
+    classes = sorted(
+        {name for pair in counts for name in pair}, key=lambda n: (n.isdigit() and len(n), n)
+    )
     wrong = [(pair, count) for pair, count in counts.most_common() if pair[0] != pair[1]]
-    rows = [[*pair, count, totals[pair[0]], examples[pair]] for pair, count in wrong[:_MISTAKES_SHOWN]]
-    mistakes = Table("Most frequent mistakes", ["true class", "predicted", counted, "of", "example"], rows)
+    rows = [
+        [*pair, count, totals[pair[0]], examples[pair]] for pair, count in wrong[:_MISTAKES_SHOWN]
+    ]
+    mistakes = Table(
+        "Most frequent mistakes", ["true class", "predicted", counted, "of", "example"], rows
+    )
     if len(classes) > _MOST_IN_TABLE:
         return Confusion(classes, [], _picture(classes, counts), mistakes)
     cells = [[(counts[a, b], counts[a, b] / max(totals[a], 1)) for b in classes] for a in classes]

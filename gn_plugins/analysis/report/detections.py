@@ -32,7 +32,9 @@ def page_parts(errors: DetectorErrors) -> dict[str, Any]:
     rows = [[kind, meaning, count, gain] for kind, (meaning, count, gain) in errors.kinds.items()]
     charts = []
     if errors.precisions:
-        weakest = sorted(errors.precisions, key=lambda name: errors.precisions[name].mean())[:_MOST_CURVES]
+        weakest = sorted(errors.precisions, key=lambda name: errors.precisions[name].mean())[
+            :_MOST_CURVES
+        ]
         mean = {"mean of the classes": np.mean([*errors.precisions.values()], axis=0)}
         title = (
             "Precision by class"
@@ -50,7 +52,9 @@ def page_parts(errors: DetectorErrors) -> dict[str, Any]:
             charts.append(line_chart(name, lines, "recall", y_range=(0, 102), counts=False))
     return {
         "threshold": errors.threshold,
-        "errors": Table("AP50 lost, by kind of error", ["error", "meaning", "count", "AP50 lost"], rows),
+        "errors": Table(
+            "AP50 lost, by kind of error", ["error", "meaning", "count", "AP50 lost"], rows
+        ),
         "charts": charts,
         "confusion": confusion_of(errors.answers, "boxes"),
         "examples": [

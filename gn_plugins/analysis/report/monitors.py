@@ -66,8 +66,12 @@ def read_monitors(folder: Path) -> Monitors | None:
             return None
         names = list(dict.fromkeys(name for figures in history.values() for name in figures))
         followed = _followed(names)
-        charts = _by_depth(history, names) + _by_step(history, followed) + _histograms(line, followed)
-        return Monitors(list(history), line["examples"], list(findings.values()), charts, _table(line))
+        charts = (
+            _by_depth(history, names) + _by_step(history, followed) + _histograms(line, followed)
+        )
+        return Monitors(
+            list(history), line["examples"], list(findings.values()), charts, _table(line)
+        )
 
 
 def _figures(layer: dict[str, Any]) -> dict[str, float]:
@@ -75,7 +79,10 @@ def _figures(layer: dict[str, Any]) -> dict[str, float]:
     for quantity in layer.keys() & {"activation", "gradient", "weight_gradient"}:
         figures[f"{quantity.replace('_', ' ')} std"] = layer[quantity]["std"]
     if activation := layer.get("activation"):
-        figures |= {"activation mean": activation["mean"], "activation p98": activation["percentiles"]["98"]}
+        figures |= {
+            "activation mean": activation["mean"],
+            "activation p98": activation["percentiles"]["98"],
+        }
     return {key: float(value) for key, value in figures.items()}
 
 
@@ -91,13 +98,20 @@ def _by_depth(history: dict[int, Figures], names: list[str]) -> list[Chart]:
     charts = []
     for key, title in _BY_DEPTH.items():
         lines = [
-            Line(f"step {step:,}", colour, range(len(names)), [_get(history[step], n, key) for n in names])
+            Line(
+                f"step {step:,}",
+                colour,
+                range(len(names)),
+                [_get(history[step], n, key) for n in names],
+            )
             for step, colour in ends.items()
         ]
         if any(np.nansum(line.y) for line in lines):
             share = (-0.03, 1.03) if key in ("dead", "saturated") else None
             charts.append(
-                line_chart(title, lines, "layers, in forward order", y_range=share, ticks=_ticks(names))
+                line_chart(
+                    title, lines, "layers, in forward order", y_range=share, ticks=_ticks(names)
+                )
             )
     return charts
 
@@ -106,7 +120,12 @@ def _by_step(history: dict[int, Figures], followed: dict[str, str]) -> list[Char
     charts = []
     for key, title in _BY_STEP.items():
         lines = [
-            Line(name, colour, list(history), [_get(figures, name, key) for figures in history.values()])
+            Line(
+                name,
+                colour,
+                list(history),
+                [_get(figures, name, key) for figures in history.values()],
+            )
             for name, colour in followed.items()
         ]
         if any(np.isfinite(line.y).any() for line in lines):
@@ -122,9 +141,13 @@ def _histograms(line: dict[str, Any], followed: dict[str, str]) -> list[Chart]:
         curves = []
         for name, colour in followed.items():
             if summary := line["layers"].get(name, {}).get(quantity):
-                edges, counts = (np.array(summary["histogram"][key], float) for key in ("edges", "counts"))
+                edges, counts = (
+                    np.array(summary["histogram"][key], float) for key in ("edges", "counts")
+                )
                 if summary["std"]:
-                    curves.append(Line(name, colour, (edges[1:] + edges[:-1]) / 2, counts / counts.max()))
+                    curves.append(
+                        Line(name, colour, (edges[1:] + edges[:-1]) / 2, counts / counts.max())
+                    )
         if curves:
             title = f"Histograms of {quantity}s at step {line['iteration']:,}"
             charts.append(line_chart(title, curves, quantity, y_range=y_range, counts=False))
@@ -148,7 +171,10 @@ def _get(figures: Figures, name: str, key: str) -> float:
 
 def _ticks(names: list[str]) -> dict[int, str]:
     """Each layer's name if they are few, and otherwise where each stage or head begins."""
-    short = [re.sub(r"^(backbone\.(bottom_up\.)?|roi_heads\.|proposal_generator\.)", "", n) for n in names]
+    short = [
+        re.sub(r"^(backbone\.(bottom_up\.)?|roi_heads\.|proposal_generator\.)", "", n)
+        for n in names
+    ]
     if len(names) <= _MOST_TICKS:
         return dict(enumerate(short))
     stages = [re.sub(r"^(fpn|conv\d|blocks\.\d+|[^.]+).*", r"\1", name) for name in short]

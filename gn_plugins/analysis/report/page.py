@@ -56,7 +56,9 @@ def write_page(runs: Sequence[Run], out: Path, find_errors: FindErrors) -> None:
         settings=differing_settings(runs),
     )
     with replacing(out) as file:
-        file.write(page.encode(errors="backslashreplace"))  # A file's name need not be valid Unicode.
+        file.write(
+            page.encode(errors="backslashreplace")
+        )  # A file's name need not be valid Unicode.
 
 
 def _predictions(run: Run, validation: Validation, find_errors: FindErrors) -> dict[str, Any]:

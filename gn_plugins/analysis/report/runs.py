@@ -96,7 +96,10 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     distinct = list(
         {folder.resolve(): Path(os.path.normpath(folder.absolute())) for folder in folders}.values()
     )
-    return [_read_run(folder, name) for folder, name in zip(distinct, _short_names(distinct), strict=True)]
+    return [
+        _read_run(folder, name)
+        for folder, name in zip(distinct, _short_names(distinct), strict=True)
+    ]
 
 
 @contextmanager
@@ -106,14 +109,18 @@ def expecting_our_format(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise InputError(f"{path} is not in the format that gn-plugins writes: {error!r:.120}") from None
+        raise InputError(
+            f"{path} is not in the format that gn-plugins writes: {error!r:.120}"
+        ) from None
 
 
 def _require_run(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the --out of a train or eval command.")
     if not any((folder / name).is_file() for name in _RUN_FILES):
-        below = sorted({str(path.parent) for name in _RUN_FILES for path in folder.glob(f"*/{name}")})
+        below = sorted(
+            {str(path.parent) for name in _RUN_FILES for path in folder.glob(f"*/{name}")}
+        )
         hint = f" These below it do: {capped(below)}" if below else ""
         raise InputError(f"{folder} holds no run: none of {', '.join(_RUN_FILES)}.{hint}")
 
@@ -128,7 +135,9 @@ def _short_names(folders: list[Path]) -> list[str]:
 
 def _read_run(folder: Path, name: str) -> Run:
     settings = read_settings(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
-    if settings.get("MODEL.TRAINED_WEIGHTS"):  # Runs are told apart by the weights that they began with.
+    if settings.get(
+        "MODEL.TRAINED_WEIGHTS"
+    ):  # Runs are told apart by the weights that they began with.
         settings["MODEL.WEIGHTS"] = settings.get("MODEL.INITIAL_WEIGHTS")
     with expecting_our_format(folder / "metrics.json"):
         steps_done, curves = _read_curves(folder / "metrics.json")
@@ -168,9 +177,13 @@ def _read_validations(folder: Path, name: str, settings: dict[str, Any]) -> list
     ]
 
 
-def _validation(title: str, source: str, results: dict[str, Any], folder: Path, prefix: str) -> Validation:
+def _validation(
+    title: str, source: str, results: dict[str, Any], folder: Path, prefix: str
+) -> Validation:
     scores, per_class, failed = {}, {}, results.get("failed", [])
-    for kind in (kind for kind, own in results.items() if isinstance(own, dict) and kind not in _NO_SCORES):
+    for kind in (
+        kind for kind, own in results.items() if isinstance(own, dict) and kind not in _NO_SCORES
+    ):
         entries = dict(results[kind])
         failed = entries.pop("failed", failed)
         named = {key.partition("-")[2]: entries.pop(key) for key in list(entries) if "-" in key}
@@ -196,4 +209,6 @@ def _validation(title: str, source: str, results: dict[str, Any], folder: Path, 
 
 
 def _numbers(entries: dict[str, Any]) -> Scores:
-    return {key: None if value is None or math.isnan(value) else value for key, value in entries.items()}
+    return {
+        key: None if value is None or math.isnan(value) else value for key, value in entries.items()
+    }

@@ -12,7 +12,9 @@ def find_delimiter(lines: Sequence[str], is_row: Callable[[list[str]], bool]) ->
 
     def rows(delimiter: str) -> int:
         heads = ([line[: csv.field_size_limit()]] for line in lines)
-        split = (next(csv.reader(head, delimiter=delimiter, skipinitialspace=True), []) for head in heads)
+        split = (
+            next(csv.reader(head, delimiter=delimiter, skipinitialspace=True), []) for head in heads
+        )
         return sum(is_row([cell.strip() for cell in cells if cell.strip()]) for cells in split)
 
     return max(filter(rows, DELIMITERS), key=rows, default=None)

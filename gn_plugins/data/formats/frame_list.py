@@ -17,7 +17,11 @@ _LINE = re.compile(r"(.+?)\s+(\d+)\s+(\d+)")
 
 def _root(source: Source) -> Path | None:
     """The folder in which the first line names a folder."""
-    first = next(iter(head_of(source.path).strip().splitlines()), "").strip() if source.path.is_file() else ""
+    first = (
+        next(iter(head_of(source.path).strip().splitlines()), "").strip()
+        if source.path.is_file()
+        else ""
+    )
     if len(first) > 1000 or not (match := _LINE.fullmatch(first)):
         return None
     beside = source.path.parent
@@ -30,11 +34,15 @@ def read_frame_list(source: Source) -> Dataset:
     root, rows, findings = _root(source) or source.path, [], Findings(source.name)
     for line, text in text_lines(source.path):
         if len(text) > 1000 or not (match := _LINE.fullmatch(text)):
-            findings.error_at("needs a folder, its number of frames and one class index", line, text)
+            findings.error_at(
+                "needs a folder, its number of frames and one class index", line, text
+            )
             continue
         folder = root / match[1].replace("\\", "/")
         if folder.is_dir() and (count := len(frames_in(folder))) != int(match[2]):
-            findings.error_at("the folder has another number of frames", line, f"{text}, but has {count}")
+            findings.error_at(
+                "the folder has another number of frames", line, f"{text}, but has {count}"
+            )
         rows.append(Row(line, match[1], str(folder), folder.is_dir(), match[3]))
     classes, indices, numbered = list_classes(rows, findings)
     return labelled_dataset(source, rows, classes, indices, numbered, "video")

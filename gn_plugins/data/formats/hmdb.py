@@ -20,11 +20,15 @@ def _lists(source: Source) -> dict[str, Path]:
     fold = min((match[2] for match in found.values()), default="")
     lists = {match[1]: path for path, match in found.items() if match[2] == fold}
     if missing := sorted({match[1] for match in found.values()} - lists.keys()):
-        raise InputError(f"{source.name} has no list of fold {fold} for the classes {capped(missing)}.")
+        raise InputError(
+            f"{source.name} has no list of fold {fold} for the classes {capped(missing)}."
+        )
     return lists
 
 
-@register_format(lambda source: bool(_lists(source)) or "_test_split" in source.path.name, lambda _: _MARKS)
+@register_format(
+    lambda source: bool(_lists(source)) or "_test_split" in source.path.name, lambda _: _MARKS
+)
 def read_hmdb(source: Source) -> Dataset:
     if not (lists := _lists(source)):
         raise InputError(

@@ -41,7 +41,9 @@ def read_label_images(source: Source) -> Dataset:
     parts = _parts(source)
     if "classes.txt" not in parts:
         source.require_supported()
-        raise InputError(f"{source.name} needs a classes.txt in UTF-8, with one class name on each line.")
+        raise InputError(
+            f"{source.name} needs a classes.txt in UTF-8, with one class name on each line."
+        )
     names = [line.strip() for line in read_text(parts["classes.txt"]).rstrip().splitlines()]
     pairs = take_split(source, _splits(source))
     whole = [(pair.image, pair.labels) for pair in pairs if pair.image and pair.labels]
@@ -65,11 +67,14 @@ def with_label_images(
             f"{source.name}: its classes must be at most {IGNORED} names, none empty or repeated."
         )
     if unknown := [name for name in names if name not in classes]:
-        raise InputError(f"{source.name} has classes that the model does not have: {capped(unknown)}.")
+        raise InputError(
+            f"{source.name} has classes that the model does not have: {capped(unknown)}."
+        )
     if not pairs:
         raise InputError(f"{source.name} has no images.")
     segments = [
-        Segment(id=value, category_id=classes.index(name), iscrowd=0) for value, name in enumerate(names)
+        Segment(id=value, category_id=classes.index(name), iscrowd=0)
+        for value, name in enumerate(names)
     ]
     records = [
         Record(

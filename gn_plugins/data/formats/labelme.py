@@ -86,7 +86,9 @@ def _add_image(objects: Objects, path: Path, image: Path, content: Json) -> None
     for (label, *_), shapes in groups.items():
         assert size is not None
         # A rectangle beside an outline is that object's box, and no part of its mask.
-        masks = [_mask(shape, size[::-1]) for shape in shapes if shape.get("shape_type") != "rectangle"]
+        masks = [
+            _mask(shape, size[::-1]) for shape in shapes if shape.get("shape_type") != "rectangle"
+        ]
         if not masks:
             corners = np.array([point for shape in shapes for point in shape["points"]], float)
             objects.add(label, [*corners.min(axis=0).tolist(), *corners.max(axis=0).tolist()])

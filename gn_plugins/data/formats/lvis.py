@@ -25,7 +25,10 @@ def read_lvis(source: Source) -> Dataset:
             image["file_name"] = "/".join(urlsplit(str(image["coco_url"])).path.split("/")[-2:])
     beside = source.path.parent.parent / "coco"
     dataset = parse_coco(
-        source.json, source.path, source.root or (beside if beside.is_dir() else None), source.classes
+        source.json,
+        source.path,
+        source.root or (beside if beside.is_dir() else None),
+        source.classes,
     )
     labels = {id_key(number): label for label, number in enumerate(dataset.category_ids)}
     for record in dataset.records:

@@ -41,7 +41,9 @@ class Objects:
                 self.skipped.append((path.name, error.reason))
                 return None
         elif not 0 < float(width) * float(height) <= MAX_PIXELS:
-            raise ValueError(f"its size of {width}x{height} is not between 1 and {MAX_PIXELS:,} pixels")
+            raise ValueError(
+                f"its size of {width}x{height} is not between 1 and {MAX_PIXELS:,} pixels"
+            )
         image = {"file_name": path, "width": width, "height": height, "measured": measured}
         self.images.append(image | {"id": len(self.images) + 1})
         return width, height
@@ -74,7 +76,14 @@ class Objects:
             yield
         except InputError as error:
             self.findings.error(f"files that are not {form}", str(error))
-        except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, SyntaxError) as error:
+        except (
+            LookupError,
+            TypeError,
+            ValueError,
+            ArithmeticError,
+            AttributeError,
+            SyntaxError,
+        ) as error:
             self.findings.error(f"files that are not {form}", f"{path.name}: {error!r:.120}")
 
     def dataset(self) -> Dataset:
@@ -86,7 +95,9 @@ class Objects:
         self.findings.require_sound()
         if not self.images and not self.skipped:
             raise InputError(f"{self.source.name} has no labelled images.")
-        names = [*map(class_name, self.classes)] or sorted({item["category_id"] for item in self.annotations})
+        names = [*map(class_name, self.classes)] or sorted(
+            {item["category_id"] for item in self.annotations}
+        )
         spellings: dict[str, str] = {}
         for name in () if self.classes else names:  # These were typed for each object.
             if (usual := spellings.setdefault(plainest(name), name)) != name and len(name) > 1:
@@ -96,11 +107,14 @@ class Objects:
                 )
         numbers = {name: number for number, name in enumerate(names, 1)}
         top = Path(
-            os.path.commonpath([image["file_name"].parent for image in self.images] or [self.source.path])
+            os.path.commonpath(
+                [image["file_name"].parent for image in self.images] or [self.source.path]
+            )
         )
         content = {
             "images": [
-                image | {"file_name": str(image["file_name"].relative_to(top))} for image in self.images
+                image | {"file_name": str(image["file_name"].relative_to(top))}
+                for image in self.images
             ],
             "annotations": [
                 item | {"category_id": numbers[item["category_id"]]} for item in self.annotations
@@ -129,6 +143,8 @@ def first_file(folders: Sequence[Path], name: str) -> Path:
     """The file of this name in the first folder that has one. Another machine's folders are passed over."""
     name = name.replace("\\", "/")
     paths = [
-        Path(os.path.normpath(folder / own)) for own in (name, name.rpartition("/")[2]) for folder in folders
+        Path(os.path.normpath(folder / own))
+        for own in (name, name.rpartition("/")[2])
+        for folder in folders
     ]
     return next((path for path in paths if path.is_file()), paths[len(folders)])

@@ -71,12 +71,16 @@ def read_one_hot(source: Source) -> Dataset:
         findings.error("the line above the first file must name each class once", " ".join(classes))
     listed = []
     for line, cells in table.rows:
-        marks = [whole_number(cell) for column, cell in enumerate(cells) if column != table.file_column]
+        marks = [
+            whole_number(cell) for column, cell in enumerate(cells) if column != table.file_column
+        ]
         is_whole = len(marks) == len(classes) == len(cells) - 1
         if is_whole and marks.count(1) == 1 and marks.count(0) == len(marks) - 1:
             listed.append((line, cells[table.file_column], classes[marks.index(1)]))
         else:
-            findings.error_at("needs a 1 for exactly one class and a 0 for each other", line, " ".join(cells))
+            findings.error_at(
+                "needs a 1 for exactly one class and a 0 for each other", line, " ".join(cells)
+            )
     findings.require_sound()
     source.inventory.use([_path(source)])
     return named_dataset(source, located_rows(listed, _path(source), source.root), classes)

@@ -80,7 +80,9 @@ def _nearest(candidates: list[Path], path: Path) -> Path:
 
     best, second = sorted(candidates, key=nearness, reverse=True)[:2]
     if nearness(best) == nearness(second):
-        raise InputError(f"{path} could stand for {best} or for {second}. Move or rename one of them.")
+        raise InputError(
+            f"{path} could stand for {best} or for {second}. Move or rename one of them."
+        )
     return best
 
 
@@ -110,7 +112,9 @@ def pair_files(inventory: Inventory, images: Sequence[Path], labels: Sequence[Pa
         rival = pairs[image].labels
         in_place = index.key(path) == index.key(image)
         if rival is not None and in_place == (index.key(rival) == index.key(image)):
-            raise InputError(f"{image} has two annotation files, {rival} and {path}. Move one away.")
+            raise InputError(
+                f"{image} has two annotation files, {rival} and {path}. Move one away."
+            )
         if rival is None or in_place:
             pairs[image].labels = path
     return [*pairs.values(), *without_image]
@@ -125,7 +129,11 @@ def annotation_files(inventory: Inventory, images: Sequence[Path], kind: FileKin
         in_label_folder = path.parent in folders or path.parent.name.lower() in CONTENT_WORDS
         named_after_image = path.stem.casefold() in stems
         is_empty = named_after_image and not path.stat().st_size
-        if inventory.annotations.get(path) is kind or is_empty or (in_label_folder and named_after_image):
+        if (
+            inventory.annotations.get(path) is kind
+            or is_empty
+            or (in_label_folder and named_after_image)
+        ):
             found.append(path)
     return found
 
@@ -137,7 +145,9 @@ def read_pairs(source: Source, kind: FileKind) -> Splits:
     return split_pairs(source.inventory, pair_files(source.inventory, images, labels), {})
 
 
-def split_pairs(inventory: Inventory, pairs: list[Pair], places: Mapping[str, Sequence[Path]]) -> Splits:
+def split_pairs(
+    inventory: Inventory, pairs: list[Pair], places: Mapping[str, Sequence[Path]]
+) -> Splits:
     """Sorts pairs into "train", "val" and "test".
 
     A split is defined by ``places``, or else by a list such as val.txt, or else by the names of the
@@ -156,7 +166,9 @@ def split_pairs(inventory: Inventory, pairs: list[Pair], places: Mapping[str, Se
             splits.pop(split, None)
     for split, lists in _split_lists(inventory, pairs).items():
         if split in splits:
-            inventory.pass_over(lists, "lists of splits that the dataset's description replaces: left out")
+            inventory.pass_over(
+                lists, "lists of splits that the dataset's description replaces: left out"
+            )
         else:
             splits[split] = finder.pairs_in(lists)
 
@@ -178,7 +190,9 @@ def split_pairs(inventory: Inventory, pairs: list[Pair], places: Mapping[str, Se
     splits.pop(TRAINVAL, None)
     splits = {split: own for split, own in splits.items() if _is_labelled(own)}
     if not splits and (unused := [pair.labels for pair in pairs if pair.labels]):
-        raise InputError(f"These annotation files are in none of the dataset's splits: {capped(unused)}.")
+        raise InputError(
+            f"These annotation files are in none of the dataset's splits: {capped(unused)}."
+        )
     return splits
 
 
@@ -196,7 +210,8 @@ def take_split(source: Source, splits: Splits) -> list[Pair]:
 def listed_paths(listing: Path) -> list[Path]:
     """Returns the paths in a list of a split. Relative ones start from the list's folder."""
     return [
-        Path(os.path.normpath(listing.parent / line.replace("\\", "/"))) for _, line in text_lines(listing)
+        Path(os.path.normpath(listing.parent / line.replace("\\", "/")))
+        for _, line in text_lines(listing)
     ]
 
 
@@ -243,7 +258,9 @@ class _PairFinder:
         inside = [pair for path, pair in self._pairs.items() if str(path).startswith(prefix)]
         label_folders = {pair.labels.parent for pair in inside if pair.labels is not None}
         return inside + [
-            pair for path, pair in self._pairs.items() if pair.image is None and path.parent in label_folders
+            pair
+            for path, pair in self._pairs.items()
+            if pair.image is None and path.parent in label_folders
         ]
 
     def _in_list(self, listing: Path) -> list[Pair]:

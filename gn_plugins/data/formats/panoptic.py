@@ -13,21 +13,32 @@ from .source import Source, register_format
 def _recognises(source: Source) -> bool:
     first = source.json.get("annotations") if isinstance(source.json, dict) else None
     return (
-        isinstance(first, list) and bool(first) and isinstance(first[0], dict) and "segments_info" in first[0]
+        isinstance(first, list)
+        and bool(first)
+        and isinstance(first[0], dict)
+        and "segments_info" in first[0]
     )
 
 
 @register_format(_recognises)
 def read_panoptic(source: Source) -> Dataset:
-    return parse_panoptic(source.json, source.path, source.path.with_suffix(""), source.root, source.classes)
+    return parse_panoptic(
+        source.json, source.path, source.path.with_suffix(""), source.root, source.classes
+    )
 
 
-def parse_panoptic(content: Any, path: Path, masks: Path, root: Path | None, classes: Any) -> Dataset:
+def parse_panoptic(
+    content: Any, path: Path, masks: Path, root: Path | None, classes: Any
+) -> Dataset:
     """The things come before the stuff among the classes, as in detectron2's models."""
     try:
-        categories = sorted(content["categories"], key=lambda own: (not own["isthing"], id_order(own["id"])))
+        categories = sorted(
+            content["categories"], key=lambda own: (not own["isthing"], id_order(own["id"]))
+        )
         names = {id_key(category["id"]): class_name(category["name"]) for category in categories}
-        dataset = parse_coco(content | {"annotations": []}, path, root, classes or [*names.values()], masks)
+        dataset = parse_coco(
+            content | {"annotations": []}, path, root, classes or [*names.values()], masks
+        )
         by_image = {id_key(entry["image_id"]): entry for entry in content["annotations"]}
         labels = {name: label for label, name in enumerate(dataset.classes)}
         for record in dataset.records:

@@ -24,7 +24,9 @@ def read_registered(source: Source) -> Dataset:
     try:
         if metadata.get("panoptic_json"):
             path = Path(metadata.panoptic_json)
-            return parse_panoptic(read_json(path), path, Path(metadata.panoptic_root), root, source.classes)
+            return parse_panoptic(
+                read_json(path), path, Path(metadata.panoptic_root), root, source.classes
+            )
         if (
             metadata.get("evaluator_type") == "coco"
             and metadata.get("json_file")
@@ -34,33 +36,60 @@ def read_registered(source: Source) -> Dataset:
             return parse_coco(read_json(path), path, root, source.classes)
         records = DatasetCatalog.get(name)
     except FileNotFoundError as error:
-        raise InputError(f"The dataset {name} needs {error.filename}, which does not exist. {hint}") from None
+        raise InputError(
+            f"The dataset {name} needs {error.filename}, which does not exist. {hint}"
+        ) from None
     except (ImportError, AssertionError) as error:
         raise InputError(f"detectron2 cannot load the dataset {name}: {error}") from None
     if records and "annotations" not in records[0] and "sem_seg_file_name" in records[0]:
-        pairs = [(Path(r["file_name"]).absolute(), Path(r["sem_seg_file_name"]).absolute()) for r in records]
+        pairs = [
+            (Path(r["file_name"]).absolute(), Path(r["sem_seg_file_name"]).absolute())
+            for r in records
+        ]
         return with_label_images(source, pairs, metadata.get("stuff_classes") or [""])
-    return parse_coco(_as_coco(name, metadata, records), Path(name), source.root or Path(), source.classes)
+    return parse_coco(
+        _as_coco(name, metadata, records), Path(name), source.root or Path(), source.classes
+    )
 
 
 def _as_coco(name: str, metadata: Any, records: list[Json]) -> Json:
     if not metadata.get("thing_classes"):
         raise InputError(f"The dataset {name} needs thing_classes in its metadata.")
 
-    ids = {index: number for number, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
+    ids = {
+        index: number
+        for number, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()
+    }
     categories = [
-        {"id": ids.get(index, index), "name": name, "keypoints": list(metadata.get("keypoint_names", ()))}
+        {
+            "id": ids.get(index, index),
+            "name": name,
+            "keypoints": list(metadata.get("keypoint_names", ())),
+        }
         for index, name in enumerate(metadata.thing_classes)
     ]
     images, annotations = [], []
     for position, record in enumerate(records):
         image_id = record.get("image_id", position)
-        images.append({key: record.get(key) for key in ("file_name", "height", "width")} | {"id": image_id})
+        images.append(
+            {key: record.get(key) for key in ("file_name", "height", "width")} | {"id": image_id}
+        )
         for item in record.get("annotations", ()):
-            box = BoxMode.convert([float(side) for side in item["bbox"]], item["bbox_mode"], BoxMode.XYWH_ABS)
+            box = BoxMode.convert(
+                [float(side) for side in item["bbox"]], item["bbox_mode"], BoxMode.XYWH_ABS
+            )
             category = ids.get(item["category_id"], item["category_id"])
-            points = [value - 0.5 * (place % 3 < 2) for place, value in enumerate(item.get("keypoints", ()))]
+            points = [
+                value - 0.5 * (place % 3 < 2)
+                for place, value in enumerate(item.get("keypoints", ()))
+            ]
             annotations.append(
-                {**item, "keypoints": points, "image_id": image_id, "bbox": box, "category_id": category}
+                {
+                    **item,
+                    "keypoints": points,
+                    "image_id": image_id,
+                    "bbox": box,
+                    "category_id": category,
+                }
             )
     return {"images": images, "annotations": annotations, "categories": categories}

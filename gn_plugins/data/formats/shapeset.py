@@ -10,5 +10,7 @@ from .source import Source, register_format
 def read_shapeset(source: Source) -> Dataset:
     dataset = shapeset_test_set()
     if source.classes is not None and list(source.classes) != dataset.classes:
-        raise InputError(f"The model's classes ({capped(source.classes)}) are not the nine of {SHAPESET}.")
+        raise InputError(
+            f"The model's classes ({capped(source.classes)}) are not the nine of {SHAPESET}."
+        )
     return dataset

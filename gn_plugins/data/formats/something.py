@@ -18,9 +18,14 @@ def read_something_something(source: Source) -> Dataset:
     index = next(source.path.parent.glob("*labels.json"), None)
     try:
         listed = [
-            (0, str(own["id"]), own["template"].replace("[", "").replace("]", "")) for own in source.json
+            (0, str(own["id"]), own["template"].replace("[", "").replace("]", ""))
+            for own in source.json
         ]
-        numbers = {} if index is None else {name: int(number) for name, number in read_json(index).items()}
+        numbers = (
+            {}
+            if index is None
+            else {name: int(number) for name, number in read_json(index).items()}
+        )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{source.name} or its labels.json is not in Something-Something's format: {error!r:.200}"

@@ -33,12 +33,18 @@ class Source:
     @cached_property
     def json(self) -> Any:
         """The contents of a .json file, parsed once for all the formats that look at it. Otherwise None."""
-        return read_json(self.path) if self.path.suffix.lower() == ".json" and self.path.is_file() else None
+        return (
+            read_json(self.path)
+            if self.path.suffix.lower() == ".json" and self.path.is_file()
+            else None
+        )
 
     @cached_property
     def entries(self) -> list[Path]:
         """What a folder holds, without hidden files. Empty for a file."""
-        return [Path(entry.path) for entry in visible_entries(self.name)] if self.path.is_dir() else []
+        return (
+            [Path(entry.path) for entry in visible_entries(self.name)] if self.path.is_dir() else []
+        )
 
     @cached_property
     def inventory(self) -> Inventory:

@@ -17,7 +17,9 @@ def _list(source: Source) -> Path:
     return source.path if source.path.name == _LIST else source.path / _LIST
 
 
-@register_format(lambda source: _list(source).is_file() and _list(source).with_name("images").is_dir())
+@register_format(
+    lambda source: _list(source).is_file() and _list(source).with_name("images").is_dir()
+)
 def read_tiny_imagenet(source: Source) -> Dataset:
     path, listed, findings = _list(source), [], Findings(_list(source))
     root = source.root or path.with_name("images")

@@ -17,7 +17,9 @@ def _lists(source: Source) -> dict[str, Path]:
     """Of the folder's three folds, the first. Its test list is what papers validate on."""
     lists = {"train": source.path / "trainlist01.txt", "val": source.path / "testlist01.txt"}
     return {
-        split: path for split, path in lists.items() if path.is_file() and path.with_name(_INDEX).is_file()
+        split: path
+        for split, path in lists.items()
+        if path.is_file() and path.with_name(_INDEX).is_file()
     }
 
 
@@ -42,7 +44,9 @@ def read_ucf(source: Source) -> Dataset:
         name, number = re.fullmatch(r"(.*?)(?:\s+(\d+))?", text.replace("\\", "/")).groups()  # type: ignore[union-attr]
         folder = name.partition("/")[0]
         if folder not in numbers or int(number or numbers[folder]) != numbers[folder]:
-            findings.error_at(f"the folder and the number must be one class of {_INDEX}", line, text)
+            findings.error_at(
+                f"the folder and the number must be one class of {_INDEX}", line, text
+            )
         listed.append((line, name, folder))
     findings.require_sound()
     return named_dataset(source, located_rows(listed, path, source.root), list(numbers), "video")

@@ -25,10 +25,20 @@ _UNSUPPORTED = [
     (".json", r'(?s)\A\s*\[.*"(from_name|annotation_id)"', "Label Studio's own JSON", _CONVERT),
     (".json", r'"dm_format_version"|(?s:\A\s*\{.*"items".*"annotations")', "Datumaro", _CONVERT),
     (".json", r'"geometry_config"|"geometryType"', "Supervisely", _CONVERT),
-    (".csv", r"(?i)\A(?=.*(file|image|path)).*\bx_?min\b.*\by_?max\b", "a table of boxes", _CONVERT),
+    (
+        ".csv",
+        r"(?i)\A(?=.*(file|image|path)).*\bx_?min\b.*\by_?max\b",
+        "a table of boxes",
+        _CONVERT,
+    ),
     (".csv", r"\A.*region_shape_attributes", "VIA's CSV", "Export it from VIA as JSON or COCO."),
     (".txt", rf"\A\s*\S+ [\d.]+ \d( {_NUMBER}){{12}}", "KITTI", _CONVERT),
-    (".txt", rf"(?m)^(?:{_NUMBER} ){{8}}[^\W\d]\S* \d\s*$", "DOTA's rotated boxes (labelTxt)", _CONVERT),
+    (
+        ".txt",
+        rf"(?m)^(?:{_NUMBER} ){{8}}[^\W\d]\S* \d\s*$",
+        "DOTA's rotated boxes (labelTxt)",
+        _CONVERT,
+    ),
 ]
 for _suffix, _evidence, _name, _remedy in _UNSUPPORTED:
     register_file_kind(FileKind(_name, (_suffix,), starts_like(_evidence), _remedy))

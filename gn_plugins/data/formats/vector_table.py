@@ -47,7 +47,9 @@ def is_vector_table(path: Path, root: Path | None) -> bool:
         return (
             any(_holds_a_vector(cells) for cells in rows)
             and not any(
-                names_a_file(str(root or path.parent), cell) for cell in ends if cell and _is_text(cell)
+                names_a_file(str(root or path.parent), cell)
+                for cell in ends
+                if cell and _is_text(cell)
             )
             and not (PATH_COLUMNS | {KINETICS_COLUMN}) & headings
         )
@@ -70,7 +72,9 @@ def read_vector_table(source: Source) -> Dataset:
             continue
         width = width or len(cells)
         if len(cells) != width:
-            findings.error_at(f"needs {width} cells, like the first row", number, f"{len(cells)} cells")
+            findings.error_at(
+                f"needs {width} cells, like the first row", number, f"{len(cells)} cells"
+            )
             continue
         if (len(rows) + 1) * width > MAX_VALUES:
             raise InputError(f"{path} has more than the limit of {MAX_VALUES:,} values.")
@@ -81,7 +85,9 @@ def read_vector_table(source: Source) -> Dataset:
         _require_labels_last(path, rows)
 
     names, indices, numbered = list_classes(rows, findings)
-    labelled = LabelledFiles(path, "image", [], [], [indices[row.label] for row in rows], names, numbered, [])
+    labelled = LabelledFiles(
+        path, "image", [], [], [indices[row.label] for row in rows], names, numbered, []
+    )
     labelled.first_lines = {indices[row.label]: row.line for row in reversed(rows)}
     if classes is not None:
         labelled = labelled.with_classes(classes)
@@ -89,9 +95,17 @@ def read_vector_table(source: Source) -> Dataset:
         Record(file_name=row.name, name=row.name, label=label, values=vector)
         for row, label, vector in zip(rows, labelled.labels, vectors, strict=True)
     ]
-    columns = [name for column, name in enumerate(header) if column != label_column % width][first_column:]
+    columns = [name for column, name in enumerate(header) if column != label_column % width][
+        first_column:
+    ]
     return Dataset(
-        str(path), "vector", records, labelled.classes, findings, numbered=labelled.numbered, columns=columns
+        str(path),
+        "vector",
+        records,
+        labelled.classes,
+        findings,
+        numbered=labelled.numbered,
+        columns=columns,
     )
 
 
@@ -110,7 +124,9 @@ def _vector(cells: list[str], delimiter: str, line: int, findings: Findings) -> 
         try:
             vector = np.array(cells, np.float32)
         except ValueError:
-            vector = np.array([_number(cell, decimal_comma=delimiter != ",") for cell in cells], np.float32)
+            vector = np.array(
+                [_number(cell, decimal_comma=delimiter != ",") for cell in cells], np.float32
+            )
     if len(bad := np.flatnonzero(~np.isfinite(vector))):
         findings.error_at("not a plain, finite number such as 1234.5", line, cells[bad[0]])
     return vector
@@ -144,7 +160,9 @@ def _start_and_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
     header: list[str] = []
     for number, cells in lines:
         # pandas numbers the columns that have no name.
-        numbered = len(cells) > 3 and cells[:-1] == [str(column) for column in range(len(cells) - 1)]
+        numbered = len(cells) > 3 and cells[:-1] == [
+            str(column) for column in range(len(cells) - 1)
+        ]
         named = any(_plain(cell) in LABEL_COLUMNS for cell in cells)
         if _holds_a_vector(cells) and (header or not (named or numbered)):
             return number, header
@@ -152,7 +170,9 @@ def _start_and_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
             if not (named or numbered) and (header or not all(map(_is_text, cells))):
                 return number, header  # A row of data, which is refused for its cells.
             header = cells
-    raise InputError(f"{path} is not a table of vectors: no row has two or more numbers and a label.")
+    raise InputError(
+        f"{path} is not a table of vectors: no row has two or more numbers and a label."
+    )
 
 
 def _columns(path: Path, header: list[str]) -> tuple[int, int]:
@@ -161,7 +181,9 @@ def _columns(path: Path, header: list[str]) -> tuple[int, int]:
     labels = [column for column, name in enumerate(names) if name in LABEL_COLUMNS]
     if len(labels) > 1:
         found = " or ".join(header[column] for column in labels)
-        raise InputError(f"{path}: the label could be in the column {found}. Keep only one of them.")
+        raise InputError(
+            f"{path}: the label could be in the column {found}. Keep only one of them."
+        )
     return (labels[0] if labels else -1), int(bool(names) and names[0] in _ROW_NUMBER_COLUMNS)
 
 
@@ -179,7 +201,8 @@ def _lines(path: Path, delimiter: str) -> Iterator[_Line]:
     for number, line in enumerate(_text_lines(path), 1):
         try:
             cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                cell.strip()
+                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             ]
         except csv.Error as error:
             raise InputError(f"{path} cannot be read as a table: {error}") from None
@@ -195,9 +218,13 @@ def _text_lines(path: Path) -> Iterator[str]:
         with closing(opener(path, "rt", encoding="utf-8-sig")) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
                 if len(line) > MAX_LINE_LENGTH:
-                    raise InputError(f"{path}: line {number} has more than {MAX_LINE_LENGTH:,} characters.")
+                    raise InputError(
+                        f"{path}: line {number} has more than {MAX_LINE_LENGTH:,} characters."
+                    )
                 yield line.strip("\n")
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8.") from None
+        raise InputError(
+            f"{path} is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read as a table: {error}") from None

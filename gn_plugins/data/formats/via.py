@@ -17,7 +17,9 @@ _VIA = register_file_kind(
     FileKind(
         "VIA",
         (".json",),
-        starts_like(r'"region_attributes"|"_via_|"regions"\s*:\s*(\[\]|\{\}),\s*"file_attributes"', 2**16),
+        starts_like(
+            r'"region_attributes"|"_via_|"regions"\s*:\s*(\[\]|\{\}),\s*"file_attributes"', 2**16
+        ),
     )
 )
 
@@ -33,7 +35,9 @@ def _images(content: Any) -> list[Json]:
     images = content.get("_via_img_metadata", content) if isinstance(content, dict) else {}
     first = next(iter(images.values()), None)
     return (
-        list(images.values()) if isinstance(first, dict) and {"filename", "regions"} <= first.keys() else []
+        list(images.values())
+        if isinstance(first, dict) and {"filename", "regions"} <= first.keys()
+        else []
     )
 
 
@@ -47,11 +51,15 @@ def read_via(source: Source) -> Dataset:
     folders = [source.root] if source.root else [file.path.parent, file.path.parent / "images"]
     with objects.reading(file.path, "whole VIA annotations"):
         images = [(image["filename"], _regions(image)) for image in _images(file.json)]
-        attribute = _class_attribute([region for _, regions in images for region in regions], file.path)
+        attribute = _class_attribute(
+            [region for _, regions in images for region in regions], file.path
+        )
         for name, regions in images:
             image = first_file(folders, name)
             source.inventory.use([file.path, image])
-            if not regions:  # VIA lists every image of a project, whether or not anyone has opened it.
+            if (
+                not regions
+            ):  # VIA lists every image of a project, whether or not anyone has opened it.
                 objects.add_unlabelled(image)
             elif objects.add_image(image):
                 for region in regions:
@@ -61,7 +69,9 @@ def read_via(source: Source) -> Dataset:
 
 def _regions(image: Json) -> list[Json]:
     """VIA 1 keeps them in a dict."""
-    return list(image["regions"].values()) if isinstance(image["regions"], dict) else image["regions"]
+    return (
+        list(image["regions"].values()) if isinstance(image["regions"], dict) else image["regions"]
+    )
 
 
 def _class_attribute(regions: list[Json], path: Path) -> str | None:
@@ -91,7 +101,9 @@ def _add_region(objects: Objects, image: str, region: Json, attribute: str | Non
     if shape["name"] in ("point", "polyline"):
         objects.findings.note("points and lines: left out", image)
     elif len(names) != 1:
-        objects.findings.error(f"a region needs exactly one value of its attribute {attribute!r}", image)
+        objects.findings.error(
+            f"a region needs exactly one value of its attribute {attribute!r}", image
+        )
     elif shape["name"] == "rect":
         x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
         objects.add(names[0], (x, y, x + width, y + height))
@@ -101,5 +113,9 @@ def _add_region(objects: Objects, image: str, region: Json, attribute: str | Non
     elif shape["name"] not in ("circle", "ellipse"):
         raise ValueError(f"the shape {shape['name']!r} is not known")
     else:
-        radii = (shape["r"], shape["r"]) if shape["name"] == "circle" else (shape["rx"], shape["ry"])
-        objects.add(names[0], mask=[ellipse(shape["cx"], shape["cy"], *radii, shape.get("theta", 0))])
+        radii = (
+            (shape["r"], shape["r"]) if shape["name"] == "circle" else (shape["rx"], shape["ry"])
+        )
+        objects.add(
+            names[0], mask=[ellipse(shape["cx"], shape["cy"], *radii, shape.get("theta", 0))]
+        )

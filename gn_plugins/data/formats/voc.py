@@ -14,7 +14,10 @@ from .source import Source, register_format
 # LabelMe's XML has the same root, with polygons in place of boxes.
 _VOC = register_file_kind(
     FileKind(
-        "Pascal VOC", (".xml",), starts_like(r"(?s)<annotation[\s>](?:.*<bndbox>|(?!.*<pt>))"), per_image=True
+        "Pascal VOC",
+        (".xml",),
+        starts_like(r"(?s)<annotation[\s>](?:.*<bndbox>|(?!.*<pt>))"),
+        per_image=True,
     )
 )
 

@@ -19,7 +19,9 @@ _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 # Exporters round, and let a box reach a little over the edge.
 _MOST = 1.5
 _LABELS = register_file_kind(
-    FileKind("YOLO labels", (".txt",), starts_like(r"(?m)\A\s*\d[\d.e+]*(?:[ \t]+[-+\d.,eE]+){4,}\s*$"))
+    FileKind(
+        "YOLO labels", (".txt",), starts_like(r"(?m)\A\s*\d[\d.e+]*(?:[ \t]+[-+\d.,eE]+){4,}\s*$")
+    )
 )
 
 
@@ -99,7 +101,9 @@ def _class_names(
     read_names = cache(lambda listing: _read_names(listing, labels))
     names = {}
     for folder in folders:
-        nearest = next((listings[own] for own in (folder, *folder.parents) if own in listings), None)
+        nearest = next(
+            (listings[own] for own in (folder, *folder.parents) if own in listings), None
+        )
         if nearest is None and len({tuple(read_names(own)) for own in listings.values()}) == 1:
             nearest = next(iter(listings.values()))
         if nearest is not None:
@@ -156,7 +160,11 @@ def _add_objects(
         if has_keypoints and len(values) > 4:
             findings.note("YOLO's keypoints: left out, and the boxes kept", where)
             values = values[:4]
-        if len(values) < 4 or len(values) % 2 or not all(-_MOST < value < _MOST for value in values):
+        if (
+            len(values) < 4
+            or len(values) % 2
+            or not all(-_MOST < value < _MOST for value in values)
+        ):
             cause = "a line must be a class and then a box or a polygon, in fractions of the image"
             if _has_visibilities(values):
                 cause = "lines with keypoints need a data.yaml that states their kpt_shape"

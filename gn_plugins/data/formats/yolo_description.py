@@ -118,7 +118,9 @@ def description_of(source: Source) -> Description | None:
     found = source.inventory.of_kind(_DESCRIPTION)
     found = [path for path in found if path.parent == source.path] or found
     if len(found) > 1:
-        raise InputError(f"{source.name} has several YOLO descriptions. Give one of them: {capped(found)}.")
+        raise InputError(
+            f"{source.name} has several YOLO descriptions. Give one of them: {capped(found)}."
+        )
     return Description(found[0]) if found else None
 
 
@@ -149,7 +151,9 @@ def _former_folder(path: Path, folder: Path) -> Path | None:
         if rest.is_absolute() or ".." in rest.parts:
             continue
         place = folder / rest
-        if place.is_file() or (place.is_dir() and any(map(is_media_name, visible_files(str(place))))):
+        if place.is_file() or (
+            place.is_dir() and any(map(is_media_name, visible_files(str(place))))
+        ):
             return Path(*path.parts[:start])
     return None
 

@@ -32,7 +32,9 @@ def write_labels(dataset: Dataset, name: str, out: Path) -> None:
         for number, record in enumerate(dataset.records, 1):
             source = Path(record["file_name"])
             stem = source.stem.strip("# ") or "image"  # In a list of images, # starts a comment.
-            while stem.casefold() in stems:  # Each has one label file, whatever its folder or extension.
+            while (
+                stem.casefold() in stems
+            ):  # Each has one label file, whatever its folder or extension.
                 stem = f"{stem}_{number}"
             stems.add(stem.casefold())
             records.append({**record, "name": str(Path(images, stem + source.suffix))})

@@ -24,7 +24,9 @@ def write_coco_labels(dataset: Dataset, folder: Path) -> None:
         for record in dataset.records
     ]
     write_coco(
-        replace(dataset, records=records), folder / "annotations.json", f"These labels are {MODEL_LABELLED}."
+        replace(dataset, records=records),
+        folder / "annotations.json",
+        f"These labels are {MODEL_LABELLED}.",
     )
 
 

@@ -23,7 +23,8 @@ def write_labelme(dataset: Dataset, folder: Path) -> None:
                     "shape_type": "polygon" if parts else "rectangle",
                     "flags": {},
                 }
-                for points in [part.tolist() for part in parts] or [[[x, y], [x + width, y + height]]]
+                for points in [part.tolist() for part in parts]
+                or [[[x, y], [x + width, y + height]]]
             ]
         image = {
             "imagePath": record["name"],

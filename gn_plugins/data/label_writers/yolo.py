@@ -34,11 +34,18 @@ def _line(item: Annotation, width: int, height: int) -> str:
         first, *others = outlines(item["segmentation"], (height, width)) or [corners]
         # A line holds one polygon, so it goes to each further part and back along the same path.
         points = np.concatenate(
-            [first, *(own for part in others for own in (first[:1], part, part[:1])), first[: bool(others)]]
+            [
+                first,
+                *(own for part in others for own in (first[:1], part, part[:1])),
+                first[: bool(others)],
+            ]
         )
     return (
         " ".join(
-            [str(item["category_id"]), *(f"{value:.6f}" for value in (points / (width, height)).ravel())]
+            [
+                str(item["category_id"]),
+                *(f"{value:.6f}" for value in (points / (width, height)).ravel()),
+            ]
         )
         + "\n"
     )

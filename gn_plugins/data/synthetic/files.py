@@ -46,18 +46,22 @@ def write_scenes(
     categories = [{"id": kind + 1, "name": name} for kind, name in enumerate(SHAPES)]
     info = {"description": f"Shapeset scenes, seed {seed}"}
     write_json(
-        json_file, {"info": info, "images": images, "annotations": annotations, "categories": categories}
+        json_file,
+        {"info": info, "images": images, "annotations": annotations, "categories": categories},
     )
     return json_file
 
 
-def write_motions(folder: Path, per_class: int, seed: int, frames: int = 24, side: int = 64) -> Path:
+def write_motions(
+    folder: Path, per_class: int, seed: int, frames: int = 24, side: int = 64
+) -> Path:
     """One class folder for each direction in which the shapes move."""
     for label, motion in enumerate(MOTIONS):
         (folder / motion).mkdir(parents=True, exist_ok=True)
         for index in range(per_class):
             rng = np.random.default_rng([seed, label, index])
             write_video(
-                folder / motion / f"{motion}_{index:03}.mp4", moving_shapes(rng, motion, frames, side)
+                folder / motion / f"{motion}_{index:03}.mp4",
+                moving_shapes(rng, motion, frames, side),
             )
     return folder

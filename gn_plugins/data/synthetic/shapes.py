@@ -44,7 +44,9 @@ def draw_scene(
     while coverages is None:
         coverages = _arrange(rng, kinds, size, scales)
     # Shades are kept apart, or two touching shapes could merge into one.
-    shades = 0.55 + 0.45 * (rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))) / len(kinds)
+    shades = 0.55 + 0.45 * (rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))) / len(
+        kinds
+    )
     for coverage, shade in zip(coverages, shades, strict=True):
         image += coverage * (shade - image)
     if rng.random() < 0.5:
@@ -57,7 +59,9 @@ def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.nda
     image = draw_scene(rng, rng.integers(3, size=2).tolist(), (side, side), (0.3, 0.6)).image
     start, velocity = rng.integers(side, size=2), np.array(MOTIONS[motion]) * rng.uniform(1, 2)
     shifts = [(start + velocity * frame).round().astype(int) for frame in range(frames)]
-    return np.stack([np.roll(image, shift, axis=(0, 1)) for shift in shifts])[..., None].repeat(3, axis=-1)
+    return np.stack([np.roll(image, shift, axis=(0, 1)) for shift in shifts])[..., None].repeat(
+        3, axis=-1
+    )
 
 
 def _arrange(
@@ -85,7 +89,9 @@ def _visible(coverages: list[np.ndarray]) -> list[np.ndarray]:
     return masks[::-1]
 
 
-def _coverage(rng: Generator, kind: int, size: tuple[int, int], scales: tuple[float, float]) -> np.ndarray:
+def _coverage(
+    rng: Generator, kind: int, size: tuple[int, int], scales: tuple[float, float]
+) -> np.ndarray:
     """The share of each pixel that one random shape covers."""
     squeeze, shear, angle = rng.uniform(0.55, 1), rng.uniform(-0.5, 0.5), rng.uniform(0, 2 * np.pi)
     rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])

@@ -24,7 +24,9 @@ _ELLIPSE = SHAPES.index("ellipse")
 _NONE = -1
 _KINDS = np.array([(*kinds, _NONE)[:2] for kinds in SHAPE_SETS])
 # x, y and 1 of each pixel's centre, as rows.
-_PIXELS = np.vstack([np.indices((SIDE, SIDE))[::-1].reshape(2, -1) + 0.5, np.ones(SIDE**2)]).astype("f")
+_PIXELS = np.vstack([np.indices((SIDE, SIDE))[::-1].reshape(2, -1) + 0.5, np.ones(SIDE**2)]).astype(
+    "f"
+)
 
 
 class _Drawn:
@@ -118,7 +120,9 @@ def _poses(rng: Generator, outline: np.ndarray, count: int) -> tuple[np.ndarray,
     rows = [[cos, sin], [squeeze * (shear * cos - sin), squeeze * (shear * sin + cos)]]
     matrices = np.transpose(rows, (2, 0, 1))
     points = outline @ matrices
-    sizes = (scale * SIDE / 2 / np.sqrt(np.einsum("nkd,nkd->nk", points, points).max(axis=1)))[:, None, None]
+    sizes = (scale * SIDE / 2 / np.sqrt(np.einsum("nkd,nkd->nk", points, points).max(axis=1)))[
+        :, None, None
+    ]
     points = np.ascontiguousarray((points * sizes).transpose(0, 2, 1))
     return matrices * sizes, rng.uniform(-points.min(axis=2), SIDE - points.max(axis=2))[:, None]
 
@@ -133,12 +137,17 @@ def _depth_in_polygon(corners: np.ndarray) -> np.ndarray:
 def _depth_in_ellipse(matrices: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """The same to first order: the distance in the unit circle, over how fast it changes in the picture."""
     to_circle = np.linalg.inv(matrices).transpose(0, 2, 1)
-    position, slope = _along(to_circle, centres), _along(to_circle.transpose(0, 2, 1) @ to_circle, centres)
+    position, slope = (
+        _along(to_circle, centres),
+        _along(to_circle.transpose(0, 2, 1) @ to_circle, centres),
+    )
     radius, steepness = (np.sqrt(np.einsum("ndp,ndp->np", v, v) + 1e-12) for v in (position, slope))
     return (1 - radius) * radius / steepness
 
 
 def _along(directions: np.ndarray, origins: np.ndarray) -> np.ndarray:
     """(N, K, 1024): each pixel's offset from an origin, projected on each of the directions (N, K, 2)."""
-    planes = np.concatenate([directions, -(directions * origins).sum(axis=2, keepdims=True)], axis=2)
+    planes = np.concatenate(
+        [directions, -(directions * origins).sum(axis=2, keepdims=True)], axis=2
+    )
     return (planes.astype(np.float32).reshape(-1, 3) @ _PIXELS).reshape(*planes.shape[:2], -1)

@@ -62,9 +62,12 @@ def clips_of_frames(
     indices = Windows(num_frames, stride, None, partial(even_starts, num_clips)).frame_indices(
         np.arange(len(frames))
     )
-    height, width = (int(short_side * side / min(frames.shape[1:3]) + 0.5) for side in frames.shape[1:3])
+    height, width = (
+        int(short_side * side / min(frames.shape[1:3]) + 0.5) for side in frames.shape[1:3]
+    )
     pictures = [
-        Image.fromarray(frames[i]).resize((width, height), Image.Resampling.BILINEAR) for i in indices.ravel()
+        Image.fromarray(frames[i]).resize((width, height), Image.Resampling.BILINEAR)
+        for i in indices.ravel()
     ]
     clips = torch.from_numpy(np.stack([*map(np.asarray, pictures)])).unflatten(0, indices.shape)
     return clips.permute(0, 4, 1, 2, 3).contiguous()
@@ -124,7 +127,9 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
         container.mux(stream.encode(None))
 
 
-def _read(path: str | Path, windows: Windows, short_side: int | None, thorough: bool) -> torch.Tensor:
+def _read(
+    path: str | Path, windows: Windows, short_side: int | None, thorough: bool
+) -> torch.Tensor:
     if short_side is not None and short_side < 1:
         raise ValueError(f"short_side must be positive, not {short_side}")
     if Path(path).is_dir():
@@ -154,7 +159,9 @@ def _read(path: str | Path, windows: Windows, short_side: int | None, thorough: 
     del clips
     indices = windows.frame_indices(seconds)
     with open_video(path) as video:
-        return _gather(video, enumerate(islice(decode_frames(video), indices.max() + 1)), indices, short_side)
+        return _gather(
+            video, enumerate(islice(decode_frames(video), indices.max() + 1)), indices, short_side
+        )
 
 
 def _noting_stamps(frames: Iterable[VideoFrame], stamps: list[int | None]) -> Iterator[VideoFrame]:
@@ -164,7 +171,10 @@ def _noting_stamps(frames: Iterable[VideoFrame], stamps: list[int | None]) -> It
 
 
 def _gather(
-    video: VideoFile, frames: Iterable[tuple[int, VideoFrame]], indices: np.ndarray, short_side: int | None
+    video: VideoFile,
+    frames: Iterable[tuple[int, VideoFrame]],
+    indices: np.ndarray,
+    short_side: int | None,
 ) -> torch.Tensor:
     """Convert each wanted frame once, and copy it to every place that it has in the clips."""
     places = defaultdict(list)
@@ -174,7 +184,9 @@ def _gather(
     for index, frame in frames:
         if make_picture is None:
             make_picture = PictureMaker(video, frame, short_side)
-            clips = np.empty((len(indices), 3, indices.shape[1], *make_picture.size), dtype=np.uint8)
+            clips = np.empty(
+                (len(indices), 3, indices.shape[1], *make_picture.size), dtype=np.uint8
+            )
         if index in places:
             first, *others = places[index]
             clips[first] = make_picture(frame)

@@ -20,7 +20,9 @@ from ...errors import UnreadableFile
 MAX_FRAME_PIXELS = 8192 * 8192
 
 # Formats that hold their own pictures. Playlists and image sequences, which name other files, are not here.
-_CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,asf,ogg,mxf,nut,ivf,dv,rm,gif,yuv4mpegpipe"
+_CONTAINERS = (
+    "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,asf,ogg,mxf,nut,ivf,dv,rm,gif,yuv4mpegpipe"
+)
 _BARE_STREAMS = "h264,hevc,m4v"
 _STILL_IMAGE_BRANDS = {"avif", "heic", "heix", "mif1"}
 # Before PyAV 19, a title that is not UTF-8 makes a file unreadable without this.

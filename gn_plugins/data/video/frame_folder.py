@@ -22,23 +22,32 @@ def frames_in(folder: str | Path) -> list[str]:
     ]
     return [
         e.path
-        for e in sorted(entries, key=lambda e: re.sub(r"\d+", lambda digits: digits[0].zfill(20), e.name))
+        for e in sorted(
+            entries, key=lambda e: re.sub(r"\d+", lambda digits: digits[0].zfill(20), e.name)
+        )
     ]
 
 
 def read_frames(folder: str | Path, windows: Windows, short_side: int | None) -> torch.Tensor:
     """uint8 RGB (clips, 3, T, H, W)."""
     if windows.fps is not None:
-        raise UnreadableFile(folder, "a folder of frames has no frame rate, so set INPUT.VIDEO.FPS 0")
+        raise UnreadableFile(
+            folder, "a folder of frames has no frame rate, so set INPUT.VIDEO.FPS 0"
+        )
     paths, width, height = probe_frames(folder)
     scale = short_side / min(width, height) if short_side else 1
     size = round(width * scale), round(height * scale)
     indices = windows.frame_indices(np.arange(len(paths)))
     wanted, places = np.unique(indices, return_inverse=True)
     frames = np.stack(
-        [np.asarray(_frame(folder, paths[i]).resize(size, Image.Resampling.BILINEAR)) for i in wanted]
+        [
+            np.asarray(_frame(folder, paths[i]).resize(size, Image.Resampling.BILINEAR))
+            for i in wanted
+        ]
     )
-    return torch.from_numpy(frames[places.reshape(indices.shape)]).permute(0, 4, 1, 2, 3).contiguous()
+    return (
+        torch.from_numpy(frames[places.reshape(indices.shape)]).permute(0, 4, 1, 2, 3).contiguous()
+    )
 
 
 def probe_frames(folder: str | Path, decode: bool = False) -> tuple[list[str], int, int]:

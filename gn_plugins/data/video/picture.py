@@ -16,7 +16,10 @@ class PictureMaker:
         width, height = video.size if all(video.size) else (frame.width, frame.height)
         shown_width = width * float(video.stream.sample_aspect_ratio or 1)
         scale = short_side / min(shown_width, height) if short_side else 1
-        self._width, self._height = max(round(shown_width * scale), 1), max(round(height * scale), 1)
+        self._width, self._height = (
+            max(round(shown_width * scale), 1),
+            max(round(height * scale), 1),
+        )
         check_frame_size(video.path, self._width, self._height)
         self._transpose, self._row_step, self._column_step = _orientation(frame)
         self._reformatter = VideoReformatter()
@@ -40,10 +43,14 @@ class PictureMaker:
         # Planar output halves the cost of scaling, but without scaling it spoils the last columns.
         if (frame.width, frame.height) == (width, height):
             return (
-                self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray().transpose(2, 0, 1)
+                self._reformatter.reformat(frame, format="rgb24", threads=1)
+                .to_ndarray()
+                .transpose(2, 0, 1)
             )
         # swscale widens its bilinear filter when it shrinks, so this is antialiased.
-        scaled = self._reformatter.reformat(frame, width, height, "gbrp", interpolation="BILINEAR", threads=1)
+        scaled = self._reformatter.reformat(
+            frame, width, height, "gbrp", interpolation="BILINEAR", threads=1
+        )
         green, blue, red = (
             np.frombuffer(plane, np.uint8).reshape(height, plane.line_size)[:, :width]
             for plane in scaled.planes

@@ -64,7 +64,9 @@ class FrameReader:
                 make_picture = make_picture or PictureMaker(video, frame, self.short_side)
                 # Some healthy files hold more frames than packets.
                 seconds = self.seconds[min(index, last)] + max(index - last, 0) * self.interval
-                yield Frame(float(seconds), np.ascontiguousarray(make_picture(frame).transpose(1, 2, 0)))
+                yield Frame(
+                    float(seconds), np.ascontiguousarray(make_picture(frame).transpose(1, 2, 0))
+                )
         if make_picture is None:
             raise UnreadableFile(self.path, "no frame can be decoded")
 
@@ -94,7 +96,10 @@ def writing_video(
     with (
         replacing(path) as file,
         av.open(
-            f"file:{Path(file.name).absolute()}", "w", format="mp4", options={"movflags": "+faststart"}
+            f"file:{Path(file.name).absolute()}",
+            "w",
+            format="mp4",
+            options={"movflags": "+faststart"},
         ) as container,
         ThreadPoolExecutor(1) as encoder,
     ):
@@ -109,7 +114,9 @@ def writing_video(
         def encode(draw: Callable[[], Frame]) -> None:
             seconds, pixels = draw()
             # Halved chroma needs even sides.
-            pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge")
+            pixels = np.pad(
+                pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge"
+            )
             if not stream.codec_context.is_open:
                 stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             frame = VideoFrame.from_ndarray(pixels, format="rgb24")

@@ -76,7 +76,9 @@ def _check_complete(video: VideoFile, packets: int) -> None:
     if video.format in ("mov", "avi") and packets < len(stream.index_entries):
         indexed = sum(entry.size > 0 for entry in stream.index_entries)
         if packets < indexed:
-            raise UnreadableFile(video.path, f"cut short or damaged: holds {packets} of {indexed} frames")
+            raise UnreadableFile(
+                video.path, f"cut short or damaged: holds {packets} of {indexed} frames"
+            )
     # A cut AVI has lost its index, which comes last.
     if video.format == "avi" and _unfinished_avi(video):
         raise UnreadableFile(video.path, f"cut short after {packets} frames")

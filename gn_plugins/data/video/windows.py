@@ -21,7 +21,9 @@ class Windows:
 
     def __post_init__(self) -> None:
         if self.num_frames < 1 or self.stride < 1:
-            raise ValueError(f"num_frames and stride must be positive, not {self.num_frames}, {self.stride}")
+            raise ValueError(
+                f"num_frames and stride must be positive, not {self.num_frames}, {self.stride}"
+            )
         if self.fps is not None and not 0 < self.fps < math.inf:
             raise ValueError(f"fps must be positive, not {self.fps}")
 

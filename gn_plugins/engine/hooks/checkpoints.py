@@ -35,7 +35,9 @@ class Checkpoints(HookBase):
                 self.hooks[name].load_state_dict(state)
 
     def after_step(self) -> None:
-        if not self.trainer.finished and self.trainer.ends(self.trainer.cfg.SOLVER.CHECKPOINT_PERIOD):
+        if not self.trainer.finished and self.trainer.ends(
+            self.trainer.cfg.SOLVER.CHECKPOINT_PERIOD
+        ):
             self.save()
 
     def save(self) -> None:
@@ -56,7 +58,11 @@ class Checkpoints(HookBase):
                 "failed": trainer.interruptions.failed,
                 "settings": flatten(trainer.cfg),
                 "augmentations": names_of(trainer.job.extra_augmentations),
-                "hooks": {name: state for name, hook in self.hooks.items() if (state := _plain_state(hook))},
+                "hooks": {
+                    name: state
+                    for name, hook in self.hooks.items()
+                    if (state := _plain_state(hook))
+                },
             }
             trainer.folder.save(path, self.weights() | {"trainer": state})
             trainer.folder.prune(trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
@@ -71,10 +77,16 @@ class Checkpoints(HookBase):
             tensors[name] = tensor.cpu()
             if not tensors[name].isfinite().all():
                 raise Diverged(
-                    f"{name} is not finite after step {self.trainer.steps_done - 1}", ", so it was not saved."
+                    f"{name} is not finite after step {self.trainer.steps_done - 1}",
+                    ", so it was not saved.",
                 )
         record = describe(job.cfg, job.model, job.task.recorded_keys(job.cfg))
-        return {"model": tensors, "gn_plugins": record, "files": job.files, "config": flatten(job.cfg)}
+        return {
+            "model": tensors,
+            "gn_plugins": record,
+            "files": job.files,
+            "config": flatten(job.cfg),
+        }
 
 
 class FinalModel(HookBase):
@@ -97,5 +109,7 @@ def _plain_state(hook: HookBase) -> dict[str, Any]:
         torch.save(state, buffer)
         return torch.load(io.BytesIO(buffer.getbuffer()), "cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError):
-        logger.warning(f"The state of {type(hook).__name__} is not saved. Use only tensors and plain data.")
+        logger.warning(
+            f"The state of {type(hook).__name__} is not saved. Use only tensors and plain data."
+        )
         return {}

@@ -24,7 +24,10 @@ class Interruptions(HookBase):
     def after_step(self) -> None:
         trainer = self.trainer
         own = {
-            name: why for batch in trainer.latest_batches for s in batch for name, why in s["failed"].items()
+            name: why
+            for batch in trainer.latest_batches
+            for s in batch
+            for name, why in s["failed"].items()
         }
         # The processes meet once a step, so the wish to log travels with the rest.
         reports = trainer.world.all_gather((own, self.signal, trainer.step_log.overdue))
@@ -41,10 +44,13 @@ class Interruptions(HookBase):
         if max(signals) and not trainer.finished:
             trainer.checkpoints.save()
             raise Stopped(
-                max(signals), f"Stopped and saved after {trainer.steps_done} steps. Add --resume to continue."
+                max(signals),
+                f"Stopped and saved after {trainer.steps_done} steps. Add --resume to continue.",
             )
         if self.failed and trainer.finished:
-            logger.warning(f"{len(self.failed)} training files were unreadable: {capped([*self.failed])}")
+            logger.warning(
+                f"{len(self.failed)} training files were unreadable: {capped([*self.failed])}"
+            )
 
     def _count(self, failed: dict[str, str]) -> bool:
         """Whether newly failed files take the count past the allowed share. One file never does."""

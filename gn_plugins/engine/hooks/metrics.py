@@ -27,7 +27,9 @@ class Metrics(HookBase):
 
     def before_train(self) -> None:
         if self.trainer.world.is_main:
-            self.recorder = _Recorder(self.trainer.folder, self.trainer.start_iter, self.trainer.max_iter)
+            self.recorder = _Recorder(
+                self.trainer.folder, self.trainer.start_iter, self.trainer.max_iter
+            )
 
     def before_step(self) -> None:
         # TensorBoard takes a step only once, so it waits for all that the hooks have to say of it.
@@ -103,7 +105,8 @@ class _Recorder:
         self.bar.set_postfix_str(f"loss {fmean(self.losses):.3f}", refresh=False)
         if (step + 1) % LOG_PERIOD == 0 or step + 1 == self.end:
             logger.debug(
-                f"step {step}  " + "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+                f"step {step}  "
+                + "  ".join(f"{name} {value:.4g}" for name, value in values.items())
             )
 
     def add_scores(self, step: int, scores: dict[str, float]) -> None:

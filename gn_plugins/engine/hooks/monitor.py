@@ -47,10 +47,14 @@ class Monitor(HookBase):
         drop_probes_from(self.folder, trainer.start_iter)
         if not self.period:
             return
-        self.reported = {kind for line in probes_of(self.folder) for kind in line.get("findings", ())}
+        self.reported = {
+            kind for line in probes_of(self.folder) for kind in line.get("findings", ())
+        }
         self.batches = probe_batches(trainer.job)
         if not self.batches:
-            logger.warning("None of the monitors' example files could be read, so the monitors are off.")
+            logger.warning(
+                "None of the monitors' example files could be read, so the monitors are off."
+            )
             return
         self.board = MonitorBoard(self.folder / "monitor", trainer.start_iter)
         if trainer.start_iter == trainer.max_iter:
@@ -66,7 +70,9 @@ class Monitor(HookBase):
             self._probe(self.trainer.max_iter)
 
     def after_train(self) -> None:
-        if isinstance(sys.exc_info()[1], InputError):  # Such as a loss that is not finite: show where.
+        if isinstance(
+            sys.exc_info()[1], InputError
+        ):  # Such as a loss that is not finite: show where.
             with suppress(OSError):
                 self._probe(self.trainer.steps_done)
         if self.board is not None:
@@ -78,7 +84,9 @@ class Monitor(HookBase):
         self.probed = steps_done
         try:
             with naming_memory_setting("Training continues without it."):
-                line: dict[str, Any] = {"iteration": steps_done} | probe(self.trainer.model, self.batches)
+                line: dict[str, Any] = {"iteration": steps_done} | probe(
+                    self.trainer.model, self.batches
+                )
         except InputError as error:
             logger.warning(f"Monitoring at step {steps_done} failed. {error}")
             return
@@ -97,7 +105,9 @@ def probe_batches(job: Job) -> list[list[Sample]]:
     # An image without objects would leave most heads idle.
     choices = (task.learnable(dataset.records) for dataset in (*job.validation[:1], job.train))
     records = next(filter(None, choices), job.train.records)
-    samples = TrainingSamples(records, task.mapper(cfg, True, job.extra_augmentations, job.augmentations))
+    samples = TrainingSamples(
+        records, task.mapper(cfg, True, job.extra_augmentations, job.augmentations)
+    )
     stream = SampleStream([1.0] * len(records), seed=0)
 
     first = samples[stream[0]]

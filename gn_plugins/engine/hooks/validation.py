@@ -9,7 +9,12 @@ from fvcore.nn.precise_bn import get_bn_modules
 
 from ...data.sampling import Split
 from ...seeding import seeded
-from ..batch_statistics import has_precise_bn, recompute_statistics, restoring_statistics, share_statistics
+from ..batch_statistics import (
+    has_precise_bn,
+    recompute_statistics,
+    restoring_statistics,
+    share_statistics,
+)
 from ..best_model import BestModel
 from ..distributed import World
 from ..inference import Evaluation, evaluate_model
@@ -70,9 +75,14 @@ class Validation(HookBase):
         if not has_precise_bn(job.cfg, job.model):
             share_statistics(get_bn_modules(job.model), trainer.train_step.gradient_group)
             return
-        count = min(job.cfg.TEST.PRECISE_BN.NUM_ITER, math.ceil(_PRECISE_BN_PASSES * len(job.repeats) / size))
+        count = min(
+            job.cfg.TEST.PRECISE_BN.NUM_ITER,
+            math.ceil(_PRECISE_BN_PASSES * len(job.repeats) / size),
+        )
         with seeded(job.cfg.SEED, trainer.train_step.device):
-            recompute_statistics(job.model, trainer.micro_batches(Split(size, size), range(count)), count)
+            recompute_statistics(
+                job.model, trainer.micro_batches(Split(size, size), range(count)), count
+            )
 
 
 def _curve_points(evaluation: Evaluation) -> dict[str, float]:

@@ -37,15 +37,22 @@ def write_hub(subject: Subject, folder: Path) -> None:
     """gn_plugins itself runs this format."""
     cfg = subject.cfg
     if cfg.MODEL.PYTHON_CONFIG:
-        raise InputError("A model that a Python config builds needs that code, so it has no hub format.")
+        raise InputError(
+            "A model that a Python config builds needs that code, so it has no hub format."
+        )
     config = {
-        key: value for key, value in flatten(cfg).items() if key.startswith(_SECTIONS) and key not in _PRIVATE
+        key: value
+        for key, value in flatten(cfg).items()
+        if key.startswith(_SECTIONS) and key not in _PRIVATE
     }
     record = describe(cfg, subject.model, task_of(cfg).recorded_keys(cfg)) | {
         "threshold": subject.best_threshold
     }
     content: Json = {"gn_plugins": record, "config": config, "trained_on": subject.trained_on}
-    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in subject.model.state_dict().items()}
+    tensors = {
+        name: tensor.cpu().contiguous().clone()
+        for name, tensor in subject.model.state_dict().items()
+    }
     (folder / "model.safetensors").write_bytes(
         safetensors.torch.save(tensors, {OUR_METADATA: json.dumps(content)})
     )
@@ -58,14 +65,20 @@ def _card(subject: Subject) -> str:
     task, start = task_of(cfg), cfg.MODEL.INITIAL_WEIGHTS
     head = ["library_name: gn-plugins", "tags: [group-normalization, detectron2]"]
     head += [f"pipeline_tag: {_PIPELINES[task.kind]}"] if task.kind in _PIPELINES else []
-    head += [f"base_model: {found[1]}"] if (found := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", start)) else []
+    head += (
+        [f"base_model: {found[1]}"]
+        if (found := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", start))
+        else []
+    )
     scores = [
         f"- {title}: {score:.1f}"
         for title, (kind, name) in task.headlines.items()
         if kind in results and (score := scores_in(results, kind).get(name)) is not None
     ]
     scored_on = (
-        "files that it was trained on" if "seen_in_training" in results else "the run's validation data"
+        "files that it was trained on"
+        if "seen_in_training" in results
+        else "the run's validation data"
     )
     lines = [
         *(
@@ -82,7 +95,11 @@ def _card(subject: Subject) -> str:
         *(
             "## Scores",
             "",
-            *([f"These are on {scored_on}.", "", *scores] if scores else ["It has not been scored."]),
+            *(
+                [f"These are on {scored_on}.", "", *scores]
+                if scores
+                else ["It has not been scored."]
+            ),
             "",
         ),
         *(

@@ -38,12 +38,16 @@ def write_onnx(subject: Subject, folder: Path) -> Runner:
             path,
             input_names=[graph.input_name],
             output_names=names,
-            dynamic_axes={name: dict(enumerate(_FREE_AXES[name])) for name in (graph.input_name, *names)},
+            dynamic_axes={
+                name: dict(enumerate(_FREE_AXES[name])) for name in (graph.input_name, *names)
+            },
             opset_version=_OPSET,
             dynamo=False,
         )
     model = onnx.load(path)
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in subject.metadata().items()})
+    onnx.helper.set_model_props(
+        model, {key: json.dumps(value) for key, value in subject.metadata().items()}
+    )
     for node in model.graph.node:
         node.doc_string = ""  # They hold the paths of this machine's source files.
     onnx.save(model, path)

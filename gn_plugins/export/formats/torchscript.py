@@ -44,6 +44,8 @@ def write_torchscript(subject: Subject, folder: Path) -> Runner:
         with torch.no_grad(), torch.jit.optimized_execution(False):
             outputs = loaded(torch.from_numpy(pixels))
         tensors = outputs if isinstance(outputs, tuple) else (outputs,)
-        return {name: tensor.numpy() for name, tensor in zip(graph.output_names, tensors, strict=True)}
+        return {
+            name: tensor.numpy() for name, tensor in zip(graph.output_names, tensors, strict=True)
+        }
 
     return lambda inputs: [*map(run, inputs)]

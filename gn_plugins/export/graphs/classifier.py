@@ -30,7 +30,9 @@ class _ClassifierGraph(nn.Module):
         if features.dim() == 5:
             features = features.mean(dim=2)
         if features.dim() == 4:
-            window = min(model.window, math.ceil(side / model.backbone.output_shape()[model.feature].stride))
+            window = min(
+                model.window, math.ceil(side / model.backbone.output_shape()[model.feature].stride)
+            )
             features = F.avg_pool2d(features, window, stride=1).permute(0, 2, 3, 1).flatten(0, 2)
         return model.linear(features).softmax(dim=1).mean(dim=0)
 
@@ -44,13 +46,22 @@ class ImageGraph(_ClassifierGraph):
 
     @staticmethod
     def fits(cfg: CfgNode, model: Any) -> bool:
-        return type(model) is Classifier and traits_of(cfg).input == "image" and not cfg.INPUT.SMALL_IMAGES
+        return (
+            type(model) is Classifier
+            and traits_of(cfg).input == "image"
+            and not cfg.INPUT.SMALL_IMAGES
+        )
 
     def forward(self, image: Tensor) -> Tensor:
-        crop, size = self.cfg.INPUT.CROP_SIZE, self.at_test_size(size_of(image, 0), size_of(image, 1), 0)
+        crop, size = (
+            self.cfg.INPUT.CROP_SIZE,
+            self.at_test_size(size_of(image, 0), size_of(image, 1), 0),
+        )
         start = ((size - crop).float() / 2).round().long()
         rows, columns = (start[axis] + torch.arange(crop) for axis in (0, 1))
-        return self.probabilities(resized(image, size[0], size[1])[:, rows][None, :, :, columns], crop)
+        return self.probabilities(
+            resized(image, size[0], size[1])[:, rows][None, :, :, columns], crop
+        )
 
 
 class VideoGraph(_ClassifierGraph):
@@ -63,19 +74,28 @@ class VideoGraph(_ClassifierGraph):
         return type(model) is Classifier and traits_of(cfg).input == "video"
 
     def forward(self, video: Tensor) -> Tensor:
-        settings, count, side = self.cfg.INPUT.VIDEO, self.cfg.TEST.NUM_CLIPS, self.cfg.INPUT.MIN_SIZE_TEST
-        length, size = size_of(video, 0), self.at_test_size(size_of(video, 1), size_of(video, 2), 0.5)
+        settings, count, side = (
+            self.cfg.INPUT.VIDEO,
+            self.cfg.TEST.NUM_CLIPS,
+            self.cfg.INPUT.MIN_SIZE_TEST,
+        )
+        length, size = (
+            size_of(video, 0),
+            self.at_test_size(size_of(video, 1), size_of(video, 2), 0.5),
+        )
         last = (length - settings.NUM_FRAMES * settings.STRIDE).clamp(min=0).double()
         starts = (
             (torch.arange(count).double() * last / (count - 1)).round()
             if count > 1
             else (last[None] / 2).floor()
         )
-        frames = (starts.long()[:, None] + settings.STRIDE * torch.arange(settings.NUM_FRAMES)) % length
+        frames = (
+            starts.long()[:, None] + settings.STRIDE * torch.arange(settings.NUM_FRAMES)
+        ) % length
         pixels = resized(video[frames.flatten()].permute(1, 2, 0, 3).flatten(2), size[0], size[1])
-        clips = pixels.reshape(count, settings.NUM_FRAMES, 3, pixels.shape[1], pixels.shape[2]).transpose(
-            1, 2
-        )
+        clips = pixels.reshape(
+            count, settings.NUM_FRAMES, 3, pixels.shape[1], pixels.shape[2]
+        ).transpose(1, 2)
         if self.cfg.TEST.NUM_CROPS > 1:
             corners = [((size - side) * half).div(2, rounding_mode="trunc") for half in range(3)]
             places = torch.arange(side)

@@ -26,7 +26,9 @@ def _resampled(pixels: Tensor, length: Tensor) -> Tensor:
     weights = (weights / weights.sum(dim=1, keepdim=True)).float()
     rows = pixels.flatten(1)[torch.minimum(taps.clamp(min=0), before - 1)].float()
     # A half goes up, also where fp32 has lost a little of it.
-    return ((weights[:, None] @ rows) + 0.5001).floor().reshape(-1, pixels.shape[1], pixels.shape[2])
+    return (
+        ((weights[:, None] @ rows) + 0.5001).floor().reshape(-1, pixels.shape[1], pixels.shape[2])
+    )
 
 
 def _counted(length: Tensor) -> Tensor:

@@ -30,7 +30,9 @@ class RCNNGraph(DetectorGraph):
         if isinstance(heads, Res5ROIHeads):
             hidden = self._res5(features, proposals).mean(dim=[2, 3])
         else:
-            hidden = heads.box_head(_pooled(heads.box_pooler, heads.box_in_features, features, proposals))
+            hidden = heads.box_head(
+                _pooled(heads.box_pooler, heads.box_in_features, features, proposals)
+            )
         predictor = heads.box_predictor
         logits, deltas = predictor(hidden)
         scores = logits.softmax(dim=1)
@@ -39,7 +41,9 @@ class RCNNGraph(DetectorGraph):
         kinds = predictor.bbox_pred.out_features // 4
         boxes = clipped(boxes.reshape(-1, 4)[rows * kinds + classes % kinds], corner)
         scores = scores.flatten()[rows * predictor.cls_score.out_features + classes]
-        keep = nms_within(boxes, scores, classes, predictor.test_nms_thresh, predictor.test_topk_per_image)
+        keep = nms_within(
+            boxes, scores, classes, predictor.test_nms_thresh, predictor.test_topk_per_image
+        )
         return boxes[keep], scores[keep], classes[keep]
 
     def masks(self, features: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
@@ -51,12 +55,17 @@ class RCNNGraph(DetectorGraph):
                 _pooled(heads.mask_pooler, heads.mask_in_features, features, boxes)
             )
         kinds = int(logits.shape[1])
-        return logits.flatten(0, 1)[torch.arange(logits.shape[0]) * kinds + classes % kinds].sigmoid()
+        return logits.flatten(0, 1)[
+            torch.arange(logits.shape[0]) * kinds + classes % kinds
+        ].sigmoid()
 
     def _proposals(self, features: dict[str, Tensor], corner: Tensor) -> Tensor:
         rpn = self.model.proposal_generator
         outputs = zip(*rpn.rpn_head([features[name] for name in rpn.in_features]), strict=True)
-        levels = [decoded_best(rpn, level, own, rpn.pre_nms_topk[False]) for level, own in enumerate(outputs)]
+        levels = [
+            decoded_best(rpn, level, own, rpn.pre_nms_topk[False])
+            for level, own in enumerate(outputs)
+        ]
         boxes, logits = (
             clipped(torch.cat([own[0] for own in levels]), corner),
             torch.cat([own[1] for own in levels]),
@@ -65,7 +74,9 @@ class RCNNGraph(DetectorGraph):
         large = ((boxes[:, 2:] - boxes[:, :2]).min(dim=1)[0] > rpn.min_box_size).nonzero()[:, 0]
         boxes = boxes[large]
         return boxes[
-            nms_within(boxes, logits[large], groups[large], rpn.nms_thresh, rpn.post_nms_topk[False])
+            nms_within(
+                boxes, logits[large], groups[large], rpn.nms_thresh, rpn.post_nms_topk[False]
+            )
         ]
 
     def _res5(self, features: dict[str, Tensor], boxes: Tensor) -> Tensor:

@@ -20,10 +20,13 @@ class RetinaNetGraph(DetectorGraph):
         model = self.model
         outputs = zip(*model.head([features[name] for name in model.head_in_features]), strict=True)
         levels = [
-            decoded_best(model, level, own, model.test_topk_candidates) for level, own in enumerate(outputs)
+            decoded_best(model, level, own, model.test_topk_candidates)
+            for level, own in enumerate(outputs)
         ]
         boxes, logits, classes = (torch.cat(column) for column in zip(*levels, strict=True))
         sure = (logits.sigmoid() > model.test_score_thresh).nonzero()[:, 0]
         boxes, scores, classes = boxes[sure], logits[sure].sigmoid(), classes[sure]
-        keep = nms_within(boxes, scores, classes, model.test_nms_thresh, model.max_detections_per_image)
+        keep = nms_within(
+            boxes, scores, classes, model.test_nms_thresh, model.max_detections_per_image
+        )
         return boxes[keep], scores[keep], classes[keep]

@@ -16,14 +16,18 @@ class GNStem(BasicStem):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
         y = self.conv1(x, relu=True, extents=at_stride(extents, 2))
         # After the ReLU, the zeros outside cannot win the pooling, but the pool reaches over the edge.
-        return zero_outside(F.max_pool2d(y, kernel_size=3, stride=2, padding=1), at_stride(extents, 4))
+        return zero_outside(
+            F.max_pool2d(y, kernel_size=3, stride=2, padding=1), at_stride(extents, 4)
+        )
 
 
 class GNBasicBlock(BasicBlock):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
         extents, shortcut = at_stride(extents, self.stride), self.shortcut
         y = self.conv1(x, relu=True, extents=extents)
-        return self.conv2(y, x if shortcut is None else shortcut(x, extents=extents), True, extents=extents)
+        return self.conv2(
+            y, x if shortcut is None else shortcut(x, extents=extents), True, extents=extents
+        )
 
 
 class GNBottleneckBlock(BottleneckBlock):
@@ -31,7 +35,9 @@ class GNBottleneckBlock(BottleneckBlock):
         after, first, shortcut = at_stride(extents, self.stride), self.conv1, self.shortcut
         y = first(x, relu=True, extents=extents if first.stride[0] == 1 else after)
         y = self.conv2(y, relu=True, extents=after)
-        return self.conv3(y, x if shortcut is None else shortcut(x, extents=after), True, extents=after)
+        return self.conv3(
+            y, x if shortcut is None else shortcut(x, extents=after), True, extents=after
+        )
 
 
 class GNStage(nn.Sequential):

@@ -47,7 +47,11 @@ class GNFPN(FPN):
 
 
 def _within(conv: nn.Module, x: Tensor, extents: Tensor | None) -> Tensor:
-    return conv(x, extents=extents) if isinstance(conv, NormedConv2d) else zero_outside(conv(x), extents)
+    return (
+        conv(x, extents=extents)
+        if isinstance(conv, NormedConv2d)
+        else zero_outside(conv(x), extents)
+    )
 
 
 def build_gn_fpn(cfg: CfgNode, bottom_up: Backbone, p6_p7: bool = False) -> GNFPN:
@@ -70,7 +74,9 @@ def build_gn_fpn(cfg: CfgNode, bottom_up: Backbone, p6_p7: bool = False) -> GNFP
 
 @register_backbone()
 def build_gn_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
-    return build_gn_fpn(cfg, build_gn_resnet_backbone(cfg, input_shape, prefix="backbone.bottom_up"))
+    return build_gn_fpn(
+        cfg, build_gn_resnet_backbone(cfg, input_shape, prefix="backbone.bottom_up")
+    )
 
 
 @register_backbone()

@@ -6,7 +6,12 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone
-from pytorchvideo.models.resnet import BottleneckBlock, ResStage, create_bottleneck_block, create_resnet
+from pytorchvideo.models.resnet import (
+    BottleneckBlock,
+    ResStage,
+    create_bottleneck_block,
+    create_resnet,
+)
 from pytorchvideo.models.stem import create_res_basic_stem
 from torch import Tensor, nn
 
@@ -104,4 +109,6 @@ def _unpadded_stem(**kwargs: Any) -> nn.Module:
 
 
 def _stride_first_bottleneck(*, conv_a_stride: Any, conv_b_stride: Any, **kwargs: Any) -> nn.Module:
-    return create_bottleneck_block(conv_a_stride=conv_b_stride, conv_b_stride=conv_a_stride, **kwargs)
+    return create_bottleneck_block(
+        conv_a_stride=conv_b_stride, conv_b_stride=conv_a_stride, **kwargs
+    )

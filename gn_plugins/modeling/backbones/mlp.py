@@ -9,7 +9,13 @@ from ...layers.init import initialize
 from .traits import register_backbone
 
 ACTIVATIONS = {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "softsign": nn.Softsign}
-MLP_DEFAULTS = {"DEPTH": 5, "WIDTH": 1000, "ACTIVATION": "tanh", "INPUT_SIZE": 1024, "INPUT_NAMES": []}
+MLP_DEFAULTS = {
+    "DEPTH": 5,
+    "WIDTH": 1000,
+    "ACTIVATION": "tanh",
+    "INPUT_SIZE": 1024,
+    "INPUT_NAMES": [],
+}
 
 
 class MLP(Backbone):
@@ -37,8 +43,12 @@ class MLP(Backbone):
     norm_key=None,
     gives_maps=False,
     standardizes=False,
-    shape_keys=tuple(f"MODEL.MLP.{name}" for name in ("DEPTH", "WIDTH", "ACTIVATION", "INPUT_SIZE")),
+    shape_keys=tuple(
+        f"MODEL.MLP.{name}" for name in ("DEPTH", "WIDTH", "ACTIVATION", "INPUT_SIZE")
+    ),
 )
 def build_mlp_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> MLP:
     mlp = cfg.MODEL.MLP
-    return MLP(input_size=mlp.INPUT_SIZE, width=mlp.WIDTH, depth=mlp.DEPTH, activation=mlp.ACTIVATION)
+    return MLP(
+        input_size=mlp.INPUT_SIZE, width=mlp.WIDTH, depth=mlp.DEPTH, activation=mlp.ACTIVATION
+    )

@@ -36,7 +36,9 @@ class GNResNet(ResNet):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         require_divisible(self, "ResNet")
-        replace_convs(self, standardize=False)  # For blocks that were built by hand or by a Python config.
+        replace_convs(
+            self, standardize=False
+        )  # For blocks that were built by hand or by a Python config.
         self.stages: list[nn.Module] = [GNStage(*getattr(self, name)) for name in self.stage_names]
         for name, stage in zip(self.stage_names, self.stages, strict=True):
             setattr(self, name, stage)
@@ -53,28 +55,40 @@ class GNResNet(ResNet):
 
 
 @register_backbone()
-def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone") -> ResNet:
+def build_gn_resnet_backbone(
+    cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone"
+) -> ResNet:
     settings = cfg.MODEL.RESNETS
     stem_class = GNStem if settings.NORM in GROUP_NORMS else BasicStem
-    stem = stem_class(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM))
+    stem = stem_class(
+        input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM)
+    )
     require_divisible(stem, f"{prefix}.stem")
     adopt_convs(stem, cfg)
-    last = max((number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2)
+    last = max(
+        (number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2
+    )
     stages = [build_stage(cfg, number, prefix) for number in range(2, last + 1)]
-    return GNResNet(stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT)
+    return GNResNet(
+        stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT
+    )
 
 
 def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
     """The blocks of res2 to res5. ``prefix`` names their owner in errors."""
     settings = cfg.MODEL.RESNETS
     if settings.DEPTH not in BLOCKS_PER_STAGE:
-        raise InputError(f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; use one of {list(BLOCKS_PER_STAGE)}.")
+        raise InputError(
+            f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; use one of {list(BLOCKS_PER_STAGE)}."
+        )
     index = number - 2
     count = BLOCKS_PER_STAGE[settings.DEPTH][index]
     channels = settings.RES2_OUT_CHANNELS * 2**index
     dilation = settings.RES5_DILATION if number == 5 else 1
     block_class, options = _block_type(settings, index, dilation)
-    if block_class is DeformBottleneckBlock and (cfg.MODEL.WEIGHT_STANDARDIZATION or settings.NORM == "WN"):
+    if block_class is DeformBottleneckBlock and (
+        cfg.MODEL.WEIGHT_STANDARDIZATION or settings.NORM == "WN"
+    ):
         raise InputError("Deformable convs take neither MODEL.WEIGHT_STANDARDIZATION nor NORM WN.")
     blocks = ResNet.make_stage(
         block_class,
@@ -110,5 +124,7 @@ def _block_type(settings: CfgNode, index: int, dilation: int) -> tuple[type, dic
     }
     if not deformable:
         return GNBottleneckBlock if fused else BottleneckBlock, options
-    options.update(deform_modulated=settings.DEFORM_MODULATED, deform_num_groups=settings.DEFORM_NUM_GROUPS)
+    options.update(
+        deform_modulated=settings.DEFORM_MODULATED, deform_num_groups=settings.DEFORM_NUM_GROUPS
+    )
     return DeformBottleneckBlock, options

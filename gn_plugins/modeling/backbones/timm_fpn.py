@@ -32,22 +32,36 @@ class TimmBackbone(Backbone):
                 "build_timm_fpn_backbone needs timm. Install it with: pip install timm"
             ) from None
         except RuntimeError as error:
-            raise InputError(f"timm cannot give feature maps of MODEL.TIMM.NAME {name!r}: {error}") from None
+            raise InputError(
+                f"timm cannot give feature maps of MODEL.TIMM.NAME {name!r}: {error}"
+            ) from None
         stages = self.network.feature_info
-        self.places = {_STAGES[s]: place for place, s in enumerate(stages.reduction()) if s in _STAGES}
+        self.places = {
+            _STAGES[s]: place for place, s in enumerate(stages.reduction()) if s in _STAGES
+        }
         self._out_features = list(self.places)
-        self._out_feature_channels = {name: stages.channels()[place] for name, place in self.places.items()}
-        self._out_feature_strides = {name: stages.reduction()[place] for name, place in self.places.items()}
+        self._out_feature_channels = {
+            name: stages.channels()[place] for name, place in self.places.items()
+        }
+        self._out_feature_strides = {
+            name: stages.reduction()[place] for name, place in self.places.items()
+        }
         if missing := [stage for stage in model.FPN.IN_FEATURES if stage not in self.places]:
             raise InputError(
                 f"{name} has no {', '.join(missing)}. Set MODEL.FPN.IN_FEATURES {[*self.places]}."
             )
 
         self.order = [2, 1, 0] if cfg.INPUT.FORMAT == "BGR" else [0, 1, 2]
-        mean, std = (torch.tensor(values)[self.order] for values in (model.PIXEL_MEAN, model.PIXEL_STD))
-        own_mean, own_std = (255 * torch.tensor(self.network.pretrained_cfg[key]) for key in ("mean", "std"))
+        mean, std = (
+            torch.tensor(values)[self.order] for values in (model.PIXEL_MEAN, model.PIXEL_STD)
+        )
+        own_mean, own_std = (
+            255 * torch.tensor(self.network.pretrained_cfg[key]) for key in ("mean", "std")
+        )
         self.register_buffer("scale", (std / own_std)[:, None, None], persistent=False)
-        self.register_buffer("shift", ((mean - own_mean) / own_std)[:, None, None], persistent=False)
+        self.register_buffer(
+            "shift", ((mean - own_mean) / own_std)[:, None, None], persistent=False
+        )
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         maps = self.network((x.flip(1) if self.order[0] else x) * self.scale + self.shift)

@@ -52,4 +52,6 @@ def register_backbone(**traits: Any) -> Callable[[Callable[..., Any]], Callable[
 
 def traits_of(cfg: CfgNode) -> Traits:
     name = cfg.MODEL.BACKBONE.NAME
-    return getattr(BACKBONE_REGISTRY.get(name) if name in BACKBONE_REGISTRY else None, "traits", Traits())
+    return getattr(
+        BACKBONE_REGISTRY.get(name) if name in BACKBONE_REGISTRY else None, "traits", Traits()
+    )

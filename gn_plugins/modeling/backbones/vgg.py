@@ -30,7 +30,14 @@ class VGG(Backbone):
     takes_seeds = True
 
     def __init__(
-        self, *, in_channels: int, size: int, width: int, fc_dim: int, norm: NormFactory | str, dropout: float
+        self,
+        *,
+        in_channels: int,
+        size: int,
+        width: int,
+        fc_dim: int,
+        norm: NormFactory | str,
+        dropout: float,
     ) -> None:
         super().__init__()
         self.size, self.dropout = size, dropout
@@ -67,7 +74,9 @@ class VGG(Backbone):
     def freeze(self, stages: int) -> None:
         for names in self.stages[:stages]:
             for name in names:
-                FrozenBatchNorm2d.convert_frozen_batchnorm(self.get_submodule(name)).requires_grad_(False)
+                FrozenBatchNorm2d.convert_frozen_batchnorm(self.get_submodule(name)).requires_grad_(
+                    False
+                )
 
 
 @register_backbone(
@@ -91,7 +100,13 @@ def build_vgg_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> VGG:
 
 def _conv(inputs: int, outputs: int, norm: NormFactory | str) -> Conv2d:
     conv = Conv2d(
-        inputs, outputs, 3, padding=1, bias=not norm, norm=get_norm(norm, outputs), activation=F.relu
+        inputs,
+        outputs,
+        3,
+        padding=1,
+        bias=not norm,
+        norm=get_norm(norm, outputs),
+        activation=F.relu,
     )
     # By fan-in, as in the reference: by fan-out, the signal would fade in a VGG without a norm.
     nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")

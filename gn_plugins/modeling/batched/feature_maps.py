@@ -25,7 +25,10 @@ class FeatureMaps:
         """Each image's extent in one level."""
         assert self.extents is not None
         stride = self.strides[name]
-        return [(math.ceil(height / stride), math.ceil(width / stride)) for height, width in self.extents]
+        return [
+            (math.ceil(height / stride), math.ceil(width / stride))
+            for height, width in self.extents
+        ]
 
     def for_pooling(self, name: str) -> tuple[Tensor, ...]:
         """A level as one map for each image, or as one for all if they fill it.
@@ -44,7 +47,9 @@ class FeatureMaps:
         if self.extents is None:
             return self
         sizes = {name: self.sizes(name)[0] for name in self.levels}
-        levels = {name: self.levels[name][..., :height, :width] for name, (height, width) in sizes.items()}
+        levels = {
+            name: self.levels[name][..., :height, :width] for name, (height, width) in sizes.items()
+        }
         return FeatureMaps(self.images, levels, self.strides)
 
     def each_alone(self) -> list["FeatureMaps"]:
@@ -55,10 +60,14 @@ class FeatureMaps:
         }
         singles = []
         for index, size in enumerate(self.images.image_sizes):
-            height, width = self.images.tensor.shape[2:] if self.extents is None else self.extents[index]
+            height, width = (
+                self.images.tensor.shape[2:] if self.extents is None else self.extents[index]
+            )
             image = ImageList(self.images.tensor[index : index + 1, :, :height, :width], [size])
             singles.append(
-                FeatureMaps(image, {name: part[index] for name, part in parts.items()}, self.strides)
+                FeatureMaps(
+                    image, {name: part[index] for name, part in parts.items()}, self.strides
+                )
             )
         return singles
 
@@ -67,16 +76,23 @@ class _Corners(torch.autograd.Function):
     """Contiguous copies of each sample's corner. With slices, each gradient would fill a whole batch."""
 
     @staticmethod
-    def forward(ctx: Any, level: Tensor, sizes: list[Size], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, level: Tensor, sizes: list[Size], dtype: torch.dtype
+    ) -> tuple[Tensor, ...]:
         ctx.shape, ctx.dtype, ctx.layout = level.shape, level.dtype, layout_of(level)
         corners = [
-            level[index : index + 1, :, :height, :width] for index, (height, width) in enumerate(sizes)
+            level[index : index + 1, :, :height, :width]
+            for index, (height, width) in enumerate(sizes)
         ]
-        return tuple([c.to(dtype, memory_format=torch.contiguous_format, copy=True) for c in corners])
+        return tuple(
+            [c.to(dtype, memory_format=torch.contiguous_format, copy=True) for c in corners]
+        )
 
     @staticmethod
     def backward(ctx: Any, *corners: Tensor) -> tuple[Tensor, None, None]:
-        whole = torch.empty(ctx.shape, dtype=ctx.dtype, device=corners[0].device, memory_format=ctx.layout)
+        whole = torch.empty(
+            ctx.shape, dtype=ctx.dtype, device=corners[0].device, memory_format=ctx.layout
+        )
         whole.zero_()
         for index, corner in enumerate(corners):
             whole[index : index + 1, :, : corner.shape[2], : corner.shape[3]] = corner

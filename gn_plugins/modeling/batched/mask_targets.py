@@ -21,7 +21,8 @@ def mask_targets(
     masks: dict[int, Any] = {index: targets[index].gt_masks for index in np.unique(image).tolist()}
     if all(type(own) is PolygonMasks for own in masks.values()):
         shapes = [
-            masks[index].polygons[own] for index, own in zip(image.tolist(), owner.tolist(), strict=True)
+            masks[index].polygons[own]
+            for index, own in zip(image.tolist(), owner.tolist(), strict=True)
         ]
         return rasterize(shapes, boxes, side)
     crops = []
@@ -29,11 +30,15 @@ def mask_targets(
         rows = slice(*np.searchsorted(image, [index, index + 1]))
         if type(own) is BitMasks:
             # Unlike crop_and_resize, this needs no copy of the whole mask for each box.
-            rois = torch.cat([upload(owner[rows, None], boxes.device, boxes.dtype), boxes[rows]], dim=1)
+            rois = torch.cat(
+                [upload(owner[rows, None], boxes.device, boxes.dtype), boxes[rows]], dim=1
+            )
             bits = upload(own.tensor, boxes.device)[:, None].to(boxes.dtype)
             crops.append(roi_align(bits, rois, (side, side), 1.0, 0, aligned=True)[:, 0] >= 0.5)
         else:
-            crops.append(own[owner[rows].tolist()].crop_and_resize(boxes[rows], side).to(boxes.device))
+            crops.append(
+                own[owner[rows].tolist()].crop_and_resize(boxes[rows], side).to(boxes.device)
+            )
     return torch.cat(crops)
 
 
@@ -59,7 +64,12 @@ def rasterize(shapes: list[list[np.ndarray]], boxes: Tensor, side: int) -> Tenso
     cell = (polygon[:, None] * (side + 1) + row) * side + torch.arange(side, device=boxes.device)
     turns.view(-1).index_add_(0, cell.flatten(), crossed.flatten().int())
     inside = turns[:, :side].cumsum(dim=1, dtype=torch.int32) & 1
-    return inside.new_zeros(len(shapes), side, side).index_add_(0, upload(box_of, boxes.device), inside) > 0
+    return (
+        inside.new_zeros(len(shapes), side, side).index_add_(
+            0, upload(box_of, boxes.device), inside
+        )
+        > 0
+    )
 
 
 def _crossings(first: Tensor, second: Tensor, side: int) -> tuple[Tensor, Tensor]:

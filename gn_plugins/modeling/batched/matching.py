@@ -29,12 +29,18 @@ class Objects:
         # Each row is a box, its class, and a 1.
         rows = targets[0].gt_boxes.tensor.new_zeros(len(targets), max(*counts, 1), 6)
         for own, target, count in zip(rows, targets, counts, strict=True):
-            own[:count, :4], own[:count, 4], own[:count, 5] = target.gt_boxes.tensor, target.gt_classes, 1
+            own[:count, :4], own[:count, 4], own[:count, 5] = (
+                target.gt_boxes.tensor,
+                target.gt_classes,
+                1,
+            )
         rows = upload(rows, device)
         return cls(rows[..., :4], rows[..., 4].long(), rows[..., 5] > 0, counts)
 
 
-def match(matcher: Matcher, objects: Objects, boxes: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+def match(
+    matcher: Matcher, objects: Objects, boxes: Tensor, valid: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """For ``boxes`` (N, A, 4), each one's best object and its label. Those not ``valid`` are labelled -1."""
     images, results = max(_PAIRS // max(objects.boxes.shape[1] * boxes.shape[1], 1), 1), []
     for start in range(0, len(boxes), images):
@@ -43,7 +49,9 @@ def match(matcher: Matcher, objects: Objects, boxes: Tensor, valid: Tensor | Non
         own = (objects.boxes[part, :most], objects.real[part, :most], boxes[part])
         result = retry_if_cuda_oom(_match)(matcher, *own, None if valid is None else valid[part])
         results.append([tensor.to(boxes.device) for tensor in result])
-    matched, labels = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    matched, labels = (
+        results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    )
     return matched, labels if valid is None else labels.masked_fill_(~valid, -1)
 
 
@@ -73,5 +81,10 @@ def _overlaps(first: Tensor, second: Tensor) -> Tensor:
     )
     shared *= height
     del height
-    areas = [(boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]) for boxes in (first, second)]
-    return shared.div_((areas[0] + areas[1]).sub_(shared).clamp_(min=torch.finfo(shared.dtype).tiny))
+    areas = [
+        (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+        for boxes in (first, second)
+    ]
+    return shared.div_(
+        (areas[0] + areas[1]).sub_(shared).clamp_(min=torch.finfo(shared.dtype).tiny)
+    )

@@ -17,7 +17,9 @@ def levels_of(pooler: ROIPooler, boxes: Tensor) -> Tensor:
     return assign_boxes_to_levels([Boxes(boxes)], *limits)
 
 
-def pool(pooler: ROIPooler, pyramid: Pyramid, boxes: Tensor, image: np.ndarray, level: np.ndarray) -> Tensor:
+def pool(
+    pooler: ROIPooler, pyramid: Pyramid, boxes: Tensor, image: np.ndarray, level: np.ndarray
+) -> Tensor:
     """Each box's features. Its ``image`` and ``level`` are given on the host, so nothing waits here."""
     parts = len(pyramid[0])
     source, place = level * parts + image % parts, image // parts

@@ -45,7 +45,11 @@ def has_known_heads(model: GeneralizedRCNN) -> bool:
     parts = dict([*rpn.named_children(), *heads.named_children()])
     if any(type(part) not in _KNOWN.get(name, ()) for name, part in parts.items()):
         return False
-    passed_over = [rpn, heads, *(part for name, part in parts.items() if "pooler" in name or "mask" in name)]
+    passed_over = [
+        rpn,
+        heads,
+        *(part for name, part in parts.items() if "pooler" in name or "mask" in name),
+    ]
     hooks = [
         hook
         for part in passed_over
@@ -58,7 +62,9 @@ def has_known_heads(model: GeneralizedRCNN) -> bool:
         and type(rpn.anchor_matcher) is type(heads.proposal_matcher) is Matcher
         and {rpn.box_reg_loss_type, settings["box_reg_loss_type"]} <= set(BOX_LOSSES)
         and settings.get("mask_pooler", True) is not None
-        and not any(settings.get(name) for name in ("train_on_pred_boxes", "use_fed_loss", "use_sigmoid_ce"))
+        and not any(
+            settings.get(name) for name in ("train_on_pred_boxes", "use_fed_loss", "use_sigmoid_ce")
+        )
     )
 
 
@@ -76,7 +82,9 @@ def losses(
     proposals = anchors.proposals()
     of_anchors = anchors.losses(objects, matched, labels, generators)
     # detectron2 raises an error here, for which it has to wait.
-    of_anchors["loss_rpn_loc"] = of_anchors["loss_rpn_loc"].masked_fill(proposals.diverged, torch.nan)
+    of_anchors["loss_rpn_loc"] = of_anchors["loss_rpn_loc"].masked_fill(
+        proposals.diverged, torch.nan
+    )
     del anchors, matched, labels
     regions = sample_regions(model.roi_heads, proposals, objects, generators)
     return region_losses(model.roi_heads, maps, regions, objects, targets, each_alone) | of_anchors

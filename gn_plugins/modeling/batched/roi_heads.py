@@ -33,16 +33,23 @@ class Regions:
     owners: Tensor  # Each one's best object within its image.
 
 
-def sample_regions(heads: Any, proposals: Proposals, objects: Objects, generators: Generators) -> Regions:
+def sample_regions(
+    heads: Any, proposals: Proposals, objects: Objects, generators: Generators
+) -> Regions:
     boxes, valid = proposals.boxes, proposals.valid
     if heads.proposal_append_gt:
-        boxes, valid = torch.cat([boxes, objects.boxes], dim=1), torch.cat([valid, objects.real], dim=1)
+        boxes, valid = (
+            torch.cat([boxes, objects.boxes], dim=1),
+            torch.cat([valid, objects.real], dim=1),
+        )
     owners, labels = match(heads.proposal_matcher, objects, boxes, valid)
     classes = torch.where(labels > 0, objects.classes.gather(1, owners), -1)
     classes.masked_fill_(torch.where(objects.real[:, :1], labels == 0, valid), heads.num_classes)
     negative = classes == heads.num_classes
     positive = (classes >= 0) & ~negative
-    chosen = sample(positive, negative, heads.batch_size_per_image, heads.positive_fraction, generators)
+    chosen = sample(
+        positive, negative, heads.batch_size_per_image, heads.positive_fraction, generators
+    )
     rows = (chosen.image, chosen.index)
     return Regions(chosen, boxes[rows], classes[rows], owners[rows])
 
@@ -56,11 +63,18 @@ def region_losses(
     each_alone: bool,
 ) -> dict[str, Tensor]:
     """With ``each_alone`` a loss is the mean of each image's own. Otherwise it is the mean over all RoIs."""
-    chosen, boxes, classes, predictor = regions.chosen, regions.boxes, regions.classes, heads.box_predictor
+    chosen, boxes, classes, predictor = (
+        regions.chosen,
+        regions.boxes,
+        regions.classes,
+        heads.box_predictor,
+    )
     count, poolers = sum(chosen.positives), _poolers(heads)
     image = np.repeat(np.tile(np.arange(len(targets)), 2), chosen.positives + chosen.negatives)
     # All that the host must know is read here, so that it need not wait while the heads run.
-    owner, *levels = torch.stack([regions.owners, *(levels_of(p, boxes) for p, _ in poolers)]).cpu().numpy()
+    owner, *levels = (
+        torch.stack([regions.owners, *(levels_of(p, boxes) for p, _ in poolers)]).cpu().numpy()
+    )
     box_loss = box_loss_of(
         predictor, boxes[:count], objects.boxes[chosen.image[:count], regions.owners[:count]]
     )
@@ -70,7 +84,9 @@ def region_losses(
     pyramids = _pyramids(maps, poolers)
     features = pool(poolers[0][0], pyramids[0], boxes, image, levels[0])
     if len(poolers) > 1:
-        mask_features = pool(poolers[1][0], pyramids[1], boxes[on_device], image[masked], levels[1][masked])
+        mask_features = pool(
+            poolers[1][0], pyramids[1], boxes[on_device], image[masked], levels[1][masked]
+        )
     del pyramids
     features, (scores, deltas) = _predict_boxes(heads, features)
     if len(poolers) == 1 and heads.mask_on:
@@ -92,7 +108,9 @@ def region_losses(
         return losses | {"loss_mask": logits.sum()}
     wanted = mask_targets(targets, image[masked], owner[masked], boxes[on_device], logits.shape[-1])
     log_masks(logits, wanted)
-    errors = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(dim=(1, 2))
+    errors = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(
+        dim=(1, 2)
+    )
     shares = _shares(image[masked], len(targets), each_alone) * heads.mask_head.loss_weight
     return losses | {"loss_mask": (errors * upload(shares, boxes.device, torch.float32)).sum()}
 
@@ -106,12 +124,16 @@ def detect(heads: Any, maps: FeatureMaps, proposals: list[Instances]) -> list[In
         image = np.repeat(np.arange(len(boxes)), [len(own) for own in boxes])
         return pool(pooler, pyramids[which], joined, image, levels_of(pooler, joined).cpu().numpy())
 
-    predictions = _predict_boxes(heads, pooled(0, [own.proposal_boxes.tensor for own in proposals]))[1]
+    predictions = _predict_boxes(
+        heads, pooled(0, [own.proposal_boxes.tensor for own in proposals])
+    )[1]
     found, _ = heads.box_predictor.inference(predictions, proposals)
     if not heads.mask_on:
         return found
     features = pooled(-1, [own.pred_boxes.tensor for own in found])
-    return heads.mask_head(_res5(heads, features) if isinstance(heads, Res5ROIHeads) else features, found)
+    return heads.mask_head(
+        _res5(heads, features) if isinstance(heads, Res5ROIHeads) else features, found
+    )
 
 
 def _poolers(heads: Any) -> list[tuple[ROIPooler, list[str]]]:
@@ -123,7 +145,9 @@ def _poolers(heads: Any) -> list[tuple[ROIPooler, list[str]]]:
 
 
 def _pyramids(maps: FeatureMaps, poolers: list[tuple[ROIPooler, list[str]]]) -> list[Pyramid]:
-    needed = {name: maps.for_pooling(name) for name in dict.fromkeys(n for _, own in poolers for n in own)}
+    needed = {
+        name: maps.for_pooling(name) for name in dict.fromkeys(n for _, own in poolers for n in own)
+    }
     return [[needed[name] for name in names] for _, names in poolers]
 
 
@@ -151,7 +175,9 @@ def _with_masks(targets: list[Instances], image: np.ndarray, owner: np.ndarray) 
 
 def _shares(image: np.ndarray, images: int, each_alone: bool) -> np.ndarray:
     """Each RoI's weight in a loss."""
-    return 1 / (np.bincount(image)[image] * images if each_alone else np.full(len(image), len(image)))
+    return 1 / (
+        np.bincount(image)[image] * images if each_alone else np.full(len(image), len(image))
+    )
 
 
 def _of_class(predictions: Tensor, classes: Tensor) -> Tensor:

@@ -21,12 +21,16 @@ class Sample:
     negatives: list[int]
 
 
-def sample(positive: Tensor, negative: Tensor, count: int, fraction: float, generators: Generators) -> Sample:
+def sample(
+    positive: Tensor, negative: Tensor, count: int, fraction: float, generators: Generators
+) -> Sample:
     """At most ``count`` candidates for each row of the two masks (N, A). Waits for the device once."""
     flags = torch.stack([positive, negative])
     totals = flags.sum(dim=2).tolist()
     positives = [min(total, int(count * fraction)) for total in totals[0]]
-    negatives = [min(total, count - taken) for total, taken in zip(totals[1], positives, strict=True)]
+    negatives = [
+        min(total, count - taken) for total, taken in zip(totals[1], positives, strict=True)
+    ]
     # A choice is the rank of a flag among all that are set.
     ranks: tuple[list[Tensor], ...] = ([], [])
     before = [0, sum(totals[0])]
@@ -35,6 +39,8 @@ def sample(positive: Tensor, negative: Tensor, count: int, fraction: float, gene
             order = torch.randperm(totals[kind][image], generator=generator, device=flags.device)
             ranks[kind].append(order[:taken] + before[kind])
             before[kind] += totals[kind][image]
-    places = torch.searchsorted(flags.flatten().cumsum(0), torch.cat(ranks[0] + ranks[1]), right=True)
+    places = torch.searchsorted(
+        flags.flatten().cumsum(0), torch.cat(ranks[0] + ranks[1]), right=True
+    )
     images, candidates = positive.shape
     return Sample(places // candidates % images, places % candidates, positives, negatives)

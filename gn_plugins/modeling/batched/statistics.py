@@ -16,7 +16,9 @@ LOG_PERIOD = 20
 
 def log_anchors(chosen: Sample) -> None:
     if _is_due():
-        _put("rpn", num_pos_anchors=fmean(chosen.positives), num_neg_anchors=fmean(chosen.negatives))
+        _put(
+            "rpn", num_pos_anchors=fmean(chosen.positives), num_neg_anchors=fmean(chosen.negatives)
+        )
 
 
 def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
@@ -27,17 +29,25 @@ def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
     right, missed = (predicted == classes).float(), (predicted == scores.shape[1] - 1).float()
     _put("fast_rcnn", cls_accuracy=right.mean())
     if count:
-        _put("fast_rcnn", fg_cls_accuracy=right[:count].mean(), false_negative=missed[:count].mean())
+        _put(
+            "fast_rcnn", fg_cls_accuracy=right[:count].mean(), false_negative=missed[:count].mean()
+        )
 
 
 def log_masks(logits: Tensor, wanted: Tensor) -> None:
     if _is_due():
         wrong = (logits > 0) != wanted
         false_positive, false_negative = (
-            (wrong & side).sum() / torch.count_nonzero(side).clamp(min=1) for side in (~wanted, wanted)
+            (wrong & side).sum() / torch.count_nonzero(side).clamp(min=1)
+            for side in (~wanted, wanted)
         )
         accuracy = 1 - wrong.float().mean()
-        _put("mask_rcnn", accuracy=accuracy, false_positive=false_positive, false_negative=false_negative)
+        _put(
+            "mask_rcnn",
+            accuracy=accuracy,
+            false_positive=false_positive,
+            false_negative=false_negative,
+        )
 
 
 def _is_due() -> bool:

@@ -40,7 +40,9 @@ class GNConvFCHead(FastRCNNConvFCHead):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
-        return super().from_config(cfg, input_shape) | _conv_options(cfg, cfg.MODEL.ROI_BOX_HEAD.NORM)
+        return super().from_config(cfg, input_shape) | _conv_options(
+            cfg, cfg.MODEL.ROI_BOX_HEAD.NORM
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(self.memory_policy.arrange(x))
@@ -89,7 +91,9 @@ class GNRes5ROIHeads(Res5ROIHeads):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        return super().from_config(cfg, input_shape) | {"memory_policy": MemoryPolicy.from_config(cfg)}
+        return super().from_config(cfg, input_shape) | {
+            "memory_policy": MemoryPolicy.from_config(cfg)
+        }
 
     def _shared_roi_transform(self, features: list[Tensor], boxes: list[Boxes]) -> Tensor:
         return self.transform(self.pooler(features, boxes))
@@ -105,7 +109,9 @@ class GNRes5ROIHeads(Res5ROIHeads):
     def _build_res5_block(cls, cfg: CfgNode) -> tuple[nn.Sequential, int]:
         blocks = build_stage(cfg, 5, "roi_heads")
         if isinstance(last := getattr(blocks[-1], "conv3", None), NormedConv2d):
-            last.cheap = False  # The backward pass starts here, so forgetting it would not lower the peak.
+            last.cheap = (
+                False  # The backward pass starts here, so forgetting it would not lower the peak.
+            )
         return nn.Sequential(*blocks), blocks[-1].out_channels
 
 

@@ -19,7 +19,9 @@ def _features_for_pooling(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...
         return args
     # Contiguous here, or each pooler would make its own copy.
     features = {
-        name: level.to(torch.promote_types(level.dtype, torch.float32), memory_format=torch.contiguous_format)
+        name: level.to(
+            torch.promote_types(level.dtype, torch.float32), memory_format=torch.contiguous_format
+        )
         for name, level in args[1].items()
     }
     return args[0], features, *args[2:]
@@ -39,7 +41,9 @@ def _drop_unmasked(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if not isinstance(features, Tensor):
         raise InputError("This mask head pools its own features, so every object needs a mask.")
     keep = [
-        rois.gt_has_mask if rois.has("gt_has_mask") else features.new_ones(len(rois), dtype=torch.bool)
+        rois.gt_has_mask
+        if rois.has("gt_has_mask")
+        else features.new_ones(len(rois), dtype=torch.bool)
         for rois in images
     ]
     return features[torch.cat(keep)], [rois[kept] for rois, kept in zip(images, keep, strict=True)]

@@ -19,10 +19,15 @@ from ..memory_policy import MemoryPolicy
 
 def quadratic_cost(logits: Tensor, labels: Tensor) -> Tensor:
     """Half the squared distance from the softmax to the one-hot label, averaged over the samples."""
-    return (logits.softmax(dim=1) - F.one_hot(labels, logits.shape[1])).square().sum(dim=1).mean() / 2
+    return (logits.softmax(dim=1) - F.one_hot(labels, logits.shape[1])).square().sum(
+        dim=1
+    ).mean() / 2
 
 
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"log": F.cross_entropy, "quadratic": quadratic_cost}
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "log": F.cross_entropy,
+    "quadratic": quadratic_cost,
+}
 
 
 @META_ARCH_REGISTRY.register()
@@ -62,7 +67,9 @@ class Classifier(nn.Module):
         nn.init.zeros_(self.linear.bias)
         if init != "default":
             initialize(self, init)
-        if isinstance(backbone, MLP):  # A vector has no channels, so one mean and one std serve all of it.
+        if isinstance(
+            backbone, MLP
+        ):  # A vector has no channels, so one mean and one std serve all of it.
             pixel_mean, pixel_std = pixel_mean[:1], pixel_std[:1]
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
@@ -86,10 +93,14 @@ class Classifier(nn.Module):
         return self.pixel_mean.device
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> dict[str, Tensor] | Tensor:
-        x = self.normalize(upload_stack([sample["image"] for sample in batched_inputs], self.device))
+        x = self.normalize(
+            upload_stack([sample["image"] for sample in batched_inputs], self.device)
+        )
         if not self.training:
             return self.logits(x).float().softmax(dim=-1).mean(dim=1)
-        seeds = [sample["seed"] for sample in batched_inputs] if "seed" in batched_inputs[0] else None
+        seeds = (
+            [sample["seed"] for sample in batched_inputs] if "seed" in batched_inputs[0] else None
+        )
         features = self._features(x, seeds)
         pooled = features if features.dim() == 2 else features.flatten(2).mean(dim=2)
         if self.dropout:
@@ -99,7 +110,9 @@ class Classifier(nn.Module):
 
     def normalize(self, pixels: Tensor) -> Tensor:
         per_channel = (-1,) + (1,) * (pixels.dim() - 2)
-        return (pixels.to(self.device) - self.pixel_mean.view(per_channel)) / self.pixel_std.view(per_channel)
+        return (pixels.to(self.device) - self.pixel_mean.view(per_channel)) / self.pixel_std.view(
+            per_channel
+        )
 
     def logits(self, x: Tensor) -> Tensor:
         """(N, positions, classes): a pool of the training crop's size slides over larger input."""

@@ -20,7 +20,11 @@ class EachAlone:
 
     @configurable
     def __init__(
-        self, *, ignore_padding: bool = True, memory_policy: MemoryPolicy = MemoryPolicy(), **kwargs: Any
+        self,
+        *,
+        ignore_padding: bool = True,
+        memory_policy: MemoryPolicy = MemoryPolicy(),
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         model: Any = self
@@ -29,7 +33,10 @@ class EachAlone:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        own = {"ignore_padding": cfg.MODEL.GN.IGNORE_PADDING, "memory_policy": MemoryPolicy.from_config(cfg)}
+        own = {
+            "ignore_padding": cfg.MODEL.GN.IGNORE_PADDING,
+            "memory_policy": MemoryPolicy.from_config(cfg),
+        }
         return super().from_config(cfg) | own  # type: ignore[misc]
 
     def forward(self: Any, batched_inputs: list[dict[str, Any]]) -> Any:

@@ -111,12 +111,20 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
             maps = self._feature_maps(batched_inputs, each_alone=True)
             found = batched.detections(self, maps)
             return (
-                self._postprocess(found, batched_inputs, maps.images.image_sizes) if do_postprocess else found
+                self._postprocess(found, batched_inputs, maps.images.image_sizes)
+                if do_postprocess
+                else found
             )
         results: dict[int, Any] = {}
         for group in self._same_size_groups(batched_inputs):
-            given = None if detected_instances is None else [detected_instances[index] for index in group]
-            outputs = super().inference([batched_inputs[index] for index in group], given, do_postprocess)
+            given = (
+                None
+                if detected_instances is None
+                else [detected_instances[index] for index in group]
+            )
+            outputs = super().inference(
+                [batched_inputs[index] for index in group], given, do_postprocess
+            )
             results.update(zip(group, outputs, strict=True))
         return [results[index] for index in range(len(batched_inputs))]
 
@@ -129,7 +137,11 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         return not self._draws_this_step() and batched.has_known_heads(self)
 
     def _draws_this_step(self) -> bool:
-        return self.training and self.vis_period > 0 and get_event_storage().iter % self.vis_period == 0
+        return (
+            self.training
+            and self.vis_period > 0
+            and get_event_storage().iter % self.vis_period == 0
+        )
 
     def _size_alone(self, size: tuple[int, int]) -> tuple[int, int]:
         multiple = max(self.backbone.size_divisibility, 1)
@@ -146,7 +158,10 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         images = self.preprocess_image(inputs)
         pixels, (height, width) = images.tensor, images.tensor.shape[2:]
         if self.is_together and self._follows_extents:
-            extents = [self._size_alone(own) if each_alone else (height, width) for own in images.image_sizes]
+            extents = [
+                self._size_alone(own) if each_alone else (height, width)
+                for own in images.image_sizes
+            ]
             size, fixed = self.batching.padded_size(pixels, self.training)
             if fixed or set(extents) != {size}:
                 if size != (height, width):
@@ -188,7 +203,10 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         """By the heads' own forward passes, whatever they are."""
         targets = [sample["instances"].to(self.device) for sample in inputs]
         if self.proposal_generator is None:
-            proposals, proposal_losses = [sample["proposals"].to(self.device) for sample in inputs], {}
+            proposals, proposal_losses = (
+                [sample["proposals"].to(self.device) for sample in inputs],
+                {},
+            )
         else:
             proposals, proposal_losses = self.proposal_generator(maps.images, maps.levels, targets)
         _, detector_losses = self.roi_heads(maps.images, maps.levels, proposals, targets)

@@ -36,12 +36,18 @@ def as_pictures(dataset: Dataset) -> Dataset:
 
 
 def without_augmentation(settings: Settings, dataset: Dataset) -> Changes:
-    return _required(settings, _NO_AUGMENTATION, f"{dataset.source} is used as it is, without augmentation")
+    return _required(
+        settings, _NO_AUGMENTATION, f"{dataset.source} is used as it is, without augmentation"
+    )
 
 
 def follow_vectors(settings: Settings, dataset: Dataset) -> Changes:
     """An MLP's input, and its scaling."""
-    size = dataset.records[0]["values"].size if dataset.in_memory else 3 * settings["INPUT.CROP_SIZE"] ** 2
+    size = (
+        dataset.records[0]["values"].size
+        if dataset.in_memory
+        else 3 * settings["INPUT.CROP_SIZE"] ** 2
+    )
     changes = _required(
         settings, {"MODEL.MLP.INPUT_SIZE": size}, f"{dataset.source} gives {size} values a sample"
     )
@@ -59,7 +65,9 @@ def require_same_vectors(cfg: CfgNode, dataset: Dataset) -> None:
         return
     size, expected = dataset.records[0]["values"].size, cfg.MODEL.MLP.INPUT_SIZE
     if size != expected:
-        raise InputError(f"{dataset.source} has {size} values a sample, but the model takes {expected}.")
+        raise InputError(
+            f"{dataset.source} has {size} values a sample, but the model takes {expected}."
+        )
     for found, known in zip(dataset.columns, cfg.MODEL.MLP.INPUT_NAMES, strict=False):
         if found.casefold() != str(known).casefold():
             raise InputError(
@@ -70,7 +78,9 @@ def require_same_vectors(cfg: CfgNode, dataset: Dataset) -> None:
 
 def _are_pixels(values: np.ndarray) -> bool:
     """Whole numbers that reach into the upper half of 0 to 255."""
-    return bool(values.min() >= 0 and 127 < values.max() <= 255 and (values == values.round()).all())
+    return bool(
+        values.min() >= 0 and 127 < values.max() <= 255 and (values == values.round()).all()
+    )
 
 
 def _required(settings: Settings, changes: Changes, reason: str) -> Changes:

@@ -55,7 +55,11 @@ class ImageMapper(_Mapper):
         if "values" not in record:
             return super().__call__(record)
         pixels = grey_view(record["values"], self.cfg.INPUT.CROP_SIZE)
-        return {"image": pixels, "label": record["label"]} if self.training else {"views": pixels[None]}
+        return (
+            {"image": pixels, "label": record["label"]}
+            if self.training
+            else {"views": pixels[None]}
+        )
 
     def training_view(self, path: str) -> Tensor:
         if self.cfg.INPUT.SMALL_IMAGES:
@@ -63,19 +67,27 @@ class ImageMapper(_Mapper):
         jitter = self.cfg.INPUT.COLOR_JITTER
         image = v2.RandomResizedCrop(self.cfg.INPUT.CROP_SIZE)(self._picture(path))
         pixels = v2.functional.pil_to_tensor(v2.ColorJitter(jitter, jitter, jitter)(image))
-        lighting = _RGB_EIGENVECTORS @ (torch.randn(3) * self.cfg.INPUT.PCA_LIGHTING * _RGB_EIGENVALUES)
+        lighting = _RGB_EIGENVECTORS @ (
+            torch.randn(3) * self.cfg.INPUT.PCA_LIGHTING * _RGB_EIGENVALUES
+        )
         return (pixels + 255 * lighting[:, None, None]).round().clamp(0, 255).to(torch.uint8)
 
     def test_views(self, path: Any) -> Tensor:
         if self.cfg.INPUT.SMALL_IMAGES:
             return self._small_view(path)[None]
         image = v2.functional.resize(self._picture(path), self.cfg.INPUT.MIN_SIZE_TEST)
-        return v2.functional.pil_to_tensor(v2.functional.center_crop(image, self.cfg.INPUT.CROP_SIZE))[None]
+        return v2.functional.pil_to_tensor(
+            v2.functional.center_crop(image, self.cfg.INPUT.CROP_SIZE)
+        )[None]
 
     def _small_view(self, path: str) -> Tensor:
         settings = self.cfg.INPUT
         return small_view(
-            path, settings.MIN_SIZE_TEST, settings.CROP_SIZE, self.training, tuple(settings.VALUE_RANGE)
+            path,
+            settings.MIN_SIZE_TEST,
+            settings.CROP_SIZE,
+            self.training,
+            tuple(settings.VALUE_RANGE),
         )
 
     def _picture(self, path: str) -> Image.Image:
@@ -88,18 +100,33 @@ class VideoMapper(_Mapper):
     def training_view(self, path: str) -> Tensor:
         settings, video = self.cfg.INPUT, self.cfg.INPUT.VIDEO
         sizes = settings.MIN_SIZE_TRAIN
-        side = random.randint(*sizes) if settings.MIN_SIZE_TRAIN_SAMPLING == "range" else random.choice(sizes)
+        side = (
+            random.randint(*sizes)
+            if settings.MIN_SIZE_TRAIN_SAMPLING == "range"
+            else random.choice(sizes)
+        )
         clip = read_random_clip(
-            path, video.NUM_FRAMES, video.STRIDE, random.random(), short_side=side, fps=video.FPS or None
+            path,
+            video.NUM_FRAMES,
+            video.STRIDE,
+            random.random(),
+            short_side=side,
+            fps=video.FPS or None,
         )
         return v2.RandomCrop(settings.CROP_SIZE)(clip).contiguous()
 
     def test_views(self, path: Any) -> Tensor:
-        video, side, count = self.cfg.INPUT.VIDEO, self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.TEST.NUM_CLIPS
+        video, side, count = (
+            self.cfg.INPUT.VIDEO,
+            self.cfg.INPUT.MIN_SIZE_TEST,
+            self.cfg.TEST.NUM_CLIPS,
+        )
         if isinstance(path, np.ndarray):
             return self.crops(clips_of_frames(path, video.NUM_FRAMES, video.STRIDE, count, side))
         fps = video.FPS or None
-        return self.crops(read_clips(path, video.NUM_FRAMES, video.STRIDE, count, short_side=side, fps=fps))
+        return self.crops(
+            read_clips(path, video.NUM_FRAMES, video.STRIDE, count, short_side=side, fps=fps)
+        )
 
     def crops(self, clips: Tensor) -> Tensor:
         side = self.cfg.INPUT.MIN_SIZE_TEST

@@ -26,9 +26,13 @@ def image_recipe(data: Dataset, hardware: Hardware) -> Recipe:
     changes = {"INPUT.CROP_SIZE": side, "INPUT.MIN_SIZE_TEST": side * 8 // 7}
     reasons = [f"Crops of {side} pixels, from images whose short side is about {own}."]
     if not hardware.gpu_memory:
-        return Recipe("auto/images_cpu.yaml", changes, reasons, clamp(15 * files, 2000, 50_000), _SLIM, True)
+        return Recipe(
+            "auto/images_cpu.yaml", changes, reasons, clamp(15 * files, 2000, 50_000), _SLIM, True
+        )
     changes["SOLVER.MICRO_BATCH"] = hardware.fitting(64, 0.1 * (side / 224) ** 2)
-    return Recipe("auto/images_gpu.yaml", changes, reasons, clamp(30 * files, 20_000, 3_000_000), {}, True)
+    return Recipe(
+        "auto/images_gpu.yaml", changes, reasons, clamp(30 * files, 20_000, 3_000_000), {}, True
+    )
 
 
 def video_recipe(data: Dataset, hardware: Hardware) -> Recipe:
@@ -50,9 +54,13 @@ def video_recipe(data: Dataset, hardware: Hardware) -> Recipe:
     ]
     if not hardware.gpu_memory:
         slim = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 8, "MODEL.GN.NUM_GROUPS": 8}
-        return Recipe("auto/videos_cpu.yaml", changes, reasons, clamp(15 * files, 600, 10_000), slim, True)
+        return Recipe(
+            "auto/videos_cpu.yaml", changes, reasons, clamp(15 * files, 600, 10_000), slim, True
+        )
     changes["SOLVER.MICRO_BATCH"] = hardware.fitting(16, 0.8 * (side / 224) ** 2 * frames / 32)
-    return Recipe("auto/videos_gpu.yaml", changes, reasons, clamp(30 * files, 5000, 1_000_000), {}, True)
+    return Recipe(
+        "auto/videos_gpu.yaml", changes, reasons, clamp(30 * files, 5000, 1_000_000), {}, True
+    )
 
 
 def _typical(data: Dataset, measure: Callable[[str], int], otherwise: int) -> int:

@@ -9,11 +9,16 @@ from ...data.records import Json
 from ..results import ClassificationScores
 
 
-def classification_scores(dataset: Dataset, probabilities: Sequence[np.ndarray]) -> ClassificationScores:
+def classification_scores(
+    dataset: Dataset, probabilities: Sequence[np.ndarray]
+) -> ClassificationScores:
     """Percent scores over the files that were scored, beside the count of those that were listed."""
     labels = np.array([record["label"] for record in dataset.records], int)
     ranks = np.array(
-        [_ranking(row).tolist().index(label) for row, label in zip(probabilities, labels, strict=True)]
+        [
+            _ranking(row).tolist().index(label)
+            for row, label in zip(probabilities, labels, strict=True)
+        ]
     )
     return {
         "top1": _percent(ranks < 1),
@@ -22,7 +27,8 @@ def classification_scores(dataset: Dataset, probabilities: Sequence[np.ndarray])
         "scored": len(labels),
         "failed": [name for name, _ in dataset.skipped],
         "per_class": {
-            dataset.classes[label]: _percent(ranks[labels == label] < 1) for label in np.unique(labels)
+            dataset.classes[label]: _percent(ranks[labels == label] < 1)
+            for label in np.unique(labels)
         },
     }
 
@@ -33,7 +39,10 @@ def as_predictions(dataset: Dataset, probabilities: Sequence[np.ndarray]) -> lis
     for record, row in zip(dataset.records, probabilities, strict=True):
         entry: Json = {"file_name": record["name"], "top": top_classes(row, dataset.classes)}
         if "label" in record:
-            entry |= {"label": dataset.classes[record["label"]], "label_score": float(row[record["label"]])}
+            entry |= {
+                "label": dataset.classes[record["label"]],
+                "label_score": float(row[record["label"]]),
+            }
         entries.append(entry)
     return entries + [{"file_name": name, "error": reason} for name, reason in dataset.skipped]
 

@@ -62,9 +62,9 @@ def _at_rate(reader: FrameReader, fps: float) -> Iterator[tuple[float, np.ndarra
 
 
 def _clip(window: Sequence[np.ndarray], frames: int, stride: int) -> Tensor:
-    return torch.from_numpy(np.stack([window[stride * i % len(window)] for i in range(frames)])).permute(
-        3, 0, 1, 2
-    )
+    return torch.from_numpy(
+        np.stack([window[stride * i % len(window)] for i in range(frames)])
+    ).permute(3, 0, 1, 2)
 
 
 def _segments(edges: list[float], rows: list[np.ndarray], classes: Sequence[str]) -> list[Segment]:
@@ -82,7 +82,10 @@ def _draw(segments: list[Segment], classes: Sequence[str], path: Path) -> None:
     lengths: dict[str, float] = {}
     for own in segments:
         lengths[own["class"]] = lengths.get(own["class"], 0) + own["end"] - own["start"]
-    shown, names = sorted(lengths, key=lambda name: -lengths[name])[:_MOST_ROWS], lettering(tuple(classes))
+    shown, names = (
+        sorted(lengths, key=lambda name: -lengths[name])[:_MOST_ROWS],
+        lettering(tuple(classes)),
+    )
     with rc_context({"font.sans-serif": [names.family], "text.parse_math": False}):
         figure = Figure((10, 1 + 0.35 * len(shown)), layout="constrained")
         axes = figure.subplots()
@@ -94,7 +97,9 @@ def _draw(segments: list[Segment], classes: Sequence[str], path: Path) -> None:
                 (row - 0.4, 0.8),
                 facecolors=colours,
             )
-        axes.set_yticks(range(len(shown)), [names.shown[list(classes).index(name)] for name in shown])
+        axes.set_yticks(
+            range(len(shown)), [names.shown[list(classes).index(name)] for name in shown]
+        )
         axes.set(
             xlabel="Seconds (a paler bar has a lower score)",
             xlim=(0, segments[-1]["end"]),

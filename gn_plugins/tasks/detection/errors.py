@@ -40,17 +40,26 @@ def find_errors(dataset: Dataset, detections: Sequence[Detections]) -> list[Erro
     ):
         places = [place for place, item in enumerate(record["annotations"]) if not item["iscrowd"]]
         objects = [record["annotations"][place] for place in places]
-        labels, overlaps = np.array([item["category_id"] for item in objects]), _overlaps(found, objects)
+        labels, overlaps = (
+            np.array([item["category_id"] for item in objects]),
+            _overlaps(found, objects),
+        )
         for index in sorted(false, key=lambda index: -found[index]["score"]):
             kind, nearest = _kind(overlaps[index], labels == found[index]["category_id"])
-            truth = places[nearest] if kind in ("class", "position") and places[nearest] in missed else None
+            truth = (
+                places[nearest]
+                if kind in ("class", "position") and places[nearest] in missed
+                else None
+            )
             errors.append(Error(kind, image, index, truth))
         explained = {error.truth for error in errors[len(errors) - len(false) :]}
         errors += [Error("miss", image, None, place) for place in sorted(missed - explained)]
     return errors
 
 
-def ap50_after_mending(dataset: Dataset, detections: Sequence[Detections], errors: Sequence[Error]) -> float:
+def ap50_after_mending(
+    dataset: Dataset, detections: Sequence[Detections], errors: Sequence[Error]
+) -> float:
     """The AP50 with these errors mended. The first on a missed object finds it, and the rest are dropped."""
     found: list[dict[int, Annotation]] = [dict(enumerate(own)) for own in detections]
     objects = [dict(enumerate(record["annotations"])) for record in dataset.records]
@@ -72,7 +81,9 @@ def ap50_after_mending(dataset: Dataset, detections: Sequence[Detections], error
         record | {"annotations": [*own.values()]}
         for record, own in zip(dataset.records, objects, strict=True)
     ]
-    precision, _ = evaluate_boxes(replace(dataset, records=records), [[*own.values()] for own in found])
+    precision, _ = evaluate_boxes(
+        replace(dataset, records=records), [[*own.values()] for own in found]
+    )
     return mean_precision(precision) or 0
 
 
@@ -92,12 +103,16 @@ def answers_in(
                 overlaps[:, truths[index]] = 0
     in_crowds = _overlaps(found, crowds).max(axis=1, initial=0) >= _MATCH
     answers = [
-        (classes[labels[truths[index]]] if index in truths else NOTHING, classes[item["category_id"]])
+        (
+            classes[labels[truths[index]]] if index in truths else NOTHING,
+            classes[item["category_id"]],
+        )
         for index, item in enumerate(found)
         if index in truths or not in_crowds[index]
     ]
     return answers + [
-        (classes[labels[place]], NOTHING) for place in sorted({*range(len(real))} - {*truths.values()})
+        (classes[labels[place]], NOTHING)
+        for place in sorted({*range(len(real))} - {*truths.values()})
     ]
 
 

@@ -21,7 +21,9 @@ _THRESHOLD = 0.5
 _SIDE = 640
 
 
-def explain_errors(dataset: Dataset, entries: Sequence[Json], box_ap: float | None) -> DetectorErrors:
+def explain_errors(
+    dataset: Dataset, entries: Sequence[Json], box_ap: float | None
+) -> DetectorErrors:
     detections = _by_image(dataset, entries)
     # Two splits often use the same ids and names, but never give the same score.
     results = coco_scores(dataset, detections, ["bbox"]) if detections else None
@@ -37,15 +39,23 @@ def explain_errors(dataset: Dataset, entries: Sequence[Json], box_ap: float | No
     )
     kinds = {}
     for kind, meaning in MEANINGS.items():
-        mended = ap50_after_mending(dataset, detections, [error for error in errors if error.kind == kind])
+        mended = ap50_after_mending(
+            dataset, detections, [error for error in errors if error.kind == kind]
+        )
         kinds[kind] = meaning, counts[kind], max(mended - (results["bbox"]["AP50"] or 0), 0.0)
     precision, _ = evaluate_boxes(dataset, detections)
-    curves = {name: curve for name, curve in zip(dataset.classes, precision.T, strict=True) if curve[0] >= 0}
+    curves = {
+        name: curve
+        for name, curve in zip(dataset.classes, precision.T, strict=True)
+        if curve[0] >= 0
+    }
     answers = [
         answers_in(r["annotations"], own, dataset.classes)
         for r, own in zip(dataset.records, shown, strict=True)
     ]
-    worst = sorted(range(len(shown)), key=lambda index: -sum(true != said for true, said in answers[index]))
+    worst = sorted(
+        range(len(shown)), key=lambda index: -sum(true != said for true, said in answers[index])
+    )
     return DetectorErrors(
         threshold,
         curves,
@@ -62,7 +72,9 @@ def explain_errors(dataset: Dataset, entries: Sequence[Json], box_ap: float | No
 def _example(dataset: Dataset, record: Record, found: Detections) -> tuple[str, str, Image.Image]:
     picture = draw_objects(record, worth_drawing(found, 0), dataset.classes)
     draw_truth(picture, record, dataset.classes)
-    caption = f"Found: {_counted(found, dataset)}. Annotated: {_counted(record['annotations'], dataset)}."
+    caption = (
+        f"Found: {_counted(found, dataset)}. Annotated: {_counted(record['annotations'], dataset)}."
+    )
     return record["name"], caption, ImageOps.contain(picture, (_SIDE, _SIDE))
 
 
@@ -75,7 +87,9 @@ def _by_image(dataset: Dataset, entries: Sequence[Json]) -> list[Detections] | N
         place = places.get((id_key(entry["image_id"]), entry["file_name"]))
         if place is None or entry["category_name"] not in labels:
             return None
-        detections[place].append(cast(Annotation, entry | {"category_id": labels[entry["category_name"]]}))
+        detections[place].append(
+            cast(Annotation, entry | {"category_id": labels[entry["category_name"]]})
+        )
     return detections or None
 
 

@@ -38,11 +38,16 @@ class Keypoints(Detection):
         require_registered(settings.cfg, "MODEL.ROI_KEYPOINT_HEAD.NAME", ROI_KEYPOINT_HEAD_REGISTRY)
         require_unset(settings.cfg, {"TEST.AUG.ENABLED": False}, self.model_name)
 
-    def follow(self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
+    def follow(
+        self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
+    ) -> Changes:
         changes = super().follow(settings, training, tested)
         known = [dataset.keypoints for dataset in tested if dataset.keypoints]
         names = training.keypoints if training else settings[_NAMES] or next(iter(known), [])
-        count, sigmas = len(names) or settings["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"], settings[_SIGMAS]
+        count, sigmas = (
+            len(names) or settings["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"],
+            settings[_SIGMAS],
+        )
         if not sigmas:
             sigmas = _COCO_SIGMAS if count == len(_COCO_SIGMAS) else [_USUAL_SIGMA] * count
             if count != len(_COCO_SIGMAS):
@@ -50,7 +55,9 @@ class Keypoints(Detection):
                     f"Keypoint AP takes {_USUAL_SIGMA} as every keypoint's OKS sigma. {_SIGMAS} sets others."
                 )
         if len(sigmas) != count:
-            raise InputError(f"{_SIGMAS} has {len(sigmas)} values, but there are {count} keypoints.")
+            raise InputError(
+                f"{_SIGMAS} has {len(sigmas)} values, but there are {count} keypoints."
+            )
         return changes | {
             _NAMES: list(names),
             "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": count,
@@ -84,7 +91,9 @@ class Keypoints(Detection):
     def trainable(self, cfg: CfgNode, records: list[Record]) -> list[Record]:
         def labelled(record: Record) -> int:
             return sum(
-                shown > 0 for item in record["annotations"] for shown in item.get("keypoints", [])[2::3]
+                shown > 0
+                for item in record["annotations"]
+                for shown in item.get("keypoints", [])[2::3]
             )
 
         least = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE

@@ -25,12 +25,20 @@ _SURE = 0.5
 _MOST_DETECTIONS = 6400
 
 
-def follow_crowding(settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
+def follow_crowding(
+    settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
+) -> Changes:
     trained = detection_limit(training.records if training else ())
-    needed = max(trained, detection_limit(record for dataset in tested for record in dataset.records))
-    if needed > COCO_LIMIT and settings.typed(_DETECTIONS):  # Or the proposals would still hold it down.
+    needed = max(
+        trained, detection_limit(record for dataset in tested for record in dataset.records)
+    )
+    if needed > COCO_LIMIT and settings.typed(
+        _DETECTIONS
+    ):  # Or the proposals would still hold it down.
         needed = max(needed, settings[_DETECTIONS])
-    changes = _raised(settings, _LEAST_IN_TRAINING, trained) | _raised(settings, _LEAST_IN_TESTING, needed)
+    changes = _raised(settings, _LEAST_IN_TRAINING, trained) | _raised(
+        settings, _LEAST_IN_TESTING, needed
+    )
     if changes:
         logger.info(f"Some images have more than {COCO_LIMIT} objects, so: {_listed(changes)}.")
     return changes
@@ -40,10 +48,16 @@ def beyond_the_limit(
     settings: Settings, dataset: Dataset, found: Sequence[Detections]
 ) -> tuple[list[int], Changes]:
     limit = settings[_DETECTIONS]
-    full = [index for index, own in enumerate(found) if _most_at_once(own, settings["INPUT.TILE"]) >= limit]
+    full = [
+        index
+        for index, own in enumerate(found)
+        if _most_at_once(own, settings["INPUT.TILE"]) >= limit
+    ]
     names = capped([dataset.records[index]["name"] for index in full])
     if full and (limit >= _MOST_DETECTIONS or settings.typed(_DETECTIONS)):
-        logger.warning(f"{_DETECTIONS} is {limit}, and these may have more objects than that: {names}")
+        logger.warning(
+            f"{_DETECTIONS} is {limit}, and these may have more objects than that: {names}"
+        )
     elif full:
         changes = _raised(settings, _LEAST_IN_TESTING, 4 * max(limit, COCO_LIMIT))
         logger.info(f"Predicting {names} again with {_listed(changes)}.")
@@ -54,12 +68,18 @@ def beyond_the_limit(
 def _most_at_once(found: Detections, tile: int) -> int:
     """How many sure detections the image has, or about how many its fullest tile has."""
     corners = (item["bbox"][:2] for item in found if item["score"] >= _SURE)
-    return max(Counter((x // tile, y // tile) if tile else None for x, y in corners).values(), default=0)
+    return max(
+        Counter((x // tile, y // tile) if tile else None for x, y in corners).values(), default=0
+    )
 
 
 def _raised(settings: Settings, factors: Mapping[str, int], detections: int) -> Changes:
     least = {key: factor * detections for key, factor in factors.items() if detections > COCO_LIMIT}
-    return {key: value for key, value in least.items() if settings[key] < value and not settings.typed(key)}
+    return {
+        key: value
+        for key, value in least.items()
+        if settings[key] < value and not settings.typed(key)
+    }
 
 
 def _listed(changes: Changes) -> str:

@@ -16,7 +16,13 @@ from ..mirror import mirrored_labels
 from .windows import cut_out, random_window
 
 # After these, polygons still fit and a box is still its mask's.
-_WHOLE_IMAGE = (T.NoOpTransform, T.ResizeTransform, T.HFlipTransform, T.VFlipTransform, T.BlendTransform)
+_WHOLE_IMAGE = (
+    T.NoOpTransform,
+    T.ResizeTransform,
+    T.HFlipTransform,
+    T.VFlipTransform,
+    T.BlendTransform,
+)
 
 
 class DetectionMapper(ImageMapper):
@@ -34,12 +40,18 @@ class DetectionMapper(ImageMapper):
 
     def __call__(self, record: Record) -> Sample:
         if self.training and (self.tile or self.jitter):
-            picture = read_picture(record["file_name"], (record["height"], record["width"]), self.value_range)
+            picture = read_picture(
+                record["file_name"], (record["height"], record["width"]), self.value_range
+            )
             record = cut_out(record, picture, random_window(record, self.tile, self.jitter))
         return super().__call__(record)
 
     def targets(
-        self, record: Record, transforms: T.TransformList, before: tuple[int, int], size: tuple[int, int]
+        self,
+        record: Record,
+        transforms: T.TransformList,
+        before: tuple[int, int],
+        size: tuple[int, int],
     ) -> Sample:
         objects: list[Any] = [dict(item) for item in record["annotations"] if not item["iscrowd"]]
         has_mask = torch.tensor(["segmentation" in item for item in objects], dtype=torch.bool)
@@ -53,10 +65,12 @@ class DetectionMapper(ImageMapper):
             elif cuts and "segmentation" in item:
                 item["segmentation"] = as_rle(item["segmentation"], before)
             points = item.pop("keypoints", None)
-            if self.keypoints is not None:  # COCO counts pixels, and detectron2 measures from the corner.
-                item["keypoints"] = np.reshape(points or [0] * 3 * len(self.keypoints), (-1, 3)) + np.array(
-                    [0.5, 0.5, 0]
-                )
+            if (
+                self.keypoints is not None
+            ):  # COCO counts pixels, and detectron2 measures from the corner.
+                item["keypoints"] = np.reshape(
+                    points or [0] * 3 * len(self.keypoints), (-1, 3)
+                ) + np.array([0.5, 0.5, 0])
             detection_utils.transform_instance_annotations(
                 item, transforms, size, keypoint_hflip_indices=self.keypoints
             )
@@ -69,7 +83,9 @@ class DetectionMapper(ImageMapper):
             return {"instances": instances[instances.gt_boxes.nonempty(1e-5)]}
         if cuts:
             instances.gt_masks.tensor &= torch.from_numpy(from_the_image(transforms, before))
-            instances.gt_boxes.tensor[has_mask] = instances.gt_masks.get_bounding_boxes().tensor[has_mask]
+            instances.gt_boxes.tensor[has_mask] = instances.gt_masks.get_bounding_boxes().tensor[
+                has_mask
+            ]
         if not has_mask.all():
             instances.gt_has_mask = has_mask
         return {

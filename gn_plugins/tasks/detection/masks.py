@@ -21,11 +21,15 @@ def pasted_rle(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Json:
     edges, step = [], max(_STRIP_PIXELS // rows, 1)
     for start in range(left, right, step):
         shifted = box - box.new_tensor([start, top, start, top])
-        strip = paste_masks_in_image(mask[None], shifted[None], (rows, min(step, right - start)))[0].numpy()
+        strip = paste_masks_in_image(mask[None], shifted[None], (rows, min(step, right - start)))[
+            0
+        ].numpy()
         columns, changes = np.diff(strip.T, prepend=False, append=False).nonzero()
         edges.append((start + columns) * height + top + changes)
     # A run that goes on from the foot of one column to the head of the next has an edge there twice.
     places, counts = np.unique(np.concatenate(edges), return_counts=True)
-    runs = np.diff(places[(counts == 1) & (places < height * width)], prepend=0, append=height * width)
+    runs = np.diff(
+        places[(counts == 1) & (places < height * width)], prepend=0, append=height * width
+    )
     rle = mask_utils.frPyObjects({"size": [height, width], "counts": runs.tolist()}, height, width)
     return {"size": rle["size"], "counts": rle["counts"].decode()}

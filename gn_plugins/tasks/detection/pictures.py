@@ -27,13 +27,17 @@ def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[An
     for item in sorted(detections, key=lambda item: -item["score"]):
         if item["score"] < threshold:
             break
-        overlaps = mask_utils.iou([item["bbox"]], [other["bbox"] for other in kept], [0] * len(kept))
+        overlaps = mask_utils.iou(
+            [item["bbox"]], [other["bbox"] for other in kept], [0] * len(kept)
+        )
         if np.max(overlaps, initial=0) < _SAME_BOX:
             kept.append(item)
     return kept
 
 
-def draw_objects(record: Record, objects: Sequence[Annotation], classes: Sequence[str]) -> Image.Image:
+def draw_objects(
+    record: Record, objects: Sequence[Annotation], classes: Sequence[str]
+) -> Image.Image:
     """The record's image at a readable size, with boxes, masks, class names and any scores."""
     image, size = readable_picture(record)
     if len(objects) > _MOST_LABELS:
@@ -59,7 +63,10 @@ def draw_quickly(
     pen, font = ImageDraw.Draw(picture, "RGBA"), ImageFont.truetype(names.path, max(side // 50, 10))
     scale, line = side / max(size), 1 if crowded else max(side // 400, 1)
     for item in reversed(objects):
-        colour, (x, y, width, height) = _rgb(item["category_id"]), np.multiply(item["bbox"], scale).tolist()
+        colour, (x, y, width, height) = (
+            _rgb(item["category_id"]),
+            np.multiply(item["bbox"], scale).tolist(),
+        )
         for part in outlines(item["segmentation"], size) if "segmentation" in item else ():
             pen.polygon((scale * part).ravel().tolist(), (*colour, 90))
         for left, top, shown in np.reshape(item.get("keypoints", []), (-1, 3)):
@@ -69,7 +76,11 @@ def draw_quickly(
         if not crowded:
             label = f"{names.shown[item['category_id']]} {item['score']:.0%}"
             pen.text((x + 2, y + 1), label, "white", font, stroke_width=1, stroke_fill="black")
-    counts = Counter(item["category_id"] for item in objects).most_common(len(_COLOURS)) if crowded else []
+    counts = (
+        Counter(item["category_id"] for item in objects).most_common(len(_COLOURS))
+        if crowded
+        else []
+    )
     for row, (kind, count) in enumerate(counts):
         place, text = (6, 4 + 1.3 * row * font.size), f"{count} {names.shown[kind]}"
         pen.text(place, text, _rgb(kind), font, stroke_width=3, stroke_fill="white")
@@ -82,7 +93,11 @@ def _rgb(label: int) -> tuple[int, ...]:
 
 def draw_truth(picture: Image.Image, record: Record, classes: Sequence[str]) -> None:
     """The record's own boxes in white, with their classes at the bottom, where no detection's label is."""
-    names, pen, scale = lettering(tuple(classes)), ImageDraw.Draw(picture), picture.width / record["width"]
+    names, pen, scale = (
+        lettering(tuple(classes)),
+        ImageDraw.Draw(picture),
+        picture.width / record["width"],
+    )
     font = ImageFont.truetype(names.path, max(max(picture.size) // 45, 12))
     for item in record["annotations"]:
         x, y, width, height = (side * scale for side in item["bbox"])
@@ -125,11 +140,15 @@ def _overlaid(
 def _outlines(item: Annotation, size: tuple[int, int], shown: tuple[int, int]) -> list[np.ndarray]:
     """Polygons, since the Visualizer would keep a whole array for each mask."""
     scale = max(shown) / max(size)
-    return [(part * scale).ravel() for part in outlines(item["segmentation"], size, max(0.8, 1 / scale))]
+    return [
+        (part * scale).ravel() for part in outlines(item["segmentation"], size, max(0.8, 1 / scale))
+    ]
 
 
 def _label(item: Annotation, classes: Sequence[str]) -> str:
-    name = classes[item["category_id"]].replace("$", r"\$")  # matplotlib would read it as mathematics.
+    name = classes[item["category_id"]].replace(
+        "$", r"\$"
+    )  # matplotlib would read it as mathematics.
     return f"{name} {item['score']:.0%}" if "score" in item else name
 
 
@@ -137,12 +156,16 @@ def _points(items: Sequence[Annotation], scale: float) -> np.ndarray | None:
     count = max(len(item.get("keypoints", ())) for item in items)
     if not count:
         return None
-    points = np.reshape([item.get("keypoints") or [0] * count for item in items], (len(items), -1, 3)) * (
+    points = np.reshape(
+        [item.get("keypoints") or [0] * count for item in items], (len(items), -1, 3)
+    ) * (
         scale,
         scale,
         1,
     )
     # The Visualizer shows scores above 0.05, which a brief training never gives. Half the best will do.
     scores = points[..., 2]
-    points[..., 2] = np.maximum(scores, 0.1 * scores / scores.max(axis=1, keepdims=True).clip(1e-12))
+    points[..., 2] = np.maximum(
+        scores, 0.1 * scores / scores.max(axis=1, keepdims=True).clip(1e-12)
+    )
     return points

@@ -32,8 +32,12 @@ def detections_of(instances: Instances, size: tuple[int, int] | None) -> Detecti
     instances = instances if size is None else detector_postprocess(instances, *size)
     corners = instances.pred_boxes.tensor
     boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
-    columns = zip(instances.pred_classes.tolist(), boxes.tolist(), instances.scores.tolist(), strict=True)
-    detections = [Annotation(category_id=label, bbox=box, score=score) for label, box, score in columns]
+    columns = zip(
+        instances.pred_classes.tolist(), boxes.tolist(), instances.scores.tolist(), strict=True
+    )
+    detections = [
+        Annotation(category_id=label, bbox=box, score=score) for label, box, score in columns
+    ]
     for item, mask in zip(detections, fields.get("pred_masks", ()), strict=False):
         rle = mask_utils.encode(np.asfortranarray(mask, np.uint8))
         item["segmentation"] = rle | {"counts": rle["counts"].decode()}
@@ -78,19 +82,25 @@ def read_results(path: Path, dataset: Dataset) -> tuple[list[Detections], list[s
             findings.error(problem.args[0], f"detection {position}: {problem.args[1]}")
     findings.require_sound()
     _require_pixel_boxes(path, dataset, detections)
-    return detections, ["bbox", "segm"] if (masked or not entries) and dataset.has_masks() else ["bbox"]
+    return detections, ["bbox", "segm"] if (masked or not entries) and dataset.has_masks() else [
+        "bbox"
+    ]
 
 
 class _Lookup:
     """Names, where an entry has them, outrank ids: ids from another numbering would score wrongly."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.by_id = {id_key(record["image_id"]): index for index, record in enumerate(dataset.records)}
+        self.by_id = {
+            id_key(record["image_id"]): index for index, record in enumerate(dataset.records)
+        }
         self.names = [_bare(record["name"]) for record in dataset.records]
         counts = Counter(self.names)
         self.by_name = {name: index for index, name in enumerate(self.names) if counts[name] == 1}
         self.listed = [record["name"] for record in dataset.records]
-        self.labels_by_id = {id_key(number): label for label, number in enumerate(dataset.category_ids)}
+        self.labels_by_id = {
+            id_key(number): label for label, number in enumerate(dataset.category_ids)
+        }
         self.labels_by_name = {name: label for label, name in enumerate(dataset.classes)}
 
     def image(self, entry: Json) -> int:
@@ -99,14 +109,18 @@ class _Lookup:
         if name and (index is None or self.listed[index] != name):
             index = self.by_name.get(_bare(name))
         if index is None:
-            raise Unusable("the image is not in the annotations", f"{name or entry.get('image_id')!r:.80}")
+            raise Unusable(
+                "the image is not in the annotations", f"{name or entry.get('image_id')!r:.80}"
+            )
         return index
 
     def label(self, entry: Json) -> int | None:
         if "category_name" in entry:
             return self.labels_by_name.get(class_name(entry["category_name"]))
         if id_key(entry.get("category_id")) not in self.labels_by_id:
-            raise Unusable("category_id is not among the categories", f"{entry.get('category_id')!r:.60}")
+            raise Unusable(
+                "category_id is not among the categories", f"{entry.get('category_id')!r:.60}"
+            )
         return self.labels_by_id[id_key(entry.get("category_id"))]
 
 
@@ -137,4 +151,6 @@ def _require_pixel_boxes(path: Path, dataset: Dataset, detections: list[Detectio
     overflow = (boxes[:, :2] + boxes[:, 2:] > 1.1 * sizes).any(axis=1)
     if len(boxes) and (boxes.max() <= 1 or (fit_as_corners and overflow.mean() >= 0.25)):
         form = "fractions of the image" if boxes.max() <= 1 else "corners [x1, y1, x2, y2]"
-        raise InputError(f"{path}: the boxes are {form}, but bbox must be [x, y, width, height] in pixels.")
+        raise InputError(
+            f"{path}: the boxes are {form}, but bbox must be [x, y, width, height] in pixels."
+        )

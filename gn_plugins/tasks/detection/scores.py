@@ -34,12 +34,17 @@ _SCORES: dict[str, tuple[slice, str]] = {
 
 def detection_limit(records: Iterable[Record]) -> int:
     """COCO's 100 detections an image, or for more crowded images half as many again as their objects."""
-    most = max((sum(not item["iscrowd"] for item in r.get("annotations", ())) for r in records), default=0)
+    most = max(
+        (sum(not item["iscrowd"] for item in r.get("annotations", ())) for r in records), default=0
+    )
     return COCO_LIMIT if most <= COCO_LIMIT else COCO_LIMIT * math.ceil(1.5 * most / COCO_LIMIT)
 
 
 def coco_scores(
-    dataset: Dataset, detections: Sequence[Detections], kinds: Sequence[str], sigmas: Sequence[float] = ()
+    dataset: Dataset,
+    detections: Sequence[Detections],
+    kinds: Sequence[str],
+    sigmas: Sequence[float] = (),
 ) -> Results:
     """Percent scores for each of ``kinds`` ("bbox", "segm", "keypoints"); None if nothing is to be found."""
     results: dict[str, Scores] = {}
@@ -103,10 +108,14 @@ def _evaluated(
             ]
         )
     with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(_indexed(records, truth, dataset), _indexed(records, found, dataset), kind)
+        evaluation = COCOeval(
+            _indexed(records, truth, dataset), _indexed(records, found, dataset), kind
+        )
         options = evaluation.params
         options.kpt_oks_sigmas = np.array(sigmas)
-        options.maxDets = [_keypoint_limit(records) if kind == "keypoints" else detection_limit(records)]
+        options.maxDets = [
+            _keypoint_limit(records) if kind == "keypoints" else detection_limit(records)
+        ]
         if only_ap50:
             options.iouThrs, options.areaRng = options.iouThrs[:1], options.areaRng[:1]
         evaluation.evaluate()
@@ -117,16 +126,24 @@ def _evaluated(
 def _best_f1(evaluation: COCOeval) -> Scores:
     """Over all classes, at an IoU of 0.5. Empty if nothing was found."""
     entries = [
-        entry for entry in evaluation.evalImgs if entry and entry["aRng"] == evaluation.params.areaRng[0]
+        entry
+        for entry in evaluation.evalImgs
+        if entry and entry["aRng"] == evaluation.params.areaRng[0]
     ]
     columns = [
-        np.stack([e["dtScores"], e["dtMatches"][0] > 0])[:, ~e["dtIgnore"][0].astype(bool)] for e in entries
+        np.stack([e["dtScores"], e["dtMatches"][0] > 0])[:, ~e["dtIgnore"][0].astype(bool)]
+        for e in entries
     ]
     scores, hits = np.concatenate([np.empty((2, 0)), *columns], axis=1)
     if not hits.any():
         return {}
-    objects, order = sum(int((entry["gtIgnore"] == 0).sum()) for entry in entries), np.argsort(-scores)
-    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))  # Equal scores stand or fall together.
+    objects, order = (
+        sum(int((entry["gtIgnore"] == 0).sum()) for entry in entries),
+        np.argsort(-scores),
+    )
+    ends = np.flatnonzero(
+        np.diff(scores[order], append=-np.inf)
+    )  # Equal scores stand or fall together.
     right, kept = hits[order].cumsum()[ends], ends + 1
     best = (right / (kept + objects)).argmax()
     shares = {"F1": 2 / (kept[best] + objects), "precision": 1 / kept[best], "recall": 1 / objects}
@@ -155,20 +172,29 @@ def mean_precision(precision: np.ndarray) -> float | None:
 
 def _keypoint_limit(records: Sequence[Record]) -> int:
     """COCO scores 20 an image, and never labels the keypoints of more."""
-    most = max((sum(any(item.get("keypoints", ())) for item in r["annotations"]) for r in records), default=0)
+    most = max(
+        (sum(any(item.get("keypoints", ())) for item in r["annotations"]) for r in records),
+        default=0,
+    )
     return _KEYPOINT_LIMIT if most <= _KEYPOINT_LIMIT else 2 * most
 
 
 def _truth(item: Any, record: Record, kind: str, keypoints: int) -> Json:
     if kind == "keypoints":
         points = item.get("keypoints") or [0] * 3 * keypoints
-        return item | {"keypoints": points, "num_keypoints": sum(shown > 0 for shown in points[2::3])}
+        return item | {
+            "keypoints": points,
+            "num_keypoints": sum(shown > 0 for shown in points[2::3]),
+        }
     if kind == "bbox" or "segmentation" in item:
         return item
     # As a crowd, an object without a mask is neither missed nor makes a detection on it wrong.
     x, y, width, height = item["bbox"]
     outline = [[x, y, x + width, y, x + width, y + height, x, y + height]]
-    return item | {"iscrowd": 1, "segmentation": as_rle(outline, (record["height"], record["width"]))}
+    return item | {
+        "iscrowd": 1,
+        "segmentation": as_rle(outline, (record["height"], record["width"])),
+    }
 
 
 def _found(item: Any, kind: str) -> Json:
@@ -185,7 +211,9 @@ def _found(item: Any, kind: str) -> Json:
 
 def _indexed(records: list[Record], objects: list[list[Json]], dataset: Dataset) -> COCO:
     """Ids are ours and start at 1: pycocotools takes a match with annotation 0 for no match."""
-    annotations = [item | {"image_id": image} for image, items in enumerate(objects, 1) for item in items]
+    annotations = [
+        item | {"image_id": image} for image, items in enumerate(objects, 1) for item in items
+    ]
     for number, item in enumerate(annotations, 1):
         item["id"] = number
     coco = COCO()

@@ -27,7 +27,9 @@ def warn_of_shrinking(cfg: CfgNode, records: Sequence[Record]) -> bool:
     for record in records:
         with suppress(UnreadableFile):  # Whoever decodes it reports that.
             size = _size(record)
-            if (shrinking := max(min(size) / short, max(size) / long)) > _FAR_MORE * max(trained / short, 1):
+            if (shrinking := max(min(size) / short, max(size) / long)) > _FAR_MORE * max(
+                trained / short, 1
+            ):
                 large.append(f"{record.get('name', record['file_name'])} ({shrinking:.0f} times)")
     if large:
         logger.warning(

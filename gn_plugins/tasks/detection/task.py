@@ -75,7 +75,9 @@ class Detection(Task):
         part = "RETINANET" if is_a(cfg, RetinaNet) else "ROI_HEADS"
         return f"MODEL.{part}.NUM_CLASSES", cfg.MODEL[part].NUM_CLASSES
 
-    def class_counts(self, settings: Settings, classes: Sequence[str], data: Dataset | None) -> Changes:
+    def class_counts(
+        self, settings: Settings, classes: Sequence[str], data: Dataset | None
+    ) -> Changes:
         """A user's own model may read either key, or one of its own whose name ends alike."""
         own = [
             f"MODEL.{name}.NUM_CLASSES"
@@ -86,16 +88,26 @@ class Detection(Task):
         ]
         stock = ("MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES")
         known = is_a(settings.cfg, GeneralizedRCNN) or is_a(settings.cfg, RetinaNet)
-        keys = [key for key in own if not known or key not in stock or key == self.count_in(settings.cfg)[0]]
+        keys = [
+            key
+            for key in own
+            if not known or key not in stock or key == self.count_in(settings.cfg)[0]
+        ]
         return dict.fromkeys(keys, len(classes))
 
-    def follow(self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]) -> Changes:
-        changes = follow_crowding(settings, training, tested) | follow_values(settings, training, tested)
+    def follow(
+        self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
+    ) -> Changes:
+        changes = follow_crowding(settings, training, tested) | follow_values(
+            settings, training, tested
+        )
         classes = settings["MODEL.CLASS_NAMES"]
         sided = mirrored_labels(classes) != [*range(len(classes))] or obstacles_to_flipping(
             classes, "horizontal"
         )
-        if sided and settings["TEST.AUG.ENABLED"]:  # detectron2 would merge a left door with a right one.
+        if (
+            sided and settings["TEST.AUG.ENABLED"]
+        ):  # detectron2 would merge a left door with a right one.
             changes["TEST.AUG.FLIP"] = False
         if training is not None:
             changes |= follow_sides(settings, self.sided_names(settings, training))
@@ -114,7 +126,10 @@ class Detection(Task):
 
     def full_load(self, cfg: CfgNode) -> Changes:
         """The heads' work grows with the number of regions that match an object."""
-        lone = cfg.MODEL.ROI_HEADS.NAME != "CascadeROIHeads" and len(cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS) == 1
+        lone = (
+            cfg.MODEL.ROI_HEADS.NAME != "CascadeROIHeads"
+            and len(cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS) == 1
+        )
         return {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.01]} if lone else {}
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
@@ -123,7 +138,9 @@ class Detection(Task):
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
         self.require_labels(super().accept(cfg, dataset))
         if cfg.MODEL.MASK_ON and not dataset.has_masks():
-            raise InputError(f"{dataset.source} has no masks. For boxes alone, add: MODEL.MASK_ON False")
+            raise InputError(
+                f"{dataset.source} has no masks. For boxes alone, add: MODEL.MASK_ON False"
+            )
         bare = cfg.MODEL.MASK_ON and any(
             "segmentation" not in o and not o["iscrowd"] for o in dataset.objects()
         )
@@ -136,26 +153,39 @@ class Detection(Task):
 
     def require_labels(self, dataset: Dataset) -> None:
         if not self.learnable(dataset.records):
-            raise InputError(f"{dataset.source} has no objects: its annotations are empty or only crowds.")
+            raise InputError(
+                f"{dataset.source} has no objects: its annotations are empty or only crowds."
+            )
 
     def learnable(self, records: list[Record]) -> list[Record]:
-        return [record for record in records if not all(item["iscrowd"] for item in record["annotations"])]
+        return [
+            record
+            for record in records
+            if not all(item["iscrowd"] for item in record["annotations"])
+        ]
 
     def labels_of(self, record: Record) -> list[int]:
         return [item["category_id"] for item in record["annotations"]]
 
     def mapper(
-        self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
+        self,
+        cfg: CfgNode,
+        training: bool,
+        extra: Sequence[Any] = (),
+        instead: Sequence[Any] | None = None,
     ) -> Mapper:
         return DetectionMapper(cfg, training, extra, instead)
 
     def batches_in_testing(self, model: nn.Module) -> bool:
-        return isinstance(model, GNGeneralizedRCNN) and model.is_together  # Others mind their batch-mates.
+        return (
+            isinstance(model, GNGeneralizedRCNN) and model.is_together
+        )  # Others mind their batch-mates.
 
     def answer(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
         if cfg.INPUT.TILE:
             found = [
-                detector_postprocess(own, *own.image_size) for own in small_detections(cfg, model, samples)
+                detector_postprocess(own, *own.image_size)
+                for own in small_detections(cfg, model, samples)
             ]
         else:
             found = whole_detections(cfg, model, samples)
@@ -204,7 +234,9 @@ class Detection(Task):
             Counter(item["category_id"] for item in objects if item["iscrowd"]),
             Counter(label for record in dataset.records for label in set(self.labels_of(record))),
         ]
-        rows = [[name, *(own[label] for own in counts)] for label, name in enumerate(dataset.classes)]
+        rows = [
+            [name, *(own[label] for own in counts)] for label, name in enumerate(dataset.classes)
+        ]
         return [Table(["class", "objects", "masks", "crowds", "images"], rows)]
 
     def draw_record(self, dataset: Dataset, record: Record) -> tuple[Image.Image, str]:

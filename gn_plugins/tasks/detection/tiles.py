@@ -33,7 +33,9 @@ def tiles_of(height: int, width: int, side: int) -> Tensor:
         starts = np.linspace(0, max(length - side, 0), count).round().astype(int).tolist()
         return [(start, min(start + side, length)) for start in starts]
 
-    return torch.tensor([(x0, y0, x1, y1) for (y0, y1), (x0, x1) in product(spans(height), spans(width))])
+    return torch.tensor(
+        [(x0, y0, x1, y1) for (y0, y1), (x0, x1) in product(spans(height), spans(width))]
+    )
 
 
 def detect_in_tiles(cfg: CfgNode, detect: Detector, image: Tensor, batch: int) -> Instances:
@@ -49,7 +51,9 @@ def detect_in_tiles(cfg: CfgNode, detect: Detector, image: Tensor, batch: int) -
     found: list[Instances] = []
     for group in tiles.split(batch):
         results = detect([_sample(image, tile.tolist(), scale) for tile in group])
-        found += [_placed(own.to("cpu"), tile, size) for own, tile in zip(results, group, strict=True)]
+        found += [
+            _placed(own.to("cpu"), tile, size) for own, tile in zip(results, group, strict=True)
+        ]
     return merge(found, tiles, size)
 
 
@@ -59,7 +63,9 @@ def merge(found: list[Instances], tiles: Tensor, size: tuple[int, int]) -> Insta
     # The image's own border cuts nothing.
     outer = tiles == torch.tensor([0, 0, size[1], size[0]])
     interiors = tiles + torch.where(outer, -torch.inf, margin) * torch.tensor([1, 1, -1, -1])
-    neighbours = [pairwise_iou(Boxes(tile[None]), Boxes(tiles))[0].nonzero()[:, 0] for tile in tiles]
+    neighbours = [
+        pairwise_iou(Boxes(tile[None]), Boxes(tiles))[0].nonzero()[:, 0] for tile in tiles
+    ]
     kept = []
     for own, interior, near in zip(found, interiors, neighbours, strict=True):
         own.cut = ~_inside(own.pred_boxes.tensor, interior[None])
@@ -76,7 +82,11 @@ def _sample(image: Tensor, tile: list[int], scale: float) -> Sample:
     width, height = (max(round(side * scale), 1) for side in (x1 - x0, y1 - y0))
     picture = Image.fromarray(image[:, y0:y1, x0:x1].permute(1, 2, 0).numpy())
     pixels = np.array(picture.resize((width, height), Image.Resampling.BILINEAR))
-    return {"image": torch.from_numpy(pixels).permute(2, 0, 1).contiguous(), "height": height, "width": width}
+    return {
+        "image": torch.from_numpy(pixels).permute(2, 0, 1).contiguous(),
+        "height": height,
+        "width": width,
+    }
 
 
 def _placed(found: Instances, tile: Tensor, size: tuple[int, int]) -> Instances:
@@ -104,9 +114,16 @@ def _links(found: list[Instances], tiles: Tensor, neighbours: list[Tensor]) -> d
     for a, near in enumerate(neighbours):
         for b in near[near > a].tolist():
             first, second = found[a], found[b]
-            low, high = tiles[[a, b], :2].amax(dim=0).repeat(2), tiles[[a, b], 2:].amin(dim=0).repeat(2)
+            low, high = (
+                tiles[[a, b], :2].amax(dim=0).repeat(2),
+                tiles[[a, b], 2:].amin(dim=0).repeat(2),
+            )
             shared = [Boxes(own.pred_boxes.tensor.clamp(low, high)) for own in (first, second)]
-            may = (first.pred_classes[:, None] == second.pred_classes) | first.cut[:, None] | second.cut
+            may = (
+                (first.pred_classes[:, None] == second.pred_classes)
+                | first.cut[:, None]
+                | second.cut
+            )
             for i, j in ((pairwise_iou(*shared) > _SAME_OBJECT) & may).nonzero().tolist():
                 links[starts[a] + i].append(starts[b] + j)
                 links[starts[b] + j].append(starts[a] + i)
@@ -125,7 +142,9 @@ def _join(found: Instances, links: dict[int, list[int]]) -> Tensor:
         for piece in pieces:
             others = [other for other in links.get(piece, ()) if other not in taken]
             taken.update(others)
-            pieces += [other for other in others if cut[leader] and 2 * scores[other] >= scores[leader]]
+            pieces += [
+                other for other in others if cut[leader] and 2 * scores[other] >= scores[leader]
+            ]
         if len(pieces) > 1:
             _grow(found, leader, pieces)
     return torch.tensor(leaders, dtype=torch.int64)
@@ -138,6 +157,8 @@ def _grow(found: Instances, leader: int, pieces: list[int]) -> None:
     if found.has("pred_masks"):
         masks, sides = found.pred_masks[pieces], (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-3)
         shift = (whole[:2] + whole[2:] - boxes[:, :2] - boxes[:, 2:]) / sides
-        theta = torch.cat([torch.diag_embed((whole[2:] - whole[:2]) / sides), shift[..., None]], dim=2)
+        theta = torch.cat(
+            [torch.diag_embed((whole[2:] - whole[:2]) / sides), shift[..., None]], dim=2
+        )
         grid = F.affine_grid(theta, list(masks.shape), align_corners=False)
         found.pred_masks[leader] = F.grid_sample(masks, grid, align_corners=False).amax(dim=0)

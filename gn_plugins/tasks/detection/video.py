@@ -30,7 +30,8 @@ def annotate_video(
     with writing_video(outputs[0], reader) as add, replacing(outputs[1]) as lines:
         while batch := list(islice(frames, size)):
             samples = [
-                mapper({"file_name": path, "picture": Image.fromarray(frame.pixels)}) for frame in batch
+                mapper({"file_name": path, "picture": Image.fromarray(frame.pixels)})
+                for frame in batch
             ]
             for frame, found in zip(batch, task.predict(cfg, model, samples), strict=True):
                 objects = worth_drawing(found, threshold)

@@ -60,15 +60,21 @@ def _within(item: Annotation, window: Window) -> Annotation | None:
         return None
     moved: Annotation = {**item, "bbox": [x0, y0, x1 - x0, y1 - y0]}
     if item.get("keypoints"):  # detectron2 hides those that fall outside.
-        moved["keypoints"] = (np.reshape(item["keypoints"], (-1, 3)) - (left, top, 0)).ravel().tolist()
+        moved["keypoints"] = (
+            (np.reshape(item["keypoints"], (-1, 3)) - (left, top, 0)).ravel().tolist()
+        )
     if "segmentation" not in item:
         return moved
     mask = item["segmentation"]
     if isinstance(mask, dict):
-        pixels = Image.fromarray(mask_utils.decode(mask)).crop((left, top, left + width, top + height))
+        pixels = Image.fromarray(mask_utils.decode(mask)).crop(
+            (left, top, left + width, top + height)
+        )
         moved["segmentation"] = mask_utils.encode(np.asfortranarray(pixels))
     else:  # Polygons need no cutting, since they are drawn only inside the window.
-        moved["segmentation"] = [(np.reshape(own, (-1, 2)) - (left, top)).ravel().tolist() for own in mask]
+        moved["segmentation"] = [
+            (np.reshape(own, (-1, 2)) - (left, top)).ravel().tolist() for own in mask
+        ]
     if visible < 0.999 * wide * high:
         moved["bbox"] = mask_utils.toBbox(as_rle(moved["segmentation"], (height, width))).tolist()
     return moved

@@ -34,13 +34,19 @@ class PanopticMapper(SemanticMapper):
         self.things = cfg.MODEL.ROI_HEADS.NUM_CLASSES
 
     def targets_of(self, record: Record, places: torch.Tensor, labels: list[int]) -> Sample:
-        own = [i for i, s in enumerate(record["segments"]) if labels[i] < self.things and not s["iscrowd"]]
+        own = [
+            i
+            for i, s in enumerate(record["segments"])
+            if labels[i] < self.things and not s["iscrowd"]
+        ]
         masks = BitMasks(places == torch.tensor(own, dtype=torch.long)[:, None, None] + 1)
         classes = torch.tensor([labels[index] for index in own], dtype=torch.long)
         instances = Instances(
             places.shape, gt_boxes=masks.get_bounding_boxes(), gt_classes=classes, gt_masks=masks
         )
-        stuff = super().targets_of(record, places, [max(label - self.things + 1, 0) for label in labels])
+        stuff = super().targets_of(
+            record, places, [max(label - self.things + 1, 0) for label in labels]
+        )
         return {"instances": instances[masks.nonempty()], "sem_seg": stuff["sem_seg"]}
 
 
@@ -60,7 +66,9 @@ class PanopticSegmentation(SemanticSegmentation):
     def count_in(self, cfg: CfgNode) -> tuple[str, int]:
         return "", cfg.MODEL.ROI_HEADS.NUM_CLASSES + cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES - 1
 
-    def class_counts(self, settings: Settings, classes: Sequence[str], data: Dataset | None) -> Changes:
+    def class_counts(
+        self, settings: Settings, classes: Sequence[str], data: Dataset | None
+    ) -> Changes:
         things = len(data.things) if data else settings[_THINGS]
         return {_THINGS: things, "MODEL.SEM_SEG_HEAD.NUM_CLASSES": len(classes) - things + 1}
 
@@ -76,10 +84,16 @@ class PanopticSegmentation(SemanticSegmentation):
 
     def require_fit(self, cfg: CfgNode, dataset: Dataset) -> None:
         if not set(dataset.things) <= set(cfg.MODEL.CLASS_NAMES[: cfg.MODEL.ROI_HEADS.NUM_CLASSES]):
-            raise InputError(f"{dataset.source} counts classes as things that the model takes for stuff.")
+            raise InputError(
+                f"{dataset.source} counts classes as things that the model takes for stuff."
+            )
 
     def mapper(
-        self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
+        self,
+        cfg: CfgNode,
+        training: bool,
+        extra: Sequence[Any] = (),
+        instead: Sequence[Any] | None = None,
     ) -> Mapper:
         return PanopticMapper(cfg, training, extra, instead)
 
@@ -87,11 +101,16 @@ class PanopticSegmentation(SemanticSegmentation):
         """A map of segment ids, and for each segment its "id" and its "category_id" among all the classes."""
         first_stuff, answers = cfg.MODEL.ROI_HEADS.NUM_CLASSES - 1, []
         for ids, segments in (output["panoptic_seg"] for output in model(samples)):
-            labels = [own["category_id"] + (0 if own["isthing"] else first_stuff) for own in segments]
+            labels = [
+                own["category_id"] + (0 if own["isthing"] else first_stuff) for own in segments
+            ]
             answers.append(
                 (
                     ids.cpu(),
-                    [own | {"category_id": label} for own, label in zip(segments, labels, strict=True)],
+                    [
+                        own | {"category_id": label}
+                        for own, label in zip(segments, labels, strict=True)
+                    ],
                 )
             )
         return answers

@@ -23,16 +23,27 @@ def draw_segments(
     colours = 255 * np.array(
         [(0, 0, 0), *(colormaps["tab20"](2 * label % 20 + label // 10 % 2)[:3] for label in labels)]
     )
-    pixels = np.where(places[..., None] > 0, (np.asarray(image) + colours[places]) / 2, np.asarray(image))
+    pixels = np.where(
+        places[..., None] > 0, (np.asarray(image) + colours[places]) / 2, np.asarray(image)
+    )
     pixels[1:][places[1:] != places[:-1]] = pixels[:, 1:][places[:, 1:] != places[:, :-1]] = 255
     picture, names = Image.fromarray(pixels.astype(np.uint8)), lettering(tuple(classes))
-    pen, font = ImageDraw.Draw(picture), ImageFont.truetype(names.path, max(max(image.size) // 45, 12))
+    pen, font = (
+        ImageDraw.Draw(picture),
+        ImageFont.truetype(names.path, max(max(image.size) // 45, 12)),
+    )
     for place, label in enumerate(labels, 1):
         mask = places == place
         if mask.mean() >= _LEAST_SHARE_TO_NAME:  # At the point that lies deepest within it.
             depth = cv2.distanceTransform(np.pad(mask, 1).astype(np.uint8), cv2.DIST_L2, 3)
             row, column = divmod(int(depth.argmax()), depth.shape[1])
             pen.text(
-                (column, row), names.shown[label], "white", font, "mm", stroke_width=2, stroke_fill="black"
+                (column, row),
+                names.shown[label],
+                "white",
+                font,
+                "mm",
+                stroke_width=2,
+                stroke_fill="black",
             )
     return picture

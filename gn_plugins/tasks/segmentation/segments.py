@@ -20,7 +20,9 @@ def read_segments(record: Record, size: tuple[int, int]) -> np.ndarray:
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise UnreadableFile(path, f"its mask {path} cannot be read as a PNG: {error}") from None
     if ids.shape[:2] != size:
-        raise UnreadableFile(path, f"its mask is {ids.shape[1]}x{ids.shape[0]}, not {size[1]}x{size[0]}")
+        raise UnreadableFile(
+            path, f"its mask is {ids.shape[1]}x{ids.shape[0]}, not {size[1]}x{size[0]}"
+        )
     if ids.ndim == 3:  # COCO spreads an id over the channels.
         ids = ids[..., :3] @ 256 ** np.arange(3, dtype=np.int32)[: ids.shape[2]]
     places = {0: 0, IGNORED: 0} | {
@@ -28,7 +30,9 @@ def read_segments(record: Record, size: tuple[int, int]) -> np.ndarray:
     }
     values, inverse = np.unique(ids, return_inverse=True)
     if unknown := [value for value in values.tolist() if value not in places]:
-        raise UnreadableFile(path, f"its mask has values that are no class or segment: {capped(unknown)}")
+        raise UnreadableFile(
+            path, f"its mask has values that are no class or segment: {capped(unknown)}"
+        )
     return np.array([places[value] for value in values.tolist()], np.int32)[inverse].reshape(size)
 
 
@@ -55,4 +59,6 @@ def overlaps(record: Record, prediction: Sequence[Annotation]) -> np.ndarray:
     """The pixels that each true segment shares with each predicted one. Row and column 0 are unlabelled."""
     size, columns = (record["height"], record["width"]), len(prediction) + 1
     pairs = read_segments(record, size) * columns + as_map(prediction, size)
-    return np.bincount(pairs.ravel(), minlength=(len(record["segments"]) + 1) * columns).reshape(-1, columns)
+    return np.bincount(pairs.ravel(), minlength=(len(record["segments"]) + 1) * columns).reshape(
+        -1, columns
+    )

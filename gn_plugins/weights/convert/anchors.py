@@ -75,12 +75,16 @@ def _descend(
         return scale, centred * (centred.square().sum(1, keepdim=True) + 1e-12).rsqrt()
 
     for step in range(_STEPS):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 + math.cos(math.pi * step / _STEPS)) / 2
+        optimizer.param_groups[0]["lr"] = (
+            _LEARNING_RATE * (1 + math.cos(math.pi * step / _STEPS)) / 2
+        )
         with torch.enable_grad():
             scale, unit_offset = current()
             basis = torch.stack([torch.full_like(scale, size**-0.5), unit_offset], dim=2)
             scaled, weights = basis * scale[..., None], mean_cost / scale**2
-            lost = (scaled.mT @ covariance @ scaled * (basis.mT @ (basis * weights[..., None]))).sum()
+            lost = (
+                scaled.mT @ covariance @ scaled * (basis.mT @ (basis * weights[..., None]))
+            ).sum()
             rounding = _ROUNDING * size * (noise_cost * (_SPREAD * unit_offset / scale) ** 2).sum()
             optimizer.zero_grad()
             (lost + rounding + _SCALE_PENALTY * (scale.log() - usual).square().sum()).backward()

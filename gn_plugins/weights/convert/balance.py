@@ -42,7 +42,9 @@ class AffineFit(NamedTuple):
     gain: Tensor
 
 
-def fit_affine(x: Moments, target: Target, groups: int, eps: float, ridge: float = _GAMMA_RIDGE) -> AffineFit:
+def fit_affine(
+    x: Moments, target: Target, groups: int, eps: float, ridge: float = _GAMMA_RIDGE
+) -> AffineFit:
     """Weighted least squares from GN's output to the target, over each sample's means and deviations.
 
     ``x.std`` is negative for a channel that runs opposite to its target.
@@ -73,10 +75,14 @@ def arranged(x: Moments, arrangement: Arrangement) -> Moments:
 def reordered(target: Target, order: Tensor) -> Target:
     """The target of each channel once reordered."""
     mean, std = target.moments
-    return Target(Moments(mean[:, order], std[:, order]), target.mean_cost[order], target.std_cost[order])
+    return Target(
+        Moments(mean[:, order], std[:, order]), target.mean_cost[order], target.std_cost[order]
+    )
 
 
-def balance(x: Moments, target: Target, groups: int, *, can_offset: bool, can_reorder: bool) -> Arrangement:
+def balance(
+    x: Moments, target: Target, groups: int, *, can_offset: bool, can_reorder: bool
+) -> Arrangement:
     """Signs, order, scales and offsets for channels of about unit deviation."""
     channels = x.mean.shape[1]
     order = torch.arange(channels, device=x.mean.device)
@@ -111,7 +117,9 @@ class _Search:
 
     def _moved(self, source: Tensor, signs: Tensor) -> Arrangement:
         best = self.best
-        return Arrangement(best.order[source], best.scale[source] * signs, best.offset[source] * signs)
+        return Arrangement(
+            best.order[source], best.scale[source] * signs, best.offset[source] * signs
+        )
 
     def flip_signs(self) -> None:
         tables = self._in_order(self.best.order)
@@ -129,10 +137,17 @@ class _Search:
         losses = self._losses(*self._in_order(self.best.order), self.best)
         device, shape = losses.device, (2, self.groups // 2)
         for _ in range(_SWAP_ROUNDS):
-            pairs = torch.randperm(self.groups, generator=generator)[: 2 * shape[1]].view(shape).to(device)
+            pairs = (
+                torch.randperm(self.groups, generator=generator)[: 2 * shape[1]]
+                .view(shape)
+                .to(device)
+            )
             members = torch.randint(self.group_size, shape, generator=generator).to(device)
             slots = pairs * self.group_size + members
-            source, signs = torch.arange(len(self.worth), device=device), torch.ones_like(self.worth)
+            source, signs = (
+                torch.arange(len(self.worth), device=device),
+                torch.ones_like(self.worth),
+            )
             source[slots] = slots.flip(0)
             signs[slots] = torch.randint(2, shape, generator=generator).to(signs) * 2 - 1
             trial = self._moved(source, signs)

@@ -15,7 +15,14 @@ from ...layers.group_norm import wide_groups
 from .anchored import fit_anchored
 from .lockstep import layer_inputs
 from .memory import release_freed_memory
-from .norms import FixedNorm, check_convertible, copy_with_norms, fitting_groups, like, make_group_norm
+from .norms import (
+    FixedNorm,
+    check_convertible,
+    copy_with_norms,
+    fitting_groups,
+    like,
+    make_group_norm,
+)
 from .outputs import agreement, find_parts
 from .refit import positions_to_keep
 from .samples import VALUES_PER_SAMPLE, Chunk, Forward, gather_chunks, hold_out
@@ -57,7 +64,9 @@ def convert_to_group_norm(
         progress: Is called with the work done and its total.
     """
     if (num_groups is not None and num_groups < 1) or max_samples < 1:
-        raise InputError(f"num_groups and max_samples must be positive, not {num_groups} and {max_samples}")
+        raise InputError(
+            f"num_groups and max_samples must be positive, not {num_groups} and {max_samples}"
+        )
     check_convertible(model)
     # A DataLoader draws from the global generator even when it does not shuffle.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
@@ -73,7 +82,9 @@ def convert_to_group_norm(
         def make_norm(name: str, layer: Any) -> nn.Module:
             channels, site = layer.running_mean.numel(), by_norm.get(name)
             if num_groups is None:
-                return make_group_norm(layer, wide_groups(channels), has_before=bool(site and not site.conv))
+                return make_group_norm(
+                    layer, wide_groups(channels), has_before=bool(site and not site.conv)
+                )
             return make_group_norm(
                 layer, fitting_groups(channels, num_groups, site.positions if site else None)
             )
@@ -93,7 +104,10 @@ def convert_to_group_norm(
         if num_groups is None:
             for site in sites:
                 fit_anchored(
-                    converted, cast(FixedNorm, teacher.get_submodule(site.norm)), site, targets[site.norm]
+                    converted,
+                    cast(FixedNorm, teacher.get_submodule(site.norm)),
+                    site,
+                    targets[site.norm],
                 )
                 tick()
         else:
@@ -124,9 +138,13 @@ def _kept_positions(
     model: nn.Module, sites: Sequence[Site], chunks: Sequence[Chunk], parts: Sequence[str]
 ) -> dict[str, int]:
     if repeated := [site.norm for site in sites if site.calls > 1]:
-        raise InputError(f"{repeated[0]} runs more than once in a forward pass. Leave out num_groups.")
+        raise InputError(
+            f"{repeated[0]} runs more than once in a forward pass. Leave out num_groups."
+        )
     if len(parts) > 1:
-        raise InputError(f"{parts[-1]} may run on regions that the model selects. Leave out num_groups.")
+        raise InputError(
+            f"{parts[-1]} may run on regions that the model selects. Leave out num_groups."
+        )
     samples = sum(chunk.samples for chunk in chunks)
     convs = {site: model.get_submodule(site.conv) for site in sites if site.conv}
     return {
@@ -174,4 +192,6 @@ def _judge(
             found, floor, [*fixed, *more, "check that the samples are prepared as in training"]
         )
     if samples < _FEW_SAMPLES:
-        warnings.warn(f"the GN model was fitted on only {samples} samples, and judged on fewer", stacklevel=3)
+        warnings.warn(
+            f"the GN model was fitted on only {samples} samples, and judged on fewer", stacklevel=3
+        )

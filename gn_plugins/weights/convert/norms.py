@@ -22,12 +22,16 @@ class FusedGroupNorm(nn.GroupNorm):
     the activation of a fused layer such as timm's ``BatchNormAct2d``.
     """
 
-    def __init__(self, groups: int, channels: int, after: Iterable[nn.Module], device: torch.device) -> None:
+    def __init__(
+        self, groups: int, channels: int, after: Iterable[nn.Module], device: torch.device
+    ) -> None:
         super().__init__(groups, channels, device=device)
         self.before, self.after = nn.Identity(), nn.Sequential(*after)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.after(F.group_norm(self.before(input), self.num_groups, self.weight, self.bias, self.eps))
+        return self.after(
+            F.group_norm(self.before(input), self.num_groups, self.weight, self.bias, self.eps)
+        )
 
 
 class FixedNorm(nn.Module):
@@ -105,7 +109,9 @@ def make_group_norm(batch_norm: Any, groups: int, has_before: bool = False) -> A
 def copy_with_norms(model: nn.Module, make: Callable[[str, nn.Module], nn.Module]) -> nn.Module:
     """A float32 copy of ``model`` in eval mode, with ``make(name, layer)`` in place of each BN layer."""
     clone = copy.deepcopy(model).float().eval()
-    made = {layer: make(name, layer) for name, layer in clone.named_modules() if is_batch_norm(layer)}
+    made = {
+        layer: make(name, layer) for name, layer in clone.named_modules() if is_batch_norm(layer)
+    }
     for name, layer in list(clone.named_modules(remove_duplicate=False)):
         if layer in made:
             parent, _, child = name.rpartition(".")

@@ -48,7 +48,9 @@ def find_parts(teacher: nn.Module, chunks: Sequence[Chunk]) -> list[str]:
     def see(name: str, _: Any, output: Any) -> None:
         rankings.running.discard(name)
         tensors = tensors_in(output)
-        differentiable = any(x.requires_grad for x in tensors) and all(x.is_floating_point() for x in tensors)
+        differentiable = any(x.requires_grad for x in tensors) and all(
+            x.is_floating_point() for x in tensors
+        )
         smooth[name] = smooth.get(name, True) and differentiable and name not in rankings.parts
 
     with torch.enable_grad(), rankings, ExitStack() as hooks:
@@ -64,7 +66,9 @@ def find_parts(teacher: nn.Module, chunks: Sequence[Chunk]) -> list[str]:
         if smooth.get(name) and not any(name.startswith(f"{outer}.") for outer in parts):
             parts.append(name)
     if not parts:
-        raise InputError("none of the model's BatchNorm layers runs on these batches with gradients enabled")
+        raise InputError(
+            "none of the model's BatchNorm layers runs on these batches with gradients enabled"
+        )
     return parts
 
 
@@ -86,7 +90,9 @@ def outputs_of(model: nn.Module, chunk: Chunk, parts: Sequence[str]) -> list[Ten
 
 
 @torch.no_grad()
-def agreement(student: nn.Module, teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str]) -> float:
+def agreement(
+    student: nn.Module, teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str]
+) -> float:
     """The share of the variance of the teacher's outputs that the student reproduces, in its worst part.
 
     Each part of the student gets the teacher's inputs. Each channel's mean does not count as variance.
@@ -101,13 +107,20 @@ def agreement(student: nn.Module, teacher: nn.Module, chunks: Sequence[Chunk], p
             if name == WHOLE
             else student.get_submodule(name)(*arguments[0], **arguments[1])
         )
-        for index, (ours, theirs) in enumerate(zip(tensors_in(found), tensors_in(wanted), strict=True)):
+        for index, (ours, theirs) in enumerate(
+            zip(tensors_in(found), tensors_in(wanted), strict=True)
+        ):
             if ours.shape != theirs.shape:
                 raise InputError(
                     "the model selects its outputs. Give a forward= that returns them before that"
                 )
             errors[name] += float((ours - theirs).double().square().sum())
-            x = (theirs if theirs.ndim > 1 else theirs.reshape(-1, 1)).transpose(0, 1).flatten(1).double()
+            x = (
+                (theirs if theirs.ndim > 1 else theirs.reshape(-1, 1))
+                .transpose(0, 1)
+                .flatten(1)
+                .double()
+            )
             sums[name, index, len(x)] += torch.stack(
                 [x.new_full([len(x)], x.shape[1]), x.sum(1), x.square().sum(1)]
             )
@@ -128,17 +141,25 @@ def _has_norms(part: nn.Module) -> bool:
 
 
 @contextmanager
-def _watching(model: nn.Module, names: Sequence[str], see: Callable[[str, Any, Any], None]) -> Iterator[None]:
+def _watching(
+    model: nn.Module, names: Sequence[str], see: Callable[[str, Any, Any], None]
+) -> Iterator[None]:
     arguments = {}
 
     def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-        arguments[name] = None if torch.is_grad_enabled() else map_tensors(torch.clone, (args, kwargs))
+        arguments[name] = (
+            None if torch.is_grad_enabled() else map_tensors(torch.clone, (args, kwargs))
+        )
 
     with ExitStack() as hooks:
         for name in names:
             part = model.get_submodule(name)
-            hooks.enter_context(part.register_forward_pre_hook(partial(before, name), with_kwargs=True))
             hooks.enter_context(
-                part.register_forward_hook(lambda _, __, y, name=name: see(name, arguments.pop(name), y))
+                part.register_forward_pre_hook(partial(before, name), with_kwargs=True)
+            )
+            hooks.enter_context(
+                part.register_forward_hook(
+                    lambda _, __, y, name=name: see(name, arguments.pop(name), y)
+                )
             )
         yield

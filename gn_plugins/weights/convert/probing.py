@@ -76,7 +76,9 @@ def _make_probe(layer: Any) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     for dimensions in (2, 3, 1, 0):
         shape = (16, layer.running_mean.numel()) + (2,) * dimensions
-        probe = torch.empty(shape).uniform_(-8, 8, generator=generator).sinh().to(layer.running_mean)
+        probe = (
+            torch.empty(shape).uniform_(-8, 8, generator=generator).sinh().to(layer.running_mean)
+        )
         with suppress(Exception):  # The user's layer may raise anything.
             if layer(probe.clone()).shape == shape:
                 return probe

@@ -24,7 +24,9 @@ def positions_to_keep(conv: Conv, samples: int, positions: int) -> int:
     return math.ceil(max(rows, _MIN_ROWS) / samples)
 
 
-def refit_filters(conv: Conv, prior: Tensor, inputs: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+def refit_filters(
+    conv: Conv, prior: Tensor, inputs: Sequence[Tensor], wanted: Sequence[Tensor]
+) -> Tensor:
     """Filters near ``prior`` that map ``inputs`` to ``wanted``, up to a constant for each channel."""
     filters = prior.flatten(1)
     width = filters.shape[1]
@@ -49,7 +51,9 @@ def sample_patches(conv: Conv, x: Tensor, count: int, chunk_index: int) -> Tenso
     for size, kernel, stride, dilation in zip(
         x.shape[2:], conv.kernel_size, conv.stride, conv.dilation, strict=True
     ):
-        corners = (corners[:, None] * size + torch.arange(0, size - dilation * (kernel - 1), stride)).ravel()
+        corners = (
+            corners[:, None] * size + torch.arange(0, size - dilation * (kernel - 1), stride)
+        ).ravel()
         taps = (taps[:, None] * size + torch.arange(kernel) * dilation).ravel()
     corners = corners[pick_positions(len(corners), count, chunk_index)]
     patches = x.flatten(2)[:, :, taps[:, None] + corners]

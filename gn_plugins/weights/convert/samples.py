@@ -41,14 +41,18 @@ def gather_chunks(
 ) -> list[Chunk]:
     """The first samples, in small chunks unless ``forward`` takes the batches. Later ones are never read."""
     if isinstance(batches, Tensor | Mapping):
-        raise InputError("batches is one batch: pass an iterable of batches, such as tensor.split(8)")
+        raise InputError(
+            "batches is one batch: pass an iterable of batches, such as tensor.split(8)"
+        )
     device = next(iter(model.state_dict().values())).device
     chunks: list[Chunk] = []
     select = None
     for index, given in enumerate(batches):
         batch = map_tensors(lambda x: x.detach().float() if x.is_floating_point() else x, given)
         if forward is not None:
-            pieces = [Chunk(batch, len(batch) if _lists_samples(batch) else _rows(batch), forward, device)]
+            pieces = [
+                Chunk(batch, len(batch) if _lists_samples(batch) else _rows(batch), forward, device)
+            ]
         else:
             select = select or _convention(model, batch, device)
             pieces = list(_split(select(batch), device))
@@ -68,7 +72,9 @@ def hold_out(chunks: list[Chunk]) -> tuple[list[Chunk], list[Chunk]]:
     if len(chunks) == 1 and chunks[0].forward is _call:
         chunks = list(_split(chunks[0].batch, chunks[0].device, most=1))
     if len(chunks) < 2:
-        raise InputError("some samples are held out to check the result, so give at least two batches")
+        raise InputError(
+            "some samples are held out to check the result, so give at least two batches"
+        )
     step = min(round(1 / _HELD_OUT_SHARE), len(chunks))
     return [c for place, c in enumerate(chunks, 1) if place % step], chunks[step - 1 :: step]
 
@@ -109,7 +115,9 @@ def _convention(model: nn.Module, batch: Any, device: torch.device) -> Callable[
             ways.insert(0, lambda own: ((), {key: own[key] for key in own if key in names}))
         # An image beside its label. With a mask or a second image, either could be the input.
         images = [
-            key for key, x in batch.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2
+            key
+            for key, x in batch.items()
+            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2
         ]
         images = (
             images
@@ -144,7 +152,9 @@ def _rows(batch: Any) -> int:
     return next((len(x) for x in tensors_in(batch) if x.ndim), 1)
 
 
-def _split(arguments: _Arguments, device: torch.device, most: int = _SAMPLES_PER_CHUNK) -> Iterator[Chunk]:
+def _split(
+    arguments: _Arguments, device: torch.device, most: int = _SAMPLES_PER_CHUNK
+) -> Iterator[Chunk]:
     positional, tensors = arguments[0], tensors_in(arguments)
     first: Any = positional[0] if len(positional) == 1 else None
     if _lists_samples(first):  # Their sizes differ, so each goes alone.

@@ -24,9 +24,13 @@ def save_converted(model: nn.Module, path: str | Path) -> None:
         if isinstance(layer, nn.GroupNorm)
     }
     if not layers:
-        raise InputError("the model has no GroupNorm layer: give the result of convert_to_group_norm")
+        raise InputError(
+            "the model has no GroupNorm layer: give the result of convert_to_group_norm"
+        )
     # Copies, since safetensors refuses tensors that share their memory.
-    tensors = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in model.state_dict().items()}
+    tensors = {
+        name: x.detach().to("cpu", copy=True).contiguous() for name, x in model.state_dict().items()
+    }
     with replacing(Path(path).expanduser()) as file:
         file.write(save(tensors, {_RECORD: json.dumps({"version": _VERSION, "layers": layers})}))
 
@@ -45,7 +49,9 @@ def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
         norm = make_group_norm(layer, layers[name]["groups"], has_before=scale is not None)
         norm.eps = layers[name]["eps"]
         if scale is not None:
-            norm.before = ChannelAffine(*(torch.empty(scale.shape, device=device) for _ in range(2)))
+            norm.before = ChannelAffine(
+                *(torch.empty(scale.shape, device=device) for _ in range(2))
+            )
         return norm
 
     try:
@@ -57,7 +63,9 @@ def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
         converted.load_state_dict(tensors)
     except (KeyError, ValueError, RuntimeError) as error:
         cause = capped(str(error).splitlines(), 2, " ")
-        raise InputError(f"{path} was not converted from a model like this one: {cause:.400}") from None
+        raise InputError(
+            f"{path} was not converted from a model like this one: {cause:.400}"
+        ) from None
     return like(model, converted)
 
 

@@ -25,7 +25,11 @@ def conv_sensitivities(
 ) -> dict[str, float]:
     """The squared gradient to each conv's weight. The backward passes reach the tensors in ``also`` too."""
     weights = [model.get_parameter(f"{name}.weight") for name in convs]
-    totals, generator, spent = dict.fromkeys(convs, 0.0), torch.Generator().manual_seed(0), torch.zeros(2)
+    totals, generator, spent = (
+        dict.fromkeys(convs, 0.0),
+        torch.Generator().manual_seed(0),
+        torch.zeros(2),
+    )
     with torch.enable_grad(), _trainable(weights):
         for chunk in chunks:
             outputs = outputs_of(model, chunk, parts)
@@ -33,9 +37,13 @@ def conv_sensitivities(
                 projection = torch.stack(
                     [(x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in outputs]
                 )
-                gradients = torch.autograd.grad(projection.sum(), [*weights, *also], allow_unused=True)
+                gradients = torch.autograd.grad(
+                    projection.sum(), [*weights, *also], allow_unused=True
+                )
                 for name, gradient in zip(convs, gradients, strict=False):
-                    totals[name] += 0 if gradient is None else float(gradient.double().square().sum())
+                    totals[name] += (
+                        0 if gradient is None else float(gradient.double().square().sum())
+                    )
             spent += torch.tensor([chunk.samples / _SAMPLES, chunk.values / _MOST_VALUES])
             if spent.max() >= 1:
                 break
@@ -46,7 +54,9 @@ def match_sensitivities(
     student: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str], wanted: Mapping[str, float]
 ) -> None:
     """GN ignores a conv's scale, but its gradient falls with it. This makes a step do what it did before."""
-    for name, found in conv_sensitivities(student, chunks, parts, list(wanted)).items() if wanted else ():
+    for name, found in (
+        conv_sensitivities(student, chunks, parts, list(wanted)).items() if wanted else ()
+    ):
         conv: Any = student.get_submodule(name)
         factor = (found / wanted[name]) ** 0.5 if found > 0 and wanted[name] > 0 else 1
         for parameter in (conv.weight, conv.bias) if conv.bias is not None else (conv.weight,):

@@ -66,7 +66,9 @@ def find_structure(
 ) -> tuple[list[Site], list[Stream]]:
     """The sites in running order, and the streams. ``teacher`` has ``FixedNorm`` layers."""
     # A head may get no regions in one image.
-    all_calls, outputs = max((_trace(teacher, chunk, parts) for chunk in chunks), key=lambda own: len(own[0]))
+    all_calls, outputs = max(
+        (_trace(teacher, chunk, parts) for chunk in chunks), key=lambda own: len(own[0])
+    )
     users = _users(outputs)
     calls = {name: own[0] for name, own in all_calls.items()}
     convs = {
@@ -75,7 +77,9 @@ def find_structure(
         if own[0].conv and _feeds_only(own, teacher, users)
     }
     sites = [
-        Site(name, convs.get(name), call.shape[2:].numel(), len(call.shape) - 2, len(all_calls[name]))
+        Site(
+            name, convs.get(name), call.shape[2:].numel(), len(call.shape) - 2, len(all_calls[name])
+        )
         for name, call in calls.items()
     ]
     readers = {
@@ -102,12 +106,16 @@ def _trace(
 
     def before_conv(name: str, conv: Conv, args: tuple[Tensor, ...]) -> None:
         if args:
-            last_conv[:] = [(name, conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach())]
+            last_conv[:] = [
+                (name, conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach())
+            ]
 
     def after_norm(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         x = args[0]
         # Comparing values rules out subclasses that pad or standardise on their own.
-        conv = next((conv for conv, y in last_conv if y.shape == x.shape and torch.allclose(y, x)), None)
+        conv = next(
+            (conv for conv, y in last_conv if y.shape == x.shape and torch.allclose(y, x)), None
+        )
         if x.numel():
             calls[name].append(_Call(conv, x.shape, x.grad_fn, output.grad_fn))
 
@@ -142,7 +150,11 @@ def _feeds_only(calls: list[_Call], teacher: nn.Module, users: dict[Any, list[An
     weight = teacher.get_submodule(calls[0].conv or "").weight
     for call in calls:
         node = call.input_node
-        if call.conv != calls[0].conv or node is None or not node.name().startswith("ConvolutionBackward"):
+        if (
+            call.conv != calls[0].conv
+            or node is None
+            or not node.name().startswith("ConvolutionBackward")
+        ):
             return False
         source = node.next_functions[1][0]
         if (
@@ -161,7 +173,9 @@ def _can_read_a_constant(conv: nn.Module) -> bool:
         isinstance(conv.padding, str)
         or all(
             padding <= dilation * ((size - 1) // 2)
-            for padding, dilation, size in zip(conv.padding, conv.dilation, conv.kernel_size, strict=True)
+            for padding, dilation, size in zip(
+                conv.padding, conv.dilation, conv.kernel_size, strict=True
+            )
         )
     )
 
@@ -188,4 +202,6 @@ def _closed_stream(
                 pending.append(user)
     if not found_readers:
         return None
-    return Stream([name for node, name in writers.items() if node in members], sorted(found_readers))
+    return Stream(
+        [name for node, name in writers.items() if node in members], sorted(found_readers)
+    )

@@ -25,24 +25,35 @@ class Student:
     bias. So each stream's least useful channel is made constant, and its readers use it as one.
     """
 
-    def __init__(self, model: nn.Module, streams: Sequence[Stream], targets: Mapping[str, Target]) -> None:
+    def __init__(
+        self, model: nn.Module, streams: Sequence[Stream], targets: Mapping[str, Target]
+    ) -> None:
         self._model, self._targets = model, dict(targets)
-        self._lone_writers = {stream.norms[0]: stream for stream in streams if len(stream.norms) == 1}
+        self._lone_writers = {
+            stream.norms[0]: stream for stream in streams if len(stream.norms) == 1
+        }
         self._constant_outputs: dict[str, tuple[int, float]] = {}
         self._constant_inputs: dict[str, int] = {}
         for stream in streams:
             if any(self._conv(reader).bias is None for reader in stream.readers):
                 self._reserve_constant(stream)
 
-    def fit(self, site: Site, inputs: Sequence[Tensor], bn_scale: Tensor, wanted: Sequence[Tensor]) -> None:
+    def fit(
+        self, site: Site, inputs: Sequence[Tensor], bn_scale: Tensor, wanted: Sequence[Tensor]
+    ) -> None:
         """``inputs`` go into the site's conv, or its norm if it has none. ``wanted`` allows a refit."""
         norm = cast(nn.GroupNorm, self._model.get_submodule(site.norm))
         target = self._targets[site.norm]
         if site.conv is None:
             mean, std = Moments.join([Moments.of(x) for x in inputs])
-            moments, order = Moments(mean, std * bn_scale.sign()), torch.arange(len(bn_scale)).to(mean.device)
+            moments, order = (
+                Moments(mean, std * bn_scale.sign()),
+                torch.arange(len(bn_scale)).to(mean.device),
+            )
         else:
-            moments, order = self._fit_conv(site.conv, site.norm, norm.num_groups, inputs, bn_scale, wanted)
+            moments, order = self._fit_conv(
+                site.conv, site.norm, norm.num_groups, inputs, bn_scale, wanted
+            )
         fit = fit_affine(moments, reordered(target, order), norm.num_groups, norm.eps)
         if site.norm in self._constant_outputs:
             channel, level = self._constant_outputs[site.norm]
@@ -57,11 +68,15 @@ class Student:
 
     def _reserve_constant(self, stream: Stream) -> None:
         targets = [self._targets[norm] for norm in stream.norms]
-        shares = torch.stack([target.worth() / (target.worth().sum() + 1e-30) for target in targets]).mean(0)
+        shares = torch.stack(
+            [target.worth() / (target.worth().sum() + 1e-30) for target in targets]
+        ).mean(0)
         channel = int(shares.argmin())
         if shares[channel] > _SPARE_SHARE:
             return
-        level = _CONSTANT_LEVEL * max(float(t.moments.pooled_std().square().mean().sqrt()) for t in targets)
+        level = _CONSTANT_LEVEL * max(
+            float(t.moments.pooled_std().square().mean().sqrt()) for t in targets
+        )
         for index, (norm, target) in enumerate(zip(stream.norms, targets, strict=True)):
             self._constant_outputs[norm] = (channel, level if index == 0 else 0.0)
             target.mean_cost[channel] = target.std_cost[channel] = 0

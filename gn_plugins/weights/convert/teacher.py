@@ -35,7 +35,9 @@ class Moments(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Moments"]) -> "Moments":
-        return cls(torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts]))
+        return cls(
+            torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
+        )
 
     def pooled_std(self) -> Tensor:
         return (self.mean.var(0, correction=0) + self.std.square().mean(0)).sqrt()
@@ -77,7 +79,9 @@ def measure_teacher(
     def record(name: str, output: Tensor) -> None:
         moments[name].append(Moments.of(output))
         if not moments[name][-1].std.isfinite().all():
-            raise InputError(f"{name} outputs NaN or infinite values: check the weights and preprocessing")
+            raise InputError(
+                f"{name} outputs NaN or infinite values: check the weights and preprocessing"
+            )
         if kept_positions.get(name):
             flat = output.flatten(2)
             places = pick_positions(flat.shape[2], kept_positions[name], len(outputs[name]))
@@ -87,7 +91,9 @@ def measure_teacher(
         for chunk in chunks:
             chunk.run(teacher)
             tick()
-    targets = {name: Target(Moments.join(moments[name]), costs[name][0], costs[name][1]) for name in names}
+    targets = {
+        name: Target(Moments.join(moments[name]), costs[name][0], costs[name][1]) for name in names
+    }
     return targets, outputs, sensitivities
 
 
@@ -95,7 +101,9 @@ def _sensitivities(
     teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str], sites: Sequence[Site]
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Squared gradients of random projections of the output, to each channel's mean and deviation."""
-    layers: dict[str, Any] = {site.norm: teacher.get_submodule(f"{site.norm}.affine") for site in sites}
+    layers: dict[str, Any] = {
+        site.norm: teacher.get_submodule(f"{site.norm}.affine") for site in sites
+    }
     totals = {name: layer.scale.new_zeros(2, len(layer.scale)) for name, layer in layers.items()}
 
     def watch_gradient(name: str, output: Tensor) -> None:
@@ -106,27 +114,37 @@ def _sensitivities(
 
         def add(gradient: Tensor) -> None:
             gradient = gradient.reshape(shape)
-            totals[name] += torch.stack([gradient.sum(2), (gradient * pattern).sum(2)]).square().sum(1)
+            totals[name] += (
+                torch.stack([gradient.sum(2), (gradient * pattern).sum(2)]).square().sum(1)
+            )
 
         if output.requires_grad:
             output.register_hook(add)
 
-    convs, shifts = [site.conv for site in sites if site.conv], [layer.shift for layer in layers.values()]
+    convs, shifts = (
+        [site.conv for site in sites if site.conv],
+        [layer.shift for layer in layers.values()],
+    )
     with _watching(teacher, list(layers), watch_gradient):
         sensitivities = conv_sensitivities(teacher, chunks, parts, convs, shifts)
     costs = {
-        name: (total + _SENSITIVITY_FLOOR * total.mean(1, keepdim=True)) / (total.mean() + 1e-30) + 1e-6
+        name: (total + _SENSITIVITY_FLOOR * total.mean(1, keepdim=True)) / (total.mean() + 1e-30)
+        + 1e-6
         for name, total in totals.items()
     }
     return costs, sensitivities
 
 
 @contextmanager
-def _watching(teacher: nn.Module, names: list[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
+def _watching(
+    teacher: nn.Module, names: list[str], see: Callable[[str, Tensor], None]
+) -> Iterator[None]:
     name_of = {teacher.get_submodule(f"{name}.affine"): name for name in names}
     with ExitStack() as hooks:
         for layer in name_of:
             hooks.enter_context(
-                layer.register_forward_hook(lambda layer, _, y: see(name_of[layer], y) if y.numel() else None)
+                layer.register_forward_hook(
+                    lambda layer, _, y: see(name_of[layer], y) if y.numel() else None
+                )
             )
         yield

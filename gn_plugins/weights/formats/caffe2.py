@@ -31,7 +31,9 @@ def read(source: str, blobs: dict[str, Tensor], config: object) -> Weights:
     stated = re.search(r"\bSTRIDE_1X1: (true|false)", str(config))
     stride_in_1x1 = stated[1] == "true" if stated else norm == "BN" and not resnext
     # Detectron folded the deviation into the weights; detectron2's copy of the ResNeXt is the original.
-    original = source.startswith("detectron2://") or (has_statistics and not source.startswith("catalog://"))
+    original = source.startswith("detectron2://") or (
+        has_statistics and not source.startswith("catalog://")
+    )
     std = IMAGENET_STD[::-1] if resnext and original else (1, 1, 1)
     settings = input_settings("BGR", DETECTRON_MEAN, std, stride_in_1x1=stride_in_1x1)
     if "rpn_cls_logits_w" in blobs:  # With FPN, each level has anchors of one size.
@@ -47,7 +49,9 @@ def _order_anchors_by_size(tensors: dict[str, Tensor], config: str) -> None:
     ratios = ratios or _USUAL_RATIOS
     for name, tensor in tensors.items():
         if re.search(r"rpn_head\.(objectness_logits|anchor_deltas)\.", name):
-            tensors[name] = tensor.unflatten(0, (ratios, anchors // ratios, -1)).transpose(0, 1).flatten(0, 2)
+            tensors[name] = (
+                tensor.unflatten(0, (ratios, anchors // ratios, -1)).transpose(0, 1).flatten(0, 2)
+            )
 
 
 def _add_neutral_statistics(tensors: dict[str, Tensor]) -> None:

@@ -26,7 +26,9 @@ def read(source: str, tensors: dict[str, Tensor], folder: Path, zoo: bool) -> We
     if weights.norm == "GN" and config.get("MODEL.RESNETS.NORM") == "WN":
         weights.norm = "WN"
         weights.weight_norms = [
-            n.removesuffix(".weight") for n in tensors if is_resnet(n) and n.endswith(".norm.weight")
+            n.removesuffix(".weight")
+            for n in tensors
+            if is_resnet(n) and n.endswith(".norm.weight")
         ]
     return weights
 

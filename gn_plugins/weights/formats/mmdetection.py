@@ -15,7 +15,9 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
     # Its copies of Caffe's ResNets have a bias here, which its own models leave unloaded too.
     tensors = {name: tensor for name, tensor in tensors.items() if name != "stem.conv1.bias"}
     kept = {name: t for name, t in tensors.items() if is_resnet(name) or name.startswith("linear.")}
-    weights = Weights(source, kept, norm_kind(kept), needs_explicit_settings=True, standardized=None)
+    weights = Weights(
+        source, kept, norm_kind(kept), needs_explicit_settings=True, standardized=None
+    )
     weights.may_be_standardized = weights.norm == "GN"
     if len(kept) < len(tensors):
         weights.fine_tuning_only = "only the ResNet of an mmdetection model is imported"
@@ -36,14 +38,20 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
     if weights.norm == "GN":
         norm = _section(backbone.get("norm_cfg"))
         layer = {"groups": norm.get("num_groups", 32), "eps": norm.get("eps", 1e-5)}
-        weights.group_norms = {n.removesuffix(".weight"): layer for n in kept if n.endswith(".norm.weight")}
+        weights.group_norms = {
+            n.removesuffix(".weight"): layer for n in kept if n.endswith(".norm.weight")
+        }
     pixels = _section(
-        model.get("data_preprocessor") or config.get("data_preprocessor") or config.get("img_norm_cfg")
+        model.get("data_preprocessor")
+        or config.get("data_preprocessor")
+        or config.get("img_norm_cfg")
     )
     if _is_triple(pixels.get("mean")) and _is_triple(pixels.get("std")):
         channels = "RGB" if pixels.get("bgr_to_rgb") or pixels.get("to_rgb") else "BGR"
         caffe_style = backbone.get("style") == "caffe"
-        weights.settings = input_settings(channels, pixels["mean"], pixels["std"], stride_in_1x1=caffe_style)
+        weights.settings = input_settings(
+            channels, pixels["mean"], pixels["std"], stride_in_1x1=caffe_style
+        )
     return weights
 
 
@@ -52,7 +60,10 @@ def _section(value: Any) -> dict[str, Any]:
 
 
 def _is_triple(value: Any) -> bool:
-    return isinstance(value, list | tuple) and [isinstance(v, int | float) for v in value] == [True] * 3
+    return (
+        isinstance(value, list | tuple)
+        and [isinstance(v, int | float) for v in value] == [True] * 3
+    )
 
 
 def _parse(text: Any) -> dict[str, Any]:

@@ -9,16 +9,29 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import InputError
-from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, norm_kind, not_a_plain_resnet
+from ..contents import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Weights,
+    input_settings,
+    norm_kind,
+    not_a_plain_resnet,
+)
 
 # Tensors cannot tell these from timm's variants with other pooling or activations.
 _PLAIN_ARCHITECTURE = r"((tv|ssl|swsl|ig)_)?(resnet\d+(_gn)?|wide_resnet\d+_2|resnext\d+_\d+x\d+d)"
 # These change shapes, which loading checks, or act in training only.
-_HARMLESS_ARGUMENT = r"layers|channels|base_width|cardinality|num_classes|zero_init_last|drop_\w*rate"
+_HARMLESS_ARGUMENT = (
+    r"layers|channels|base_width|cardinality|num_classes|zero_init_last|drop_\w*rate"
+)
 
 
-def read(source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict[str, Any]) -> Weights:
-    weights = Weights(source, tensors, norm_kind(tensors), input_settings("RGB", IMAGENET_MEAN, IMAGENET_STD))
+def read(
+    source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict[str, Any]
+) -> Weights:
+    weights = Weights(
+        source, tensors, norm_kind(tensors), input_settings("RGB", IMAGENET_MEAN, IMAGENET_STD)
+    )
     if weights.norm == "GN":
         # The authors of weight standardization keep torchvision's names.
         weights.standardized, weights.may_be_standardized = None, True
@@ -31,7 +44,9 @@ def read(source: str, tensors: dict[str, Tensor], folder: Path, checkpoint: dict
         except InputError:
             raise
         except (ValueError, TypeError, AttributeError):
-            raise InputError(f"{path} is not a valid timm config. Fetch it again or remove it.") from None
+            raise InputError(
+                f"{path} is not a valid timm config. Fetch it again or remove it."
+            ) from None
     elif name := re.match(r"hf://timm/([^/@]+)", source):
         _follow_timm_config(weights, _timms_own_config(source, name[1]))
     return weights
@@ -65,6 +80,8 @@ def _follow_timm_config(weights: Weights, config: dict[str, Any]) -> None:
 
 
 def _require_plain(source: str, config: dict[str, Any]) -> None:
-    changes = [name for name in config.get("model_args", {}) if not re.fullmatch(_HARMLESS_ARGUMENT, name)]
+    changes = [
+        name for name in config.get("model_args", {}) if not re.fullmatch(_HARMLESS_ARGUMENT, name)
+    ]
     if changes or not re.fullmatch(_PLAIN_ARCHITECTURE, config["architecture"].partition(".")[0]):
         raise not_a_plain_resnet(source, config["architecture"], changes)

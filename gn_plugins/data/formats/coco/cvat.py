@@ -58,7 +58,9 @@ class CvatMasks:
     def _may_be_crowd(self, item: Annotation) -> bool:
         """Nobody labels only the crowds of a class. Beside its objects, a crowd is larger or in pieces."""
         largest = self.largest[item["category_id"]]
-        return largest > 0 and (item["area"] > _CROWD_AREA * largest or _pieces(item["segmentation"]) > 1)
+        return largest > 0 and (
+            item["area"] > _CROWD_AREA * largest or _pieces(item["segmentation"]) > 1
+        )
 
 
 def _pieces(rle: Json) -> int:

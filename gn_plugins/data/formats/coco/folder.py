@@ -15,9 +15,13 @@ from ..splits import SPLITS, TRAINVAL, split_of_folders
 def _is_coco(path: Path) -> bool:
     """Without parsing it, since it may be large. Its sections may come in any order."""
     text = ends_of(path)
-    keys = {key for key in ("file_name", "image_id", "category_id", "categories") if f'"{key}"' in text}
+    keys = {
+        key for key in ("file_name", "image_id", "category_id", "categories") if f'"{key}"' in text
+    }
     has_images = bool(keys & {"file_name", "image_id"})
-    return text.lstrip().startswith("{") and has_images and bool(keys & {"category_id", "categories"})
+    return (
+        text.lstrip().startswith("{") and has_images and bool(keys & {"category_id", "categories"})
+    )
 
 
 _COCO = register_file_kind(FileKind("COCO", (".json",), _is_coco))
@@ -52,7 +56,9 @@ def read_coco_folder(source: Source) -> Dataset:
     by_split = _files(source)
     files = by_split.pop(source.split)
     if len(files) > 1:
-        raise InputError(f"{source.name} has several COCO files. Give one of them: {capped(files)}.")
+        raise InputError(
+            f"{source.name} has several COCO files. Give one of them: {capped(files)}."
+        )
     inventory.use(files)
     for split, others in by_split.items():
         images = [

@@ -32,7 +32,9 @@ def locate_images(
     best: tuple[int, Path, list[str]] = (0, folders[0], listed)
     for spelling in spellings:
         sample = spelling[:: max(len(spelling) // _SAMPLE, 1)]
-        found = {folder: [name for name in sample if (folder / name).is_file()] for folder in folders}
+        found = {
+            folder: [name for name in sample if (folder / name).is_file()] for folder in folders
+        }
         folder = max(found, key=lambda candidate: len(found[candidate]))
         if len(found[folder]) > best[0]:
             best = (len(found[folder]), folder, spelling)
@@ -44,7 +46,9 @@ def locate_images(
 
 def _folders(json_file: Path, root: Path | None) -> list[Path]:
     split = (
-        json_file.stem.removeprefix("instances_").removeprefix("person_keypoints_").removeprefix("panoptic_")
+        json_file.stem.removeprefix("instances_")
+        .removeprefix("person_keypoints_")
+        .removeprefix("panoptic_")
     )
     below = [split, f"images/{split}", "images", "data", "JPEGImages"]
     if root is not None:
@@ -56,7 +60,10 @@ def _folders(json_file: Path, root: Path | None) -> list[Path]:
 
 def _require_no_rival(json_file: Path, folder: Path, found: dict[Path, list[str]]) -> None:
     for rival, names in found.items():
-        if names == found[folder] and (rival / names[0]).read_bytes() != (folder / names[0]).read_bytes():
+        if (
+            names == found[folder]
+            and (rival / names[0]).read_bytes() != (folder / names[0]).read_bytes()
+        ):
             raise InputError(
                 f"{json_file}: both {folder} and {rival} hold a different {names[0]}. Choose one with --root."
             )

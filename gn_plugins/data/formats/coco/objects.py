@@ -26,7 +26,9 @@ class Unusable(Exception):
     """Carries the cause, then the detail for this record."""
 
 
-def clean_object(raw: Json, label: int, size: tuple[int, int], findings: Findings, where: str) -> Annotation:
+def clean_object(
+    raw: Json, label: int, size: tuple[int, int], findings: Findings, where: str
+) -> Annotation:
     """The annotation in detectron2's format. Raises Unusable where it cannot be trusted."""
     crowd = _is_crowd(raw)
     mask, extent = clean_mask(raw.get("segmentation"), size)
@@ -36,7 +38,9 @@ def clean_object(raw: Json, label: int, size: tuple[int, int], findings: Finding
         box = [extent[0], extent[1], extent[2] - extent[0], extent[3] - extent[1]]
     excess = max(-box[0], -box[1], box[0] + box[2] - size[1], box[1] + box[3] - size[0])
     if extent is not None and not crowd and (cause := _disagreement(box, extent)):
-        findings.doubt(cause, f"{where}: bbox {box}, mask within {[round(side) for side in extent]}")
+        findings.doubt(
+            cause, f"{where}: bbox {box}, mask within {[round(side) for side in extent]}"
+        )
     elif excess > max(_SLACK_PIXELS, _SLACK_SHARE * max(size)):
         findings.doubt(OUTSIDE, f"{where}: {box} in {size[1]}x{size[0]}")
     elif excess > _ROUNDING:
@@ -71,7 +75,8 @@ def add_keypoints(raw: Any, item: Annotation, count: int, findings: Findings, wh
         item["keypoints"] = points
     else:  # No error, since a model of boxes does not read them.
         findings.note(
-            f"objects whose keypoints are not {count} times x, y and visibility: taken as unlabelled", where
+            f"objects whose keypoints are not {count} times x, y and visibility: taken as unlabelled",
+            where,
         )
 
 
@@ -100,7 +105,9 @@ def clean_mask(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | None]:
     try:
         return _clean_rle(raw, size) if isinstance(raw, dict) else _clean_polygons(raw, size)
     except (TypeError, ValueError, KeyError, OverflowError):
-        raise Unusable("segmentation must be polygons [[x, y, x, y, ...]] or RLE", f"{raw!r:.60}") from None
+        raise Unusable(
+            "segmentation must be polygons [[x, y, x, y, ...]] or RLE", f"{raw!r:.60}"
+        ) from None
 
 
 def as_rle(mask: Any, size: tuple[int, int]) -> Json:
@@ -123,7 +130,9 @@ def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | Non
         if len(polygon) % 2 or not math.isfinite(sum(polygon)):
             raise ValueError
         if len(polygon) >= 6:
-            polygons.append(polygon if type(polygon) is list else [float(value) for value in polygon])
+            polygons.append(
+                polygon if type(polygon) is list else [float(value) for value in polygon]
+            )
             xs, ys = sorted(polygon[::2]), sorted(polygon[1::2])
             left, top, right, bottom = (
                 min(left, xs[0]),
@@ -136,17 +145,23 @@ def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | Non
     height, width = size
     # pycocotools takes time and memory by a polygon's length, on or off the image.
     if left < -width or top < -height or right > 2 * width or bottom > 2 * height:
-        raise Unusable("polygons lie far outside the image", f"x {left} to {right}, y {top} to {bottom}")
+        raise Unusable(
+            "polygons lie far outside the image", f"x {left} to {right}, y {top} to {bottom}"
+        )
     return polygons, (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
 
 
 def _clean_rle(raw: Json, size: tuple[int, int]) -> tuple[Any, Corners | None]:
     if tuple(raw["size"]) != size:
-        raise Unusable("an RLE's size must be its image's [height, width]", f"{raw['size']} for {list(size)}")
+        raise Unusable(
+            "an RLE's size must be its image's [height, width]", f"{raw['size']} for {list(size)}"
+        )
     counts = raw["counts"]
     runs = counts if isinstance(counts, list) else _run_lengths(counts)
     if sum(runs) != size[0] * size[1] or min(runs) < 0:
-        raise Unusable("an RLE's counts must add up to its image's pixels", f"{sum(runs)} for {list(size)}")
+        raise Unusable(
+            "an RLE's counts must add up to its image's pixels", f"{sum(runs)} for {list(size)}"
+        )
     rle = mask_utils.frPyObjects({"size": list(size), "counts": runs}, *size)
     x, y, width, height = mask_utils.toBbox(rle).tolist()
     return (rle, (x, y, x + width, y + height)) if width else (None, None)
@@ -155,7 +170,10 @@ def _clean_rle(raw: Json, size: tuple[int, int]) -> tuple[Any, Corners | None]:
 def _run_lengths(packed: str | bytes) -> list[int]:
     """Unpacks COCO's RLE string, which pycocotools trusts: a damaged one hangs or corrupts it."""
     codes = (
-        np.frombuffer(packed.encode() if isinstance(packed, str) else packed, np.uint8).astype(np.int64) - 48
+        np.frombuffer(packed.encode() if isinstance(packed, str) else packed, np.uint8).astype(
+            np.int64
+        )
+        - 48
     )
     ends = np.flatnonzero(codes & 0x20 == 0)
     if not len(ends) or ends[-1] != len(codes) - 1 or codes.min() < 0 or codes.max() > 63:
@@ -163,7 +181,9 @@ def _run_lengths(packed: str | bytes) -> list[int]:
     # Five bits a character, low bits first; the last character's top bit is the sign.
     lengths = np.diff(ends, prepend=-1)
     starts = ends - lengths + 1
-    runs = np.add.reduceat((codes & 0x1F) << 5 * (np.arange(len(codes)) - np.repeat(starts, lengths)), starts)
+    runs = np.add.reduceat(
+        (codes & 0x1F) << 5 * (np.arange(len(codes)) - np.repeat(starts, lengths)), starts
+    )
     runs -= (codes[ends] & 0x10) << (5 * lengths - 4)
     # From the fourth on, each is stored as its difference from the one two before.
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
@@ -187,10 +207,17 @@ def _disagreement(box: list[float], extent: Corners) -> str:
 
 
 def _close(a: Corners, b: Corners) -> bool:
-    return max(abs(a[0] - b[0]), abs(a[1] - b[1]), abs(a[2] - b[2]), abs(a[3] - b[3])) <= _SLACK_PIXELS
+    return (
+        max(abs(a[0] - b[0]), abs(a[1] - b[1]), abs(a[2] - b[2]), abs(a[3] - b[3])) <= _SLACK_PIXELS
+    )
 
 
 def _clipped(box: list[float], size: tuple[int, int]) -> list[float]:
     x, y, width, height = box
     left, top = min(max(x, 0), size[1]), min(max(y, 0), size[0])
-    return [left, top, max(min(x + width, size[1]) - left, 0), max(min(y + height, size[0]) - top, 0)]
+    return [
+        left,
+        top,
+        max(min(x + width, size[1]) - left, 0),
+        max(min(y + height, size[0]) - top, 0),
+    ]

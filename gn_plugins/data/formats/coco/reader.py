@@ -55,13 +55,16 @@ def parse_coco(
         where = f"annotation {raw.get('id', f'number {position + 1}')}"
         if record is None:
             if id_key(raw.get("image_id")) not in known_images:
-                findings.error("image_id is not among the images", f"{where}: {raw.get('image_id')!r:.60}")
+                findings.error(
+                    "image_id is not among the images", f"{where}: {raw.get('image_id')!r:.60}"
+                )
             continue
         where = f"{where} of {record['name']}"
         category = id_key(raw.get("category_id"))
         if category not in labels:
             findings.error(
-                "category_id is not among the categories", f"{where}: {raw.get('category_id')!r:.60}"
+                "category_id is not among the categories",
+                f"{where}: {raw.get('category_id')!r:.60}",
             )
             continue
         try:
@@ -69,7 +72,11 @@ def parse_coco(
             record["annotations"].append(clean_object(raw, labels[category], size, findings, where))
             if dataset.keypoints and raw.get("keypoints"):
                 add_keypoints(
-                    raw["keypoints"], record["annotations"][-1], len(dataset.keypoints), findings, where
+                    raw["keypoints"],
+                    record["annotations"][-1],
+                    len(dataset.keypoints),
+                    findings,
+                    where,
                 )
             cvat_masks.add(raw, record["annotations"][-1], where)
         except Unusable as problem:
@@ -77,7 +84,9 @@ def parse_coco(
 
     cvat_masks.settle()
     if 0 < len(findings.doubts.get(OUTSIDE, ())) <= _OVERHANGING_SHARE * len(annotations):
-        findings.notes["boxes that reach outside their image: clipped"] = findings.doubts.pop(OUTSIDE)
+        findings.notes["boxes that reach outside their image: clipped"] = findings.doubts.pop(
+            OUTSIDE
+        )
     findings.settle_doubts(_RARE_SHARE * len(annotations))
     dataset.records = list(records.values())
     _survey(dataset)
@@ -100,7 +109,9 @@ def _section(content: Any, name: str, path: Path) -> list[Json]:
         )
     section = content.get(name, [] if name == "annotations" else None)
     if not isinstance(section, list) or not all(isinstance(entry, dict) for entry in section):
-        raise InputError(f'{path} is not a COCO annotation file: it needs a list of objects under "{name}".')
+        raise InputError(
+            f'{path} is not a COCO annotation file: it needs a list of objects under "{name}".'
+        )
     return section
 
 
@@ -115,7 +126,9 @@ def _read_images(
         if image.get("id") is None or not name:
             findings.error("an image needs an id and a file_name", f"image number {position + 1}")
         elif key in records:
-            findings.error("two images have the same id", f"id {key}: {records[key]['name']} and {name}")
+            findings.error(
+                "two images have the same id", f"id {key}: {records[key]['name']} and {name}"
+            )
         else:
             try:
                 height, width = _size(image, file_name)
@@ -153,7 +166,9 @@ def _read_categories(
     used = {id_key(raw.get("category_id")) for raw in annotations}
     parents = {class_name(category.get("supercategory")) for category in categories}
     # VIA repeats its list of categories.
-    categories = list({(id_key(c.get("id")), class_name(c.get("name"))): c for c in categories}.values())
+    categories = list(
+        {(id_key(c.get("id")), class_name(c.get("name"))): c for c in categories}.values()
+    )
     ids_by_name: dict[str, Any] = {}
     for key, count in Counter(id_key(category.get("id")) for category in categories).items():
         if count > 1:
@@ -176,7 +191,9 @@ def _read_categories(
     index = {name: label for label, name in enumerate(dataset.classes)}
     for name, number in ids_by_name.items():
         if name not in index and id_key(number) in used:
-            findings.error("classes that the model does not have (classes are matched by name)", name)
+            findings.error(
+                "classes that the model does not have (classes are matched by name)", name
+            )
     return {id_key(number): index.get(name, -1) for name, number in ids_by_name.items()}
 
 
@@ -213,4 +230,6 @@ def _survey(dataset: Dataset) -> None:
             findings.note("images without objects: taken as background", record["name"])
         for item in record["annotations"] if masked else ():
             if "segmentation" not in item:
-                findings.note("objects without a mask: kept for boxes, left out of masks", record["name"])
+                findings.note(
+                    "objects without a mask: kept for boxes, left out of masks", record["name"]
+                )

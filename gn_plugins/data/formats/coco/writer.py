@@ -28,8 +28,16 @@ def write_coco(dataset: Dataset, path: Path, description: str = "") -> None:
         for item in record["annotations"]:
             entry: Json = {key: value for key, value in item.items() if key != "bbox_mode"}
             if isinstance(mask := item.get("segmentation"), dict):
-                entry["segmentation"] = {"size": list(mask["size"]), "counts": mask["counts"].decode()}
-            ids = {"image_id": record["image_id"], "category_id": dataset.category_ids[item["category_id"]]}
+                entry["segmentation"] = {
+                    "size": list(mask["size"]),
+                    "counts": mask["counts"].decode(),
+                }
+            ids = {
+                "image_id": record["image_id"],
+                "category_id": dataset.category_ids[item["category_id"]],
+            }
             annotations.append(entry | ids | {"id": len(annotations) + 1})
     info = {"description": description} if description else {}
-    write_json(path, {"info": info, "images": images, "annotations": annotations, "categories": categories})
+    write_json(
+        path, {"info": info, "images": images, "annotations": annotations, "categories": categories}
+    )

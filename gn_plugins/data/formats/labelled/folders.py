@@ -30,7 +30,10 @@ class ClassFolders(NamedTuple):
 def read_class_folders(source: Path, inventory: Inventory) -> ClassFolders:
     """Raises ``InputError`` if the folder holds annotations or splits, whose folders are no classes."""
     if inventory.annotations:
-        names = [f"{inventory.name_of(path)} ({kind.name})" for path, kind in inventory.annotations.items()]
+        names = [
+            f"{inventory.name_of(path)} ({kind.name})"
+            for path, kind in inventory.annotations.items()
+        ]
         raise InputError(
             f"{source} holds annotations or lists of splits, so its folders are not taken for classes: "
             f"{capped(names)}. Give the one that you want, or move them out of the folder."
@@ -82,7 +85,9 @@ def may_be_class(inventory: Inventory, folder: str) -> bool:
 
 def require_no_lists(inventory: Inventory) -> None:
     """Refuses a table of files beside the folders, since its labels may differ from their names."""
-    filled = {inventory.name_of(name).partition("/")[0] for name in inventory.files if is_media_name(name)}
+    filled = {
+        inventory.name_of(name).partition("/")[0] for name in inventory.files if is_media_name(name)
+    }
     for path in inventory.with_suffix({".csv", ".tsv", ".txt"}):
         if inventory.name_of(path).partition("/")[0] in filled or path.name == "log.txt":
             continue

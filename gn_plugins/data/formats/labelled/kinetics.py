@@ -30,10 +30,14 @@ def kinetics_rows(header: Line, lines: list[Line], root: str, findings: Findings
             findings.error_at("needs a label and a YouTube id", number, ",".join(cells))
         elif not _YOUTUBE_ID.fullmatch(youtube_id):
             findings.error_at(
-                "not a YouTube id (spreadsheets corrupt those that start with -)", number, youtube_id
+                "not a YouTube id (spreadsheets corrupt those that start with -)",
+                number,
+                youtube_id,
             )
         elif first is None or last is None:
-            findings.error_at("time_start and time_end must be whole seconds", number, ",".join(cells))
+            findings.error_at(
+                "time_start and time_end must be whole seconds", number, ",".join(cells)
+            )
         else:
             stem = f"{youtube_id}_{first:06}_{last:06}"
             path = _find(top.places(record.get("split", ""), label), (stem, youtube_id))
@@ -54,7 +58,9 @@ class _Folder:
             suffix = suffix_of(entry.name)
             if is_folder(entry):
                 self._subfolders.setdefault(_loosely(entry.name), []).append(entry.path)
-            elif suffix in VIDEO_SUFFIXES and (not entry.is_symlink() or Path(entry.path).is_file()):
+            elif suffix in VIDEO_SUFFIXES and (
+                not entry.is_symlink() or Path(entry.path).is_file()
+            ):
                 stem = entry.name[: -len(suffix)]
                 if suffix == ".mp4" or stem not in self.videos:
                     self.videos[stem] = entry.path
@@ -62,7 +68,9 @@ class _Folder:
     def places(self, split: str, label: str) -> list["_Folder"]:
         if (split, label) not in self._places:
             bases = [self, *self._below(split)]
-            self._places[split, label] = [place for base in bases for place in (*base._below(label), base)]
+            self._places[split, label] = [
+                place for base in bases for place in (*base._below(label), base)
+            ]
         return self._places[split, label]
 
     def _below(self, name: str) -> list["_Folder"]:

@@ -15,7 +15,19 @@ MAX_CLASSES = 100_000
 _DECIMAL = re.compile(r"\+?\d{1,18}(?:[.,]\d{1,18})?(?:[eE]\+?\d\d)?")
 _MAYBE_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBERS = re.compile(r"[-+\u2212]?[.,]?\d[-+\d\s.,;|']*(?:[eE][-+]?\d+)?")
-_EMPTY_CELL_MARKS = {"", "NaN", "nan", "NA", "N/A", "NULL", "#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!"}
+_EMPTY_CELL_MARKS = {
+    "",
+    "NaN",
+    "nan",
+    "NA",
+    "N/A",
+    "NULL",
+    "#N/A",
+    "#REF!",
+    "#NAME?",
+    "#VALUE!",
+    "#DIV/0!",
+}
 
 
 def class_name(text: str) -> str:
@@ -57,7 +69,8 @@ def list_classes(rows: Sequence[Row], findings: Findings) -> tuple[list[str], di
             index = whole_number(name)
             if index is None or index >= MAX_CLASSES:
                 refuse(
-                    label, f"a label must be one whole number from 0 to {MAX_CLASSES - 1}, or a class name"
+                    label,
+                    f"a label must be one whole number from 0 to {MAX_CLASSES - 1}, or a class name",
                 )
             else:
                 indices[label] = index
@@ -67,7 +80,9 @@ def list_classes(rows: Sequence[Row], findings: Findings) -> tuple[list[str], di
     # Among names, a number is a name too only where the file's own folder bears it out.
     if not all(is_folder_name(label) for label in numeric):
         words = [label for label in names if not _NUMBERS.fullmatch(names[label])]
-        rarer = min(numeric, words, key=lambda labels: sum(len(rows_by_label[label]) for label in labels))
+        rarer = min(
+            numeric, words, key=lambda labels: sum(len(rows_by_label[label]) for label in labels)
+        )
         for label in rarer:
             refuse(label, "labels mix numbers and class names; use one or the other")
     spellings: dict[str, str] = {}
@@ -77,7 +92,8 @@ def list_classes(rows: Sequence[Row], findings: Findings) -> tuple[list[str], di
             refuse(label, "a spreadsheet's placeholder for a missing value, not a label")
         elif usual != name and len(name) > 1 and not is_folder_name(label):
             refuse(
-                label, f"differs from the class {usual!r} only in case, character width or final punctuation"
+                label,
+                f"differs from the class {usual!r} only in case, character width or final punctuation",
             )
     findings.require_sound()
     classes = sorted(set(names.values()))
@@ -101,7 +117,9 @@ class ModelClasses:
     def index_of_name(self, name: str) -> int:
         """Raises LookupError with the cause."""
         value = whole_number(name)
-        found = self._by_name.get(name) or (self._by_value.get(value) if value is not None else None)
+        found = self._by_name.get(name) or (
+            self._by_value.get(value) if value is not None else None
+        )
         return self._only(found or [])
 
     def index_of_number(self, number: int) -> int:

@@ -9,11 +9,21 @@ from ...findings import Findings
 from ...media import is_media_name, locate_clip, names_a_file
 from .kinetics import kinetics_rows
 from .rows import Row
-from .table import ID_COLUMNS, KINETICS_COLUMN, LABEL_COLUMNS, PATH_COLUMNS, PATH_THEN_REST, Line, read_table
+from .table import (
+    ID_COLUMNS,
+    KINETICS_COLUMN,
+    LABEL_COLUMNS,
+    PATH_COLUMNS,
+    PATH_THEN_REST,
+    Line,
+    read_table,
+)
 
 _MAX_LINE_LENGTH = 5000
 _NUMBER_THEN_MORE = re.compile(r"\d+\s+\S")
-_EXTRA_COLUMNS = "more columns than a path and a label (a header such as path,frames,label says which to use)"
+_EXTRA_COLUMNS = (
+    "more columns than a path and a label (a header such as path,frames,label says which to use)"
+)
 
 
 def list_rows(source: Path, root: str) -> list[Row]:
@@ -60,13 +70,17 @@ def _plain_rows(
             unquoted.append(rows[-1])
     if unquoted and all(_NUMBER_THEN_MORE.match(row.label) for row in unquoted):
         for row in unquoted:
-            findings.error_at(f"{_EXTRA_COLUMNS}; if this is one class name, quote it", row.line, row.label)
+            findings.error_at(
+                f"{_EXTRA_COLUMNS}; if this is one class name, quote it", row.line, row.label
+            )
     _check_stray_text(rows, root, findings)
     return rows
 
 
 def _column(source: Path, header: Line, known: frozenset[str], preferred: str) -> int:
-    found = [name for name in header.cells if name == preferred] or [n for n in header.cells if n in known]
+    found = [name for name in header.cells if name == preferred] or [
+        n for n in header.cells if n in known
+    ]
     if len(found) > 1:
         raise InputError(
             f"{source}: line {header.number}: the {preferred} could be in the column {' or '.join(found)}; "

@@ -34,7 +34,9 @@ class LabelledFiles:
     classes: list[str]
     numbered: bool  # the classes are bare indices, with no names known
     missing: list[int]  # positions of the files that do not exist
-    ignored: list[str] = field(default_factory=list)  # files in class folders that are no image or video
+    ignored: list[str] = field(
+        default_factory=list
+    )  # files in class folders that are no image or video
     first_lines: dict[int, int] = field(default_factory=dict)  # where a list first uses each label
 
     def with_classes(self, classes: Sequence[str]) -> "LabelledFiles":
@@ -48,7 +50,9 @@ class LabelledFiles:
         for label in dict.fromkeys(self.labels):
             name = self.classes[label]
             try:
-                moved[label] = model.index_of_number(label) if self.numbered else model.index_of_name(name)
+                moved[label] = (
+                    model.index_of_number(label) if self.numbered else model.index_of_name(name)
+                )
             except LookupError as cause:
                 findings.error_at(str(cause), self.first_lines.get(label, 0), name)
         findings.require_sound()
@@ -56,8 +60,11 @@ class LabelledFiles:
             self,
             labels=[moved[label] for label in self.labels],
             classes=list(classes),
-            numbered=self.numbered and list(classes) == [str(index) for index in range(len(classes))],
-            first_lines={moved[label]: line for label, line in self.first_lines.items() if label in moved},
+            numbered=self.numbered
+            and list(classes) == [str(index) for index in range(len(classes))],
+            first_lines={
+                moved[label]: line for label, line in self.first_lines.items() if label in moved
+            },
         )
 
 
@@ -67,7 +74,9 @@ def read_labelled_dataset(source: Source) -> Dataset:
     return _as_dataset(source, read_labelled(source.path, source.root, source.inventory))
 
 
-def named_dataset(source: Source, rows: list[Row], classes: list[str], kind: Kind | None = None) -> Dataset:
+def named_dataset(
+    source: Source, rows: list[Row], classes: list[str], kind: Kind | None = None
+) -> Dataset:
     """For a format that lists its classes by name."""
     indices, findings = {name: index for index, name in enumerate(classes)}, Findings(source.name)
     for row in rows:
@@ -98,10 +107,17 @@ def _as_dataset(source: Source, files: LabelledFiles) -> Dataset:
     columns = zip(files.paths, files.names, files.labels, strict=True)
     records = [Record(file_name=path, name=name, label=label) for path, name, label in columns]
     dataset = Dataset(
-        source.name, files.kind, records, files.classes, Findings(source.name), numbered=files.numbered
+        source.name,
+        files.kind,
+        records,
+        files.classes,
+        Findings(source.name),
+        numbered=files.numbered,
     )
     for name in files.ignored:
-        dataset.findings.note("files that are not images or videos by their extension: left out", name)
+        dataset.findings.note(
+            "files that are not images or videos by their extension: left out", name
+        )
     dataset.set_aside(dict.fromkeys(files.missing, "no such file"))
     return dataset
 
@@ -164,7 +180,9 @@ def _kind(source: Path, rows: list[Row]) -> Kind:
     videos = [row for row in rows if suffix_of(row.path) in VIDEO_SUFFIXES]
     if images and videos:
         findings = Findings(source)
-        cause = f"mixes images ({len(images)}) and videos ({len(videos)}); the less common files are"
+        cause = (
+            f"mixes images ({len(images)}) and videos ({len(videos)}); the less common files are"
+        )
         for row in min(images, videos, key=len):
             findings.error_at(cause, row.line, row.name)
         findings.require_sound()

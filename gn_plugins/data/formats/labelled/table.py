@@ -15,7 +15,8 @@ from ..delimiter import DELIMITERS, find_delimiter
 
 _FILE_WORDS = ("file", "video", "image", "img", "clip")
 PATH_COLUMNS = frozenset(
-    {"path", "name", *_FILE_WORDS} | {word + end for word in _FILE_WORDS for end in ("path", "name", "file")}
+    {"path", "name", *_FILE_WORDS}
+    | {word + end for word in _FILE_WORDS for end in ("path", "name", "file")}
 )
 # These name the file only in a table that has none of the above.
 ID_COLUMNS = frozenset({"id", *(f"{word}id" for word in _FILE_WORDS)})
@@ -26,7 +27,8 @@ LABEL_COLUMNS = frozenset(
 )
 KINETICS_COLUMN = "youtubeid"
 PATH_THEN_REST = re.compile(
-    rf"(.*?(?:{'|'.join(re.escape(suffix) for suffix in sorted(MEDIA_SUFFIXES))}))\s+(.+)", re.IGNORECASE
+    rf"(.*?(?:{'|'.join(re.escape(suffix) for suffix in sorted(MEDIA_SUFFIXES))}))\s+(.+)",
+    re.IGNORECASE,
 )
 
 _EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
@@ -56,7 +58,9 @@ def read_table(source: Path, root: str) -> Table:
     columns = _header_columns(header.cells)
     # Sorting a sheet can move rows above the header. Those of Kinetics name no file, so go by their width.
     above = [
-        line for line in lines[:position] if KINETICS_COLUMN in columns and len(line.cells) >= len(columns)
+        line
+        for line in lines[:position]
+        if KINETICS_COLUMN in columns and len(line.cells) >= len(columns)
     ]
     below = [line for line in lines[position + 1 :] if line.cells != header.cells]
     return Table(Line(header.number, columns), above + below)
@@ -90,7 +94,9 @@ def _read_text(source: Path) -> str:
 def _find_delimiter(text: str, root: str) -> str | None:
     """The character that parts a path from its label on most lines. Names may hold the others."""
     sample = list(
-        islice((line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS)), _SAMPLE_LINES)
+        islice(
+            (line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS)), _SAMPLE_LINES
+        )
     )
 
     def is_row(cells: list[str]) -> bool:
@@ -109,7 +115,9 @@ def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
         for record in reader:
             cells = [cell.strip() for cell in record]
             # An open quote swallows the lines after it, and with them their files.
-            if reader.line_num > number and any(delimiter in cell and "\n" in cell for cell in record):
+            if reader.line_num > number and any(
+                delimiter in cell and "\n" in cell for cell in record
+            ):
                 raise csv.Error
             while cells and not cells[-1]:
                 cells.pop()
@@ -117,7 +125,9 @@ def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
                 yield Line(number, cells)
             number = reader.line_num + 1
     except csv.Error:
-        raise InputError(f"{source}: line {number} has a quote that is not closed, or is too long") from None
+        raise InputError(
+            f"{source}: line {number} has a quote that is not closed, or is too long"
+        ) from None
 
 
 def _whole_lines(text: str) -> Iterator[Line]:
@@ -133,11 +143,15 @@ def _header_columns(cells: list[str]) -> list[str]:
     if len(cells) == 1 and not set(columns) <= PATH_COLUMNS | LABEL_COLUMNS:
         # A title may well hold the words "video" and "labels".
         return []
-    has_both = (PATH_COLUMNS | ID_COLUMNS).intersection(columns) and LABEL_COLUMNS.intersection(columns)
+    has_both = (PATH_COLUMNS | ID_COLUMNS).intersection(columns) and LABEL_COLUMNS.intersection(
+        columns
+    )
     return columns if has_both or KINETICS_COLUMN in columns else []
 
 
 def _holds_a_file(cells: list[str], root: str) -> bool:
     if len(cells) == 1:
         cells = [cells[0], cells[0].rpartition(" ")[0], cells[0].partition(" ")[0]]
-    return any(names_a_file(root, cell.strip('"')) or PATH_THEN_REST.match(cell) for cell in cells if cell)
+    return any(
+        names_a_file(root, cell.strip('"')) or PATH_THEN_REST.match(cell) for cell in cells if cell
+    )
