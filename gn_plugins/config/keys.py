@@ -43,7 +43,6 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.CROP_SIZE = 224
     cfg.INPUT.COLOR_JITTER = 0.0
     cfg.INPUT.SCALE_JITTER = 0.0
-    cfg.INPUT.RANDOM_ASPECT = []
     cfg.INPUT.STRETCH = False
     cfg.INPUT.TILE = 0
     cfg.INPUT.PCA_LIGHTING = 0.0
@@ -51,6 +50,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.VALUE_RANGE = []
     cfg.INPUT.AUGMENTATIONS = []
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
+    cfg.TEST.BOTH_SHAPES = False
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
     cfg.TEST.MEDIAN_EPOCHS = 0

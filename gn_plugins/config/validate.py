@@ -85,6 +85,8 @@ def validate(settings: Settings) -> None:
         )
     if cfg.INPUT.STRETCH and not min(cfg.INPUT.MIN_SIZE_TEST, *cfg.INPUT.MIN_SIZE_TRAIN):
         raise InputError("INPUT.STRETCH needs INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST above 0.")
+    if cfg.TEST.BOTH_SHAPES and not cfg.INPUT.MIN_SIZE_TEST:
+        raise InputError("TEST.BOTH_SHAPES needs INPUT.MIN_SIZE_TEST above 0.")
     if cfg.INPUT.TILE and cfg.INPUT.TILE < 32:
         raise InputError(f"A tile must be at least 32 pixels wide, not {cfg.INPUT.TILE}.")
     if len(cfg.SOLVER.BETAS) not in (0, 2):
@@ -139,9 +141,6 @@ def _check_lists(cfg: CfgNode) -> None:
             pass
         case _:
             raise InputError("INPUT.VALUE_RANGE must be the value of black and a higher one, as in 0,4095.")
-    for ratio in cfg.INPUT.RANDOM_ASPECT:
-        if not isinstance(ratio, int | float) or not 0.1 <= ratio <= 10:
-            raise InputError("INPUT.RANDOM_ASPECT must be numbers from 0.1 to 10, as in 1,1.5.")
     for entry in cfg.TEST.EXPECTED_RESULTS:
         match entry:
             case [str(), str(), int() | float(), int() | float()]:

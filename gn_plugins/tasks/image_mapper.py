@@ -14,21 +14,6 @@ from ..data.records import Record, Sample
 from .mirror import mirrored_labels
 
 
-class RandomAspect(T.Augmentation):
-    """Multiplies an image's ratio of width to height by one of ``ratios``, chosen at random."""
-
-    def __init__(self, ratios: Sequence[float]) -> None:
-        self.ratios = ratios
-
-    def get_transform(self, image: np.ndarray) -> T.Transform:
-        height, width = image.shape[:2]
-        ratio = np.random.choice(self.ratios)
-        # Neither side shrinks, so that no detail is lost before the final resize.
-        new_height = round(height / min(ratio, 1))
-        new_width = round(width * max(ratio, 1))
-        return T.ResizeTransform(height, width, new_height, new_width)
-
-
 class ImageMapper:
     """detectron2's DatasetMapper with our image reader. A subclass adds the targets."""
 
@@ -72,8 +57,6 @@ class ImageMapper:
         steps = detection_utils.build_augmentation(cfg, is_train=True)
         if self.stretch:
             steps.insert(0, T.Resize(max(cfg.INPUT.MIN_SIZE_TRAIN)))
-        elif cfg.INPUT.RANDOM_ASPECT:
-            steps.insert(0, RandomAspect(cfg.INPUT.RANDOM_ASPECT))
         if cfg.INPUT.CROP.ENABLED:
             steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
         if cfg.INPUT.COLOR_JITTER:

@@ -124,6 +124,33 @@ def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monk
     )
 
 
+@pytest.fixture
+def tall_photos(scenes, tmp_path):
+    """The scenes, so distorted that stretching them to squares often helps."""
+    (tmp_path / "tall").mkdir()
+    for path in scenes.with_suffix("").iterdir():
+        Image.open(path).resize((64, 160)).save(tmp_path / "tall" / path.name)
+    return tmp_path / "tall"
+
+
+@pytest.mark.parametrize("form", ["onnx", "torch", "detectron2"])
+def test_an_export_chooses_its_shape_as_the_run_does(form, cli, detection_run, tall_photos):
+    options = ["--format", form, "--out", tall_photos.with_name("out"), "--check-on", tall_photos]
+    assert "detections agree" in cli("export", detection_run, *options, "TEST.BOTH_SHAPES=True")
+
+
+def test_both_shapes_find_objects_in_the_pixels_of_the_image(detection_run, tall_photos):
+    photos = sorted(tall_photos.iterdir())
+    options = [[], ["INPUT.STRETCH", True], ["TEST.BOTH_SHAPES", True]]
+    found = [gn_plugins.load(detection_run, opts=own)(photos) for own in options]
+    winners = []
+    for plain, stretched, chosen in zip(*found, strict=True):
+        best = max(plain, stretched, key=lambda own: own.scores.square().sum())
+        assert len(best) and torch.equal(chosen.pred_masks, best.pred_masks)
+        winners.append(best is stretched)
+    assert any(winners)
+
+
 def test_a_tiled_model_names_its_tile_size(cli, scenes, tmp_path):
     run = tmp_path / "run"
     cli("train", *DETECTOR, "--train", scenes, "--out", run, "SOLVER.MAX_ITER=1", "INPUT.TILE=48")

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from detectron2.structures import Boxes, Instances
 from PIL import Image
 
 from gn_plugins.config import load_settings
@@ -14,7 +15,7 @@ from gn_plugins.data.findings import Findings
 from gn_plugins.data.loaders import seeded_everywhere
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
-from gn_plugins.tasks import check_settings, task_for
+from gn_plugins.tasks import check_settings, task_for, task_of
 from gn_plugins.tasks.recipe import Hardware
 from gn_plugins.workflows import choose, prepare, starting_weights
 from gn_plugins.workflows.request import Request
@@ -33,7 +34,6 @@ from ..easy_data import (
 from ..support import COMMON, DETECTOR, config, final_weights, metrics, results
 
 SMALL = [*COMMON, "INPUT.MIN_SIZE_TRAIN=64,64", "INPUT.MIN_SIZE_TEST=64", "MODEL.RPN.POST_NMS_TOPK_TEST=10"]
-ALL_SHAPES = {0.8, 1, 1.3, 1.5, 1.8}
 
 
 @pytest.fixture(autouse=True)
@@ -224,33 +224,59 @@ def chosen_from(path, *options):
     return load_settings(name, options, chosen=changes).cfg, read_dataset(str(path))
 
 
-def training_images(cfg, data, count):
-    mapper = task_for(data).mapper(cfg, True)
-    with seeded_everywhere(0):
-        return [mapper(data.records[0])["image"] for _ in range(count)]
+class ShapeDetector(torch.nn.Module):
+    """Finds the left half of an image, and is sure of it only at the width that it learned."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+        self.seen = []
+
+    def forward(self, samples):
+        outputs = []
+        for sample in samples:
+            self.seen.append(tuple(sample["image"].shape[1:]))
+            scores = [0.9] if sample["image"].shape[2] == self.width else [0.3] * 4
+            box = [0, 0, sample["width"] / 2, sample["height"]]
+            found = Instances((sample["height"], sample["width"]), scores=torch.tensor(scores))
+            found.pred_boxes = Boxes(torch.tensor([box] * len(scores)))
+            outputs.append({"instances": found})
+        return outputs
+
+
+def answers(cfg, model, *sizes):
+    task = task_of(cfg)
+    records = [task.record_of(Image.new("RGB", size)) for size in sizes]
+    return task.answer(cfg, model, [*map(task.mapper(cfg, False), records)])
 
 
 @pytest.mark.parametrize(
-    ("width", "bars", "notes", "shapes", "new_width"),
+    ("width", "bars", "notes", "seen"),
     [
-        (64, 0, "", ALL_SHAPES, 384),
-        (64, 0, "* Resize to 64x64 (Stretch)", {1}, 256),
-        (64, 0, "* Resize to 64x64 (Fill (with center crop))", ALL_SHAPES, 384),
-        (64, 0, "* Resize to 640x640 (Stretch)", ALL_SHAPES, 384),
-        (64, 8, "", {1}, 384),
-        (96, 0, "", {1.5}, 384),
+        (64, 0, "", [384, 256]),
+        (64, 0, "* Resize to 64x64 (Stretch)", [256]),
+        (64, 0, "* Resize to 64x64 (Fill (with center crop))", [384, 256]),
+        (64, 0, "* Resize to 640x640 (Stretch)", [384, 256]),
+        (64, 8, "", [384]),
+        (96, 0, "", [384]),
     ],
 )
-def test_only_an_exports_notes_stretch_new_images(width, bars, notes, shapes, new_width, tmp_path):
+def test_only_an_exports_notes_show_that_squares_were_stretched(width, bars, notes, seen, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(64, width, 3), dtype=np.uint8)
     pixels[:bars] = pixels[64 - bars :] = 0
     (tmp_path / "README.roboflow.txt").write_text(notes)
     path = write_coco(tmp_path / "train/images/a.json", [(pixels, [(0, 5, 9, 20, 20)])], ["a"])
-    cfg, data = chosen_from(path)
-    images = training_images(cfg, data, 30)
-    assert {round(image.shape[2] / image.shape[1], 1) for image in images} == shapes
-    new = {"file_name": "new", "picture": Image.new("RGB", (300, 200))}
-    assert task_for(data).mapper(cfg, False)(new)["image"].shape[1:] == (256, new_width)
+    model = ShapeDetector(256)
+    answers(chosen_from(path)[0], model, (300, 200))
+    assert model.seen == [(256, own) for own in seen]
+
+
+@pytest.mark.parametrize(("learned", "best"), [(64, [0.9, 0.9]), (96, [0.3, 0.9])])
+def test_each_image_gets_the_shape_that_the_model_is_surer_of(learned, best):
+    model = ShapeDetector(learned)
+    found = answers(config(*DETECTOR, "TEST.BOTH_SHAPES=True"), model, (200, 200), (300, 200))
+    assert [float(own.scores[0]) for own in found] == pytest.approx(best)
+    assert model.seen == [(64, 64), (64, 96), (64, 64)]
 
 
 @pytest.mark.parametrize(
@@ -267,7 +293,9 @@ def test_a_detector_flips_only_a_single_class(classes, options, flipped, tmp_pat
     pixels = ramp(np.random.default_rng(0), 0, 48, 64)
     objects = [(label, 5, 5, 20, 20) for label in range(len(classes))]
     cfg, data = chosen_from(write_coco(tmp_path / "a.json", [(pixels, objects)], classes), *options)
-    images = training_images(cfg, data, 12)
+    mapper = task_for(data).mapper(cfg, True)
+    with seeded_everywhere(0):
+        images = [mapper(data.records[0])["image"] for _ in range(12)]
     assert {bool(image[..., 0].sum() < image[..., -1].sum()) for image in images} == flipped
     assert (True in flipped) == cfg.TEST.AUG.FLIP
 

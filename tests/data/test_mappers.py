@@ -63,21 +63,6 @@ def test_a_flipped_object_has_its_partners_label_and_stays_inside_the_image(crop
     assert swapped == {True, False}
 
 
-def test_boxes_and_masks_follow_a_random_aspect(tmp_path):
-    records = read_dataset(str(write_tiles(tmp_path / "tiles.json", 4, 0))).records
-    mapper = DetectionMapper(config(*DETECTOR, "INPUT.RANDOM_ASPECT=0.5,2"), True)
-    shapes = set()
-    for _, sample in samples_of(mapper, records):
-        tile = sample["image"].sum(dim=0) > 177  # Halfway between the noise and a tile.
-        objects = sample["instances"]
-        mask = BitMasks.from_polygon_masks(objects.gt_masks, *tile.shape).tensor[0]
-        assert (mask & tile).sum() / (mask | tile).sum() > 0.9
-        box = BitMasks(tile[None]).get_bounding_boxes().tensor
-        torch.testing.assert_close(objects.gt_boxes.tensor, box, atol=1, rtol=0)
-        shapes.add(tile.shape[1] / tile.shape[0])
-    assert shapes == {0.5, 2}
-
-
 @pytest.mark.parametrize(
     ("model", "mapper", "suffix"), [(RESNET, ImageMapper, ".png"), (VIDEO_MODEL, VideoMapper, ".mp4")]
 )

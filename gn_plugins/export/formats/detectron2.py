@@ -55,8 +55,9 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
     grouped = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm in GROUP_NORMS}
     usual = {*grouped.values()} <= {"GN"} and all(own[1:] == (32, 1e-5, False) for own in norms.values())
     # detectron2 0.6 cannot build RetinaNet's head with GN.
-    square = cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.STRETCH
-    values |= {"INPUT.MIN_SIZE_TEST": 0} if square else {}
+    both_shapes = cfg.TEST.BOTH_SHAPES and not cfg.INPUT.STRETCH
+    square = cfg.INPUT.MIN_SIZE_TEST if cfg.INPUT.STRETCH or both_shapes else 0
+    values |= {"INPUT.MIN_SIZE_TEST": 0} if cfg.INPUT.STRETCH else {}
     if slim or square or not usual or "MODEL.RETINANET.NORM" in grouped:
         template = jinja2.Template(
             Path(__file__).with_name(f"{_MODULE}.py.j2").read_text(), keep_trailing_newline=True
@@ -67,6 +68,7 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
                 base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"),
                 slim=slim,
                 square=square,
+                both_shapes=both_shapes,
             )
         )
         values |= dict.fromkeys(grouped, "BN") | {"MODEL.META_ARCHITECTURE": "ExportedGNModel"}

@@ -19,12 +19,23 @@ class DetectorGraph(nn.Module):
         self.model, self.bgr = model, cfg.INPUT.FORMAT == "BGR"
         self.short, self.long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.stretch = cfg.INPUT.STRETCH
+        self.both_shapes = cfg.TEST.BOTH_SHAPES and not self.stretch
         self.output_names = ["boxes", "scores", "classes", *["masks"] * cfg.MODEL.MASK_ON]
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         size = torch.stack([size_of(image, 1), size_of(image, 0)])
-        pixels, own = self._prepared(image, size.double())
-        features = self.model.backbone(pixels)
+        own = self._input_size(size.double())
+        pixels = resized(image, own[1], own[0])
+        outputs = self._outputs(pixels, own, size)
+        if not self.both_shapes:
+            return outputs
+        square = torch.full_like(own, self.short)
+        stretched = resized(pixels.permute(1, 2, 0), square[1], square[0])
+        return _more_confident(outputs, self._outputs(stretched, square, size))
+
+    def _outputs(self, pixels: Tensor, own: Tensor, size: Tensor) -> tuple[Tensor, ...]:
+        """Returns the detections in ``pixels``, scaled from the size ``own`` to ``size``."""
+        features = self.model.backbone(self._prepared(pixels, own))
         found, scores, classes = self.detect(features, own.float().repeat(2))
         boxes = clipped(found * (size.double() / own.double()).float().repeat(2), size.float().repeat(2))
         keep = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
@@ -41,8 +52,8 @@ class DetectorGraph(nn.Module):
     def masks(self, features: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _prepared(self, image: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-        """The backbone's input, and its width and height before the padding."""
+    def _input_size(self, size: Tensor) -> Tensor:
+        """Returns the width and height to which an image of ``size`` is resized."""
         if self.stretch:
             size = torch.full_like(size, self.short)
         elif self.short:  # In ResizeShortestEdge's order, so that it rounds alike.
@@ -50,14 +61,22 @@ class DetectorGraph(nn.Module):
                 size == size.min(), torch.full_like(size, self.short), self.short / size.min() * size
             )
             size = size * (self.long / size.max()).clamp(max=1)
-        size, multiple = (
-            (size + 0.5).floor().long().clamp(min=1),
-            max(self.model.backbone.size_divisibility, 1),
-        )
-        pixels = resized(image, size[1], size[0])
+        return (size + 0.5).floor().long().clamp(min=1)
+
+    def _prepared(self, pixels: Tensor, size: Tensor) -> Tensor:
+        """Returns the resized image, normalized and padded for the backbone."""
+        multiple = max(self.model.backbone.size_divisibility, 1)
         pixels = ((pixels[[2, 1, 0]] if self.bgr else pixels) - self.model.pixel_mean) / self.model.pixel_std
         spare: Any = (multiple - size % multiple) % multiple
-        return F.pad(pixels[None], (0, spare[0], 0, spare[1])), size
+        return F.pad(pixels[None], (0, spare[0], 0, spare[1]))
+
+
+def _more_confident(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Returns the outputs with the larger sum of squared scores, without a branch to trace."""
+    second_wins = (second[1] ** 2).sum() > (first[1] ** 2).sum()
+    is_second = torch.cat([torch.zeros_like(first[1]), torch.ones_like(second[1])])
+    keep = (is_second == second_wins.float()).nonzero()[:, 0]
+    return tuple(torch.cat(pair)[keep] for pair in zip(first, second, strict=True))
 
 
 def with_spare(rows: Tensor) -> Tensor:

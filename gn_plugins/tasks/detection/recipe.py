@@ -15,8 +15,6 @@ from ..recipe import Hardware, Recipe, clamp, multiple_of_32
 _SMALL, _ENOUGH_PIXELS = 20, 16
 _MOST_ENLARGED = 1.5
 _IMAGES_TO_MEASURE, _IMAGES_TO_LOOK_AT = 5000, 20
-# Width over height. A crop is true at 1, and a stretched photo near one of the others.
-_PHOTO_SHAPES = [0.75, 1.0, 1.0, 1.33, 1.5, 1.78]
 _SLIM = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 32, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
 
 
@@ -82,10 +80,10 @@ def _choose_shape_of_squares(recipe: Recipe, data: Dataset, side: int) -> None:
         recipe.changes["INPUT.STRETCH"] = True
         recipe.reasons.append(f"{notes} says that the images were stretched, so new ones are too.")
     elif not _have_bars(data):
-        recipe.changes["INPUT.RANDOM_ASPECT"] = _PHOTO_SHAPES
+        recipe.changes["TEST.BOTH_SHAPES"] = True
         recipe.reasons.append(
-            "The images are squares, which may be crops or stretched photos. "
-            "To suit both, training also shows them in the usual shapes of photos."
+            "The images are squares, which may be crops or stretched photos. So the model will "
+            "look at an image of another shape both ways, and keep its more confident result."
         )
 
 

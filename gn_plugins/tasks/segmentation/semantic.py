@@ -68,6 +68,7 @@ class SemanticSegmentation(Task):
         refuse_classifiers_keys(settings, self.model_name)
         require_registered(settings.cfg, "MODEL.SEM_SEG_HEAD.NAME", SEM_SEG_HEADS_REGISTRY)
         unset = {"TEST.AUG.ENABLED": False, "MODEL.KEYPOINT_ON": False, "INPUT.SCALE_JITTER": 0}
+        unset["TEST.BOTH_SHAPES"] = False
         require_unset(settings.cfg, unset | {"INPUT.TILE": 0, "DATASETS.HOLD_OUT": 0}, self.model_name)
 
     def count_in(self, cfg: CfgNode) -> tuple[str, int]:
