@@ -1,8 +1,9 @@
-"""Runs the tests in a new pip environment, with the oldest or the newest versions that setup.py allows.
+"""Runs the tests in a new pip environment, with the oldest or newest versions in setup.py.
 
 python tools/check_versions.py oldest --detectron2 ../detectron2
 
-This downloads several GB and compiles detectron2, so it is no part of CI. What follows -- goes to pytest.
+This downloads several GB and compiles detectron2, so it is no part of CI.
+What follows -- goes to pytest.
 """
 
 import argparse

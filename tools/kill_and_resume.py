@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Kills a training run at random moments, resumes it each time, and compares it with an unbroken one.
+"""Kills a training run at random moments, resumes it, and compares it with an unbroken one.
 
 Everything after the options is a `gn-plugins train` command line, with a SEED and without --out.
 """
@@ -22,7 +22,7 @@ def start(words: list[str], run: Path) -> subprocess.Popen[bytes]:
 
 
 def kill_while_training(words: list[str], run: Path, delay: float) -> None:
-    """The delay counts from the run's first write, so that no kill is wasted on Python's imports."""
+    """The delay counts from the run's first write, so that no kill is wasted on imports."""
     began, process, config = time.time(), start(words, run), run / "config.yaml"
     while process.poll() is None and not (config.exists() and config.stat().st_mtime > began):
         time.sleep(0.01)
@@ -62,7 +62,8 @@ def main() -> int:
     )
     print(f"{arguments.kills} kills, {mid_write} of them in the middle of a write.")
     print(
-        f"Weights identical: {same_weights}. Each step once, with the same loss: {steps == expected_steps}."
+        f"Weights identical: {same_weights}. "
+        f"Each step once, with the same loss: {steps == expected_steps}."
     )
     return int(not same_weights or steps != expected_steps)
 

@@ -1,4 +1,7 @@
-"""The Triton kernels, in the interpreter and on a GPU if there is one. tools/benchmark_gpu.py checks more."""
+"""The Triton kernels, in the interpreter and on a GPU if there is one.
+
+benchmarks/benchmark_gpu.py checks more.
+"""
 
 import json
 import os
@@ -28,7 +31,7 @@ def printed_by(device, *words):
 
 
 def test_interpreted_kernels_equal_the_formula():
-    assert printed_by("cpu", ROOT / "tools/kernel_checks.py", "cpu", "0", "1")[0] > 80
+    assert printed_by("cpu", ROOT / "benchmarks/common/kernel_checks.py", "cpu", "0", "1")[0] > 80
 
 
 @pytest.mark.parametrize("fault", ["none", "forward", "backward", "extents", "error"])

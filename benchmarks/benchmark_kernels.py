@@ -1,6 +1,6 @@
 """Checks the Triton kernels on a GPU, then times them beside eager torch, torch.compile and Liger.
 
-Needs torch and Triton alone: PYTHONPATH=. python tools/benchmark_kernels.py
+Needs torch and Triton alone: PYTHONPATH=. python benchmarks/benchmark_kernels.py
 """
 
 import argparse
@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from kernel_workloads import GROUPS, LARGE_MAPS, LAYERS, Layer, Norm, resnet50, unfused
+from common.kernel_workloads import GROUPS, LARGE_MAPS, LAYERS, Layer, Norm, resnet50, unfused
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -133,11 +133,13 @@ def time_resnet(norms: dict[str, Norm]) -> None:
 
 def time_bandwidth() -> None:
     print(
-        "Large maps, as a share of a device copy's rate: each tensor counted once (and each pass counted)"
+        "Large maps, as a share of a device copy's rate: "
+        "each tensor counted once (and each pass counted)"
     )
     for shape, dtype, last in product(LARGE_MAPS, (torch.float32, torch.bfloat16), (False, True)):
         print(
-            f"  {shape}, {dtype}, {'channels_last' if last else 'contiguous'}: {_shares(shape, dtype, last)}"
+            f"  {shape}, {dtype}, {'channels_last' if last else 'contiguous'}: "
+            f"{_shares(shape, dtype, last)}"
         )
 
 
@@ -193,7 +195,7 @@ def main() -> None:
             "This needs an NVIDIA GPU of compute capability 8.0 or later, and Triton 3.6 or later."
         )
     import triton
-    from kernel_checks import gpu_checks
+    from common.kernel_checks import gpu_checks
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     with torch.cuda.stream(torch.cuda.Stream()):  # Graphs cannot be captured on the default stream.

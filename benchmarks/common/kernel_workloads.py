@@ -1,4 +1,4 @@
-"""The GN layers of real models, and a whole ResNet-50, for benchmark_kernels.py. Needs torch alone."""
+"""The GN layers of real models, and a whole ResNet-50. Needs torch alone."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise

@@ -1,7 +1,7 @@
 """Step time, inference time and peak memory of stock BN*, stock GN and ours, in turn in one run.
 
-python tools/benchmark.py --out cpu.json
-python tools/benchmark_chart.py cpu.json --out chart.png
+python benchmarks/benchmark.py --out cpu.json
+python benchmarks/benchmark_chart.py cpu.json --out chart.png
 """
 
 import argparse
@@ -16,7 +16,8 @@ from statistics import median
 from typing import Any
 
 import torch
-from benchmark_models import CONFIGS, FROZEN, STOCK, VARIANTS, Samples, build, inputs, mixed_inputs
+from common.hardware import hardware
+from common.models import CONFIGS, FROZEN, STOCK, VARIANTS, Samples, build, inputs, mixed_inputs
 from detectron2.utils.events import EventStorage
 from tabulate import tabulate
 
@@ -68,7 +69,7 @@ def _status(field: str) -> int:
 
 
 def return_blocks_from(size: int) -> None:
-    """Has glibc give freed blocks of this size back to the system, as MALLOC_MMAP_THRESHOLD_ does."""
+    """Makes glibc return freed blocks of this size to the system, like MALLOC_MMAP_THRESHOLD_."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, size)
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
@@ -81,7 +82,8 @@ def run(options: argparse.Namespace) -> list[dict[str, Any]]:
     for work in (step, inference, backbone):
         if work.__name__ not in options.measure:
             continue
-        # A true peak needs every tensor given back. Inference gets the limit that glibc settles on by itself.
+        # A true peak needs every tensor given back.
+        # Inference gets the limit that glibc settles on by itself.
         return_blocks_from(2**16 if work is step and not on_gpu else 2**25)
         for name, share in ((name, share) for name in options.models for share in options.sizes):
             together = options.together and name != "I3D"
@@ -130,15 +132,6 @@ def table(rows: list[dict[str, Any]]) -> str:
     return tabulate(lines, "keys", "github")
 
 
-def hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["CPU"]
-    return (
-        f"{name[0]} ({torch.backends.cpu.get_cpu_capability()}), threads: {torch.get_num_threads()}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -164,9 +157,11 @@ def main() -> None:
     options = parser.parse_args()
 
     rows = run(options)
-    title = f"{hardware(options.device)}, {'bf16' if options.bf16 else 'fp32'}, torch {torch.__version__}"
+    precision = "bf16" if options.bf16 else "fp32"
+    title = f"{hardware(options.device)}, {precision}, torch {torch.__version__}"
     print(
-        f"\n{title}. Medians; in brackets, ratios to stock GN, and for memory also to BN*.\n\n{table(rows)}"
+        f"\n{title}. Medians; in brackets, ratios to stock GN, and for memory also to BN*."
+        f"\n\n{table(rows)}"
     )
     if options.out:
         options.out.write_text(json.dumps({"title": title, "rows": rows}, indent=1))

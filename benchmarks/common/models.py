@@ -34,7 +34,7 @@ Samples = list[dict[str, Any]]
 
 
 def as_stock(cfg: CfgNode, frozen: bool) -> CfgNode:
-    """The same model from detectron2's builders: with GN, or with BN* in the body and no norm after it."""
+    """The same model from detectron2's builders: with GN, or with BN* in the body alone."""
     cfg = cfg.clone()
     cfg.defrost()
     for key, value in flatten(cfg).items():
@@ -64,7 +64,8 @@ def build(name: str, variant: str, share: float, device: str, together: bool = F
     cfg.TEST.DETECTIONS_PER_IMAGE = round(100 * share)
     if together:
         cfg.MODEL.GN.BATCHING, cfg.MODEL.GN.IGNORE_PADDING = "together", True
-        # Fixing the proposals would turn the batched heads off. This fills every mask head's quota instead.
+        # Fixing the proposals would turn the batched heads off.
+        # This fills every mask head's quota instead.
         cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS = [0.01]
     if variant in ("frozen", "stock"):
         cfg = as_stock(cfg, frozen=variant == "frozen" or name == "I3D")
@@ -103,7 +104,7 @@ def _fix_proposals(model: Any, count: int) -> None:
 
 
 def inputs(name: str, share: float, batch: int) -> Samples:
-    """800x1333 images with 32 objects or 64x224x224 clips, at ``share`` of the pixels and objects."""
+    """800x1333 images with 32 objects or 64x224x224 clips. ``share`` scales pixels and objects."""
     side = share**0.5
     if name == "I3D":
         clip = torch.randint(256, (3, 64, round(224 * side), round(224 * side)), dtype=torch.uint8)
@@ -112,7 +113,7 @@ def inputs(name: str, share: float, batch: int) -> Samples:
 
 
 def mixed_inputs(share: float) -> Samples:
-    """Images of 800x1333 and 640x853, so that half of the second one's place in the batch is padding."""
+    """Images of 800x1333 and 640x853, so that the second is half padding in their batch."""
     side = share**0.5
     return [_photo((round(h * side), round(w * side)), share) for h, w in ((800, 1333), (640, 853))]
 

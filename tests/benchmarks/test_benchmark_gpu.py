@@ -7,7 +7,7 @@ from ..support import ROOT
 
 def test_the_gpu_benchmark_runs_through_on_a_cpu(tmp_path):
     settings = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "GN_TEST_DATA": ""}
-    command = [sys.executable, ROOT / "tools/benchmark_gpu.py", "--out", tmp_path / "table.md"]
+    command = [sys.executable, ROOT / "benchmarks/benchmark_gpu.py", "--out", tmp_path / "table.md"]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = (tmp_path / "table.md").read_text()

@@ -1,4 +1,4 @@
-"""The BN networks of the conversion benchmark, each with calibration inputs and a test that it never saw."""
+"""The BN networks of the conversion benchmark, each with calibration inputs and a held-out test."""
 
 import random
 from collections.abc import Callable
@@ -115,7 +115,7 @@ def _fruit(data: Path, split: str) -> Tensor:
 
 
 def unet(data: Path) -> Network:
-    """Larger inputs show more of the photo, as when a network trained on tiles is run on whole images."""
+    """Larger inputs show more of the photo, as when a tile-trained network runs on whole images."""
     torch.manual_seed(0)
     train, test = _fruit(data, "train"), _fruit(data, "val")
     crops = torch.stack([v2.RandomCrop(64)(train[index % len(train)]) for index in range(1000)])

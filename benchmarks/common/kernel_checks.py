@@ -1,7 +1,8 @@
 """Checks of the Triton kernels against float64. Needs torch and Triton alone.
 
-python tools/kernel_checks.py DEVICE SHARE SHARES runs one share of them, and prints how many passed.
-On the CPU, set TRITON_INTERPRET=1.
+python benchmarks/common/kernel_checks.py DEVICE SHARE SHARES
+
+This runs one share of them, and prints how many passed. On the CPU, set TRITON_INTERPRET=1.
 """
 
 import sys
@@ -202,7 +203,7 @@ def _under_compile(last: bool) -> None:
 
 
 def _beyond_32_bits(last: bool) -> None:
-    """One sample of over 2**31 values, made of copies of a small one, must give copies of its result."""
+    """A sample of over 2**31 values, tiled from a small one, must give tiles of its result."""
     if torch.cuda.mem_get_info()[0] < 24 * 2**30:
         print("Skipped 64-bit offsets, which need 24 GB.", file=sys.stderr)
         return

@@ -51,7 +51,8 @@ def timed(read: Callable[[], object]) -> tuple[float, float]:
 def compare(path: Path, repeats: int) -> None:
     info = probe_video(path)
     print(
-        f"{info.frames} frames shown at {info.width}x{info.height}; {NUM_CLIPS} clips of {NUM_FRAMES}"
+        f"{info.frames} frames shown at {info.width}x{info.height}; "
+        f"{NUM_CLIPS} clips of {NUM_FRAMES}"
     )
     readers: dict[str, Callable[[], object]] = {
         "read_clips": lambda: read_clips(path, NUM_FRAMES, 1, NUM_CLIPS),
@@ -111,7 +112,8 @@ def watch_loader(path: Path, count: int, workers: int, short_side: int) -> None:
     tenth = max(count // 10, 1)
     first, last = statistics.median(memory[:tenth]), statistics.median(memory[-tenth:])
     print(
-        f"worker memory: {first:.0f} MB at the start, {last:.0f} at the end, {max(memory):.0f} at most"
+        f"worker memory: {first:.0f} MB at the start, {last:.0f} at the end, "
+        f"{max(memory):.0f} at most"
     )
 
 

@@ -1,6 +1,6 @@
-"""Trains one Faster R-CNN on Car Parts at two images a batch with BN, frozen BN and GN, and scores each.
+"""Trains and scores a Faster R-CNN with BN, frozen BN and GN, on Car Parts at two images a batch.
 
-python tools/compare_detector_norms.py --data $DATA --out output/detector_norms
+python benchmarks/compare_detector_norms.py --data $DATA --out output/detector_norms
 """
 
 import argparse
@@ -16,7 +16,8 @@ from gn_plugins.studies.workers import side_by_side
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import train
 
-# What train chooses for this data on a CPU, but smaller and without masks. The last model is scored.
+# What train chooses for this data on a CPU, but smaller and without masks.
+# The last model is scored.
 _RECIPE = {
     "MODEL.MASK_ON": False,
     "MODEL.ROI_MASK_HEAD.NORM": "",

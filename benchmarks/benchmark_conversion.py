@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Converts six BN networks to GN, and prints what each keeps beside the plain swap of the layers."""
+"""Converts six BN networks to GN, and prints what each keeps beside a plain swap of layers."""
 
 import argparse
 import io
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from conversion_networks import Network, net_3d, timm_network, unet
+from common.conversion_networks import Network, net_3d, timm_network, unet
 from tabulate import tabulate
 from torch import nn
 from torch.overrides import TorchFunctionMode

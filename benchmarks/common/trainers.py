@@ -1,4 +1,4 @@
-"""Times our trainer and detectron2's DefaultTrainer, and their models' inference, for benchmark_gpu.py."""
+"""Times our trainer and detectron2's DefaultTrainer, and their models' inference."""
 
 import gc
 import tempfile
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmark_models import FROZEN, STOCK, as_stock, tame_frozen_bn
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.engine import DefaultTrainer, HookBase, hooks
@@ -22,6 +21,8 @@ from gn_plugins.engine.trainer import Trainer
 from gn_plugins.tasks.detection.mapper import DetectionMapper
 from gn_plugins.workflows.prepare import prepare_job
 from gn_plugins.workflows.request import Request, configure
+
+from .models import FROZEN, STOCK, as_stock, tame_frozen_bn
 
 CONFIG = "coco/d2_mask_rcnn_R_50_FPN_gn_3x.yaml"
 # Random weights, which barely move, so that no variant diverges.
@@ -88,7 +89,7 @@ class _StockTrainer(DefaultTrainer):
 
 
 def measure(variant: str, setting: Setting) -> Figures:
-    """The same steps are taken twice, and timed the second time, when cuDNN has planned their shapes."""
+    """Takes the same steps twice, and times them once cuDNN has planned their shapes."""
     for _ in range(2 if torch.cuda.is_available() else 1):
         trainer = job = None
         gc.collect()

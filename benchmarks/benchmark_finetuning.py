@@ -1,7 +1,8 @@
 #!/usr/bin/env python
-"""Fine-tunes a ResNet-18 with frozen BN and its conversion to GN, at the rate that is best for frozen BN.
+"""Fine-tunes a ResNet-18 with frozen BN and its conversion to GN, at frozen BN's best rate.
 
-The task is to name the part in a crop of Car Parts. A fifth of the training photos chooses the rate.
+The task is to name the part in a crop of Car Parts.
+A fifth of the training photos chooses the rate.
 """
 
 import argparse

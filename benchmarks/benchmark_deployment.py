@@ -1,4 +1,4 @@
-"""Measures a trained run at work. docs/results/performance.md gives the commands and the results."""
+"""Measures a trained run at work. docs/results/performance.md gives the commands and results."""
 
 import argparse
 import json

@@ -1,8 +1,9 @@
-"""Checks the kernels, trains both quick models, and times Mask R-CNN beside detectron2. Writes one table.
+"""Checks the kernels, trains both quick models, and times Mask R-CNN beside detectron2.
 
-python tools/benchmark_gpu.py --out gpu.md
+python benchmarks/benchmark_gpu.py --out gpu.md
 
-Without a GPU it goes through the same steps at a tiny size, and its figures mean nothing.
+It writes one table. Without a GPU it goes through the same steps at a tiny size, and its
+figures mean nothing.
 """
 
 import argparse
@@ -21,9 +22,9 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from benchmark import hardware
-from benchmark_models import FROZEN, OURS, STOCK
-from benchmark_trainers import CONFIG, Figures, Setting, measure
+from common.hardware import hardware
+from common.models import FROZEN, OURS, STOCK
+from common.trainers import CONFIG, Figures, Setting, measure
 from tabulate import tabulate
 
 from gn_plugins.data.synthetic.files import write_motions, write_scenes
@@ -32,10 +33,12 @@ from gn_plugins.ops.backends import BACKENDS, obstacle_to_kernels
 COMPILED = "ours, compiled"
 _COCO = "coco/annotations/instances_train2017.json"
 _COCO_SIZES = [(480, 640), (427, 640), (640, 480), (375, 500), (640, 427), (612, 612)]
-_TINY = """MODEL.RESNETS.DEPTH=18 MODEL.RESNETS.STEM_OUT_CHANNELS=32 MODEL.RESNETS.RES2_OUT_CHANNELS=64
-MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.CONV_DIM=32 MODEL.ROI_BOX_HEAD.FC_DIM=32
-MODEL.ROI_MASK_HEAD.CONV_DIM=32 MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=8 MODEL.RPN.POST_NMS_TOPK_TEST=8
-INPUT.MIN_SIZE_TRAIN=[48,64] INPUT.MIN_SIZE_TEST=64 MODEL.GN.BATCHING=together DATALOADER.NUM_WORKERS=0"""
+_TINY = """MODEL.RESNETS.DEPTH=18 MODEL.RESNETS.STEM_OUT_CHANNELS=32
+MODEL.RESNETS.RES2_OUT_CHANNELS=64 MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.CONV_DIM=32
+MODEL.ROI_BOX_HEAD.FC_DIM=32 MODEL.ROI_MASK_HEAD.CONV_DIM=32
+MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=8 MODEL.RPN.POST_NMS_TOPK_TEST=8
+INPUT.MIN_SIZE_TRAIN=[48,64] INPUT.MIN_SIZE_TEST=64 MODEL.GN.BATCHING=together
+DATALOADER.NUM_WORKERS=0"""
 
 
 def run(*words: object, **variables: str) -> str:
@@ -51,7 +54,7 @@ def run(*words: object, **variables: str) -> str:
 
 
 def check_kernels(on_gpu: bool) -> str:
-    checks = partial(run, Path(__file__).with_name("kernel_checks.py"))
+    checks = partial(run, Path(__file__).parent / "common/kernel_checks.py")
     if not on_gpu:
         if find_spec("triton") is None:
             return "Kernels: not checked, because Triton is not installed."
@@ -74,7 +77,10 @@ def train_detector(data: Path | None, folder: Path, options: list[str]) -> str:
         sets = [data / "fruits_nuts/train.json", data / "fruits_nuts/val.json"]
     scores = _train("quick/mask_rcnn_gn.yaml", sets, folder / "detector", options)
     source = "generated scenes" if data is None else "fruits_nuts"
-    return f"Quick detector on {source}: box AP {scores['bbox']['AP']:.1f}, mask AP {scores['segm']['AP']:.1f}."
+    return (
+        f"Quick detector on {source}: "
+        f"box AP {scores['bbox']['AP']:.1f}, mask AP {scores['segm']['AP']:.1f}."
+    )
 
 
 def train_video_model(data: Path | None, folder: Path, options: list[str]) -> str:

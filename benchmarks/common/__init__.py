@@ -1,0 +1,1 @@
+"""The models, inputs and checks that the benchmark scripts import."""
