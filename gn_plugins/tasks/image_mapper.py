@@ -1,7 +1,6 @@
-"""From a record to the input of one of detectron2's models, whatever it is to find in the image."""
+"""From a record to the input of a detector or a segmentation model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,64 +14,115 @@ from .mirror import mirrored_labels
 
 
 class ImageMapper:
-    """detectron2's DatasetMapper with our image reader. A subclass adds the targets."""
+    """detectron2's DatasetMapper with our image reader. A subclass adds the targets.
+
+    Called with a record, it returns a sample with a uint8 "image" of shape (3, H, W), the
+    original "height" and "width", and in training the targets.
+
+    Args:
+        cfg: the run's config.
+        training: whether to augment the image and add the targets.
+        extra: augmentations to apply after the others.
+        instead: augmentations to apply in place of those that ``cfg`` describes.
+    """
 
     def __init__(
-        self, cfg: CfgNode, training: bool, extra: Sequence[Any] = (), instead: Sequence[Any] | None = None
+        self,
+        cfg: CfgNode,
+        training: bool,
+        extra: Sequence[T.Augmentation] = (),
+        instead: Sequence[T.Augmentation] | None = None,
     ) -> None:
-        self.training, self.bgr, self.value_range = training, cfg.INPUT.FORMAT == "BGR", cfg.INPUT.VALUE_RANGE
-        self.stretch = cfg.INPUT.STRETCH and not cfg.INPUT.TILE
-        self.test_sizes = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.cfg = cfg
+        self.training = training
         self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
         if instead is None:
-            steps = self._augmentations(cfg)
-        else:
-            steps = [s for s in instead if cfg.INPUT.RANDOM_FLIP != "none" or not isinstance(s, T.RandomFlip)]
-        self.augment = T.AugmentationList([*steps, *extra])
+            instead = _build_augmentations(cfg)
+        elif cfg.INPUT.RANDOM_FLIP == "none":
+            instead = [step for step in instead if not isinstance(step, T.RandomFlip)]
+        self.augment = T.AugmentationList([*instead, *extra])
 
     def __call__(self, record: Record) -> Sample:
-        size = (record["height"], record["width"]) if "height" in record else None
-        source = record.get("picture") or record["file_name"]
-        picture, size = read_resized(source, size, self.value_range, self._first_size)
-        sample, image = Sample(height=size[0], width=size[1]), np.array(picture)
+        picture, size = read_resized(
+            record.get("picture") or record["file_name"],
+            annotated_size(record),
+            self.cfg.INPUT.VALUE_RANGE,
+            self._size_to_read,
+        )
+        sample = Sample(height=size[0], width=size[1])
+        image = np.array(picture)
         if self.training:
-            augmented = T.AugInput(image)
-            transforms, image = self.augment(augmented), augmented.image
-            sample |= self.targets(record, transforms, size, (image.shape[0], image.shape[1]))
-        image = image[:, :, ::-1] if self.bgr else image
+            aug_input = T.AugInput(image)
+            transforms = self.augment(aug_input)
+            image = aug_input.image
+            sample |= self.targets(record, transforms, size, image.shape[:2])
+        if self.cfg.INPUT.FORMAT == "BGR":
+            image = image[:, :, ::-1]
         sample["image"] = torch.from_numpy(image.transpose(2, 0, 1).copy())
         return sample
 
     def targets(
-        self, record: Record, transforms: T.TransformList, before: tuple[int, int], size: tuple[int, int]
+        self,
+        record: Record,
+        transforms: T.TransformList,
+        before: tuple[int, int],
+        size: tuple[int, int],
     ) -> Sample:
-        """For an image that ``transforms`` took from the size ``before`` to ``size``."""
+        """Returns the training targets, as further keys of the sample.
+
+        Args:
+            record: holds the annotations.
+            transforms: what was done to the image.
+            before, size: the image's height and width before and after that.
+        """
         raise NotImplementedError
 
     def label_after(self, transforms: T.TransformList, label: int) -> int:
+        """Returns the class that ``label`` becomes: a flip turns a left hand into a right one."""
         flips = sum(isinstance(transform, T.HFlipTransform) for transform in transforms.transforms)
-        return self.mirrored[label] if flips % 2 and self.mirrored else label
+        if flips % 2 and self.mirrored:
+            return self.mirrored[label]
+        return label
 
-    def _augmentations(self, cfg: CfgNode) -> list[T.Augmentation]:
-        steps = detection_utils.build_augmentation(cfg, is_train=True)
-        if self.stretch:
-            steps.insert(0, T.Resize(max(cfg.INPUT.MIN_SIZE_TRAIN)))
-        if cfg.INPUT.CROP.ENABLED:
-            steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
-        if cfg.INPUT.COLOR_JITTER:
-            weights = (1 - cfg.INPUT.COLOR_JITTER, 1 + cfg.INPUT.COLOR_JITTER)
-            steps += [T.RandomBrightness(*weights), T.RandomContrast(*weights), T.RandomSaturation(*weights)]
-        return steps
-
-    def _first_size(self, height: int, width: int) -> tuple[int, int]:
-        """In testing the reader does detectron2's resize, which spares three copies of a large photo."""
-        if self.training or not self.test_sizes[0]:
+    def _size_to_read(self, height: int, width: int) -> tuple[int, int]:
+        """In testing the reader does the resize, which spares three copies of a large photo."""
+        options = self.cfg.INPUT
+        side = options.MIN_SIZE_TEST
+        if self.training or options.TILE or not side:  # Tiles are cut from the image as it is.
             return height, width
-        if self.stretch:
-            return self.test_sizes[0], self.test_sizes[0]
-        return T.ResizeShortestEdge.get_output_shape(height, width, *self.test_sizes)
+        if options.STRETCH:
+            return side, side
+        return T.ResizeShortestEdge.get_output_shape(height, width, side, options.MAX_SIZE_TEST)
+
+
+def _build_augmentations(cfg: CfgNode) -> list[T.Augmentation]:
+    options = cfg.INPUT
+    steps = detection_utils.build_augmentation(cfg, is_train=True)
+    if options.STRETCH and not options.TILE:
+        steps.insert(0, T.Resize(max(options.MIN_SIZE_TRAIN)))
+    if options.CROP.ENABLED:
+        steps.insert(0, T.RandomCrop(options.CROP.TYPE, options.CROP.SIZE))
+    if options.COLOR_JITTER:
+        for jitter in (T.RandomBrightness, T.RandomContrast, T.RandomSaturation):
+            steps.append(jitter(1 - options.COLOR_JITTER, 1 + options.COLOR_JITTER))
+    return steps
+
+
+def annotated_size(record: Record) -> tuple[int, int] | None:
+    """Returns the height and width that the record gives for its image, if it gives any."""
+    if "height" not in record:
+        return None
+    return record["height"], record["width"]
 
 
 def from_the_image(transforms: T.TransformList, size: tuple[int, int]) -> np.ndarray:
-    """Which pixels are no padding. detectron2 0.6 pads masks with the image's grey."""
+    """Finds the pixels that are no padding. detectron2 0.6 pads masks with the image's grey.
+
+    Args:
+        transforms: what was done to an image.
+        size: its height and width before that.
+
+    Returns:
+        A boolean array of the transformed image's shape (H, W).
+    """
     return transforms.apply_segmentation(np.ones(size, np.uint8)) == 1

@@ -11,73 +11,106 @@ from ..data.image import read_resized
 from ..data.records import Record
 from ..data.video.clips import read_clips
 from .base import Table
-from .fonts import drawable
+from .fonts import drawable, lettering
+from .image_mapper import annotated_size
+from .recipe import clamp
 from .results import Results, scores_in
 
-_LONG_SIDES = (640, 1600)
+MOST_CLASSES_SHOWN = 20
+_LONG_SIDE_RANGE = (640, 1600)
 _STRIP_SIDE = 160
 _CAPTION_HEIGHT = 28
-MOST_CLASSES_SHOWN = 20
+_SHEET_COLUMNS = 4
 
 
-def readable_picture(record: Record) -> tuple[Image.Image, tuple[int, int]]:
-    """The record's image at a size to draw on, and its own height and width."""
-    annotated = (record["height"], record["width"]) if "height" in record else None
-    return read_resized(record["file_name"], annotated, (), _readable_size)
+def read_for_drawing(record: Record) -> tuple[Image.Image, tuple[int, int]]:
+    """Returns the record's image at a size to draw on, and its original height and width."""
+    return read_resized(record["file_name"], annotated_size(record), (), _readable_size)
 
 
 def _readable_size(height: int, width: int) -> tuple[int, int]:
-    scale = float(np.clip(max(height, width), *_LONG_SIDES)) / max(height, width)
+    scale = clamp(max(height, width), *_LONG_SIDE_RANGE) / max(height, width)
     return max(round(height * scale), 1), max(round(width * scale), 1)
 
 
+def label_size(picture: Image.Image) -> int:
+    """Returns the font size for class names on this picture."""
+    return max(max(picture.size) // 45, 12)
+
+
+def draw_label(
+    picture: Image.Image, classes: Sequence[str], label: int, xy: tuple[float, float], anchor: str
+) -> None:
+    """Writes the name of class ``label`` in outlined white, with Pillow's ``anchor`` at ``xy``."""
+    names = lettering(tuple(classes))
+    font = ImageFont.truetype(names.path, label_size(picture))
+    ImageDraw.Draw(picture).text(
+        xy, names.shown[label], "white", font, anchor, stroke_width=2, stroke_fill="black"
+    )
+
+
 def draw_strip(path: str, frames: int) -> Image.Image:
-    """Frames from the start of a video to its end, side by side."""
-    clips = read_clips(path, 1, 1, frames, short_side=_STRIP_SIDE)
-    framed = F.pad(clips[:, :, 0], (0, 4), value=255)
-    return Image.fromarray(np.hstack(list(framed.permute(0, 2, 3, 1).numpy())))
+    """Returns that many ``frames`` of the video at ``path``, from start to end, side by side."""
+    clips = read_clips(path, 1, 1, frames, short_side=_STRIP_SIDE)  # (frames, 3, 1, H, W)
+    padded = F.pad(clips[:, :, 0], (0, 4), value=255)
+    return Image.fromarray(padded.permute(2, 0, 3, 1).flatten(1, 2).numpy())
 
 
 def with_caption(picture: Image.Image, caption: str) -> Image.Image:
-    page = Image.new("RGB", (picture.width, picture.height + _CAPTION_HEIGHT), "white")
-    page.paste(picture, (0, _CAPTION_HEIGHT))
+    """Returns a copy of ``picture`` with ``caption`` on a white line above it."""
+    page = ImageOps.expand(picture, (0, _CAPTION_HEIGHT, 0, 0), "white")
     font, text = drawable(" ".join(caption.split()))
     ImageDraw.Draw(page).text((6, 5), text, "black", ImageFont.truetype(font, 16))
     return page
 
 
-def contact_sheet(
-    pictures: Sequence[Image.Image], captions: Sequence[str], columns: int = 4
-) -> Image.Image:
-    columns = min(columns, len(pictures))
-    fitted = [ImageOps.contain(picture, (480, 480)) for picture in pictures]
-    cell = (max(picture.width for picture in fitted), max(picture.height for picture in fitted))
-    pitch = (cell[0] + 4, cell[1] + _CAPTION_HEIGHT + 4)
-    sheet = Image.new(
-        "RGB", (columns * pitch[0], math.ceil(len(fitted) / columns) * pitch[1]), "white"
-    )
-    for index, (picture, caption) in enumerate(zip(fitted, captions, strict=True)):
-        tile = Image.new("RGB", cell, "white")
-        tile.paste(picture)
-        sheet.paste(
-            with_caption(tile, caption), (index % columns * pitch[0], index // columns * pitch[1])
-        )
+def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
+    """Lays pictures out in a grid.
+
+    Args:
+        pictures: at least one RGB image. Each is resized to a long side of 480 pixels.
+        captions: one for each picture.
+
+    Returns:
+        The grid as one image.
+    """
+    pictures = [ImageOps.contain(picture, (480, 480)) for picture in pictures]
+    width, height = np.max([picture.size for picture in pictures], axis=0).tolist()
+    step_x = width + 4
+    step_y = height + _CAPTION_HEIGHT + 4
+    num_columns = min(_SHEET_COLUMNS, len(pictures))
+    num_rows = math.ceil(len(pictures) / num_columns)
+    sheet = Image.new("RGB", (num_columns * step_x, num_rows * step_y), "white")
+    for index, picture in enumerate(pictures):
+        cell = Image.new("RGB", (width, height), "white")
+        cell.paste(picture)
+        row, column = divmod(index, num_columns)
+        sheet.paste(with_caption(cell, captions[index]), (column * step_x, row * step_y))
     return sheet
 
 
 def score_tables(results: Results, titles: dict[str, str], measure: str) -> list[Table]:
-    """For the kinds in ``titles``, whose scores for each class are named like AP-cat."""
+    """Arranges scores for printing.
+
+    Args:
+        results: the scores.
+        titles: the kinds of score to show, each with its title, such as ``{"bbox": "box"}``.
+        measure: how the names of the per-class scores begin, such as "AP" for "AP-cat".
+
+    Returns:
+        A table of the overall scores, and one by class unless the classes are too many.
+    """
     kinds = {title: scores_in(results, kind) for kind, title in titles.items() if kind in results}
-    first, mark = next(iter(kinds.values())), f"{measure}-"
-    names, classes = (
-        [name for name in first if name.startswith(mark) == own] for own in (False, True)
-    )
-    overall = Table(
-        ["", *names], [[title, *map(scores.get, names)] for title, scores in kinds.items()]
-    )
-    rows = [
-        [name.removeprefix(mark), *(scores[name] for scores in kinds.values())] for name in classes
-    ]
-    return [overall] + [Table(["class", *(f"{title} {measure}" for title in kinds)], rows)] * (
-        len(rows) <= MOST_CLASSES_SHOWN
-    )
+    overall = []
+    class_rows = []
+    for name in next(iter(kinds.values())):
+        class_name = name.removeprefix(f"{measure}-")
+        if class_name != name:
+            class_rows.append([class_name, *(scores[name] for scores in kinds.values())])
+        else:
+            overall.append(name)
+    rows = [[title, *map(scores.get, overall)] for title, scores in kinds.items()]
+    tables = [Table(["", *overall], rows)]
+    if len(class_rows) <= MOST_CLASSES_SHOWN:
+        tables.append(Table(["class", *(f"{title} {measure}" for title in kinds)], class_rows))
+    return tables

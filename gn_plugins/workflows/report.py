@@ -10,7 +10,7 @@ from ..analysis.report.runs import Run, Validation, expecting_our_format, read_r
 from ..data.sources import locate, read_dataset
 from ..errors import InputError
 from ..files import read_json
-from ..tasks.detection.examples import explain_errors
+from ..tasks.detection.errors import explain_errors
 
 
 def write_report(folders: Sequence[Path], out: Path, val: str = "", root: str = "") -> None:

@@ -4,7 +4,12 @@ import shutil
 import pytest
 
 from gn_plugins.data import Dataset, Findings
-from gn_plugins.tasks.detection.errors import NOTHING, answers_in, ap50_after_mending, find_errors
+from gn_plugins.tasks.detection.errors import (
+    NOTHING,
+    ap50_after_fixing,
+    confusion_pairs,
+    find_errors,
+)
 from gn_plugins.tasks.detection.scores import coco_scores
 
 from ..support import results
@@ -52,18 +57,18 @@ def test_each_kind_of_error_and_what_mending_it_gives():
     # Class b has 1/2 throughout.
     before = 50 * (26 / 101 / 2 + 1 / 2)
     assert (
-        ap50_after_mending(DATASET, found, [])
+        ap50_after_fixing(DATASET, found, [])
         == pytest.approx(before)
         == coco_scores(DATASET, found, ["bbox"])["bbox"]["AP50"]
     )
-    assert ap50_after_mending(DATASET, found, errors[:1]) == pytest.approx(50 * (26 / 101 + 1 / 2))
-    assert ap50_after_mending(DATASET, found, errors[2:3]) == pytest.approx(50 * (51 / 101 / 2 + 1))
-    assert ap50_after_mending(DATASET, found, errors) == pytest.approx(100)
+    assert ap50_after_fixing(DATASET, found, errors[:1]) == pytest.approx(50 * (26 / 101 + 1 / 2))
+    assert ap50_after_fixing(DATASET, found, errors[2:3]) == pytest.approx(50 * (51 / 101 / 2 + 1))
+    assert ap50_after_fixing(DATASET, found, errors) == pytest.approx(100)
 
 
 def test_the_confusion_counts_each_box_once():
     wrong = [(NOTHING, "a")] * 4 + [("a", NOTHING)] * 2
-    assert sorted(answers_in([*OBJECTS, CROWD], [*FOUND.values()], "ab")) == sorted(
+    assert sorted(confusion_pairs([*OBJECTS, CROWD], [*FOUND.values()], "ab")) == sorted(
         [("a", "a"), ("b", "b"), ("a", "b"), *wrong]
     )
 

@@ -4,7 +4,7 @@ import torch
 from detectron2.layers import paste_masks_in_image
 from pycocotools import mask as mask_utils
 
-from gn_plugins.tasks.detection import masks
+from gn_plugins.tasks.detection import results
 
 
 @pytest.mark.parametrize("strip", [2**21, 200])
@@ -13,7 +13,7 @@ from gn_plugins.tasks.detection import masks
 )
 @pytest.mark.parametrize("least", [0.0, 0.9])
 def test_masks_are_those_that_detectron2_pastes(box, strip, least, monkeypatch):
-    monkeypatch.setattr(masks, "_STRIP_PIXELS", strip)
+    monkeypatch.setattr(results, "_STRIP_PIXELS", strip)
     mask, box = (
         torch.rand(28, 28, generator=torch.Generator().manual_seed(0)).clamp(min=least),
         torch.tensor(box).float(),
@@ -21,7 +21,7 @@ def test_masks_are_those_that_detectron2_pastes(box, strip, least, monkeypatch):
     expected = paste_masks_in_image(mask[None], box[None], (50, 70))[0].numpy()
     assert expected.any()
     rle = mask_utils.encode(np.asfortranarray(expected, np.uint8))
-    assert masks.pasted_rle(mask, box, (50, 70)) == {
+    assert results.paste_as_rle(mask, box, (50, 70)) == {
         "size": [50, 70],
         "counts": rle["counts"].decode(),
     }

@@ -1,21 +1,30 @@
-"""From a labelled file to a classifier's input: one view in training, a stack of views in testing."""
+"""From a record to a classifier's input.
 
+In training, a mapper returns one view of the record as "image", with its "label". In testing it
+returns "views", which has one more dimension in front.
+"""
+
+import math
 import random
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as F
 
-from ...data.image import read_picture
+from ...data.image import Readable, read_picture
 from ...data.records import Record, Sample
 from ...data.video.clips import clips_of_frames, read_clips, read_random_clip
+from ...errors import InputError
 from ..mirror import mirrored_labels
-from .memory_mappers import grey_view, small_view
 
+_CACHED_IMAGES = 100_000
+_FLIP_DIMS = {"horizontal": -1, "vertical": -2}
 # The principal components of ImageNet's RGB values in 0-1 (Krizhevsky et al., 2012), as columns.
 _RGB_EIGENVALUES = torch.tensor([0.2175, 0.0188, 0.0045])
 _RGB_EIGENVECTORS = torch.tensor(
@@ -24,87 +33,102 @@ _RGB_EIGENVECTORS = torch.tensor(
 
 
 class _Mapper:
+    """Flips the RGB views that a subclass reads, and puts their channels in the model's order.
+
+    Args:
+        cfg: the run's config.
+        training: whether to return one augmented view with its label.
+    """
+
+    training_view: Callable[[str], Tensor]
+    test_views: Callable[..., Tensor]
+
     def __init__(self, cfg: CfgNode, training: bool) -> None:
-        self.cfg, self.training = cfg, training
+        self.cfg = cfg
+        self.options = cfg.INPUT
+        self.training = training
         self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
 
     def __call__(self, record: Record) -> Sample:
-        settings, label = self.cfg.INPUT, record.get("label", 0)
+        if not self.training:
+            views = self.test_views(record.get("picture", record["file_name"]))
+            return Sample(views=self._in_model_order(views, dim=1))
+        pixels = self.training_view(record["file_name"])
+        label = record.get("label", 0)
+        if self.options.RANDOM_FLIP != "none" and random.random() < 0.5:
+            pixels = pixels.flip(_FLIP_DIMS[self.options.RANDOM_FLIP])
+            if self.mirrored:
+                label = self.mirrored[record["label"]]
+        return Sample(image=self._in_model_order(pixels, dim=0), label=label)
+
+    def _in_model_order(self, pixels: Tensor, dim: int) -> Tensor:
+        if self.options.FORMAT == "BGR":
+            return pixels.flip(dim)
+        return pixels
+
+    def _as_sample(self, view: Tensor, record: Record) -> Sample:
         if self.training:
-            pixels = self.training_view(record["file_name"])
-            if settings.RANDOM_FLIP != "none" and random.random() < 0.5:
-                pixels = pixels.flip(-1 if settings.RANDOM_FLIP == "horizontal" else -2)
-                label = self.mirrored[record["label"]] if self.mirrored else label
-        else:
-            pixels = self.test_views(record.get("picture", record["file_name"]))
-        if settings.FORMAT == "BGR":
-            pixels = pixels.flip(0 if self.training else 1)
-        return {"image": pixels, "label": label} if self.training else {"views": pixels}
-
-    def training_view(self, path: str) -> Tensor:
-        raise NotImplementedError
-
-    def test_views(self, path: Any) -> Tensor:
-        raise NotImplementedError
+            return Sample(image=view, label=record["label"])
+        return Sample(views=view[None])
 
 
 class ImageMapper(_Mapper):
-    """The GN paper's ImageNet augmentation, and its centre crop for testing."""
+    """The GN paper's ImageNet augmentation, and its centre crop for testing.
+
+    A view is uint8 of shape (3, S, S), where S is INPUT.CROP_SIZE.
+    """
 
     def __call__(self, record: Record) -> Sample:
         if "values" not in record:
             return super().__call__(record)
-        pixels = grey_view(record["values"], self.cfg.INPUT.CROP_SIZE)
-        return (
-            {"image": pixels, "label": record["label"]}
-            if self.training
-            else {"views": pixels[None]}
-        )
+        grey = record["values"]
+        side = self.options.CROP_SIZE
+        if len(grey) != side:
+            grey = np.asarray(Image.fromarray(grey).resize((side, side), Image.Resampling.BILINEAR))
+        return self._as_sample(torch.from_numpy(grey[None].repeat(3, axis=0)), record)
 
     def training_view(self, path: str) -> Tensor:
-        if self.cfg.INPUT.SMALL_IMAGES:
+        if self.options.SMALL_IMAGES:
             return self._small_view(path)
-        jitter = self.cfg.INPUT.COLOR_JITTER
-        image = v2.RandomResizedCrop(self.cfg.INPUT.CROP_SIZE)(self._picture(path))
-        pixels = v2.functional.pil_to_tensor(v2.ColorJitter(jitter, jitter, jitter)(image))
-        lighting = _RGB_EIGENVECTORS @ (
-            torch.randn(3) * self.cfg.INPUT.PCA_LIGHTING * _RGB_EIGENVALUES
-        )
-        return (pixels + 255 * lighting[:, None, None]).round().clamp(0, 255).to(torch.uint8)
+        jitter = self.options.COLOR_JITTER
+        picture = read_picture(path, value_range=self.options.VALUE_RANGE)
+        picture = v2.RandomResizedCrop(self.options.CROP_SIZE)(picture)
+        pixels = F.pil_to_tensor(v2.ColorJitter(jitter, jitter, jitter)(picture))
+        weights = torch.randn(3) * self.options.PCA_LIGHTING * _RGB_EIGENVALUES
+        lighting = 255 * (_RGB_EIGENVECTORS @ weights)
+        return (pixels + lighting[:, None, None]).round().clamp(0, 255).byte()
 
-    def test_views(self, path: Any) -> Tensor:
-        if self.cfg.INPUT.SMALL_IMAGES:
-            return self._small_view(path)[None]
-        image = v2.functional.resize(self._picture(path), self.cfg.INPUT.MIN_SIZE_TEST)
-        return v2.functional.pil_to_tensor(
-            v2.functional.center_crop(image, self.cfg.INPUT.CROP_SIZE)
-        )[None]
+    def test_views(self, source: Readable) -> Tensor:
+        if self.options.SMALL_IMAGES:
+            return self._small_view(source)[None]
+        picture = read_picture(source, value_range=self.options.VALUE_RANGE)
+        picture = F.resize(picture, self.options.MIN_SIZE_TEST)
+        return F.pil_to_tensor(F.center_crop(picture, self.options.CROP_SIZE))[None]
 
-    def _small_view(self, path: str) -> Tensor:
-        settings = self.cfg.INPUT
-        return small_view(
-            path,
-            settings.MIN_SIZE_TEST,
-            settings.CROP_SIZE,
-            self.training,
-            tuple(settings.VALUE_RANGE),
-        )
-
-    def _picture(self, path: str) -> Image.Image:
-        return read_picture(path, None, self.cfg.INPUT.VALUE_RANGE)
+    def _small_view(self, source: Readable) -> Tensor:
+        """Crops the cached image, at random in training and at its centre in testing."""
+        crop = self.options.CROP_SIZE
+        spare = max(self.options.MIN_SIZE_TEST - crop, 0)
+        top = left = spare // 2
+        if self.training:
+            top = random.randint(0, spare)
+            left = random.randint(0, spare)
+        pixels = _read_small(source, crop + spare, "RGB", self.options)
+        return torch.from_numpy(pixels[top : top + crop, left : left + crop].transpose(2, 0, 1))
 
 
 class VideoMapper(_Mapper):
-    """A random window, scale and crop in training; evenly spread whole-frame clips in testing."""
+    """A random window, scale and crop in training; evenly spread whole-frame clips in testing.
+
+    A view is uint8 of shape (3, T, H, W).
+    """
 
     def training_view(self, path: str) -> Tensor:
-        settings, video = self.cfg.INPUT, self.cfg.INPUT.VIDEO
-        sizes = settings.MIN_SIZE_TRAIN
-        side = (
-            random.randint(*sizes)
-            if settings.MIN_SIZE_TRAIN_SAMPLING == "range"
-            else random.choice(sizes)
-        )
+        if self.options.MIN_SIZE_TRAIN_SAMPLING == "range":
+            side = random.randint(*self.options.MIN_SIZE_TRAIN)
+        else:
+            side = random.choice(self.options.MIN_SIZE_TRAIN)
+        video = self.options.VIDEO
         clip = read_random_clip(
             path,
             video.NUM_FRAMES,
@@ -113,25 +137,73 @@ class VideoMapper(_Mapper):
             short_side=side,
             fps=video.FPS or None,
         )
-        return v2.RandomCrop(settings.CROP_SIZE)(clip).contiguous()
+        return v2.RandomCrop(self.options.CROP_SIZE)(clip).contiguous()
 
-    def test_views(self, path: Any) -> Tensor:
-        video, side, count = (
-            self.cfg.INPUT.VIDEO,
-            self.cfg.INPUT.MIN_SIZE_TEST,
-            self.cfg.TEST.NUM_CLIPS,
-        )
-        if isinstance(path, np.ndarray):
-            return self.crops(clips_of_frames(path, video.NUM_FRAMES, video.STRIDE, count, side))
-        fps = video.FPS or None
-        return self.crops(
-            read_clips(path, video.NUM_FRAMES, video.STRIDE, count, short_side=side, fps=fps)
-        )
+    def test_views(self, source: str | np.ndarray) -> Tensor:
+        video = self.options.VIDEO
+        windows = (video.NUM_FRAMES, video.STRIDE, self.cfg.TEST.NUM_CLIPS)
+        side = self.options.MIN_SIZE_TEST
+        if isinstance(source, np.ndarray):
+            return self.crops(clips_of_frames(source, *windows, side))
+        return self.crops(read_clips(source, *windows, short_side=side, fps=video.FPS or None))
 
     def crops(self, clips: Tensor) -> Tensor:
-        side = self.cfg.INPUT.MIN_SIZE_TEST
+        """Cuts TEST.NUM_CROPS views out of each clip.
+
+        Args:
+            clips: of shape (N, 3, T, H, W), whose short side S is INPUT.MIN_SIZE_TEST.
+
+        Returns:
+            For one crop, the clips as they are. Otherwise the squares at the start, the middle and
+            the end of their long side, of shape (3 * N, 3, T, S, S).
+        """
         if self.cfg.TEST.NUM_CROPS == 1:
             return clips
-        long_axis = -1 if clips.shape[-1] >= clips.shape[-2] else -2
-        spare = clips.shape[long_axis] - side
-        return torch.cat([clips.narrow(long_axis, start, side) for start in (0, spare // 2, spare)])
+        side = self.options.MIN_SIZE_TEST
+        long_dim = -1 if clips.shape[-1] >= clips.shape[-2] else -2
+        spare = clips.shape[long_dim] - side
+        return torch.cat([clips.narrow(long_dim, start, side) for start in (0, spare // 2, spare)])
+
+
+class VectorMapper(_Mapper):
+    """An MLP's input. A view has shape (MODEL.MLP.INPUT_SIZE,).
+
+    An image file is shrunk to the square, grey or RGB, that has as many values.
+    """
+
+    def __call__(self, record: Record) -> Sample:
+        size = self.cfg.MODEL.MLP.INPUT_SIZE
+        if "values" in record:
+            values = record["values"]
+        else:
+            values = self._read_square(record.get("picture") or record["file_name"], size)
+        if values.size != size:
+            raise InputError(f"The model takes {size} values, and not {values.size}.")
+        return self._as_sample(torch.from_numpy(values.reshape(-1)), record)
+
+    def _read_square(self, source: Readable, size: int) -> np.ndarray:
+        for mode in ("L", "RGB"):
+            side = math.isqrt(size // len(mode))
+            if side**2 * len(mode) == size:
+                return _read_small(source, side, mode, self.options)
+        raise InputError(
+            f"The model takes {size} values, which is no square image. Give it a table."
+        )
+
+
+def _read_small(source: Readable, side: int, mode: str, options: CfgNode) -> np.ndarray:
+    """Returns the central square of an image, shrunk to ``side``.
+
+    Files are cached, since decoding one would take longer than a small model's step.
+    """
+    if isinstance(source, str):
+        return _shrink_cached(source, side, mode, tuple(options.VALUE_RANGE))
+    return _shrink(source, side, mode, options.VALUE_RANGE)
+
+
+def _shrink(source: Readable, side: int, mode: str, value_range: tuple[float, ...]) -> np.ndarray:
+    picture = read_picture(source, value_range=value_range).convert(mode)
+    return np.array(ImageOps.fit(picture, (side, side)))
+
+
+_shrink_cached = lru_cache(_CACHED_IMAGES)(_shrink)

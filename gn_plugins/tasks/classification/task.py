@@ -37,8 +37,7 @@ from ..pictures import MOST_CLASSES_SHOWN, draw_strip, with_caption
 from ..recipe import Hardware, Recipe
 from ..results import Results
 from .arrays import as_pictures, follow_vectors, require_same_vectors, without_augmentation
-from .mappers import ImageMapper, VideoMapper
-from .memory_mappers import VectorMapper
+from .mappers import ImageMapper, VectorMapper, VideoMapper
 from .recipes import image_recipe, video_recipe
 from .scores import as_predictions, classification_scores, top_classes
 from .timeline import write_timeline

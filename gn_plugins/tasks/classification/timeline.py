@@ -1,6 +1,6 @@
 """What happens when in a long video: a sliding window's classes, joined into segments."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -18,8 +18,8 @@ from ...files import replacing, write_json
 from ...progress import progress
 from ..fonts import lettering
 
-_HOPS_A_WINDOW = 4
-_MOST_ROWS = 30
+_HOPS_PER_WINDOW = 4
+_MAX_ROWS = 30
 
 Segment = TypedDict("Segment", {"start": float, "end": float, "class": str, "score": float})
 
@@ -27,83 +27,99 @@ Segment = TypedDict("Segment", {"start": float, "end": float, "class": str, "sco
 def write_timeline(
     cfg: CfgNode, classify: Callable[[Tensor], Tensor], path: str, outputs: Sequence[Path]
 ) -> str:
-    """``classify`` gives the probabilities of one RGB clip (3, T, H, W)."""
-    video, reader = cfg.INPUT.VIDEO, FrameReader(path, cfg.INPUT.MIN_SIZE_TEST)
-    hop = max(video.NUM_FRAMES * video.STRIDE // _HOPS_A_WINDOW, 1)
-    window: deque[np.ndarray] = deque(maxlen=hop * _HOPS_A_WINDOW)
-    times, rows = [], []
-    for count, (seconds, pixels) in enumerate(_at_rate(reader, video.FPS), 1):
+    """Classifies overlapping windows of a video, and writes the segments of each class.
+
+    Args:
+        cfg: gives the clips' length, rate and size, and the class names.
+        classify: from one RGB clip of shape (3, T, H, W) to probabilities of shape (classes,).
+        path: the video.
+        outputs: where to write the segments as JSON, and their chart as PNG.
+
+    Returns:
+        A line that says how many segments there are.
+    """
+    video = cfg.INPUT.VIDEO
+    reader = FrameReader(path, cfg.INPUT.MIN_SIZE_TEST)
+    hop = max(video.NUM_FRAMES * video.STRIDE // _HOPS_PER_WINDOW, 1)
+    window: deque[np.ndarray] = deque(maxlen=hop * _HOPS_PER_WINDOW)
+
+    def classify_window() -> np.ndarray:
+        frames = [window[video.STRIDE * i % len(window)] for i in range(video.NUM_FRAMES)]
+        return classify(torch.from_numpy(np.stack(frames)).permute(3, 0, 1, 2)).numpy()
+
+    times = []
+    probabilities = []
+    for seconds, pixels in _frames_at_rate(reader, video.FPS):
+        times.append(seconds)
         window.append(pixels)
-        times += [seconds] * ((count - 1) % hop == 0)
-        if count % hop == 0 and count >= hop * _HOPS_A_WINDOW:
-            rows.append(classify(_clip(window, video.NUM_FRAMES, video.STRIDE)).numpy())
-    if not rows or count % hop:  # The last frames, or a video that is shorter than a window.
-        rows.append(classify(_clip(window, video.NUM_FRAMES, video.STRIDE)).numpy())
+        if len(times) % hop == 0 and len(window) == window.maxlen:
+            probabilities.append(classify_window())
+    # The last frames, or a video that is shorter than a window.
+    if len(times) % hop or not probabilities:
+        probabilities.append(classify_window())
+
     # Each stretch of one hop gets the mean of the windows that cover it.
-    means = [
-        np.mean(rows[min(max(place - _HOPS_A_WINDOW + 1, 0), len(rows) - 1) : place + 1], axis=0)
-        for place in range(len(times))
-    ]
-    segments = _segments([*times, seconds + reader.interval], means, cfg.MODEL.CLASS_NAMES)
+    starts = times[::hop]
+    means = []
+    for end in range(1, len(starts) + 1):
+        first = np.clip(end - _HOPS_PER_WINDOW, 0, len(probabilities) - 1)
+        means.append(np.mean(probabilities[first:end], axis=0))
+    segments = _join_hops([*starts, seconds + reader.interval], means, cfg.MODEL.CLASS_NAMES)
     write_json(outputs[0], {"file_name": path, "segments": segments}, indent=1)
-    _draw(segments, cfg.MODEL.CLASS_NAMES, outputs[1])
+    _draw_timeline(segments, cfg.MODEL.CLASS_NAMES, outputs[1])
     return f"{len(segments)} segments"
 
 
-def _at_rate(reader: FrameReader, fps: float) -> Iterator[tuple[float, np.ndarray]]:
-    """Every frame, or with ``fps`` the one that is shown at each tick."""
+def _frames_at_rate(reader: FrameReader, fps: float) -> Iterator[tuple[float, np.ndarray]]:
+    """Yields every frame with its time, or with ``fps`` the one that is shown at each tick."""
     ticks = 0
     for frame in progress(reader, Path(reader.path).name, unit="frame"):
         if not fps:
             yield frame
-        while fps and ticks / fps < frame.seconds + 0.999 * reader.interval:
+            continue
+        while ticks / fps < frame.seconds + 0.999 * reader.interval:
             yield ticks / fps, frame.pixels
             ticks += 1
 
 
-def _clip(window: Sequence[np.ndarray], frames: int, stride: int) -> Tensor:
-    return torch.from_numpy(
-        np.stack([window[stride * i % len(window)] for i in range(frames)])
-    ).permute(3, 0, 1, 2)
-
-
-def _segments(edges: list[float], rows: list[np.ndarray], classes: Sequence[str]) -> list[Segment]:
+def _join_hops(edges: list[float], means: list[np.ndarray], classes: list[str]) -> list[Segment]:
     segments: list[Segment] = []
-    for label, group in groupby(range(len(rows)), key=lambda place: int(rows[place].argmax())):
-        places = list(group)
-        start, end = round(edges[places[0]], 6), round(edges[places[-1] + 1], 6)
-        score = float(np.mean([rows[place][label] for place in places]))
-        segments.append({"start": start, "end": end, "class": classes[label], "score": score})
+    end = 0
+    for label, hops in groupby(means, key=np.argmax):
+        scores = [hop[label] for hop in hops]
+        start = end
+        end += len(scores)
+        segments.append(
+            {
+                "start": round(edges[start], 6),
+                "end": round(edges[end], 6),
+                "class": classes[label],
+                "score": float(np.mean(scores)),
+            }
+        )
     return segments
 
 
-def _draw(segments: list[Segment], classes: Sequence[str], path: Path) -> None:
-    """One row for each of the classes that last longest. A paler bar is less sure."""
-    lengths: dict[str, float] = {}
+def _draw_timeline(segments: list[Segment], classes: list[str], path: Path) -> None:
+    """Draws one row for each of the classes that last longest."""
+    durations: dict[str, float] = defaultdict(float)
     for own in segments:
-        lengths[own["class"]] = lengths.get(own["class"], 0) + own["end"] - own["start"]
-    shown, names = (
-        sorted(lengths, key=lambda name: -lengths[name])[:_MOST_ROWS],
-        lettering(tuple(classes)),
-    )
+        durations[own["class"]] = durations[own["class"]] + own["end"] - own["start"]
+    rows = sorted(durations, key=lambda name: -durations[name])[:_MAX_ROWS]
+    names = lettering(tuple(classes))
     with rc_context({"font.sans-serif": [names.family], "text.parse_math": False}):
-        figure = Figure((10, 1 + 0.35 * len(shown)), layout="constrained")
+        figure = Figure((10, 1 + 0.35 * len(rows)), layout="constrained")
         axes = figure.subplots()
-        for row, name in enumerate(shown):
+        for row, name in enumerate(rows):
             bars = [own for own in segments if own["class"] == name]
-            colours = [colormaps["tab10"](row % 10, 0.25 + 0.75 * own["score"]) for own in bars]
-            axes.broken_barh(
-                [(own["start"], own["end"] - own["start"]) for own in bars],
-                (row - 0.4, 0.8),
-                facecolors=colours,
-            )
-        axes.set_yticks(
-            range(len(shown)), [names.shown[list(classes).index(name)] for name in shown]
-        )
+            spans = [(bar["start"], bar["end"] - bar["start"]) for bar in bars]
+            colours = [colormaps["tab10"](row % 10, 0.25 + 0.75 * bar["score"]) for bar in bars]
+            axes.broken_barh(spans, (row - 0.4, 0.8), facecolors=colours)
+        axes.set_yticks(range(len(rows)), [names.shown[classes.index(name)] for name in rows])
         axes.set(
             xlabel="Seconds (a paler bar has a lower score)",
             xlim=(0, segments[-1]["end"]),
-            ylim=(len(shown) - 0.5, -0.5),
+            ylim=(len(rows) - 0.5, -0.5),
         )
         with replacing(path) as file:
             figure.savefig(file, format="png", dpi=120)

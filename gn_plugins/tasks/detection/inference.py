@@ -1,41 +1,96 @@
-"""Runs any detector, with masks as large as the image or only as large as their boxes."""
+"""Runs any detector on images and videos."""
 
+import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import islice
+from pathlib import Path
+from typing import cast
 
+import numpy as np
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNNWithTTA
+from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA
 from detectron2.structures import BitMasks, Instances
-from torchvision.transforms.v2 import functional as F
+from PIL import Image
+from torch import Tensor, nn
 
 from ...config.schedule import recipe_micro_batch
-from ...data.records import Sample
-from ...errors import InputError
+from ...data.image import shown_size
+from ...data.media import VIDEO_SUFFIXES, suffix_of
+from ...data.records import Annotation, Json, Record, Sample
+from ...data.video.clips import probe_video
+from ...data.video.stream import Frame, FrameReader, writing_video
+from ...errors import InputError, UnreadableFile, capped
+from ...files import replacing
 from ...modeling import GNGeneralizedRCNN
-from .tiles import Detector, detect_in_tiles
+from ...progress import progress
+from ..base import Task
+from ..fonts import keyed
+from .pictures import draw_quickly, worth_drawing
+from .tiles import Detector, detect_in_tiles, resize_image
+
+logger = logging.getLogger(__name__)
 
 _MASK_SIDE = 56
+# An image that is shrunk this many times more than the training images loses its small objects.
+_MAX_EXTRA_SHRINKING = 2.5
+# Taken as the training images' shrinking, for runs that did not record their size.
+_USUAL_SHRINKING = 3
 
 
 class FoundInstances(Instances):
-    """Also stands in for DefaultPredictor's dict, which tools such as supervision expect."""
+    """Instances that also stand in for DefaultPredictor's dict, which supervision expects."""
 
-    def __getitem__(self, item: Any) -> Instances:
-        return self if isinstance(item, str) and item == "instances" else super().__getitem__(item)
+    def __getitem__(self, item: str | int | slice | Tensor) -> Instances:
+        if isinstance(item, str) and item == "instances":
+            return self
+        return super().__getitem__(item)
 
 
-def keeps_masks_small(cfg: CfgNode, model: Any) -> bool:
-    """Our own model can, and a large photo then takes little memory."""
+def keeps_masks_small(cfg: CfgNode, model: nn.Module) -> bool:
+    """Returns whether the model can skip pasting its masks, which saves memory on large photos."""
     return type(model) is GNGeneralizedRCNN and not cfg.TEST.AUG.ENABLED
 
 
-def whole_detections(cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Instances]:
-    """Returns each sample's detections, with masks as large as its image."""
-    return _in_best_shape(cfg, partial(_postprocessed, cfg, model), samples)
+def whole_detections(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+    """Runs a detector with detectron2's post-processing.
+
+    Args:
+        cfg: the model's config.
+        model: a detector in eval mode.
+        samples: from the test mapper, each with an "image" of shape (3, H, W).
+
+    Returns:
+        Each sample's detections in its original pixels. Any masks have shape (N, height, width).
+    """
+    return _in_best_shape(cfg, partial(_detect_whole, cfg, model), samples)
 
 
-def _postprocessed(cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Instances]:
-    outputs = (GeneralizedRCNNWithTTA(cfg, model) if cfg.TEST.AUG.ENABLED else model)(samples)
+def small_detections(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+    """Runs a detector without the post-processing, and in tiles if INPUT.TILE is set.
+
+    Args:
+        cfg, model, samples: as in :func:`whole_detections`.
+
+    Returns:
+        Each sample's detections in the pixels of their ``image_size``. Any masks have shape
+        (N, 1, M, M) and cover only their boxes.
+    """
+    detect = partial(_detect_small, cfg, model)
+    if not cfg.INPUT.TILE:
+        return _in_best_shape(cfg, detect, samples)
+    batch = recipe_micro_batch(cfg) if isinstance(model, GNGeneralizedRCNN) else 1
+    return [detect_in_tiles(cfg, detect, sample["image"], batch) for sample in samples]
+
+
+def _detect_whole(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+    if cfg.TEST.AUG.ENABLED:
+        outputs = GeneralizedRCNNWithTTA(cfg, model)(samples)
+    else:
+        outputs = model(samples)
     if not all(isinstance(output, dict) and "instances" in output for output in outputs):
         raise InputError(
             f'{type(model).__name__} returns no "instances". Register a Task for what it returns.'
@@ -43,13 +98,15 @@ def _postprocessed(cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Inst
     return [output["instances"].to("cpu") for output in outputs]
 
 
-def small_detections(cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Instances]:
-    """As before detectron2's post-processing: each mask covers only its box."""
-    detect = partial(_detect, cfg, model)
-    if not cfg.INPUT.TILE:
-        return _in_best_shape(cfg, detect, samples)
-    batch = recipe_micro_batch(cfg) if isinstance(model, GNGeneralizedRCNN) else 1
-    return [detect_in_tiles(cfg, detect, sample["image"], batch) for sample in samples]
+def _detect_small(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+    if keeps_masks_small(cfg, model):
+        return cast(GeneralizedRCNN, model).inference(samples, do_postprocess=False)
+    found = _detect_whole(cfg, model, samples)
+    for own in found:
+        if own.has("pred_masks"):
+            masks = BitMasks(own.pred_masks).crop_and_resize(own.pred_boxes.tensor, _MASK_SIDE)
+            own.pred_masks = masks[:, None].float()
+    return found
 
 
 def _in_best_shape(cfg: CfgNode, detect: Detector, samples: list[Sample]) -> list[Instances]:
@@ -58,30 +115,104 @@ def _in_best_shape(cfg: CfgNode, detect: Detector, samples: list[Sample]) -> lis
     Returns each sample's more confident result: a model is surer of the shape that it learned.
     """
     found = detect(samples)
-    oblong = [i for i, own in enumerate(samples) if own["image"].shape[1] != own["image"].shape[2]]
-    if not cfg.TEST.BOTH_SHAPES or not oblong:
-        return found
-    copies = [_stretched(samples[index], cfg.INPUT.MIN_SIZE_TEST) for index in oblong]
-    for index, stretched in zip(oblong, detect(copies), strict=True):
-        # Squaring keeps many weak detections from outweighing a few sure ones.
-        if stretched.scores.square().sum() > found[index].scores.square().sum():
-            found[index] = stretched
+    squares = {}
+    for index, sample in enumerate(samples):
+        _, height, width = sample["image"].shape
+        if cfg.TEST.BOTH_SHAPES and height != width:
+            image = resize_image(sample["image"], [cfg.INPUT.MIN_SIZE_TEST] * 2)
+            squares[index] = sample | {"image": image}
+    if squares:
+        for index, stretched in zip(squares, detect(list(squares.values())), strict=True):
+            # Squaring keeps many weak detections from outweighing a few sure ones.
+            if stretched.scores.square().sum() > found[index].scores.square().sum():
+                found[index] = stretched
     return found
 
 
-def _stretched(sample: Sample, side: int) -> Sample:
-    """Returns the sample with its image as a square. Pillow resizes it, as the exports expect."""
-    picture = F.resize(F.to_pil_image(sample["image"]), [side, side])
-    return sample | {"image": F.pil_to_tensor(picture)}
+def warn_of_shrinking(cfg: CfgNode, records: Sequence[Record]) -> bool:
+    """Warns of inputs that are shrunk so much more than in training that small objects are lost.
+
+    Args:
+        cfg: gives the test size and the size of the training images.
+        records: the images or videos to be predicted.
+
+    Returns:
+        Whether it warned.
+    """
+    test_side = cfg.INPUT.MIN_SIZE_TEST
+    if cfg.INPUT.TILE or not test_side:
+        return False
+    trained_side = cfg.INPUT.TRAINED_SIDE or _USUAL_SHRINKING * test_side
+    too_large = []
+    for record in records:
+        path = record["file_name"]
+        with suppress(UnreadableFile):  # Whoever decodes it reports that.
+            if suffix_of(path) in VIDEO_SUFFIXES:
+                size = probe_video(path)[1:]
+            else:
+                size = shown_size(record.get("picture") or path)
+            shrinking = max(min(size) / test_side, max(size) / cfg.INPUT.MAX_SIZE_TEST)
+            if shrinking > _MAX_EXTRA_SHRINKING * max(trained_side / test_side, 1):
+                too_large.append(f"{record.get('name', path)} ({shrinking:.0f} times)")
+    if too_large:
+        logger.warning(
+            f"These are shrunk far more than the training images: {capped(too_large)}. "
+            "If they show more objects, and not the same ones in finer detail, "
+            f"add --tile {max(trained_side, 32)}. In Python, that is the option INPUT.TILE."
+        )
+    return bool(too_large)
 
 
-def _detect(cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Instances]:
-    if keeps_masks_small(cfg, model):
-        return model.inference(samples, do_postprocess=False)
-    found = _postprocessed(cfg, model, samples)
-    for own in found:
-        if own.has("pred_masks"):
-            own.pred_masks = (
-                BitMasks(own.pred_masks).crop_and_resize(own.pred_boxes.tensor, _MASK_SIDE)[:, None].float()
-            )
-    return found
+def annotate_video(
+    task: Task, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
+) -> str:
+    """Runs a detector on each frame of a video.
+
+    Args:
+        task, cfg, model: the detector's task and config, and the detector in eval mode.
+        path: the video.
+        outputs: where to write the annotated video, and a line of JSON for each frame.
+        threshold: the minimum score of a detection.
+
+    Returns:
+        A line that says what was found.
+    """
+    reader = FrameReader(path)
+    mapper = task.mapper(cfg, False)
+    classes = cfg.MODEL.CLASS_NAMES
+    batch_size = recipe_micro_batch(cfg) if task.batches_in_testing(model) else 1
+    frames = iter(progress(reader, Path(path).name, unit="frame"))
+    num_frames = 0
+    most = Counter[int]()
+    with writing_video(outputs[0], reader) as add_frame, replacing(outputs[1]) as lines:
+        while batch := list(islice(frames, batch_size)):
+            pictures = [Image.fromarray(frame.pixels) for frame in batch]
+            samples = [mapper(Record(file_name=path, picture=picture)) for picture in pictures]
+            for frame, found in zip(batch, task.predict(cfg, model, samples), strict=True):
+                objects = worth_drawing(found, threshold)
+                line = {
+                    "frame": num_frames,
+                    "seconds": round(frame.seconds, 6),
+                    "detections": [_as_entry(cfg, item) for item in objects],
+                }
+                lines.write(json.dumps(line).encode() + b"\n")
+                add_frame(partial(_draw_frame, frame, objects, classes))
+                most |= Counter(item["category_id"] for item in objects)
+                num_frames += 1
+    if not most:
+        return f"{num_frames} frames; nothing scores {threshold:g} or more"
+    counts = ", ".join(f"{count} {keyed(classes)[label]}" for label, count in most.most_common())
+    return f"{num_frames} frames; at most {counts} at a time"
+
+
+def _as_entry(cfg: CfgNode, item: Annotation) -> Json:
+    label = item["category_id"]
+    ids = cfg.MODEL.CATEGORY_IDS
+    category_id = ids[label] if ids and None not in ids else label + 1
+    return {**item, "category_id": category_id, "category_name": cfg.MODEL.CLASS_NAMES[label]}
+
+
+def _draw_frame(frame: Frame, objects: Sequence[Annotation], classes: Sequence[str]) -> Frame:
+    picture = Image.fromarray(frame.pixels)
+    draw_quickly(picture, objects, classes, frame.pixels.shape[:2])
+    return frame._replace(pixels=np.asarray(picture))

@@ -1,16 +1,19 @@
-"""COCO's results format, written and read."""
+"""COCO's results format: from a model's output to a file, and from a file to detections."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
+from detectron2.layers import paste_masks_in_image
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from pycocotools import mask as mask_utils
+from torch import Tensor
+from torchvision.ops import box_convert
 
 from ...data.dataset import Dataset
 from ...data.findings import Findings
@@ -19,138 +22,214 @@ from ...data.formats.coco.reader import class_name, id_key
 from ...data.records import Annotation, Json, Record
 from ...errors import InputError
 from ...files import read_json
-from .masks import pasted_rle
 from .scores import Detections
+
+_STRIP_PIXELS = 2**21
 
 
 def detections_of(instances: Instances, size: tuple[int, int] | None) -> Detections:
-    """With ``size``, the image's own, this is from a model's output before its post-processing."""
-    fields = instances.to("cpu").get_fields()
-    if size is not None and "pred_masks" in fields:  # Or each would be pasted into a whole image.
-        fields["box_masks"] = fields.pop("pred_masks")[:, 0]
-    instances = Instances(instances.image_size, **fields)
-    instances = instances if size is None else detector_postprocess(instances, *size)
+    """Turns a model's output for one image into COCO-style detections.
+
+    Args:
+        instances: the model's output.
+        size: None if ``instances`` has been post-processed. Otherwise the image's own height and
+            width, and any ``pred_masks`` has shape (N, 1, M, M) and covers only the boxes.
+
+    Returns:
+        Detections in the image's own pixels, with XYWH boxes and RLE masks.
+    """
+    instances = instances.to("cpu")  # A copy, so the caller's fields stay as they are.
+    if size is not None:
+        if instances.has("pred_masks"):  # Or each would be pasted into a whole image.
+            instances.box_masks = instances.pred_masks[:, 0]
+            instances.remove("pred_masks")
+        instances = detector_postprocess(instances, *size)
+
     corners = instances.pred_boxes.tensor
-    boxes = torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1)
-    columns = zip(
-        instances.pred_classes.tolist(), boxes.tolist(), instances.scores.tolist(), strict=True
-    )
-    detections = [
-        Annotation(category_id=label, bbox=box, score=score) for label, box, score in columns
-    ]
-    for item, mask in zip(detections, fields.get("pred_masks", ()), strict=False):
-        rle = mask_utils.encode(np.asfortranarray(mask, np.uint8))
-        item["segmentation"] = rle | {"counts": rle["counts"].decode()}
-    if "pred_keypoints" in fields:  # COCO counts pixels, and detectron2 measures from the corner.
-        points = instances.pred_keypoints - torch.tensor([0.5, 0.5, 0])
-        for item, own in zip(detections, points.flatten(1).tolist(), strict=True):
-            item["keypoints"] = own
-    if size is not None and "box_masks" in fields:
-        for item, mask, box in zip(detections, instances.box_masks, corners, strict=True):
-            item["segmentation"] = pasted_rle(mask, box, size)
-    return detections
+    columns = {
+        "category_id": instances.pred_classes.tolist(),
+        "bbox": box_convert(corners, "xyxy", "xywh").tolist(),
+        "score": instances.scores.tolist(),
+    }
+    if instances.has("pred_masks"):
+        columns["segmentation"] = map(encode_mask, instances.pred_masks)
+    if instances.has("pred_keypoints"):
+        # COCO counts pixels, and detectron2 measures from the corner.
+        keypoints = instances.pred_keypoints - torch.tensor([0.5, 0.5, 0])
+        columns["keypoints"] = keypoints.flatten(1).tolist()
+    if instances.has("box_masks"):
+        columns["segmentation"] = [
+            paste_as_rle(mask, box, instances.image_size)
+            for mask, box in zip(instances.box_masks, corners, strict=True)
+        ]
+    rows = zip(*columns.values(), strict=True)
+    return [cast(Annotation, dict(zip(columns, row, strict=True))) for row in rows]
+
+
+def encode_mask(mask: np.ndarray | Tensor) -> Json:
+    """Returns a binary mask of shape (H, W) as compressed RLE that JSON can hold."""
+    rle = mask_utils.encode(np.asfortranarray(mask, np.uint8))
+    return rle | {"counts": rle["counts"].decode()}
+
+
+def paste_as_rle(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Json:
+    """Pastes a mask as detectron2 would, but a few columns at a time to save memory.
+
+    Args:
+        mask: probabilities of shape (M, M), which cover the box.
+        box: XYXY, of shape (4,).
+        size: the image's height and width.
+
+    Returns:
+        The pasted mask, in the form of :func:`encode_mask`.
+    """
+    height, width = size
+    x0, y0, x1, y1 = box.tolist()
+    top = max(math.floor(y0) - 1, 0)
+    right = min(math.ceil(x1) + 1, width)
+    num_rows = min(math.ceil(y1) + 1, height) - top
+    step = max(_STRIP_PIXELS // num_rows, 1)
+
+    edges = []
+    for left in range(max(math.floor(x0) - 1, 0), right, step):
+        shifted = box - box.new_tensor([left, top, left, top])
+        strip = paste_masks_in_image(mask[None], shifted[None], (num_rows, min(step, right - left)))
+        columns, rows = np.diff(strip[0].T, prepend=False, append=False).nonzero()
+        edges.append((left + columns) * height + top + rows)
+    # A run that goes on from the foot of a column to the head of the next has an edge there twice.
+    positions, counts = np.unique(np.concatenate(edges), return_counts=True)
+    positions = positions[(counts == 1) & (positions < height * width)]
+    runs = np.diff(positions, prepend=0, append=height * width)
+    rle = mask_utils.frPyObjects({"size": size, "counts": runs.tolist()}, *size)
+    return rle | {"counts": rle["counts"].decode()}
 
 
 def as_results(dataset: Dataset, detections: Sequence[Detections]) -> list[Json]:
-    """Entries in the dataset's own ids, with names beside them. Classes without an id are left out."""
-    return [
-        {"image_id": record["image_id"], "file_name": record["name"]}
-        | dict(item)
-        | {"category_id": dataset.category_ids[label], "category_name": dataset.classes[label]}
-        for record, items in zip(dataset.records, detections, strict=True)
-        for item in items
-        if dataset.category_ids[label := item["category_id"]] is not None
-    ]
+    """Builds the entries of a COCO results file.
+
+    Args:
+        dataset: gives the ids of the images and the classes.
+        detections: one list for each of the dataset's records.
+
+    Returns:
+        Entries in the dataset's ids, with names beside them. Classes without an id are left out.
+    """
+    entries = []
+    for record, items in zip(dataset.records, detections, strict=True):
+        for item in items:
+            entry = {
+                "image_id": record["image_id"],
+                "file_name": record["name"],
+                **item,
+                "category_id": dataset.category_ids[item["category_id"]],
+                "category_name": dataset.classes[item["category_id"]],
+            }
+            if entry["category_id"] is not None:
+                entries.append(entry)
+    return entries
 
 
 def read_results(path: Path, dataset: Dataset) -> tuple[list[Detections], list[str]]:
-    """The detections of each of the dataset's images, and the kinds of score that they allow."""
+    """Reads and checks a COCO results file.
+
+    Args:
+        path: the file.
+        dataset: the data that it is to be scored against.
+
+    Returns:
+        The detections of each of the dataset's records, and the kinds of score that they allow.
+    """
     entries = read_json(path)
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"{path} is not a COCO results file, which is a list of detections.")
-    findings, lookup = Findings(str(path)), _Lookup(dataset)
+    findings = Findings(str(path))
+    lookup = _Lookup(dataset)
+    has_masks = any(entry.get("segmentation") for entry in entries)
     detections: list[Detections] = [[] for _ in dataset.records]
-    masked = any(entry.get("segmentation") for entry in entries)
     for position, entry in enumerate(entries, 1):
         try:
-            index, label = lookup.image(entry), lookup.label(entry)
+            index = lookup.image(entry)
+            label = lookup.label(entry)
             if label is not None:
-                detections[index].append(
-                    {**_detection(entry, dataset.records[index], masked), "category_id": label}
-                )
+                item = _clean_detection(entry, dataset.records[index], has_masks)
+                detections[index].append({**item, "category_id": label})
         except Unusable as problem:
             findings.error(problem.args[0], f"detection {position}: {problem.args[1]}")
     findings.require_sound()
     _require_pixel_boxes(path, dataset, detections)
-    return detections, ["bbox", "segm"] if (masked or not entries) and dataset.has_masks() else [
-        "bbox"
-    ]
+
+    kinds = ["bbox"]
+    if (has_masks or not entries) and dataset.has_masks():
+        kinds.append("segm")
+    return detections, kinds
 
 
 class _Lookup:
-    """Names, where an entry has them, outrank ids: ids from another numbering would score wrongly."""
+    """Finds an entry's image and class. Names outrank ids, which may be of another numbering."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.by_id = {
-            id_key(record["image_id"]): index for index, record in enumerate(dataset.records)
-        }
-        self.names = [_bare(record["name"]) for record in dataset.records]
-        counts = Counter(self.names)
-        self.by_name = {name: index for index, name in enumerate(self.names) if counts[name] == 1}
-        self.listed = [record["name"] for record in dataset.records]
-        self.labels_by_id = {
-            id_key(number): label for label, number in enumerate(dataset.category_ids)
-        }
-        self.labels_by_name = {name: label for label, name in enumerate(dataset.classes)}
+        self.records = dataset.records
+        self.images_by_id = {id_key(r["image_id"]): i for i, r in enumerate(self.records)}
+        names = [_base_name(record["name"]) for record in self.records]
+        counts = Counter(names)
+        self.images_by_name = {name: i for i, name in enumerate(names) if counts[name] == 1}
+        self.labels_by_id = {id_key(number): i for i, number in enumerate(dataset.category_ids)}
+        self.labels_by_name = {name: i for i, name in enumerate(dataset.classes)}
 
     def image(self, entry: Json) -> int:
-        index = self.by_id.get(id_key(entry.get("image_id")))
+        image_id = entry.get("image_id")
         name = entry.get("file_name")
-        if name and (index is None or self.listed[index] != name):
-            index = self.by_name.get(_bare(name))
+        index = self.images_by_id.get(id_key(image_id))
+        if name and (index is None or self.records[index]["name"] != name):
+            index = self.images_by_name.get(_base_name(name))
         if index is None:
-            raise Unusable(
-                "the image is not in the annotations", f"{name or entry.get('image_id')!r:.80}"
-            )
+            raise Unusable("the image is not in the annotations", f"{name or image_id!r:.80}")
         return index
 
     def label(self, entry: Json) -> int | None:
         if "category_name" in entry:
             return self.labels_by_name.get(class_name(entry["category_name"]))
-        if id_key(entry.get("category_id")) not in self.labels_by_id:
-            raise Unusable(
-                "category_id is not among the categories", f"{entry.get('category_id')!r:.60}"
-            )
-        return self.labels_by_id[id_key(entry.get("category_id"))]
+        category_id = entry.get("category_id")
+        if id_key(category_id) not in self.labels_by_id:
+            raise Unusable("category_id is not among the categories", f"{category_id!r:.60}")
+        return self.labels_by_id[id_key(category_id)]
 
 
-def _bare(name: Any) -> str:
+def _base_name(name: object) -> str:
     return PurePosixPath(str(name).replace("\\", "/")).name
 
 
-def _detection(entry: Json, record: Record, masked: bool) -> Annotation:
-    score, size = as_number(entry.get("score")), (record["height"], record["width"])
+def _clean_detection(entry: Json, record: Record, with_mask: bool) -> Annotation:
+    score = as_number(entry.get("score"))
     if not math.isfinite(score):
         raise Unusable("score must be a number", f"{entry.get('score')!r:.60}")
-    if not masked:
-        return {"bbox": clean_box(entry.get("bbox")), "score": score}
+    if not with_mask:
+        return Annotation(bbox=clean_box(entry.get("bbox")), score=score)
+    size = (record["height"], record["width"])
     mask, _ = clean_mask(entry.get("segmentation"), size)
     if mask is None:
-        mask = mask_utils.frPyObjects({"size": list(size), "counts": [size[0] * size[1]]}, *size)
+        mask = mask_utils.frPyObjects({"size": size, "counts": [math.prod(size)]}, *size)
     rle = as_rle(mask, size)
     box = clean_box(entry.get("bbox") or mask_utils.toBbox(rle).tolist())
-    return {"bbox": box, "score": score, "segmentation": rle}
+    return Annotation(bbox=box, score=score, segmentation=rle)
 
 
 def _require_pixel_boxes(path: Path, dataset: Dataset, detections: list[Detections]) -> None:
     """One odd box is the detector's own fault, but a whole file of them is another format."""
-    boxes = np.array([item["bbox"] for items in detections for item in items]).reshape(-1, 4)
-    sizes = np.array([(record["width"], record["height"]) for record in dataset.records])
-    sizes = sizes.repeat([len(items) for items in detections], axis=0)
-    fit_as_corners = (boxes[:, 2:] >= boxes[:, :2]).all() and (boxes[:, 2:] <= 1.05 * sizes).all()
-    overflow = (boxes[:, :2] + boxes[:, 2:] > 1.1 * sizes).any(axis=1)
-    if len(boxes) and (boxes.max() <= 1 or (fit_as_corners and overflow.mean() >= 0.25)):
-        form = "fractions of the image" if boxes.max() <= 1 else "corners [x1, y1, x2, y2]"
-        raise InputError(
-            f"{path}: the boxes are {form}, but bbox must be [x, y, width, height] in pixels."
-        )
+    rows = []
+    for record, items in zip(dataset.records, detections, strict=True):
+        rows += [(*item["bbox"], record["width"], record["height"]) for item in items]
+    if not rows:
+        return
+    starts, extents, sizes = np.hsplit(np.array(rows), 3)
+    fit_as_corners = np.all((starts <= extents) & (extents <= 1.05 * sizes))
+    overflows = np.any(starts + extents > 1.1 * sizes, axis=1)
+    if np.max([starts, extents]) <= 1:
+        form = "fractions of the image"
+    elif fit_as_corners and overflows.mean() >= 0.25:
+        form = "corners [x1, y1, x2, y2]"
+    else:
+        return
+    raise InputError(
+        f"{path}: the boxes are {form}, but bbox must be [x, y, width, height] in pixels."
+    )

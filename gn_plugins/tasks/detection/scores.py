@@ -2,9 +2,11 @@
 
 import io
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
-from typing import Any, cast
+from operator import itemgetter
+from typing import cast
 
 import numpy as np
 from pycocotools import mask as mask_utils
@@ -19,25 +21,38 @@ from ..results import Results, Scores
 
 # One image's detections.
 Detections = list[Annotation]
+# For each image's index, some indices into its detections or its annotations.
+_Indices = dict[int, set[int]]
 
-COCO_LIMIT, _KEYPOINT_LIMIT = 100, 20
+COCO_LIMIT = 100
+_KEYPOINT_LIMIT = 20
 # Where each score lies among pycocotools' IoU thresholds and its ranges of area.
-_SCORES: dict[str, tuple[slice, str]] = {
-    "AP": (slice(None), "all"),
-    "AP50": (slice(0, 1), "all"),
-    "AP75": (slice(5, 6), "all"),
-    "APs": (slice(None), "small"),
-    "APm": (slice(None), "medium"),
-    "APl": (slice(None), "large"),
+_SCORES = {
+    "AP": (..., "all"),
+    "AP50": (0, "all"),
+    "AP75": (5, "all"),
+    "APs": (..., "small"),
+    "APm": (..., "medium"),
+    "APl": (..., "large"),
 }
 
 
+def by_score(detections: Iterable[Annotation]) -> Detections:
+    """Returns the detections by falling score. Those with equal scores keep their order."""
+    return sorted(detections, key=itemgetter("score"), reverse=True)
+
+
 def detection_limit(records: Iterable[Record]) -> int:
-    """COCO's 100 detections an image, or for more crowded images half as many again as their objects."""
-    most = max(
-        (sum(not item["iscrowd"] for item in r.get("annotations", ())) for r in records), default=0
-    )
-    return COCO_LIMIT if most <= COCO_LIMIT else COCO_LIMIT * math.ceil(1.5 * most / COCO_LIMIT)
+    """Returns how many detections an image to score.
+
+    That is COCO's 100, or if an image has more objects, half as many again in whole hundreds.
+    """
+    most = 0
+    for record in records:
+        most = max(most, sum(not item["iscrowd"] for item in record.get("annotations", ())))
+    if most <= COCO_LIMIT:
+        return COCO_LIMIT
+    return COCO_LIMIT * math.ceil(1.5 * most / COCO_LIMIT)
 
 
 def coco_scores(
@@ -46,182 +61,107 @@ def coco_scores(
     kinds: Sequence[str],
     sigmas: Sequence[float] = (),
 ) -> Results:
-    """Percent scores for each of ``kinds`` ("bbox", "segm", "keypoints"); None if nothing is to be found."""
+    """Scores detections by COCO's protocol.
+
+    Args:
+        dataset: the ground truth.
+        detections: one list for each of the dataset's records.
+        kinds: any of "bbox", "segm" and "keypoints".
+        sigmas: the OKS sigma of each keypoint.
+
+    Returns:
+        The APs of each kind in percent, or None where there is nothing to be found. With "bbox",
+        also the best F1 and its threshold.
+    """
     results: dict[str, Scores] = {}
     for kind in kinds:
-        evaluation = _evaluated(dataset, detections, kind, sigmas)
+        evaluation = _evaluate(dataset, detections, kind, sigmas)
         if kind == "bbox" and (best := _best_f1(evaluation)):
             results["best_f1"] = best
-        # Its axes are IoU, recall, class and area. pycocotools' own summary knows only the limit of 100.
-        precision, areas = evaluation.eval["precision"][..., 0], evaluation.params.areaRngLbl
+        # pycocotools' own summary knows only the limit of 100.
+        precision = evaluation.eval["precision"][..., 0]  # (IoU, recall, class, area)
+        areas = evaluation.params.areaRngLbl
         results[kind] = {
             name: mean_precision(precision[ious, :, :, areas.index(area)])
             for name, (ious, area) in _SCORES.items()
             if area in areas
         }
-        per_class = np.mean(precision[..., 0], axis=(0, 1))
-        results[kind] |= {
-            f"AP-{name}": _percent(ap) for name, ap in zip(dataset.classes, per_class, strict=True)
-        }
+        for name, ap in zip(dataset.classes, precision[..., 0].mean(axis=(0, 1)), strict=True):
+            results[kind][f"AP-{name}"] = mean_precision(ap)
     return cast(Results, {**results, "max_detections": detection_limit(dataset.records)})
 
 
 def evaluate_boxes(
     dataset: Dataset, detections: Sequence[Detections]
-) -> tuple[np.ndarray, list[tuple[set[int], set[int]]]]:
-    """At an IoU of 0.5: the precision by recall and class, and each image's false and missed boxes."""
-    evaluation = _evaluated(dataset, detections, "bbox", (), only_ap50=True)
-    outcomes: list[tuple[set[int], set[int]]] = [(set(), set()) for _ in dataset.records]
-    for entry in filter(None, evaluation.evalImgs):
-        for side, (name, coco) in enumerate((("dt", evaluation.cocoDt), ("gt", evaluation.cocoGt))):
-            unmatched = (entry[f"{name}Matches"][0] == 0) & (np.ravel(entry[f"{name}Ignore"]) == 0)
-            for number in np.array(entry[f"{name}Ids"], int)[unmatched].tolist():
-                image, place = coco.anns[number]["place"]
-                outcomes[image][side].add(place)
-    return evaluation.eval["precision"][0, :, :, 0, 0], outcomes
+) -> tuple[np.ndarray, _Indices, _Indices]:
+    """Matches the detections of each of the dataset's records to its boxes, at an IoU of 0.5.
+
+    Returns:
+        The precision of shape (recalls, classes), the false detections and the missed objects.
+    """
+    evaluation = _evaluate(dataset, detections, "bbox", only_ap50=True)
+    return (
+        evaluation.eval["precision"][0, :, :, 0, 0],
+        _unmatched(evaluation, evaluation.cocoDt, "dt"),
+        _unmatched(evaluation, evaluation.cocoGt, "gt"),
+    )
 
 
-def _evaluated(
+def mean_precision(precision: np.ndarray) -> float | None:
+    """Averages pycocotools' precisions in percent, without the -1 that stands for no object."""
+    known = precision[precision > -1]
+    if not known.size:
+        return None
+    return float(100 * known.mean())
+
+
+def _evaluate(
     dataset: Dataset,
     detections: Sequence[Detections],
     kind: str,
-    sigmas: Sequence[float],
+    sigmas: Sequence[float] = (),
     only_ap50: bool = False,
 ) -> COCOeval:
     # pycocotools breaks ties between equal scores by image id, so the images keep that order.
-    order = sorted(
-        range(len(dataset.records)), key=lambda index: id_order(dataset.records[index]["image_id"])
-    )
-    records, truth, found = [dataset.records[index] for index in order], [], []
-    for index, record in zip(order, records, strict=True):
-        truth.append(
-            [
-                _truth(item, record, kind, len(sigmas)) | {"place": (index, place)}
-                for place, item in enumerate(_annotated(record))
-            ]
-        )
-        found.append(
-            [
-                _found(item, kind) | {"place": (index, place)}
-                for place, item in enumerate(detections[index])
-                if _is_judged(record, item)
-            ]
-        )
+    records = sorted(enumerate(dataset.records), key=lambda pair: id_order(pair[1]["image_id"]))
+    images = []
+    truths = []
+    found = []
+    for image_id, (image, record) in enumerate(records):
+        images.append({**record, "id": image_id})
+        for index, item in enumerate(record["annotations"] + _unlabelled_crowds(record)):
+            truth = _as_truth(item, record, kind, len(sigmas))
+            truths.append({**truth, "image_id": image_id, "origin": (image, index)})
+        for index, item in enumerate(detections[image]):
+            if "verified" not in record or item["category_id"] in record["verified"]:
+                fields = {"area": _area(item, kind), "image_id": image_id, "origin": (image, index)}
+                found.append({**item, **fields})
+
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(
-            _indexed(records, truth, dataset), _indexed(records, found, dataset), kind
+            _build_coco(dataset, images, truths), _build_coco(dataset, images, found), kind
         )
-        options = evaluation.params
-        options.kpt_oks_sigmas = np.array(sigmas)
-        options.maxDets = [
-            _keypoint_limit(records) if kind == "keypoints" else detection_limit(records)
-        ]
+        params = evaluation.params
+        params.kpt_oks_sigmas = np.array(sigmas)
+        if kind == "keypoints":
+            params.maxDets = [_keypoint_limit(dataset.records)]
+        else:
+            params.maxDets = [detection_limit(dataset.records)]
         if only_ap50:
-            options.iouThrs, options.areaRng = options.iouThrs[:1], options.areaRng[:1]
+            params.iouThrs = params.iouThrs[:1]
+            params.areaRng = params.areaRng[:1]
         evaluation.evaluate()
         evaluation.accumulate()
     return evaluation
 
 
-def _best_f1(evaluation: COCOeval) -> Scores:
-    """Over all classes, at an IoU of 0.5. Empty if nothing was found."""
-    entries = [
-        entry
-        for entry in evaluation.evalImgs
-        if entry and entry["aRng"] == evaluation.params.areaRng[0]
-    ]
-    columns = [
-        np.stack([e["dtScores"], e["dtMatches"][0] > 0])[:, ~e["dtIgnore"][0].astype(bool)]
-        for e in entries
-    ]
-    scores, hits = np.concatenate([np.empty((2, 0)), *columns], axis=1)
-    if not hits.any():
-        return {}
-    objects, order = (
-        sum(int((entry["gtIgnore"] == 0).sum()) for entry in entries),
-        np.argsort(-scores),
-    )
-    ends = np.flatnonzero(
-        np.diff(scores[order], append=-np.inf)
-    )  # Equal scores stand or fall together.
-    right, kept = hits[order].cumsum()[ends], ends + 1
-    best = (right / (kept + objects)).argmax()
-    shares = {"F1": 2 / (kept[best] + objects), "precision": 1 / kept[best], "recall": 1 / objects}
-    percentages = {name: float(100 * right[best] * share) for name, share in shares.items()}
-    return {"threshold": float(scores[order][ends[best]]), **percentages}
-
-
-def _annotated(record: Record) -> list[Annotation]:
-    """Where not every object of a class is marked, a crowd over the image excuses further detections."""
-    whole = [0.0, 0.0, record["width"], record["height"]]
-    crowds = [
-        Annotation(category_id=label, bbox=whole, area=whole[2] * whole[3], iscrowd=1)
-        for label in record.get("partly_labelled", ())
-    ]
-    return record["annotations"] + crowds
-
-
-def _is_judged(record: Record, item: Annotation) -> bool:
-    return "verified" not in record or item["category_id"] in record["verified"]
-
-
-def mean_precision(precision: np.ndarray) -> float | None:
-    known = precision[precision > -1]
-    return _percent(np.mean(known)) if known.size else None
-
-
-def _keypoint_limit(records: Sequence[Record]) -> int:
-    """COCO scores 20 an image, and never labels the keypoints of more."""
-    most = max(
-        (sum(any(item.get("keypoints", ())) for item in r["annotations"]) for r in records),
-        default=0,
-    )
-    return _KEYPOINT_LIMIT if most <= _KEYPOINT_LIMIT else 2 * most
-
-
-def _truth(item: Any, record: Record, kind: str, keypoints: int) -> Json:
-    if kind == "keypoints":
-        points = item.get("keypoints") or [0] * 3 * keypoints
-        return item | {
-            "keypoints": points,
-            "num_keypoints": sum(shown > 0 for shown in points[2::3]),
-        }
-    if kind == "bbox" or "segmentation" in item:
-        return item
-    # As a crowd, an object without a mask is neither missed nor makes a detection on it wrong.
-    x, y, width, height = item["bbox"]
-    outline = [[x, y, x + width, y, x + width, y + height, x, y + height]]
-    return item | {
-        "iscrowd": 1,
-        "segmentation": as_rle(outline, (record["height"], record["width"])),
-    }
-
-
-def _found(item: Any, kind: str) -> Json:
-    if kind == "keypoints":
-        area = float(np.ptp(item["keypoints"][::3]) * np.ptp(item["keypoints"][1::3]))
-    else:
-        area = (
-            item["bbox"][2] * item["bbox"][3]
-            if kind == "bbox"
-            else float(mask_utils.area(item["segmentation"]))
-        )
-    return item | {"area": area, "iscrowd": 0}
-
-
-def _indexed(records: list[Record], objects: list[list[Json]], dataset: Dataset) -> COCO:
-    """Ids are ours and start at 1: pycocotools takes a match with annotation 0 for no match."""
-    annotations = [
-        item | {"image_id": image} for image, items in enumerate(objects, 1) for item in items
-    ]
+def _build_coco(dataset: Dataset, images: list[Json], annotations: list[Json]) -> COCO:
+    # Ids start at 1, since pycocotools takes a match with annotation 0 for no match.
     for number, item in enumerate(annotations, 1):
         item["id"] = number
     coco = COCO()
     coco.dataset = {
-        "images": [
-            {"id": image, "height": record["height"], "width": record["width"]}
-            for image, record in enumerate(records, 1)
-        ],
+        "images": images,
         "categories": [{"id": label} for label in range(len(dataset.classes))],
         "annotations": annotations,
     }
@@ -229,5 +169,79 @@ def _indexed(records: list[Record], objects: list[list[Json]], dataset: Dataset)
     return coco
 
 
-def _percent(score: float) -> float | None:
-    return float(100 * score) if score >= 0 else None
+def _unlabelled_crowds(record: Record) -> list[Annotation]:
+    """Where not every object of a class is marked, a crowd over the image excuses the rest."""
+    box = [0.0, 0.0, record["width"], record["height"]]
+    return [
+        Annotation(category_id=label, bbox=box, area=box[2] * box[3], iscrowd=1)
+        for label in record.get("partly_labelled", ())
+    ]
+
+
+def _as_truth(item: Annotation, record: Record, kind: str, num_keypoints: int) -> Json:
+    truth: Json = dict(item)
+    if kind == "keypoints":
+        truth["keypoints"] = item.get("keypoints") or [0] * 3 * num_keypoints
+        truth["num_keypoints"] = sum(visibility > 0 for visibility in truth["keypoints"][2::3])
+    elif kind == "segm" and "segmentation" not in item:
+        # As a crowd, an object without a mask is neither missed nor makes a detection on it wrong.
+        x, y, width, height = item["bbox"]
+        outline = [x, y, x + width, y, x + width, y + height, x, y + height]
+        truth["segmentation"] = as_rle([outline], (record["height"], record["width"]))
+        truth["iscrowd"] = 1
+    return truth
+
+
+def _area(detection: Annotation, kind: str) -> float:
+    if kind == "keypoints":
+        return np.ptp(detection["keypoints"][::3]) * np.ptp(detection["keypoints"][1::3])
+    if kind == "segm":
+        return mask_utils.area(detection["segmentation"])
+    return math.prod(detection["bbox"][2:])
+
+
+def _keypoint_limit(records: Iterable[Record]) -> int:
+    """COCO scores 20 detections an image, and never labels the keypoints of more."""
+    most = 0
+    for record in records:
+        most = max(most, sum(any(item.get("keypoints", ())) for item in record["annotations"]))
+    if most <= _KEYPOINT_LIMIT:
+        return _KEYPOINT_LIMIT
+    return 2 * most
+
+
+def _unmatched(evaluation: COCOeval, coco: COCO, side: str) -> _Indices:
+    indices = defaultdict(set)
+    for entry in filter(None, evaluation.evalImgs):
+        excused = np.logical_or(entry[f"{side}Matches"], entry[f"{side}Ignore"])[0]
+        for number in np.compress(~excused, entry[f"{side}Ids"]):
+            image, index = coco.anns[number]["origin"]
+            indices[image].add(index)
+    return indices
+
+
+def _best_f1(evaluation: COCOeval) -> Scores:
+    """Over all classes, at an IoU of 0.5. Empty if nothing was found."""
+    columns = [np.empty((2, 0))]
+    num_objects = 0
+    for entry in evaluation.evalImgs:
+        if entry and entry["aRng"] == evaluation.params.areaRng[0]:
+            counted = entry["dtIgnore"][0] == 0
+            columns.append(np.stack([entry["dtScores"], entry["dtMatches"][0] > 0])[:, counted])
+            num_objects += np.sum(entry["gtIgnore"] == 0)
+    table = np.hstack(columns)
+    scores, hits = table[:, np.argsort(-table[0])]
+    if not hits.any():
+        return {}
+
+    # Equal scores stand or fall together.
+    ends = np.flatnonzero(np.diff(scores, append=-np.inf))
+    correct = hits.cumsum()
+    last = ends[np.argmax(correct[ends] / (ends + 1 + num_objects))]
+    shares = {
+        "F1": 2 / (last + 1 + num_objects),
+        "precision": 1 / (last + 1),
+        "recall": 1 / num_objects,
+    }
+    percentages = {name: float(100 * correct[last] * share) for name, share in shares.items()}
+    return {"threshold": float(scores[last]), **percentages}

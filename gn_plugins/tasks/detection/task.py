@@ -28,15 +28,20 @@ from ..mirror import follow_sides, mirrored_labels, obstacles_to_flipping
 from ..pictures import score_tables
 from ..recipe import Hardware, Recipe
 from ..results import Results
-from .inference import FoundInstances, keeps_masks_small, small_detections, whole_detections
+from .inference import (
+    FoundInstances,
+    annotate_video,
+    keeps_masks_small,
+    small_detections,
+    warn_of_shrinking,
+    whole_detections,
+)
 from .limits import beyond_the_limit, follow_crowding
 from .mapper import DetectionMapper
 from .pictures import draw_objects, worth_drawing
 from .recipe import detection_recipe
 from .results import as_results, detections_of
 from .scores import Detections, coco_scores
-from .shrinking import warn_of_shrinking
-from .video import annotate_video
 
 
 def refuse_classifiers_keys(settings: Settings, reader: str) -> None:

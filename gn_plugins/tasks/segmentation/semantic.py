@@ -30,8 +30,7 @@ from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import follow_sides
 from ..pictures import score_tables
 from ..results import Results
-from .pictures import draw_segments
-from .segments import as_map, as_prediction, overlaps, read_segments
+from .segments import as_map, as_prediction, draw_segments, overlaps, read_segments
 
 
 class SemanticMapper(ImageMapper):
