@@ -1,25 +1,223 @@
-"""Arguments that several commands share."""
+"""The arguments of each command. Each ``add_*`` function adds its own to an ArgumentParser."""
 
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from dataclasses import fields
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..workflows.request import Request
-
-_KEY = re.compile(
-    r"(MODEL|INPUT|TEST|SOLVER|DATALOADER|DATASETS|MONITOR)\.[A-Z]"
-    r"|(SEED|HOOKS|OUTPUT_DIR|VIS_PERIOD|CUDNN_BENCHMARK)(=|$)"
-    r"|(model|dataloader|train)\.[\w.]+="
-)
-DATA_HELP = (
+_DATA_HELP = (
     "a COCO, YOLO, VOC, labelme or VIA export, class folders, a file list or a registered dataset"
 )
+_RUN_HELP = "a run's folder or checkpoint, or a config with --weights"
+
+
+def add_train(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "config",
+        nargs="?",
+        metavar="CONFIG",
+        help="a YAML or Python config, such as quick/mask_rcnn_gn.yaml "
+        "(default: chosen for the data)",
+    )
+    parser.add_argument("--train", metavar="DATA", help=_DATA_HELP)
+    parser.add_argument("--val", metavar="DATA", help="the validation data")
+    parser.add_argument(
+        "--out", metavar="RUN", help="the run's folder (default: the config's OUTPUT_DIR)"
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="continue from the newest checkpoint in RUN"
+    )
+    parser.add_argument(
+        "--epochs", type=float, help="passes over the data; the schedule is rescaled to fit"
+    )
+    parser.add_argument(
+        "--minutes", type=float, help="how long the run may take; the schedule is rescaled to fit"
+    )
+    _add_model(parser)
+    _add_launch(parser)
+
+
+def add_eval(parser: ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", metavar="RUN|CONFIG", help=_RUN_HELP)
+    parser.add_argument("--val", metavar="DATA", help=_DATA_HELP)
+    parser.add_argument("--out", metavar="DIR", help="where results.json goes (default: RUN)")
+    parser.add_argument(
+        "--predictions",
+        type=Path,
+        metavar="FILE",
+        help="evaluate this COCO results file instead of a model",
+    )
+    _add_model(parser)
+    _add_launch(parser)
+
+
+def add_predict(parser: ArgumentParser) -> None:
+    parser.add_argument("config", metavar="RUN", help=_RUN_HELP)
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="files, folders or a dataset; then KEY VALUE pairs",
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="where results and pictures go")
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        help="the minimum score to draw (default: the one with the best validation F1, or 0.5)",
+    )
+    parser.add_argument(
+        "--tile",
+        type=int,
+        metavar="PIXELS",
+        help="cut images into overlapping tiles of this size; 0 keeps them whole",
+    )
+    parser.add_argument(
+        "--labels",
+        choices=("yolo", "voc", "labelme", "coco"),
+        help="also write annotations in this format",
+    )
+    parser.add_argument(
+        "--timeline",
+        action="store_true",
+        help="write a video classifier's timeline for short videos too",
+    )
+    _add_model(parser)
+
+
+def add_export(parser: ArgumentParser) -> None:
+    parser.add_argument("config", metavar="RUN", help=_RUN_HELP)
+    parser.add_argument(
+        "--format",
+        required=True,
+        choices=("onnx", "torch", "detectron2", "hub"),
+        help="what will run the model",
+    )
+    parser.add_argument(
+        "--out", type=_expanded, required=True, metavar="DIR", help="a new or empty folder"
+    )
+    parser.add_argument(
+        "--threshold",
+        type=score,
+        help="the minimum score that a detector returns (default: the config's)",
+    )
+    parser.add_argument(
+        "--check-on",
+        metavar="DATA",
+        help="files on which to compare the export with the trained model "
+        "(default: the run's data)",
+    )
+    _add_model(parser)
+    _add_options(parser, "config settings, e.g. INPUT.MIN_SIZE_TEST 640")
+
+
+def add_check(parser: ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help=_DATA_HELP)
+    parser.add_argument(
+        "--out",
+        type=_expanded,
+        metavar="FILE.png",
+        help="draw sample images with their labels into this .png or .jpg file",
+    )
+    parser.add_argument(
+        "--as-coco",
+        type=_expanded,
+        metavar="FILE.json",
+        help="write the boxes and masks, as they were read, in COCO's format",
+    )
+    _add_root(parser)
+
+
+def add_convert(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "weights",
+        metavar="RUN|WEIGHTS",
+        help="a BN model: a run, a file, or hf://timm/resnet50.tv_in1k",
+    )
+    parser.add_argument("--config", help="the BN model's config, for weights that come without one")
+    parser.add_argument(
+        "--calibrate",
+        required=True,
+        metavar="DATA",
+        help="a folder of images or videos, or a dataset; labels are not used",
+    )
+    parser.add_argument(
+        "--out",
+        type=_expanded,
+        required=True,
+        metavar="NEW_RUN|FILE.pth",
+        help="a folder for the whole model, "
+        "or a .pth file for a ResNet that stock detectron2 loads",
+    )
+    parser.add_argument(
+        "--min-agreement",
+        type=float,
+        metavar="A",
+        help="fail if the GN model's agreement with the BN model is lower, "
+        "from 0 to 1 (default 0.8)",
+    )
+    _add_root(parser)
+    parser.add_argument("--skip-bad", action="store_true", help="skip unreadable files")
+    _add_options(parser, "e.g. INPUT.MIN_SIZE_TEST 600")
+
+
+def add_study(parser: ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="batch-size, norms, groups, features or init")
+    parser.add_argument(
+        "--out",
+        type=_expanded,
+        required=True,
+        metavar="DIR",
+        help="the study's folder; the same command resumes it",
+    )
+    parser.add_argument(
+        "--train",
+        metavar="DATA",
+        help="class folders, a file list or a table; batch-size needs it, "
+        "and the others default to shapeset",
+    )
+    parser.add_argument(
+        "--val", metavar="DATA", help="the validation data (default: a fifth of --train, held out)"
+    )
+    _add_root(parser)
+    parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        default=3,
+        metavar="N",
+        help="how many seeds to train each variant with (default 3)",
+    )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="runs at a time (default: one for each GPU, or else each core)",
+    )
+    _add_options(parser, "config settings for every run")
+
+
+def add_report(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="folders from train or eval"
+    )
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE.html", help="the page to write"
+    )
+    parser.add_argument(
+        "--val",
+        metavar="DATA",
+        help="the COCO file to take pictures from, if a run does not know where it is",
+    )
+    _add_root(parser)
+
+
+def add_demo(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=_expanded, default="output/demo", metavar="DIR", help="default: output/demo"
+    )
+    _add_options(parser, "config settings for both runs")
 
 
 def add_imports(parser: ArgumentParser) -> None:
+    """Adds --import, which every command has, to ``parser``. Its values are in ``imports``."""
     parser.add_argument(
         "--import",
         dest="imports",
@@ -30,7 +228,7 @@ def add_imports(parser: ArgumentParser) -> None:
     )
 
 
-def add_root(parser: ArgumentParser) -> None:
+def _add_root(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--root",
         metavar="DIR",
@@ -38,8 +236,8 @@ def add_root(parser: ArgumentParser) -> None:
     )
 
 
-def add_model_arguments(parser: ArgumentParser) -> None:
-    add_root(parser)
+def _add_model(parser: ArgumentParser) -> None:
+    _add_root(parser)
     parser.add_argument(
         "--weights",
         metavar="W",
@@ -48,7 +246,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
 
 
-def add_launch_arguments(parser: ArgumentParser) -> None:
+def _add_launch(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--num-gpus",
         type=int,
@@ -56,29 +254,19 @@ def add_launch_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="how many GPUs to use, with one process each (default 1)",
     )
-    parser.add_argument(
-        "options", nargs="*", metavar="KEY VALUE", help="config settings, e.g. SOLVER.MAX_ITER 500"
-    )
+    _add_options(parser, "config settings, e.g. SOLVER.MAX_ITER 500")
 
 
-def as_request(arguments: Namespace) -> "Request":
-    from ..workflows.request import Request
+def _add_options(parser: ArgumentParser, text: str) -> None:
+    parser.add_argument("options", nargs="*", metavar="KEY VALUE", help=text)
 
-    return Request(
-        **{
-            field.name: getattr(arguments, field.name)
-            for field in fields(Request)
-            if field.name in arguments
-        }
-    )
+
+def _expanded(word: str) -> Path:
+    return Path(word).expanduser()
 
 
 def score(word: str) -> float:
+    """Parses a number from 0 to 1. argparse's message for any other word has this name in it."""
     if not 0 <= float(word) <= 1:
         raise ArgumentTypeError("it must be a score from 0 to 1")
     return float(word)
-
-
-def is_key(word: str) -> bool:
-    """Whether a word of the command line is a config key, and not a file."""
-    return bool(_KEY.match(word)) and not Path(word).exists()

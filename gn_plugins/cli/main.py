@@ -1,26 +1,56 @@
 """Chooses the command, and turns a user's mistake into one message."""
 
-import argparse
 import sys
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from functools import partial
 from importlib.util import find_spec
 
 from .. import __version__
 from ..errors import InputError
 from ..messages import set_up_console
-from .arguments import add_imports
+from . import arguments, commands
+from .demo import run_demo
 
+# Each command's summary, the function that adds its arguments, and the one that runs it.
 _COMMANDS = {
-    "train": "train a model",
-    "eval": "evaluate a trained model, or a COCO results file",
-    "predict": "run a trained model on images or videos, and draw the results",
-    "export": "export a trained model for ONNX Runtime, torch, detectron2 or Hugging Face",
-    "check": "describe a dataset and list its problems",
-    "convert": "turn a BN model into a GN one, with unlabelled images or videos",
-    "study": "compare norms, batch sizes or initialisations over several seeds",
-    "report": "write one HTML page about one or more runs",
-    "demo": "train and score a small detector and a video model on generated shapes",
+    "train": ("train a model", arguments.add_train, commands.run_train),
+    "eval": (
+        "evaluate a trained model, or a COCO results file",
+        arguments.add_eval,
+        commands.run_eval,
+    ),
+    "predict": (
+        "run a trained model on images or videos, and draw the results",
+        arguments.add_predict,
+        commands.run_predict,
+    ),
+    "export": (
+        "export a trained model for ONNX Runtime, torch, detectron2 or Hugging Face",
+        arguments.add_export,
+        commands.run_export,
+    ),
+    "check": ("describe a dataset and list its problems", arguments.add_check, commands.run_check),
+    "convert": (
+        "turn a BN model into a GN one, with unlabelled images or videos",
+        arguments.add_convert,
+        commands.run_convert,
+    ),
+    "study": (
+        "compare norms, batch sizes or initialisations over several seeds",
+        arguments.add_study,
+        commands.run_study,
+    ),
+    "report": (
+        "write one HTML page about one or more runs",
+        arguments.add_report,
+        commands.run_report,
+    ),
+    "demo": (
+        "train and score a small detector and a video model on generated shapes",
+        arguments.add_demo,
+        run_demo,
+    ),
 }
 _CONDA_PACKAGES = {
     "torch": "pytorch",
@@ -35,45 +65,59 @@ _OLDEST_TORCH = "2.6"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    listing = "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    """Runs the gn-plugins command.
+
+    Args:
+        argv: the words after the program's name. By default, those of this process.
+
+    Returns:
+        The exit status.
+    """
+    if argv is None:
+        argv = sys.argv[1:]
+    listing = "\n".join(f"  {name:9}{summary}" for name, (summary, _, _) in _COMMANDS.items())
+    parser = ArgumentParser(
         prog="gn-plugins",
         description=f"Group Normalization for detectron2 and pytorchvideo.\n\ncommands:\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"gn-plugins {__version__}")
     parser.add_argument(
         "command", choices=_COMMANDS, metavar="COMMAND", help="add --help for its options"
     )
-    words = list(sys.argv[1:] if argv is None else argv)
-    name = parser.parse_args(words[:1] or ["--help"]).command
+    name = parser.parse_args(argv[:1] or ["--help"]).command
 
-    command = import_module(f".{name}", __package__)
-    options = argparse.ArgumentParser(
-        prog=f"gn-plugins {name}", description=f"{_COMMANDS[name][0].upper()}{_COMMANDS[name][1:]}."
-    )
-    command.add_arguments(options)
-    add_imports(options)
-    arguments = options.parse_intermixed_args(words[1:])
-    return run_guarded(lambda: command.run(arguments), arguments.imports)
+    # Not a subparser, which could not take KEY VALUE pairs between its flags.
+    summary, add_arguments, run = _COMMANDS[name]
+    parser = ArgumentParser(f"gn-plugins {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    add_arguments(parser)
+    arguments.add_imports(parser)
+    args = parser.parse_intermixed_args(argv[1:])
+    return run_guarded(partial(run, args), args.imports)
 
 
-def run_guarded(work: Callable[[], int], imports: Sequence[str] = ()) -> int:
-    """The exit status of ``work``, with mistakes and interruptions as messages and not tracebacks."""
+def run_guarded(work: Callable[[], int | None], imports: Sequence[str] = ()) -> int:
+    """Runs a command, and reports mistakes and interruptions without a traceback.
+
+    Args:
+        work: the command. It may return an exit status.
+        imports: the user's modules or .py files, which are imported first.
+
+    Returns:
+        The exit status: 1 after a mistake, and 128 plus the signal's number after an interruption.
+    """
+    status = 1
     try:
-        _require_stack()
+        _require_packages()
         set_up_console()
         from ..extensions import import_parts
 
         import_parts(imports)
-        return work()
-    except InputError as error:
-        message, status = f"error: {error}", 1
-    except OSError as error:
-        message, status = (
-            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}",
-            1,
-        )
+        return work() or 0
+    except (InputError, OSError) as error:
+        message = f"error: {error}"
+        if isinstance(error, OSError) and error.filename:
+            message = f"error: {error.filename}: {error.strerror}"
     except KeyboardInterrupt as stop:
         number, message = stop.args or (2, "Interrupted.")
         status = 128 + number
@@ -81,22 +125,22 @@ def run_guarded(work: Callable[[], int], imports: Sequence[str] = ()) -> int:
     return status
 
 
-def _require_stack() -> None:
-    missing = [package for module, package in _CONDA_PACKAGES.items() if find_spec(module) is None]
+def _require_packages() -> None:
+    missing = [package for module, package in _CONDA_PACKAGES.items() if not find_spec(module)]
     if missing:
         raise InputError(
             f"gn-plugins needs {', '.join(missing)}. Install with:\n"
             f"  conda install -c conda-forge {' '.join(missing)}\n"
-            "detectron2 is not on PyPI, and packages with similar names there are not its authors'. "
-            "gn_plugins.layers works with torch alone."
+            "detectron2 is not on PyPI, and packages with similar names there are not its "
+            "authors'. gn_plugins.layers works with torch alone."
         )
-    if missing := [
-        package for module, package in _PIP_PACKAGES.items() if find_spec(module) is None
-    ]:
+    missing = [package for module, package in _PIP_PACKAGES.items() if not find_spec(module)]
+    if missing:
         raise InputError(
             f"gn-plugins needs {', '.join(missing)}. Install with: pip install {' '.join(missing)}"
         )
-    version = import_module("torch").__version__
+    from torch import __version__ as version
+
     if version < _OLDEST_TORCH:  # torch's own type, which compares as a version.
         raise InputError(
             f"gn-plugins needs torch {_OLDEST_TORCH} or later, not {version}. Upgrade torch."
