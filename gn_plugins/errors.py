@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class InputError(ValueError):
-    """A mistake in the input that the user can fix. The command line prints it without a traceback."""
+    """A mistake that the user can fix. The command line prints it without a traceback."""
 
 
 class UnreadableFile(InputError):
@@ -12,7 +12,8 @@ class UnreadableFile(InputError):
 
     def __init__(self, path: object, reason: str) -> None:
         super().__init__(str(path), reason)
-        self.path, self.reason = str(path), reason
+        self.path = str(path)
+        self.reason = reason
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}"
@@ -27,7 +28,8 @@ class Diverged(InputError):
 
     def __init__(self, finding: str, details: str = ".") -> None:
         super().__init__(finding, details)
-        self.finding, self.details = finding, details
+        self.finding = finding
+        self.details = details
 
     def __str__(self) -> str:
         return self.finding + self.details
@@ -38,13 +40,21 @@ class PoorConversion(InputError):
 
     def __init__(self, agreement: float, floor: float, remedies: Sequence[str]) -> None:
         super().__init__(agreement, floor, remedies)
-        self.agreement, self.floor, self.remedies = agreement, floor, remedies
+        self.agreement = agreement
+        self.floor = floor
+        self.remedies = remedies
 
     def explained(self, option: str, more: str = "") -> str:
+        """Returns the message.
+
+        Args:
+            option: how the caller's user sets the minimum, up to its value.
+            more: further advice, to follow the remedies.
+        """
         return (
-            f"The GN copy's agreement with the BN model is {self.agreement:.2f}, below the minimum of "
-            f"{self.floor:g}. "
-            f"Try this: {'; '.join(self.remedies)}.{more} To accept the copy as it is, add: {option}0"
+            f"The GN copy's agreement with the BN model is {self.agreement:.2f}, "
+            f"below the minimum of {self.floor:g}. Try this: {'; '.join(self.remedies)}.{more} "
+            f"To accept the copy as it is, add: {option}0"
         )
 
     def __str__(self) -> str:
@@ -56,6 +66,17 @@ class Stopped(KeyboardInterrupt):
 
 
 def capped(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
-    """The first few items for a message, and how many were left out."""
-    shown = separator.join(str(item) for item in items[:limit])
-    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"
+    """Lists items for a message.
+
+    Args:
+        items: what to list.
+        limit: how many of them to show.
+        separator: what goes between them.
+
+    Returns:
+        The first items and the number of the others, such as "a, b, and 3 more".
+    """
+    shown = separator.join(map(str, items[:limit]))
+    if len(items) > limit:
+        shown += f"{separator}and {len(items) - limit} more"
+    return shown

@@ -4,26 +4,48 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fvcore.common.registry import Registry
 
 from .errors import InputError
 
+if TYPE_CHECKING:
+    from detectron2.config import CfgNode
+
+AddKeys = Callable[["CfgNode"], None]
+
 # Each takes the config and returns the part. INPUT.AUGMENTATIONS and HOOKS list the names to use.
-AUGMENTATIONS, HOOKS = Registry("AUGMENTATIONS"), Registry("HOOKS")
+AUGMENTATIONS = Registry("AUGMENTATIONS")
+HOOKS = Registry("HOOKS")
 # Each adds keys to a config, like the add_*_config of detectron2's projects.
-CONFIG_KEYS: list[Callable[[Any], None]] = []
+CONFIG_KEYS: list[AddKeys] = []
 IMPORT_HINT = "If it is from your own code, add --import FILE.py."
 
 
-def register_config(add_keys: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Registers ``add_keys(cfg)``, which is called on every config before a file is read into it."""
+def register_config(add_keys: AddKeys) -> AddKeys:
+    """Registers a function that adds your own keys to the config. Use it as a decorator.
+
+    Args:
+        add_keys: is called with every config, before a file is read into it.
+
+    Returns:
+        ``add_keys`` itself.
+    """
     CONFIG_KEYS.append(add_keys)
     return add_keys
 
 
-def registered(registry: Registry, names: Sequence[str]) -> list[Callable[[Any], Any]]:
+def registered(registry: Registry, names: Sequence[str]) -> list[Callable]:
+    """Looks up a user's parts.
+
+    Args:
+        registry: ``AUGMENTATIONS`` or ``HOOKS``.
+        names: those that the config lists. An unknown one raises ``InputError``.
+
+    Returns:
+        For each name, the function that builds the part from a config.
+    """
     for name in names:
         if name not in registry:
             raise InputError(f"{name} is not registered. {IMPORT_HINT}")
@@ -31,12 +53,21 @@ def registered(registry: Registry, names: Sequence[str]) -> list[Callable[[Any],
 
 
 def import_parts(names: Sequence[str]) -> None:
-    """Each is a module or a .py file. A file's folder joins the path, as when Python runs it."""
+    """Imports a user's code, so that it can register its parts.
+
+    Args:
+        names: modules or .py files. A file's folder joins ``sys.path``, as when Python runs it.
+    """
     for name in names:
         path = Path(name).expanduser().resolve()
-        if name.endswith(".py") and not path.is_file():
+        if not name.endswith(".py"):
+            folder = Path.cwd()
+            module = name
+        elif path.is_file():
+            folder = path.parent
+            module = path.stem
+        else:
             raise InputError(f"There is no file {name} to import.")
-        folder, module = (path.parent, path.stem) if name.endswith(".py") else (Path.cwd(), name)
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
         try:

@@ -5,14 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ours = logging.getLogger("gn_plugins")
+_logger = logging.getLogger("gn_plugins")
 
 
-class _Terminal(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import (
-            tqdm,
-        )  # Not at the top: the message for a missing stack must work without it.
+        # Not at the top: the message about missing packages must work without it.
+        from tqdm import tqdm
 
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         tqdm.write(record.getMessage(), file=stream)  # Keeps a progress bar whole.
@@ -20,24 +19,31 @@ class _Terminal(logging.Handler):
 
 
 def set_up_console() -> None:
-    """For a process of our own. Warnings and libraries' logs then reach only a run's log file."""
+    """Prints our messages from now on, in a process of our own.
+
+    Warnings and libraries' logs then reach only a run's log file.
+    """
     logging.captureWarnings(True)
     logging.raiseExceptions = False  # On a full disk, the log file would bury the real message.
-    if not any(isinstance(handler, _Terminal) for handler in _ours.handlers):
+    if not any(isinstance(handler, _ConsoleHandler) for handler in _logger.handlers):
         logging.getLogger().addHandler(logging.NullHandler())
-        _ours.addHandler(_Terminal(logging.INFO))
-    _ours.setLevel(logging.DEBUG)
+        _logger.addHandler(_ConsoleHandler(logging.INFO))
+    _logger.setLevel(logging.DEBUG)
 
 
 @contextmanager
 def showing_messages() -> Iterator[None]:
-    """For someone else's process. If it has set up logging, our messages go where it says."""
-    level, terminal = _ours.level, _Terminal(logging.INFO)
-    if not _ours.hasHandlers():
-        _ours.addHandler(terminal)
-    _ours.setLevel(level or logging.INFO)
+    """Prints our messages within the block, in someone else's process.
+
+    If that process has set up logging, they go where it says instead.
+    """
+    level = _logger.level
+    handler = _ConsoleHandler(logging.INFO)
+    if not _logger.hasHandlers():
+        _logger.addHandler(handler)
+    _logger.setLevel(level or logging.INFO)
     try:
         yield
     finally:
-        _ours.removeHandler(terminal)
-        _ours.setLevel(level)
+        _logger.removeHandler(handler)
+        _logger.setLevel(level)

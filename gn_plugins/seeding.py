@@ -1,23 +1,30 @@
 """Seeds for code that takes no generator."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
-    """Within this, torch's draws follow from ``seed``. Afterwards they go on from where they were."""
-    generators = [] if seed is None else [torch.default_generator]
-    if generators and device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed or 0)
+    """Seeds torch within the block. Afterwards its draws go on from where they were.
+
+    Args:
+        seed: the seed, or None to leave the generators alone.
+        device: if it is a GPU, its generator is seeded as well as the CPU's.
+    """
+    if seed is None:
         yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        return
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        index = device.index
+        if index is None:
+            index = torch.cuda.current_device()
+        generators.append(torch.cuda.default_generators[index])
+    with ExitStack() as stack:
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        yield

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from detectron2.config import CfgNode
 
+from ..config import Changes
 from ..errors import InputError
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, backbone_norm_key
 from . import monitors
@@ -28,20 +28,27 @@ _GLOROT_TABLE_1 = {
     "Tanh N": ("tanh", "normalized", {"Shapeset": 15.60, "MNIST": 1.64}),
     "Sigmoid": ("sigmoid", "standard", {"Shapeset": 82.61, "MNIST": 2.21}),
 }
-# The paper tunes each net's rate. A sigmoid's slope is at most a quarter, so little gradient passes five.
+# The paper tunes each net's rate. A sigmoid's slope is at most a quarter, so little gradient passes
+# through five layers of them.
 _RATE_FACTORS = {"sigmoid": 30}
 
 
 @dataclass(frozen=True)
 class Arm:
-    """One row of a study's table, which is run once for each seed."""
+    """One row of a study's table, which is run once for each seed.
 
-    # Its place on the plot's axis. Arms that share a series are joined by a line.
+    Attributes:
+        place: its tick on the plot's x axis.
+        settings: its changes to the study's config.
+        published: the top-1 error in percent that the paper reports for it, if any.
+        series: arms with the same series are joined by a line.
+        shared_run: arms with the same settings name one run here, which is trained once.
+    """
+
     place: str
-    settings: Mapping[str, Any]
+    settings: Changes
     published: float | None
     series: str = ""
-    # Arms with the same settings name one run here, which is trained once.
     shared_run: str = ""
 
     @property
@@ -51,21 +58,33 @@ class Arm:
 
 @dataclass(frozen=True)
 class Study:
+    """One of the papers' comparisons.
+
+    Attributes:
+        config: the shipped config that all arms start from.
+        axis: the label of the plot's x axis.
+        varies: the keys that the arms set, and the user may not.
+        arms: returns the arms for a config.
+        source: returns where the published figures for a config come from.
+        monitored: how it uses the layers' monitors, if it does.
+    """
+
     config: str
     axis: str
-    # The keys that the arms set, and the user may not.
     varies: tuple[str, ...]
     arms: Callable[[CfgNode], list[Arm]]
     source: Callable[[CfgNode], str]
     monitored: monitors.Monitored | None = None
 
 
-def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> dict[str, Any]:
-    """The other norms' settings go back to their defaults, or they would be refused as ignored."""
-    settings: dict[str, Any] = {backbone_norm_key(cfg): norm}
+def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> Changes:
+    """Resets the other norms' settings too, or they would be refused as ignored."""
+    settings: Changes = {backbone_norm_key(cfg): norm}
     settings["MODEL.BN.BATCH"] = batch if norm in ("BN", "BR") else 0
     if norm != "GN":
-        unused = ["NUM_GROUPS", "CHANNELS_PER_GROUP"] + ([] if norm in ("LN", "IN") else ["EPS"])
+        unused = ["NUM_GROUPS", "CHANNELS_PER_GROUP"]
+        if norm not in ("LN", "IN"):
+            unused.append("EPS")
         settings |= {f"MODEL.GN.{key}": GN_DEFAULTS[key] for key in unused}
     if norm != "BR":
         settings |= {f"MODEL.BN.{key}": value for key, value in RENORM_DEFAULTS.items()}
@@ -75,18 +94,13 @@ def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> dict[str, Any]:
 def _batch_size_arms(cfg: CfgNode) -> list[Arm]:
     if cfg.SOLVER.IMS_PER_BATCH % _BATCH:
         raise InputError(f"SOLVER.IMS_PER_BATCH must be a multiple of {_BATCH} in this study.")
-    return [
+    arms = []
+    for norm, errors in _GN_TABLE_2.items():
         # GN's statistics are each image's own, so one run serves every size.
-        Arm(
-            str(batch),
-            _with_norm(cfg, norm, batch),
-            error,
-            norm,
-            shared_run="GN" if norm == "GN" else "",
-        )
-        for norm, errors in _GN_TABLE_2.items()
-        for batch, error in errors.items()
-    ]
+        shared_run = "GN" if norm == "GN" else ""
+        for batch, error in errors.items():
+            arms.append(Arm(str(batch), _with_norm(cfg, norm, batch), error, norm, shared_run))
+    return arms
 
 
 def _norm_arms(cfg: CfgNode, errors: Mapping[str, float | None]) -> list[Arm]:

@@ -2,101 +2,106 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Probes = Sequence[dict[str, Any]]  # Of one run.
+from ..data.records import Json
 
-_CONV5_3 = "backbone.conv5_3"
+# The lines of one run's monitor file.
+Probes = Sequence[Json]
+# For each arm's name, the probes of each of its runs.
+ProbesByArm = Mapping[str, Sequence[Probes]]
+
+_CONV5_3_PERCENTILES = ("backbone.conv5_3", "pre_activation", "percentiles")
 _PERCENTILES = ("1", "20", "80", "99")
+# Each row of the `init` plot: its label, its scale, and its keys within a layer's probe.
+_INIT_ROWS = [
+    ("activations:\nmean", "linear", ("activation", "mean")),
+    ("activations:\n98th percentile", "linear", ("activation", "percentiles", "98")),
+    ("back-propagated\ngradients: std", "log", ("gradient", "std")),
+    ("weight\ngradients: std", "log", ("weight_gradient", "std")),
+]
 
 
 @dataclass(frozen=True)
 class Monitored:
-    # Further columns of the table, from one run.
+    """How a study uses its monitors.
+
+    Attributes:
+        measure: returns further columns of the table, from one run.
+        plot: draws monitors.png.
+    """
+
     measure: Callable[[Probes], dict[str, float]]
-    # From each arm's runs.
-    plot: Callable[[Mapping[str, Sequence[Probes]]], Figure]
+    plot: Callable[[ProbesByArm], Figure]
 
 
-def _value(probe: dict[str, Any], *keys: str) -> float:
-    """NaN where a diverged layer has no such figure."""
-    found = reduce(lambda node, key: node.get(key, {}), keys, probe["layers"])
-    return found if isinstance(found, int | float) else np.nan
+def _value(probe: Json, *keys: str) -> float:
+    """Returns NaN where a diverged layer has no such figure."""
+    node = probe["layers"]
+    for key in keys:
+        node = node.get(key, {})
+    if isinstance(node, int | float):
+        return node
+    return np.nan
 
 
-def _draw_course(axes: Axes, runs: Sequence[Probes], keys: Sequence[str], label: str) -> None:
-    """The mean over the seeds, in a band from the least to the most."""
+def _draw_curve(axes: Axes, runs: Sequence[Probes], label: str, *keys: str) -> None:
+    """Draws the mean over the seeds, in a band from the least to the most."""
     steps = [probe["iteration"] for probe in runs[0]]
-    values = np.array([[_value(probe, *keys) for probe in probes] for probes in runs])
-    (line,) = axes.plot(steps, values.mean(axis=0), label=label, linewidth=1.3)
+    values = []
+    for probes in runs:
+        values.append([_value(probe, *keys) for probe in probes])
+    (line,) = axes.plot(steps, np.mean(values, 0), label=label, linewidth=1.3)
     axes.fill_between(
-        steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0
+        steps, np.min(values, 0), np.max(values, 0), color=line.get_color(), alpha=0.2, linewidth=0
     )
     axes.grid(alpha=0.25)
 
 
 def _measure_features(probes: Probes) -> dict[str, float]:
-    return {
-        f"p{p}": _value(probes[-1], _CONV5_3, "pre_activation", "percentiles", p)
-        for p in _PERCENTILES
-    }
+    return {f"p{p}": _value(probes[-1], *_CONV5_3_PERCENTILES, p) for p in _PERCENTILES}
 
 
-def _plot_features(arms: Mapping[str, Sequence[Probes]]) -> Figure:
+def _plot_features(arms: ProbesByArm) -> Figure:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     panels = figure.subplots(1, len(arms), squeeze=False)[0]
-    for axes, (name, runs) in zip(panels, arms.items(), strict=True):
+    for axes, name in zip(panels, arms, strict=True):
         for p in reversed(_PERCENTILES):
-            _draw_course(
-                axes, runs, (_CONV5_3, "pre_activation", "percentiles", p), f"percentile {p}"
-            )
+            _draw_curve(axes, arms[name], f"percentile {p}", *_CONV5_3_PERCENTILES, p)
         axes.set(title=name, xlabel="step")
     panels[0].set_ylabel("conv5_3 before norm and ReLU")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.legend(handles=panels[0].lines, loc="outside right center", frameon=False)
     return figure
 
 
-def _hidden_layers(probe: dict[str, Any]) -> list[str]:
-    return [name for name in probe["layers"] if name.startswith("backbone.")]
+def _hidden_layers(probes: Probes) -> list[str]:
+    return [name for name in probes[0]["layers"] if name.startswith("backbone.")]
 
 
 def _measure_init(probes: Probes) -> dict[str, float]:
-    hidden = _hidden_layers(probes[0])
-    return {
-        # Glorot & Bengio's figure is for the square matrices, from one hidden layer to the next.
-        "first Jacobian": fmean(
-            _value(probes[0], name, "jacobian") for name in hidden[1:] or hidden
-        ),
-        "top saturated": _value(probes[-1], hidden[-1], "saturated"),
-    }
+    hidden = _hidden_layers(probes)
+    # Glorot & Bengio's figure is for the square matrices, from one hidden layer to the next.
+    jacobian = fmean(_value(probes[0], name, "jacobian") for name in hidden[1:] or hidden)
+    saturated = _value(probes[-1], hidden[-1], "saturated")
+    return {"first Jacobian": jacobian, "top saturated": saturated}
 
 
-def _plot_init(arms: Mapping[str, Sequence[Probes]]) -> Figure:
-    rows = {
-        "activations:\nmean": ("activation", "mean"),
-        "activations:\n98th percentile": ("activation", "percentiles", "98"),
-        "back-propagated\ngradients: std": ("gradient", "std"),
-        "weight\ngradients: std": ("weight_gradient", "std"),
-    }
+def _plot_init(arms: ProbesByArm) -> Figure:
     figure = Figure(figsize=(12, 9), layout="constrained")
-    grid = figure.subplots(len(rows), len(arms), sharex=True, sharey="row", squeeze=False)
-    for column, (name, runs) in zip(grid.T, arms.items(), strict=True):
-        for axes, keys in zip(column, rows.values(), strict=True):
-            for number, layer in enumerate(_hidden_layers(runs[0][0]), 1):
-                _draw_course(axes, runs, (layer, *keys), f"layer {number}")
-        column[0].set_title(name)
-        column[-1].set_xlabel("step")
-    for axes, (label, keys) in zip(grid[:, 0], rows.items(), strict=True):
-        axes.set(ylabel=label, yscale="linear" if keys[0] == "activation" else "log")
-    figure.legend(
-        *grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
+    grid = figure.subplots(len(_INIT_ROWS), len(arms), sharex=True, sharey="row", squeeze=False)
+    for row, (label, scale, keys) in zip(grid, _INIT_ROWS, strict=True):
+        for axes, runs in zip(row, arms.values(), strict=True):
+            for number, layer in enumerate(_hidden_layers(runs[0]), 1):
+                _draw_curve(axes, runs, f"layer {number}", layer, *keys)
+        row[0].set(ylabel=label, yscale=scale)
+    for column, name in enumerate(arms):
+        grid[0, column].set_title(name)
+        grid[-1, column].set_xlabel("step")
+    figure.legend(handles=grid[0, 0].lines, loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 
