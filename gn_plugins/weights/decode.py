@@ -10,7 +10,6 @@ import zipfile
 from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -28,48 +27,60 @@ _OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 class _Ignored:
     """Stands in for the logs and arguments that trainers save beside their tensors."""
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         pass
 
-    def __setstate__(self, _: Any) -> None:
+    def __setstate__(self, _: object) -> None:
         pass
 
 
-_ARRAY_GLOBALS: dict[str, Any] = {
+# The functions that rebuild numpy's arrays and scalars, by their place in numpy's core package.
+_NUMPY_REBUILDERS = {
+    "multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    "multiarray.scalar": np.float32().__reduce__()[0],
+    "numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
+}
+_ARRAY_GLOBALS = {
     "numpy.ndarray": np.ndarray,
     "numpy.dtype": np.dtype,
     "collections.OrderedDict": OrderedDict,
     "_codecs.encode": codecs.encode,
-    **{
-        f"numpy.{core}.{name}": rebuild
-        for core in ("core", "_core")  # numpy 2 renamed the package.
-        for name, rebuild in {
-            "multiarray._reconstruct": np.empty(0).__reduce__()[0],
-            "multiarray.scalar": np.float32().__reduce__()[0],
-            "numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
-        }.items()
-    },
 }
+for _name, _rebuild in _NUMPY_REBUILDERS.items():  # numpy 2 renamed the package.
+    _ARRAY_GLOBALS[f"numpy.core.{_name}"] = _ARRAY_GLOBALS[f"numpy._core.{_name}"] = _rebuild
 _IGNORED_GLOBALS = (
-    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
-    *(
-        f"pathlib.{module}{system}Path"
-        for module in ("", "_local.")
-        for system in ("Posix", "Windows")
-    ),
-    *("mmengine.logging.history_buffer.HistoryBuffer", "builtins.getattr"),
+    "argparse.Namespace",
+    "types.SimpleNamespace",
+    "datetime.datetime",
+    "datetime.timedelta",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+    "pathlib._local.PosixPath",
+    "pathlib._local.WindowsPath",
+    "mmengine.logging.history_buffer.HistoryBuffer",
+    "builtins.getattr",
 )
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if f"{module}.{name}" not in _ARRAY_GLOBALS:
             raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")  # In torch's words.
         return _ARRAY_GLOBALS[f"{module}.{name}"]
 
 
-def decode(path: Path) -> Any:
-    """The file's contents. Its first bytes tell the format, whatever its name."""
+def decode(path: Path) -> object:
+    """Reads a weights file. Its first bytes tell the format, whatever its name.
+
+    Args:
+        path: A file from ``torch.save``, a safetensors file, or a pickle of numpy arrays.
+
+    Returns:
+        What was saved, usually a dict. Its tensors are on the CPU.
+
+    Raises:
+        InputError: If the file cannot be read safely. ``DamagedFile`` says that it is broken.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -79,14 +90,14 @@ def decode(path: Path) -> Any:
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # Old files draw deprecation warnings from numpy and torch.
+            # Old files draw deprecation warnings from numpy and torch.
+            warnings.simplefilter("ignore")
             return _decode(path, start)
     except InputError:
         raise
     except Exception as error:  # Damaged bytes can make a decoder raise anything.
-        if code := re.search(r"GLOBAL ([\w.]+)", str(error)):
+        code = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if code:
             raise InputError(
                 f"{path} holds a Python object ({code[1]}), and loading that could run code. "
                 "Save the tensors alone, as with torch.save(model.state_dict(), FILE)."
@@ -108,7 +119,7 @@ def _is_whole_archive(path: Path) -> bool:
     return False
 
 
-def _decode(path: Path, start: bytes) -> Any:
+def _decode(path: Path, start: bytes) -> object:
     if start.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch.load skips the checksums.
@@ -120,24 +131,25 @@ def _decode(path: Path, start: bytes) -> Any:
         return _load_torch(path)
     if _OLD_TORCH_MAGIC in start:
         return _load_torch(path)
-    if (
-        start[5:9] == b"\0\0\0{"
-    ):  # The end of the header's 64-bit length, and the start of its JSON.
+    # In safetensors, the end of the header's 64-bit length and the start of its JSON.
+    if start[5:9] == b"\0\0\0{":
         with safetensors.safe_open(path, "pt") as file:
             ours = (file.metadata() or {}).get(OUR_METADATA)
         tensors = safetensors.torch.load_file(path)
-        return tensors if ours is None else json.loads(ours) | {"model": tensors}
+        if ours is None:
+            return tensors
+        return json.loads(ours) | {"model": tensors}
     if any(start) and tarfile.is_tarfile(path):
         raise InputError(
-            f"{path} is a tar archive, which cannot be loaded safely. Unpack it or, if it is one of "
-            "torchvision's first models, use a newer copy such as hf://timm/resnet50.tv_in1k."
+            f"{path} is a tar archive, which cannot be loaded safely. Unpack it or, if it is one "
+            "of torchvision's first models, use a newer copy such as hf://timm/resnet50.tv_in1k."
         )
     with path.open("rb") as file:
         return _ArrayUnpickler(file, encoding="latin1").load()
 
 
-def _load_torch(path: Path) -> Any:
-    allowed: list[Any] = [(value, name) for name, value in _ARRAY_GLOBALS.items()]
+def _load_torch(path: Path) -> object:
+    allowed: list = [(value, name) for name, value in _ARRAY_GLOBALS.items()]
     allowed += [(_Ignored, name) for name in _IGNORED_GLOBALS]
     allowed += [type(np.dtype(code)) for code in "?bBhilqefdU"] + [TorchVersion]
     with torch.serialization.safe_globals(allowed), path.open("rb") as file:

@@ -21,7 +21,7 @@ from gn_plugins.weights.convert.norms import (
     fitting_groups,
     make_group_norm,
 )
-from gn_plugins.weights.convert.refit import sample_patches
+from gn_plugins.weights.convert.student import sample_patches
 from gn_plugins.weights.convert.teacher import Moments, Target, pick_positions
 
 
@@ -63,7 +63,7 @@ def error(ours, theirs):
 
 
 class Mixed(nn.Module):
-    """A conv with bias, a depthwise conv, an in-place add, a BN after no conv and nested outputs."""
+    """A biased conv, a depthwise conv, an in-place add, a BN after no conv and nested outputs."""
 
     def __init__(self):
         super().__init__()
@@ -317,7 +317,7 @@ def test_affine_fit_recovers_a_true_group_norm():
 
 
 class Awkward(nn.Module):
-    """A second argument, a layer that runs twice, and norms after a concatenation and a linear layer."""
+    """A second argument, a layer that runs twice, and norms after a concat and a linear layer."""
 
     def __init__(self):
         super().__init__()

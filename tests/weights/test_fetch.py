@@ -15,7 +15,7 @@ BODY = bytes(range(256)) * 100
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Serves any path that ends in a name of ``server.files``, with the headers that the hub sends."""
+    """Serves any path that ends in a name of ``server.files``, with the hub's headers."""
 
     def do_HEAD(self):
         self.server.requests.append(self.path)

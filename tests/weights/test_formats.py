@@ -272,14 +272,16 @@ def test_detectron2s_copy_of_a_torchvision_resnet_keeps_torchvisions_input(tmp_p
 
 MMDETECTION_2 = """
 norm_cfg = dict(type='GN', num_groups=32, requires_grad=True)
-model = dict(type='MaskRCNN', backbone=dict(type='ResNet', depth=50, norm_cfg=norm_cfg, style='caffe'))
+model = dict(type='MaskRCNN',
+    backbone=dict(type='ResNet', depth=50, norm_cfg=norm_cfg, style='caffe'))
 img_norm_cfg = dict(mean=[103.53, 116.28, 123.675], std=[1.0, 1.0, 1.0], to_rgb=False)
 gpu_ids = range(0, 8)
 """
 MMDETECTION_3 = """
 model = dict(
     backbone=dict(type='mmdet.ResNet', norm_cfg=dict(type='GN', num_groups=32), style='pytorch'),
-    data_preprocessor=dict(bgr_to_rgb=True, mean=[1, 2, 3], std=[4, 5, 6], type='DetDataPreprocessor'))
+    data_preprocessor=dict(bgr_to_rgb=True, mean=[1, 2, 3], std=[4, 5, 6],
+        type='DetDataPreprocessor'))
 """
 
 
@@ -457,7 +459,7 @@ def test_each_c4_anchor_gets_the_filters_that_detectron_had_for_it(tmp_path, rat
         name.replace("_fpn2", ""): blob
         for name, blob in caffe2_blobs(build_model(cfg), GN_BLOBS).items()
     }
-    # In the order of Detectron's generate_anchors, each anchor's filters hold its own size and ratio.
+    # In the order of Detectron's generate_anchors, each anchor's filters hold its size and ratio.
     marks = np.float32([size + ratio for ratio in ratios for size in (32, 64, 128, 256, 512)])
     blobs["rpn_cls_logits_b"], blobs["rpn_cls_logits_w"][:, 0, 0, 0] = marks, marks
     blobs["rpn_bbox_pred_b"] = (marks[:, None] * np.float32([1, 2, 3, 4])).ravel()

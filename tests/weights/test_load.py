@@ -7,8 +7,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import build_model
 
 from gn_plugins.errors import InputError
-from gn_plugins.weights.inflate import inflate
-from gn_plugins.weights.load import load_weights
+from gn_plugins.weights.load import inflate, load_weights
 from gn_plugins.weights.provenance import FORMAT_VERSION
 from gn_plugins.weights.read import read_checkpoint, read_weights
 

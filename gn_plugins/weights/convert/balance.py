@@ -1,10 +1,9 @@
-"""Arranging a layer's channels so that GN comes close to a fixed affine map.
+"""Arranges a layer's channels so that GN comes close to a fixed affine map.
 
 What GN does to a channel follows from the means and deviations within each sample, so all of
 this works on (N, C) tables and never touches a feature map.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,23 +17,33 @@ _START_OFFSET = 4.0
 # Gamma grows by the ratio of a group's deviation to its channel's. These keep that ratio modest.
 _GAIN_PENALTY = 1e-4
 _GAMMA_RIDGE = 1e-4
-_STEPS, _LEARNING_RATE = 30, 0.1
+_STEPS = 30
+_LEARNING_RATE = 0.1
 _MAX_FLIP_ROUNDS = 16
+_SWAP_ROUNDS = 400
 # In larger groups the channels average out, and their order hardly matters.
-_SWAP_ROUNDS, _MAX_GROUP_TO_SWAP = 400, 4
+_MAX_GROUP_TO_SWAP = 4
 
 
-@dataclass
-class Arrangement:
-    """Channel ``i`` becomes ``scale[i] * x[order[i]] + offset[i]``."""
+class Arrangement(NamedTuple):
+    """Channel ``i`` becomes ``scale[i] * x[order[i]] + offset[i]``. All have shape (C,)."""
 
     order: Tensor
     scale: Tensor
     offset: Tensor
 
+    def apply(self, x: Moments) -> Moments:
+        return x.reordered(self.order).scaled(self.scale, self.offset)
+
+    def flipped(self, signs: Tensor) -> "Arrangement":
+        return Arrangement(self.order, self.scale * signs, self.offset * signs)
+
+    def reordered(self, source: Tensor) -> "Arrangement":
+        return Arrangement(*(values[source] for values in self))
+
 
 class AffineFit(NamedTuple):
-    """The best gamma and beta, and the cost of the error that they leave in each channel."""
+    """The best gamma and beta, and the cost of the error that they leave. All have shape (C,)."""
 
     gamma: Tensor
     beta: Tensor
@@ -45,122 +54,107 @@ class AffineFit(NamedTuple):
 def fit_affine(
     x: Moments, target: Target, groups: int, eps: float, ridge: float = _GAMMA_RIDGE
 ) -> AffineFit:
-    """Weighted least squares from GN's output to the target, over each sample's means and deviations.
+    """Fits GN's gamma and beta to ``target`` by weighted least squares over the samples' moments.
 
-    ``x.std`` is negative for a channel that runs opposite to its target.
+    ``x`` describes GN's input. Its std is negative for a channel that runs opposite to its target.
     """
-    grouped = (len(x.mean), groups, -1)
-    mean, std = x.mean.reshape(grouped), x.std.reshape(grouped)
+    mean = x.mean.unflatten(1, (groups, -1))
+    std = x.std.reshape_as(mean)
     mean = mean - mean.mean(2, keepdim=True)
     inverse_std = ((mean * mean + std * std).mean(2, keepdim=True) + eps).rsqrt()
-    mean, std = (mean * inverse_std).flatten(1), (std * inverse_std).flatten(1)
-    centre, wanted_centre = mean.mean(0), target.moments.mean.mean(0)
+    mean = (mean * inverse_std).flatten(1)
+    std = (std * inverse_std).flatten(1)
+
+    wanted_mean, wanted_std = target.moments
+    centre = mean.mean(0)
     mean = mean - centre
     std_power = (std * std).mean(0)
-    agreement = target.mean_cost * (mean * target.moments.mean).mean(0)
-    agreement = agreement + target.std_cost * (std * target.moments.std).mean(0)
+    covariance = target.mean_cost * (mean * wanted_mean).mean(0)
+    covariance = covariance + target.std_cost * (std * wanted_std).mean(0)
     power = target.mean_cost * ((mean * mean).mean(0) + ridge / 2)
     power = power + target.std_cost * (std_power + ridge / 2)
-    gamma = agreement / (power + 1e-30)
+    gamma = covariance / (power + 1e-30)
     gain = 1 / (std_power + (mean * mean).mean(0) + 1e-3)
-    return AffineFit(gamma, wanted_centre - gamma * centre, -gamma * agreement, gain)
-
-
-def arranged(x: Moments, arrangement: Arrangement) -> Moments:
-    """The moments of the channels once arranged."""
-    order, scale = arrangement.order, arrangement.scale
-    return Moments(x.mean[:, order] * scale + arrangement.offset, x.std[:, order] * scale)
-
-
-def reordered(target: Target, order: Tensor) -> Target:
-    """The target of each channel once reordered."""
-    mean, std = target.moments
-    return Target(
-        Moments(mean[:, order], std[:, order]), target.mean_cost[order], target.std_cost[order]
-    )
+    return AffineFit(gamma, wanted_mean.mean(0) - gamma * centre, -gamma * covariance, gain)
 
 
 def balance(
     x: Moments, target: Target, groups: int, *, can_offset: bool, can_reorder: bool
 ) -> Arrangement:
-    """Signs, order, scales and offsets for channels of about unit deviation."""
-    channels = x.mean.shape[1]
-    order = torch.arange(channels, device=x.mean.device)
+    """Searches for the arrangement of a conv's output channels that loses least under GN.
+
+    Args:
+        x: The moments of the channels, which have about unit deviation.
+        can_offset: Whether the conv can add a constant to each channel.
+        can_reorder: Whether the layers that read the channels can follow another order.
+    """
+    search = _Search(x, target, groups)
+    order = torch.arange(x.mean.shape[1], device=x.mean.device)
     offset = torch.zeros_like(x.mean[0])
     if can_offset:
         offset = _START_OFFSET * (order % 2 * 2 - 1) - x.mean.mean(0)
-    search = _Search(x, target, groups, Arrangement(order, torch.ones_like(offset), offset))
-    search.flip_signs()
-    if can_reorder and groups > 1 and 1 < channels // groups <= _MAX_GROUP_TO_SWAP:
-        search.swap_channels()
-    search.descend(can_offset)
-    return search.best
+    best = search.flip_signs(Arrangement(order, torch.ones_like(offset), offset))
+    if can_reorder and groups > 1 and 1 < search.group_size <= _MAX_GROUP_TO_SWAP:
+        best = search.swap_channels(best)
+    return search.optimize(best, can_offset)
 
 
 class _Search:
-    """Groups do not affect each other, so every move is tried in all of them at once."""
+    """Moves that improve an arrangement. Groups are independent, so all try a move at once."""
 
-    def __init__(self, x: Moments, target: Target, groups: int, start: Arrangement) -> None:
-        self.x, self.target, self.groups, self.best = x, target, groups, start
-        self.group_size = len(start.order) // groups
-        self.worth = target.worth()
-        self.unit = self.worth.mean() + 1e-30
+    def __init__(self, x: Moments, target: Target, groups: int) -> None:
+        self.x = x
+        self.target = target
+        self.groups = groups
+        self.group_size = x.mean.shape[1] // groups
+        self.unit = target.importance().mean() + 1e-30
 
-    def _losses(self, x: Moments, target: Target, trial: Arrangement) -> Tensor:
-        """The loss of each group. ``x`` and ``target`` are in the trial's order already."""
-        moved = Moments(x.mean * trial.scale + trial.offset, x.std * trial.scale)
-        fit = fit_affine(moved, target, self.groups, eps=1e-8)
+    def losses(self, trial: Arrangement) -> Tensor:
+        """Returns the loss of each group."""
+        target = self.target.reordered(trial.order)
+        fit = fit_affine(trial.apply(self.x), target, self.groups, eps=1e-8)
         return (fit.error / self.unit + _GAIN_PENALTY * fit.gain).view(self.groups, -1).sum(1)
 
-    def _in_order(self, order: Tensor) -> tuple[Moments, Target]:
-        return Moments(self.x.mean[:, order], self.x.std[:, order]), reordered(self.target, order)
-
-    def _moved(self, source: Tensor, signs: Tensor) -> Arrangement:
-        best = self.best
-        return Arrangement(
-            best.order[source], best.scale[source] * signs, best.offset[source] * signs
-        )
-
-    def flip_signs(self) -> None:
-        tables = self._in_order(self.best.order)
-        losses = self._losses(*tables, self.best)
-        in_place = torch.arange(len(self.worth), device=losses.device)
+    def flip_signs(self, best: Arrangement) -> Arrangement:
+        losses = self.losses(best)
         for member in range(min(self.group_size, _MAX_FLIP_ROUNDS)):
             signs = losses.new_ones(self.groups, self.group_size)
             signs[:, member] = -1
-            trial_losses = self._losses(*tables, self._moved(in_place, signs.ravel()))
+            trial_losses = self.losses(best.flipped(signs.ravel()))
             signs[trial_losses >= losses] = 1
-            self.best, losses = self._moved(in_place, signs.ravel()), losses.minimum(trial_losses)
+            best = best.flipped(signs.ravel())
+            losses = losses.minimum(trial_losses)
+        return best
 
-    def swap_channels(self) -> None:
+    def swap_channels(self, best: Arrangement) -> Arrangement:
+        """Pairs the groups at random, and lets each pair trade one channel, with random signs."""
         generator = torch.Generator().manual_seed(0)
-        losses = self._losses(*self._in_order(self.best.order), self.best)
-        device, shape = losses.device, (2, self.groups // 2)
+        losses = self.losses(best)
+        device = losses.device
+        shape = (2, self.groups // 2)
         for _ in range(_SWAP_ROUNDS):
-            pairs = (
-                torch.randperm(self.groups, generator=generator)[: 2 * shape[1]]
-                .view(shape)
-                .to(device)
-            )
+            shuffled = torch.randperm(self.groups, generator=generator).to(device)
+            pairs = shuffled[: 2 * shape[1]].view(shape)
             members = torch.randint(self.group_size, shape, generator=generator).to(device)
             slots = pairs * self.group_size + members
-            source, signs = (
-                torch.arange(len(self.worth), device=device),
-                torch.ones_like(self.worth),
-            )
+            source = torch.arange(len(best.order), device=device)
             source[slots] = slots.flip(0)
+            signs = torch.ones_like(best.scale)
             signs[slots] = torch.randint(2, shape, generator=generator).to(signs) * 2 - 1
-            trial = self._moved(source, signs)
-            trial_losses = self._losses(*self._in_order(trial.order), trial)
+            trial_losses = self.losses(best.reordered(source).flipped(signs))
+
             better = (trial_losses - losses)[pairs].sum(0) < 0
             undone = slots[:, ~better]
-            source[undone], signs[undone] = undone, 1
-            losses[pairs[:, better]] = trial_losses[pairs[:, better]]
-            self.best = self._moved(source, signs)
+            source[undone] = undone
+            signs[undone] = 1
+            improved = pairs[:, better]
+            losses[improved] = trial_losses[improved]
+            best = best.reordered(source).flipped(signs)
+        return best
 
-    def descend(self, can_offset: bool) -> None:
-        start, tables = self.best, self._in_order(self.best.order)
-        centre = tables[0].mean.mean(0) * start.scale
+    def optimize(self, start: Arrangement, can_offset: bool) -> Arrangement:
+        """Tunes the scales, and the offsets if they may change, by gradient descent."""
+        centre = self.x.mean[:, start.order].mean(0) * start.scale
         log_scale = torch.zeros_like(centre, requires_grad=True)
         level = (start.offset + centre).requires_grad_()
         optimizer = torch.optim.Adam([log_scale], lr=_LEARNING_RATE, betas=(0.8, 0.95))
@@ -175,7 +169,6 @@ class _Search:
             with torch.enable_grad():
                 optimizer.zero_grad()
                 penalty = _GAIN_PENALTY * log_scale.square().sum()
-                (self._losses(*tables, current()).sum() + penalty).backward()
+                (self.losses(current()).sum() + penalty).backward()
             optimizer.step()
-        with torch.no_grad():
-            self.best = current()
+        return current()

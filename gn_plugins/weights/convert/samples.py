@@ -1,8 +1,9 @@
-"""Takes a bounded set of samples from the caller's batches, and finds out how the model takes them."""
+"""Takes a bounded set of samples from the caller's batches, and finds how the model takes them."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,19 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 
+# Takes a model and a batch, and returns the model's output.
 Forward = Callable[[nn.Module, Any], Any]
+# The positional and the keyword arguments of one call of a model.
+Arguments = tuple[tuple, dict]
 
 # Activations grow with the input, so these two bound the memory whatever the size of a sample.
 VALUES_PER_SAMPLE = 3 * 224 * 224
 _SAMPLES_PER_CHUNK = 8
-_HELD_OUT_SHARE = 0.1
+_HOLD_OUT_EVERY = 10
+
+
+def _call(model: nn.Module, arguments: Arguments) -> Any:
+    return model(*arguments[0], **arguments[1])
 
 
 @dataclass
@@ -24,38 +32,39 @@ class Chunk:
 
     batch: Any
     samples: int
-    forward: Forward
     device: torch.device
+    forward: Forward = _call
 
     def run(self, model: nn.Module) -> Any:
         # A copy, since the model may change its input.
         return self.forward(model, map_tensors(lambda x: x.to(self.device, copy=True), self.batch))
 
-    @property
-    def values(self) -> int:
+    def numel(self) -> int:
         return sum(tensor.numel() for tensor in tensors_in(self.batch))
 
 
 def gather_chunks(
     model: nn.Module, batches: Iterable[Any], forward: Forward | None, max_samples: int
 ) -> list[Chunk]:
-    """The first samples, in small chunks unless ``forward`` takes the batches. Later ones are never read."""
+    """Returns the first ``max_samples`` samples. Later batches are never read.
+
+    Batches are split into small chunks, unless they are meant for the caller's ``forward``.
+    """
     if isinstance(batches, Tensor | Mapping):
         raise InputError(
             "batches is one batch: pass an iterable of batches, such as tensor.split(8)"
         )
     device = next(iter(model.state_dict().values())).device
-    chunks: list[Chunk] = []
-    select = None
-    for index, given in enumerate(batches):
-        batch = map_tensors(lambda x: x.detach().float() if x.is_floating_point() else x, given)
-        if forward is not None:
-            pieces = [
-                Chunk(batch, len(batch) if _lists_samples(batch) else _rows(batch), forward, device)
-            ]
+    chunks = []
+    to_arguments = None
+    for index, batch in enumerate(batches):
+        batch = map_tensors(lambda x: x.detach().float() if x.is_floating_point() else x, batch)
+        if forward is None:
+            to_arguments = to_arguments or _find_calling_convention(model, batch, device)
+            pieces = list(_split(to_arguments(batch), device))
         else:
-            select = select or _convention(model, batch, device)
-            pieces = list(_split(select(batch), device))
+            samples = len(batch) if _is_sample_list(batch) else _batch_size(batch)
+            pieces = [Chunk(batch, samples, device, forward)]
         for piece in pieces:
             if not all(x.isfinite().all() for x in tensors_in(piece.batch)):
                 raise InputError(f"batch {index} holds NaN or infinite values")
@@ -68,105 +77,132 @@ def gather_chunks(
 
 
 def hold_out(chunks: list[Chunk]) -> tuple[list[Chunk], list[Chunk]]:
-    """Those to fit on, and those to judge the result on, from all over the data."""
+    """Returns the chunks to fit on, and the held-out ones, which come from all over the data."""
     if len(chunks) == 1 and chunks[0].forward is _call:
-        chunks = list(_split(chunks[0].batch, chunks[0].device, most=1))
+        chunks = list(_split(chunks[0].batch, chunks[0].device, max_size=1))
     if len(chunks) < 2:
         raise InputError(
             "some samples are held out to check the result, so give at least two batches"
         )
-    step = min(round(1 / _HELD_OUT_SHARE), len(chunks))
-    return [c for place, c in enumerate(chunks, 1) if place % step], chunks[step - 1 :: step]
+    step = min(_HOLD_OUT_EVERY, len(chunks))
+    fitted = [chunk for number, chunk in enumerate(chunks, 1) if number % step]
+    return fitted, chunks[step - 1 :: step]
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def limit_memory(chunks: list[Chunk], max_samples: int) -> list[Chunk]:
+    """Returns the first chunks that are about as large as ``max_samples`` images of 224x224."""
+    total = 0
+    for count, chunk in enumerate(chunks, 1):
+        total += chunk.numel()
+        if total >= max_samples * VALUES_PER_SAMPLE:
+            return chunks[:count]
+    return chunks
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Returns ``value`` with ``function`` applied to each tensor in its dicts, lists and tuples."""
     if isinstance(value, Tensor):
-        return change(value)
+        return function(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(change, item) for key, item in value.items()}
+        return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [map_tensors(change, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        items = [map_tensors(function, item) for item in value]
+        if hasattr(value, "_fields"):  # A named tuple.
+            return type(value)(*items)
+        return type(value)(items)
     return value
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """However they are nested."""
-    found: list[Tensor] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+def tensors_in(value: object) -> list[Tensor]:
+    """Collects the tensors of a batch or of a model's output.
+
+    Args:
+        value: A tensor, or dicts, lists and tuples nested to any depth. Other objects are skipped.
+
+    Returns:
+        The tensors themselves, in the order in which they appear.
+    """
+    found = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, value)
     return found
 
 
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def _call(model: nn.Module, arguments: _Arguments) -> Any:
-    return model(*arguments[0], **arguments[1])
-
-
-def _convention(model: nn.Module, batch: Any, device: torch.device) -> Callable[[Any], _Arguments]:
-    """The first way of passing this batch that the model accepts."""
+def _find_calling_convention(
+    model: nn.Module, batch: object, device: torch.device
+) -> Callable[[Any], Arguments]:
+    """Returns a function from a batch to arguments: the first kind that the model accepts."""
     parameters = inspect.signature(model.forward).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    required, names = sum(p.default is p.empty for p in named), {p.name for p in named}
-    ways: list[Callable[[Any], _Arguments]] = [lambda whole: ((whole,), {})]
+    names = {p.name for p in named}
+    conventions: list[Callable] = [lambda batch: ((batch,), {})]
     if isinstance(batch, Mapping):
         if names & batch.keys():
-            ways.insert(0, lambda own: ((), {key: own[key] for key in own if key in names}))
-        # An image beside its label. With a mask or a second image, either could be the input.
+            conventions.insert(0, lambda batch: ((), {k: batch[k] for k in batch if k in names}))
         images = [
             key
             for key, x in batch.items()
             if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2
         ]
-        images = (
-            images
-            if len(images) == 1
-            else [key for key in images if key in ("image", "images", "pixel_values")]
-        )
-        ways += [lambda own: ((own[images[0]],), {})] * (len(images) == 1)
+        # With a mask or a second image, either could be the input.
+        if len(images) > 1:
+            images = [key for key in images if key in ("image", "images", "pixel_values")]
+        if len(images) == 1:
+            conventions.append(lambda batch: ((batch[images[0]],), {}))
     elif isinstance(batch, list | tuple):
-        ways.append(lambda own: (tuple(own[: max(required, 1)]), {}))
-    for way in ways:
+        required = sum(p.default is p.empty for p in named) or 1
+        conventions.append(lambda batch: (tuple(batch[:required]), {}))
+
+    for convention in conventions:
         try:
-            next(_split(way(batch), device)).run(model)
-            return way
+            next(_split(convention(batch), device)).run(model)
+            return convention
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # The user's model may raise anything.
             failure = error
     raise InputError(
-        f"the model does not run on the first batch ({failure!r:.300}). Give preprocessed batches, or say "
-        "how to call it, as in forward=lambda model, batch: model(batch['image'], batch['time'])"
+        f"the model does not run on the first batch ({failure!r:.300}). Give preprocessed batches, "
+        "or say how to call it, as in "
+        "forward=lambda model, batch: model(batch['image'], batch['time'])"
     ) from failure
 
 
-def _lists_samples(batch: Any) -> bool:
-    """Whether it is a list of unbatched images, or of detectron2's inputs."""
+def _is_sample_list(batch: object) -> bool:
+    """Whether ``batch`` is a list of unbatched images, or of detectron2's inputs."""
     return isinstance(batch, list | tuple) and all(
         isinstance(x, Mapping) or getattr(x, "ndim", 0) == 3 for x in batch
     )
 
 
-def _rows(batch: Any) -> int:
+def _batch_size(batch: object) -> int:
     return next((len(x) for x in tensors_in(batch) if x.ndim), 1)
 
 
 def _split(
-    arguments: _Arguments, device: torch.device, most: int = _SAMPLES_PER_CHUNK
+    arguments: Arguments, device: torch.device, max_size: int = _SAMPLES_PER_CHUNK
 ) -> Iterator[Chunk]:
-    positional, tensors = arguments[0], tensors_in(arguments)
-    first: Any = positional[0] if len(positional) == 1 else None
-    if _lists_samples(first):  # Their sizes differ, so each goes alone.
-        yield from (Chunk((([sample],), {}), 1, _call, device) for sample in first)
+    """Splits one call's arguments along the batch dimension, where they all have one."""
+    positional = arguments[0]
+    if len(positional) == 1 and _is_sample_list(positional[0]):
+        for sample in positional[0]:  # Their sizes differ, so each goes alone.
+            yield Chunk((([sample],), {}), 1, device)
         return
-    count = _rows(tensors)
+    tensors = tensors_in(arguments)
+    count = _batch_size(tensors)
     if any(x.ndim and len(x) != count for x in tensors):
-        yield Chunk(arguments, count, _call, device)
+        yield Chunk(arguments, count, device)
         return
-    values = max(sum(x.numel() for x in tensors) // max(count, 1), VALUES_PER_SAMPLE)
-    size = max(min(_SAMPLES_PER_CHUNK * VALUES_PER_SAMPLE // values, most), 1)
+    sample_size = max(sum(x.numel() for x in tensors) // max(count, 1), VALUES_PER_SAMPLE)
+    size = min(_SAMPLES_PER_CHUNK * VALUES_PER_SAMPLE // sample_size, max_size) or 1
     for start in range(0, count, size):
-        rows = slice(start, start + size)
-        piece = map_tensors(lambda x: x[rows].clone() if x.ndim else x, arguments)  # noqa: B023
-        yield Chunk(piece, min(size, count - start), _call, device)
+        piece = map_tensors(partial(_copy_rows, slice(start, start + size)), arguments)
+        yield Chunk(piece, min(size, count - start), device)
+
+
+def _copy_rows(rows: slice, x: Tensor) -> Tensor:
+    return x[rows].clone() if x.ndim else x

@@ -1,4 +1,4 @@
-"""A converted model as one file. Its state dict alone would not say how many groups each layer has."""
+"""A converted model as one file. A state dict would not say how many groups each layer has."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,19 @@ from torch import nn
 
 from ...errors import InputError, capped
 from ...files import replacing
-from .norms import ChannelAffine, copy_with_norms, like, make_group_norm
+from .norms import ChannelAffine, copy_with_norms, make_group_norm, match_dtype_and_mode
 
-_RECORD, _VERSION = "gn_plugins.converted", 1
+_RECORD = "gn_plugins.converted"
+_VERSION = 1
 
 
 def save_converted(model: nn.Module, path: str | Path) -> None:
-    """Writes a model from ``convert_to_group_norm`` as safetensors, with each layer's groups and eps."""
+    """Writes a converted model as safetensors, with each layer's groups and eps.
+
+    Args:
+        model: The result of ``convert_to_group_norm`` or ``load_converted``.
+        path: The file to write. An existing one is replaced.
+    """
     from safetensors.torch import save  # Converting itself needs only torch.
 
     layers = {
@@ -36,22 +42,39 @@ def save_converted(model: nn.Module, path: str | Path) -> None:
 
 
 def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
-    """Loads the GN model that ``save_converted`` wrote. ``model`` is a new BN model, which is not changed.
+    """Loads the GN model that ``save_converted`` wrote.
 
-    The result has the device, dtype and training mode of ``model``.
+    Args:
+        model: A BN model of the architecture that was converted, with any weights. It is not
+            changed.
+        path: The file to read.
+
+    Returns:
+        The GN model, with the device, dtype and training mode of ``model``.
     """
-    layers, tensors = _read(Path(path).expanduser())
+    from safetensors import SafetensorError, safe_open
+    from safetensors.torch import load_file
+
+    file = Path(path).expanduser()
+    try:
+        with safe_open(file, "pt") as header:
+            record = json.loads((header.metadata() or {})[_RECORD])
+        if record["version"] > _VERSION:
+            raise InputError(f"{file} was written by a later gn-plugins. Upgrade gn-plugins.")
+        layers = record["layers"]
+        tensors = load_file(file)
+    except (SafetensorError, KeyError, json.JSONDecodeError):
+        raise InputError(f"{file} is not a complete file from save_converted.") from None
 
     def make_norm(name: str, layer: Any) -> nn.Module:
         if name not in layers:  # Version 0.3.0 left frozen BN without an eps as it was.
             return layer
-        scale, device = tensors.get(f"{name}.before.scale"), layer.running_mean.device
+        scale = tensors.get(f"{name}.before.scale")
         norm = make_group_norm(layer, layers[name]["groups"], has_before=scale is not None)
         norm.eps = layers[name]["eps"]
         if scale is not None:
-            norm.before = ChannelAffine(
-                *(torch.empty(scale.shape, device=device) for _ in range(2))
-            )
+            empty = torch.empty(scale.shape, device=norm.weight.device)
+            norm.before = ChannelAffine(empty, empty.clone())
         return norm
 
     try:
@@ -66,17 +89,4 @@ def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
         raise InputError(
             f"{path} was not converted from a model like this one: {cause:.400}"
         ) from None
-    return like(model, converted)
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "pt") as file:
-            record = json.loads((file.metadata() or {})[_RECORD])
-            if record["version"] > _VERSION:
-                raise InputError(f"{path} was written by a later gn-plugins. Upgrade gn-plugins.")
-            return record["layers"], {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, KeyError, json.JSONDecodeError):
-        raise InputError(f"{path} is not a complete file from save_converted.") from None
+    return match_dtype_and_mode(converted, model)

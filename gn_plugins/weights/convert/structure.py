@@ -1,21 +1,22 @@
-"""Finding how norms and convs are wired, from the autograd graph of one forward pass."""
+"""Finds how norms and convs are wired, from the autograd graph of one forward pass."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
-from .norms import FixedNorm
-from .outputs import outputs_of
+from .norms import TeacherAffine, find_affines
+from .outputs import outputs_of, watch_inputs, watch_outputs
 from .samples import Chunk
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
+# A tensor's grad_fn, or None. torch has no type that covers the attributes of all of them.
+_Node = Any
+# For each node, the nodes that use its result. None stands for the model's caller.
+_Users = dict[_Node, list[_Node]]
 
 # Operations that treat all channels alike and keep a constant channel constant.
 _CHANNELWISE = (
@@ -33,13 +34,24 @@ _CHANNELWISE = (
 
 @dataclass(frozen=True)
 class Site:
-    """A norm, with the conv that feeds it and nothing else, if there is one."""
+    """A norm that runs, and its place in the model."""
 
     norm: str
+    # What the teacher's BN computes there.
+    affine: TeacherAffine
+    # The conv that feeds this norm and nothing else, if there is one.
     conv: str | None
-    positions: int
-    dimensions: int
-    calls: int
+    # Of the norm's input in its first call: (N, C, ...).
+    shape: torch.Size
+    num_calls: int
+
+    @property
+    def positions(self) -> int:
+        return self.shape[2:].numel()
+
+
+# By the norm's name, in running order.
+Sites = dict[str, Site]
 
 
 @dataclass(frozen=True)
@@ -55,86 +67,91 @@ class Stream:
 
 @dataclass(frozen=True)
 class _Call:
+    """One call of a norm. ``conv`` is the conv whose output equals its input, if there is one."""
+
     conv: str | None
     shape: torch.Size
-    input_node: Any
-    output_node: Any
+    input_node: _Node
+    output_node: _Node
 
 
 def find_structure(
-    teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str]
-) -> tuple[list[Site], list[Stream]]:
-    """The sites in running order, and the streams. ``teacher`` has ``FixedNorm`` layers."""
-    # A head may get no regions in one image.
-    all_calls, outputs = max(
-        (_trace(teacher, chunk, parts) for chunk in chunks), key=lambda own: len(own[0])
-    )
-    users = _users(outputs)
-    calls = {name: own[0] for name, own in all_calls.items()}
-    convs = {
-        name: own[0].conv
-        for name, own in all_calls.items()
-        if own[0].conv and _feeds_only(own, teacher, users)
-    }
-    sites = [
-        Site(
-            name, convs.get(name), call.shape[2:].numel(), len(call.shape) - 2, len(all_calls[name])
-        )
-        for name, call in calls.items()
-    ]
-    readers = {
-        calls[name].input_node: conv
-        for name, conv in convs.items()
-        if _can_read_a_constant(teacher.get_submodule(conv))
-    }
-    writers = {call.output_node: name for name, call in calls.items()}
+    teacher: nn.Module, chunks: list[Chunk], parts: list[str]
+) -> tuple[Sites, list[Stream]]:
+    """Returns the sites and the streams of ``teacher``, whose norms are ``FixedNorm`` layers."""
+    # A head may get no regions in one image, so take the trace in which most norms ran.
+    traces = (_trace(teacher, chunk, parts) for chunk in chunks)
+    calls_by_norm, users = max(traces, key=lambda trace: len(trace[0]))
+    affines = find_affines(teacher)
+    sites = {}
+    writers = {}
+    readers = {}
+    for name, calls in calls_by_norm.items():
+        first = calls[0]
+        conv = _find_own_conv(teacher, calls, users)
+        sites[name] = Site(name, affines[name], conv, first.shape, len(calls))
+        writers[first.output_node] = name
+        if conv and _can_read_a_constant(get_conv(teacher, conv)):
+            readers[first.input_node] = conv
+
     streams: list[Stream] = []
     for node, name in writers.items():
         if any(name in stream.norms for stream in streams):
             continue
-        stream = _closed_stream(node, users, writers, readers)
-        if stream and len({calls[norm].shape[1] for norm in stream.norms}) == 1:
+        stream = _find_stream(node, users, writers, readers)
+        if stream and len({sites[norm].shape[1] for norm in stream.norms}) == 1:
             streams.append(stream)
     return sites, streams
 
 
+def get_conv(model: nn.Module, name: str) -> Conv:
+    """``model.get_submodule`` for a name that is known to be a conv's."""
+    return model.get_submodule(name)  # type: ignore[return-value]
+
+
+def get_norm(student: nn.Module, name: str) -> nn.GroupNorm:
+    """``student.get_submodule`` for a name that is known to be a norm's."""
+    return student.get_submodule(name)  # type: ignore[return-value]
+
+
 def _trace(
-    teacher: nn.Module, chunk: Chunk, parts: Sequence[str]
-) -> tuple[dict[str, list[_Call]], list[Tensor]]:
-    calls: dict[str, list[_Call]] = defaultdict(list)
-    last_conv: list[tuple[str, Tensor]] = []
+    teacher: nn.Module, chunk: Chunk, parts: list[str]
+) -> tuple[dict[str, list[_Call]], _Users]:
+    """Runs the model once. Returns the calls of each norm, and the autograd graph."""
+    calls = defaultdict(list)
+    last_conv = None
+    last_output = None
 
-    def before_conv(name: str, conv: Conv, args: tuple[Tensor, ...]) -> None:
+    def before_conv(name: str, conv: Conv, args: tuple, _: dict) -> None:
+        nonlocal last_conv, last_output
         if args:
-            last_conv[:] = [
-                (name, conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach())
-            ]
+            last_conv = name
+            last_output = conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach()
 
-    def after_norm(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def after_norm(name: str, args: tuple, output: Tensor) -> None:
         x = args[0]
-        # Comparing values rules out subclasses that pad or standardise on their own.
-        conv = next(
-            (conv for conv, y in last_conv if y.shape == x.shape and torch.allclose(y, x)), None
-        )
+        conv = None
+        # Comparing values rules out subclasses that pad or standardize on their own.
+        if last_output is not None and last_output.shape == x.shape and last_output.allclose(x):
+            conv = last_conv
         if x.numel():
             calls[name].append(_Call(conv, x.shape, x.grad_fn, output.grad_fn))
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for name, layer in teacher.named_modules():
-            if isinstance(layer, Conv):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(before_conv, name)))
-            elif isinstance(layer, FixedNorm):
-                hooks.enter_context(layer.affine.register_forward_hook(partial(after_norm, name)))
+    convs = {name: layer for name, layer in teacher.named_modules() if isinstance(layer, Conv)}
+    with (
+        torch.enable_grad(),
+        watch_inputs(convs, before_conv),
+        watch_outputs(find_affines(teacher), after_norm),
+    ):
         outputs = outputs_of(teacher, chunk, parts)
     if not calls:
         raise InputError("none of the model's BatchNorm layers runs on these batches")
-    return calls, outputs
+    return calls, _find_users(outputs)
 
 
-def _users(outputs: list[Tensor]) -> dict[Any, list[Any]]:
-    """For each autograd node, the nodes that use its result. ``None`` stands for the caller."""
-    users: dict[Any, list[Any]] = defaultdict(list)
-    edges: list[tuple[Any, Any]] = [(output.grad_fn, None) for output in outputs]
+def _find_users(outputs: list[Tensor]) -> _Users:
+    users: _Users = defaultdict(list)
+    edges: list[tuple] = [(output.grad_fn, None) for output in outputs]
     while edges:
         node, user = edges.pop()
         if node is None:
@@ -145,63 +162,58 @@ def _users(outputs: list[Tensor]) -> dict[Any, list[Any]]:
     return users
 
 
-def _feeds_only(calls: list[_Call], teacher: nn.Module, users: dict[Any, list[Any]]) -> bool:
-    """Whether one conv feeds every call of a norm, and its weight and its results have no other use."""
-    weight = teacher.get_submodule(calls[0].conv or "").weight
+def _find_own_conv(teacher: nn.Module, calls: list[_Call], users: _Users) -> str | None:
+    """Returns the conv that feeds all of a norm's calls, if nothing else uses it or its weight."""
+    conv = calls[0].conv
     for call in calls:
         node = call.input_node
-        if (
-            call.conv != calls[0].conv
-            or node is None
-            or not node.name().startswith("ConvolutionBackward")
-        ):
-            return False
-        source = node.next_functions[1][0]
-        if (
-            getattr(source, "variable", None) is not weight
-            or len(users[source]) > len(calls)
-            or len(users[node]) > 1
-        ):
-            return False
-    return True
+        if not conv or call.conv != conv or not _is_operation(node, "ConvolutionBackward"):
+            return None
+        weight_node = node.next_functions[1][0]
+        if getattr(weight_node, "variable", None) is not get_conv(teacher, conv).weight:
+            return None
+        if len(users[weight_node]) > len(calls) or len(users[node]) > 1:
+            return None
+    return conv
 
 
-def _can_read_a_constant(conv: nn.Module) -> bool:
+def _is_operation(node: _Node, prefix: str | tuple) -> bool:
+    return node is not None and node.name().startswith(prefix)
+
+
+def _can_read_a_constant(conv: Conv) -> bool:
     """Whether each filter sees every channel, through a centre tap that never falls on padding."""
-    assert isinstance(conv, Conv)
-    return conv.groups == 1 and (
-        isinstance(conv.padding, str)
-        or all(
-            padding <= dilation * ((size - 1) // 2)
-            for padding, dilation, size in zip(
-                conv.padding, conv.dilation, conv.kernel_size, strict=True
-            )
-        )
-    )
+    if conv.groups > 1:
+        return False
+    if isinstance(conv.padding, str):
+        return True
+    axes = zip(conv.padding, conv.dilation, conv.kernel_size, strict=True)
+    return all(padding <= dilation * ((size - 1) // 2) for padding, dilation, size in axes)
 
 
-def _closed_stream(
-    start: Any, users: dict[Any, list[Any]], writers: dict[Any, str], readers: dict[Any, str]
+def _find_stream(
+    start: _Node, users: _Users, writers: dict[_Node, str], readers: dict[_Node, str]
 ) -> Stream | None:
-    members, found_readers, pending = set(), set(), [start]
+    """Returns the stream that ``start`` writes to, or None if anything else uses its channels."""
+    members = set()
+    convs = set()
+    pending = [start]
     while pending:
         node = pending.pop()
         if node in members:
             continue
         members.add(node)
         if node not in writers:
-            if node is None or not node.name().startswith(_CHANNELWISE):
+            if not _is_operation(node, _CHANNELWISE):
                 return None
             pending += [source for source, _ in node.next_functions]
         for user in users[node]:
             if user in readers:
-                found_readers.add(readers[user])
+                convs.add(readers[user])
             elif user in writers:
                 return None
             else:
                 pending.append(user)
-    if not found_readers:
+    if not convs:
         return None
-    return Stream(
-        [name for node, name in writers.items() if node in members], sorted(found_readers)
-    )
+    return Stream([name for node, name in writers.items() if node in members], sorted(convs))

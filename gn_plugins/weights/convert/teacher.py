@@ -1,23 +1,34 @@
-"""Measuring what each of the teacher's norms puts out, and how much each channel matters."""
+"""Measures what each of the teacher's norms puts out, and how much each channel and conv matters.
+
+How much something matters is its squared gradient from random projections of the model's output.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
-from .samples import Chunk
-from .sensitivity import conv_sensitivities
-from .structure import Site
+from .outputs import outputs_of, watch_outputs
+from .samples import VALUES_PER_SAMPLE, Chunk
+from .structure import Sites, get_conv
 
 # Of one call of a layer. A head may see a thousand regions in each image.
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 # A channel that was idle on the few samples measured may not be on others.
 _SENSITIVITY_FLOOR = 0.03
+# Gradients are measured on about this many samples, or on as many large ones as have these values.
+_GRADIENT_SAMPLES = 32
+_GRADIENT_VALUES = 96 * VALUES_PER_SAMPLE
+# With a conv scaled by less than this, eps would begin to count in a group's variance.
+_MIN_CONV_SCALE = 0.01
+
+# The squared gradient to each conv's weight, by the conv's name.
+Sensitivities = dict[str, float]
 
 
 class Moments(NamedTuple):
@@ -28,123 +39,165 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Moments":
-        x = x[:: math.ceil(len(x) / _MOST_ROWS)]
+        """Measures ``x`` of shape (N, C, ...)."""
+        x = x[:: math.ceil(len(x) / _MAX_ROWS)]
         x = x.reshape(*x.shape[:2], -1)
         mean = x.mean(2)
         return cls(mean, torch.linalg.vector_norm(x - mean[..., None], dim=2) / x.shape[2] ** 0.5)
 
     @classmethod
-    def join(cls, parts: Sequence["Moments"]) -> "Moments":
-        return cls(
-            torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
-        )
+    def cat(cls, parts: Iterable["Moments"]) -> "Moments":
+        means, stds = zip(*parts, strict=True)
+        return cls(torch.cat(means), torch.cat(stds))
+
+    def scaled(self, scale: Tensor, offset: Tensor | float = 0) -> "Moments":
+        """Returns the moments of ``scale * x + offset``. The std takes the sign of ``scale``."""
+        return Moments(self.mean * scale + offset, self.std * scale)
+
+    def reordered(self, order: Tensor) -> "Moments":
+        return Moments(self.mean[:, order], self.std[:, order])
 
     def pooled_std(self) -> Tensor:
+        """Returns each channel's deviation over all samples and positions, with shape (C,)."""
         return (self.mean.var(0, correction=0) + self.std.square().mean(0)).sqrt()
 
 
 @dataclass
 class Target:
-    """A norm's output, and what a squared error in a channel's mean or deviation costs the model."""
+    """What one of the teacher's norms puts out."""
 
     moments: Moments
+    # What a squared error in each channel's mean or deviation costs the model, with shape (C,).
     mean_cost: Tensor
     std_cost: Tensor
+    # For a refit of the conv: each chunk's output at ``pick_positions``, with shape (N, C, P).
+    outputs: list[Tensor] = field(default_factory=list)
 
-    def worth(self) -> Tensor:
-        """What it would cost to replace each channel by a constant."""
+    def importance(self) -> Tensor:
+        """Returns what it would cost to replace each channel by a constant, with shape (C,)."""
         mean, std = self.moments
         return self.mean_cost * mean.var(0, correction=0) + self.std_cost * std.square().mean(0)
 
+    def reordered(self, order: Tensor) -> "Target":
+        return Target(self.moments.reordered(order), self.mean_cost[order], self.std_cost[order])
+
+
+# By the norm's name.
+Targets = dict[str, Target]
+
 
 def pick_positions(total: int, count: int, chunk_index: int) -> Tensor:
-    """Random places in a flattened map: the same ones for the teacher and the student."""
+    """Returns random places in a flattened map: the same ones for the teacher and the student."""
     return torch.randperm(total, generator=torch.Generator().manual_seed(chunk_index))[:count]
 
 
 def measure_teacher(
     teacher: nn.Module,
-    chunks: Sequence[Chunk],
-    parts: Sequence[str],
-    sites: Sequence[Site],
-    kept_positions: Mapping[str, int],
-    tick: Callable[[], None],
-) -> tuple[dict[str, Target], dict[str, list[Tensor]], dict[str, float]]:
-    """Each norm's target, its outputs at ``kept_positions`` places, and each conv's sensitivity."""
-    names = [site.norm for site in sites]
-    costs, sensitivities = _sensitivities(teacher, chunks, parts, sites)
-    moments: dict[str, list[Moments]] = {name: [] for name in names}
-    outputs: dict[str, list[Tensor]] = {name: [] for name in names}
+    chunks: list[Chunk],
+    parts: list[str],
+    sites: Sites,
+    refit_positions: dict[str, int],
+    after_chunk: Callable,
+) -> tuple[Targets, Sensitivities]:
+    """Runs the teacher on all chunks.
 
-    def record(name: str, output: Tensor) -> None:
+    Args:
+        refit_positions: By the norm's name, at how many places of each sample to keep its output.
+        after_chunk: Is called without arguments.
+
+    Returns:
+        Each norm's target, and each conv's sensitivity.
+    """
+    affines = {name: site.affine for name, site in sites.items()}
+    # The squared gradients to each channel's mean and deviation, with shape (2, C).
+    totals = {name: layer.scale.new_zeros(2, len(layer.scale)) for name, layer in affines.items()}
+    moments = defaultdict(list)
+    outputs: dict[str, list] = defaultdict(list)
+
+    def record_gradient(name: str, _: tuple, output: Tensor) -> None:
+        if not (output.numel() and output.requires_grad):
+            return
+        pattern = output.detach().reshape(*output.shape[:2], -1)
+        pattern = pattern - pattern.mean(2, keepdim=True)
+        pattern /= pattern.square().mean((0, 2), keepdim=True).sqrt() + 1e-12
+
+        def add(gradient: Tensor) -> None:
+            gradient = gradient.reshape_as(pattern)
+            per_sample = torch.stack([gradient.sum(2), (gradient * pattern).sum(2)])
+            totals[name] += per_sample.square().sum(1)
+
+        output.register_hook(add)
+
+    def record_output(name: str, _: tuple, output: Tensor) -> None:
+        if not output.numel():
+            return
         moments[name].append(Moments.of(output))
         if not moments[name][-1].std.isfinite().all():
             raise InputError(
                 f"{name} outputs NaN or infinite values: check the weights and preprocessing"
             )
-        if kept_positions.get(name):
+        if refit_positions.get(name):
             flat = output.flatten(2)
-            places = pick_positions(flat.shape[2], kept_positions[name], len(outputs[name]))
+            places = pick_positions(flat.shape[2], refit_positions[name], len(outputs[name]))
             outputs[name].append(flat[:, :, places].bfloat16())
 
-    with _watching(teacher, names, record), torch.no_grad():
+    convs = [site.conv for site in sites.values() if site.conv]
+    shifts = [layer.shift for layer in affines.values()]
+    with watch_outputs(affines, record_gradient):
+        sensitivities = _measure_sensitivities(teacher, chunks, parts, convs, *shifts)
+    with watch_outputs(affines, record_output):
         for chunk in chunks:
             chunk.run(teacher)
-            tick()
-    targets = {
-        name: Target(Moments.join(moments[name]), costs[name][0], costs[name][1]) for name in names
-    }
-    return targets, outputs, sensitivities
+            after_chunk()
+
+    targets = {}
+    for name, total in totals.items():
+        floored = total + _SENSITIVITY_FLOOR * total.mean(1, keepdim=True)
+        mean_cost, std_cost = floored / (total.mean() + 1e-30) + 1e-6
+        targets[name] = Target(Moments.cat(moments[name]), mean_cost, std_cost, outputs[name])
+    return targets, sensitivities
 
 
-def _sensitivities(
-    teacher: nn.Module, chunks: Sequence[Chunk], parts: Sequence[str], sites: Sequence[Site]
-) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """Squared gradients of random projections of the output, to each channel's mean and deviation."""
-    layers: dict[str, Any] = {
-        site.norm: teacher.get_submodule(f"{site.norm}.affine") for site in sites
-    }
-    totals = {name: layer.scale.new_zeros(2, len(layer.scale)) for name, layer in layers.items()}
+def match_sensitivities(
+    student: nn.Module, chunks: list[Chunk], parts: list[str], wanted: Sensitivities
+) -> None:
+    """Scales each conv so that an SGD step does what it did in the teacher.
 
-    def watch_gradient(name: str, output: Tensor) -> None:
-        shape = (*output.shape[:2], -1)
-        pattern = output.detach().reshape(shape)
-        pattern = pattern - pattern.mean(2, keepdim=True)
-        pattern /= pattern.square().mean((0, 2), keepdim=True).sqrt() + 1e-12
-
-        def add(gradient: Tensor) -> None:
-            gradient = gradient.reshape(shape)
-            totals[name] += (
-                torch.stack([gradient.sum(2), (gradient * pattern).sum(2)]).square().sum(1)
-            )
-
-        if output.requires_grad:
-            output.register_hook(add)
-
-    convs, shifts = (
-        [site.conv for site in sites if site.conv],
-        [layer.shift for layer in layers.values()],
-    )
-    with _watching(teacher, list(layers), watch_gradient):
-        sensitivities = conv_sensitivities(teacher, chunks, parts, convs, shifts)
-    costs = {
-        name: (total + _SENSITIVITY_FLOOR * total.mean(1, keepdim=True)) / (total.mean() + 1e-30)
-        + 1e-6
-        for name, total in totals.items()
-    }
-    return costs, sensitivities
+    GN ignores a conv's scale, but the conv's gradient falls with it.
+    """
+    if not wanted:
+        return
+    for name, found in _measure_sensitivities(student, chunks, parts, list(wanted)).items():
+        if found > 0 and wanted[name] > 0:
+            scale = max((found / wanted[name]) ** 0.5, _MIN_CONV_SCALE)
+            conv = get_conv(student, name)
+            conv.weight.mul_(scale)
+            if conv.bias is not None:
+                conv.bias.mul_(scale)
 
 
-@contextmanager
-def _watching(
-    teacher: nn.Module, names: list[str], see: Callable[[str, Tensor], None]
-) -> Iterator[None]:
-    name_of = {teacher.get_submodule(f"{name}.affine"): name for name in names}
-    with ExitStack() as hooks:
-        for layer in name_of:
-            hooks.enter_context(
-                layer.register_forward_hook(
-                    lambda layer, _, y: see(name_of[layer], y) if y.numel() else None
-                )
-            )
-        yield
+@torch.enable_grad()
+def _measure_sensitivities(
+    model: nn.Module, chunks: list[Chunk], parts: list[str], convs: list[str], *others: Tensor
+) -> Sensitivities:
+    """Measures ``convs``. The backward passes also reach the tensors in ``others``."""
+    weights = [model.get_parameter(f"{name}.weight") for name in convs]
+    frozen = [weight.requires_grad_() for weight in weights if not weight.requires_grad]
+    totals = dict.fromkeys(convs, 0.0)
+    generator = torch.Generator().manual_seed(0)
+    budget_used = torch.zeros(2)
+    for chunk in chunks:
+        outputs = outputs_of(model, chunk, parts)
+        if outputs:
+            terms = [(x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in outputs]
+            gradients = torch.autograd.grad(terms, [*weights, *others], allow_unused=True)
+            for name, gradient in zip(convs, gradients, strict=False):
+                if gradient is not None:
+                    totals[name] += float(gradient.double().square().sum())
+        shares = [chunk.samples / _GRADIENT_SAMPLES, chunk.numel() / _GRADIENT_VALUES]
+        budget_used += torch.tensor(shares)
+        if budget_used.max() >= 1:
+            break
+    for weight in frozen:
+        weight.requires_grad_(False)
+    return totals

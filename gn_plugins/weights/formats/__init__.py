@@ -1,1 +1,1 @@
-"""What the files of other libraries tell of their preprocessing, norm and classes: one module a library."""
+"""One module a library: what its files tell of their preprocessing, norm and classes."""

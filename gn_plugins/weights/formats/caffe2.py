@@ -3,10 +3,10 @@
 import re
 
 import torch
-from torch import Tensor
+from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 
 from ..contents import DETECTRON_MEAN, IMAGENET_STD, Weights, input_settings, is_resnext
-from ..rename import from_caffe2, is_resnet
+from ..rename import Tensors, apply_rules, canonical_tensors, resnet_norms
 
 _USUAL_RATIOS = 3
 # Detectron centres its anchors on the cells, and its RoIAlign has no half-pixel shift.
@@ -15,22 +15,41 @@ _DETECTOR_SETTINGS = {
     "MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIAlign",
     "MODEL.ROI_MASK_HEAD.POOLER_TYPE": "ROIAlign",
 }
+# MSRA's files carry conv biases that neither Detectron nor detectron2 uses.
+_UNUSED_BLOBS = r".*_momentum|(conv1|res\d_\d+_branch(1|2[abc]))_b"
+# detectron2's converter leaves these prefixes to its matching by suffix.
+_PREFIXES = {
+    r"^(?=fpn_)": "backbone.",
+    r"^(?=box_head\.|mask_head\.)": "roi_heads.",
+    r"^(?=cls_score\.|bbox_pred\.)": "roi_heads.box_predictor.",
+}
 
 
-def read(source: str, blobs: dict[str, Tensor], config: object) -> Weights:
-    """``config`` is the YAML text that Detectron saves with a detector, if there is any."""
-    tensors = from_caffe2(blobs)
+def read(source: str, blobs: Tensors, config: object) -> Weights:
+    """Interprets a ResNet or a detector from Detectron.
+
+    Args:
+        source: The name that the user gave.
+        blobs: The file's arrays, by Detectron's names.
+        config: The YAML text that Detectron saves with a detector, or None.
+    """
+    tensors = _rename(blobs)
     norm = "GN" if "conv1_gn_s" in blobs else "BN"
     has_statistics = "stem.conv1.norm.running_var" in tensors
     folded = norm == "BN" and not has_statistics
-    if folded:
-        _add_neutral_statistics(tensors)
+    if folded:  # Detectron folds BN's statistics into gamma and beta.
+        for layer in resnet_norms(tensors):
+            gamma = tensors[f"{layer}.weight"]
+            tensors[f"{layer}.running_mean"] = torch.zeros_like(gamma)
+            tensors[f"{layer}.running_var"] = torch.ones_like(gamma)
 
     resnext = is_resnext(tensors)
-    # Only MSRA's ResNets stride in the 1x1 conv, and they are Detectron's only plain ResNets with BN.
+    # Only MSRA's ResNets stride in the 1x1 conv. They are Detectron's only plain ResNets with BN.
+    stride_in_1x1 = norm == "BN" and not resnext
     stated = re.search(r"\bSTRIDE_1X1: (true|false)", str(config))
-    stride_in_1x1 = stated[1] == "true" if stated else norm == "BN" and not resnext
-    # Detectron folded the deviation into the weights; detectron2's copy of the ResNeXt is the original.
+    if stated:
+        stride_in_1x1 = stated[1] == "true"
+    # Detectron folded the deviation into the weights. detectron2's ResNeXt is the original.
     original = source.startswith("detectron2://") or (
         has_statistics and not source.startswith("catalog://")
     )
@@ -41,23 +60,20 @@ def read(source: str, blobs: dict[str, Tensor], config: object) -> Weights:
     return Weights(source, tensors, norm, settings | _DETECTOR_SETTINGS, folded_statistics=folded)
 
 
-def _order_anchors_by_size(tensors: dict[str, Tensor], config: str) -> None:
-    """Detectron lists all the sizes of each aspect ratio, and detectron2 all the ratios of each size."""
+def _rename(blobs: Tensors) -> Tensors:
+    """Returns the blobs by canonical name, with the background class where detectron2 has it."""
+    used = {name: blob for name, blob in blobs.items() if not re.fullmatch(_UNUSED_BLOBS, name)}
+    tensors, _ = convert_c2_detectron_names(used)
+    return canonical_tensors({apply_rules(_PREFIXES, name): x for name, x in tensors.items()})
+
+
+def _order_anchors_by_size(tensors: Tensors, config: str) -> None:
+    """Detectron lists the sizes of each aspect ratio, and detectron2 the ratios of each size."""
+    ratios = _USUAL_RATIOS
     stated = re.search(r"^RPN:\n +ASPECT_RATIOS:(.*?)\n +[A-Z]", config, re.MULTILINE | re.DOTALL)
-    ratios = len(re.findall(r"(?<![\w.])\d[\d.]*", stated[1])) if stated else 0
-    anchors = len(tensors["proposal_generator.rpn_head.objectness_logits.weight"])
-    ratios = ratios or _USUAL_RATIOS
+    if stated:
+        ratios = len(re.findall(r"(?<![\w.])\d[\d.]*", stated[1])) or ratios
+    sizes = len(tensors["proposal_generator.rpn_head.objectness_logits.weight"]) // ratios
     for name, tensor in tensors.items():
         if re.search(r"rpn_head\.(objectness_logits|anchor_deltas)\.", name):
-            tensors[name] = (
-                tensor.unflatten(0, (ratios, anchors // ratios, -1)).transpose(0, 1).flatten(0, 2)
-            )
-
-
-def _add_neutral_statistics(tensors: dict[str, Tensor]) -> None:
-    """Detectron folds BN's statistics into gamma and beta."""
-    for name, gamma in list(tensors.items()):
-        if is_resnet(name) and name.endswith(".norm.weight"):
-            layer = name.removesuffix(".weight")
-            tensors[f"{layer}.running_mean"] = torch.zeros_like(gamma)
-            tensors[f"{layer}.running_var"] = torch.ones_like(gamma)
+            tensors[name] = tensor.unflatten(0, (ratios, sizes, -1)).transpose(0, 1).flatten(0, 2)

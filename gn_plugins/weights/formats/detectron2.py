@@ -1,49 +1,50 @@
-"""detectron2's checkpoints, which say nothing themselves but often lie beside their run's config."""
+"""detectron2's checkpoints, which record no settings but often lie beside their run's config."""
 
 import ast
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 from ...config.yaml_file import read_settings
 from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, is_resnext, norm_kind
 from ..filters import STANDARDIZATION
 from ..provenance import RECORDED_KEYS
-from ..rename import is_resnet
+from ..rename import Tensors, resnet_norms
 
 
-def read(source: str, tensors: dict[str, Tensor], folder: Path, zoo: bool) -> Weights:
-    """``zoo`` says that the file is from detectron2's model zoo, and that no BN in it was trained."""
+def read(source: str, tensors: Tensors, folder: Path, zoo: bool) -> Weights:
+    """Interprets a checkpoint with detectron2's names.
+
+    Args:
+        source: The name that the user gave.
+        tensors: By canonical name.
+        folder: The file's folder, which may hold its run's config.yaml.
+        zoo: Whether the file is from detectron2's model zoo, and no BN in it was trained.
+    """
+    weights = Weights(source, tensors, norm_kind(tensors), standardized=None)
+    if zoo and weights.norm == "BN":
+        # With frozen BN, the zoo's configs differ in these only by their backbone.
+        resnext = is_resnext(tensors)
+        resnext_101 = resnext and "res4.23.conv1.weight" not in tensors
+        std = IMAGENET_STD[::-1] if resnext_101 else (1, 1, 1)
+        mean = IMAGENET_MEAN[::-1]
+        weights.settings = input_settings("BGR", mean, std, stride_in_1x1=not resnext)
+
     path = folder / "config.yaml"
-    config = read_settings(path) if path.is_file() else {}
-    settings = {key: _decoded(config[key]) for key in RECORDED_KEYS if key in config}
-    if zoo and norm_kind(tensors) == "BN":
-        settings = _zoo_settings(tensors) | settings
-    weights = Weights(source, tensors, norm_kind(tensors), settings)
+    config = path.is_file() and read_settings(path)
+    if not config:
+        return weights
+    weights.settings |= {key: _decoded(config[key]) for key in RECORDED_KEYS if key in config}
     # Our builders may have made it in a user's own trainer, and then the config has our keys.
-    weights.standardized = bool(config.get(STANDARDIZATION)) if config else None
+    weights.standardized = bool(config.get(STANDARDIZATION))
     if weights.norm == "GN" and config.get("MODEL.RESNETS.NORM") == "WN":
         weights.norm = "WN"
-        weights.weight_norms = [
-            n.removesuffix(".weight")
-            for n in tensors
-            if is_resnet(n) and n.endswith(".norm.weight")
-        ]
+        weights.weight_norms = resnet_norms(tensors)
     return weights
 
 
-def _zoo_settings(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """With frozen BN, the zoo's configs differ in these only by the backbone that they start from."""
-    resnext = is_resnext(tensors)
-    resnext_101 = resnext and "res4.23.conv1.weight" not in tensors
-    std = IMAGENET_STD[::-1] if resnext_101 else (1, 1, 1)
-    return input_settings("BGR", IMAGENET_MEAN[::-1], std, stride_in_1x1=not resnext)
-
-
-def _decoded(value: Any) -> Any:
+def _decoded(value: object) -> object:
     """detectron2's YAML may hold a tuple as text."""
-    try:
-        return ast.literal_eval(value) if isinstance(value, str) else value
-    except (ValueError, SyntaxError, MemoryError, RecursionError):
-        return value
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(value)
+    return value

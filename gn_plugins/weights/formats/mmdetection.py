@@ -1,20 +1,24 @@
-"""mmdetection's checkpoints. Only the ResNet is taken, as its necks and heads are not detectron2's."""
+"""mmdetection's checkpoints. Only the ResNet is taken, as the other parts are not detectron2's."""
 
 import ast
-from typing import Any
-
-from torch import Tensor
 
 from ..contents import Weights, input_settings, norm_kind, not_a_plain_resnet
-from ..rename import is_resnet
+from ..rename import Tensors, is_resnet, resnet_norms
 
 _VARIANT_OPTIONS = ("conv_cfg", "dcn", "plugins", "avg_down", "deep_stem")
 
 
-def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
+def read(source: str, tensors: Tensors, meta: object) -> Weights:
+    """Interprets a ResNet or a detector from mmdetection.
+
+    Args:
+        source: The name that the user gave.
+        tensors: By canonical name.
+        meta: The checkpoint's entry of this name, which may hold the text of its config.
+    """
     # Its copies of Caffe's ResNets have a bias here, which its own models leave unloaded too.
     tensors = {name: tensor for name, tensor in tensors.items() if name != "stem.conv1.bias"}
-    kept = {name: t for name, t in tensors.items() if is_resnet(name) or name.startswith("linear.")}
+    kept = {name: x for name, x in tensors.items() if is_resnet(name) or name.startswith("linear.")}
     weights = Weights(
         source, kept, norm_kind(kept), needs_explicit_settings=True, standardized=None
     )
@@ -38,9 +42,7 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
     if weights.norm == "GN":
         norm = _section(backbone.get("norm_cfg"))
         layer = {"groups": norm.get("num_groups", 32), "eps": norm.get("eps", 1e-5)}
-        weights.group_norms = {
-            n.removesuffix(".weight"): layer for n in kept if n.endswith(".norm.weight")
-        }
+        weights.group_norms = dict.fromkeys(resnet_norms(kept), layer)
     pixels = _section(
         model.get("data_preprocessor")
         or config.get("data_preprocessor")
@@ -55,31 +57,33 @@ def read(source: str, tensors: dict[str, Tensor], meta: Any) -> Weights:
     return weights
 
 
-def _section(value: Any) -> dict[str, Any]:
+def _section(value: object) -> dict:
     return value if isinstance(value, dict) else {}
 
 
-def _is_triple(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and [isinstance(v, int | float) for v in value] == [True] * 3
-    )
+def _is_triple(value: object) -> bool:
+    if not isinstance(value, list | tuple):
+        return False
+    return len(value) == 3 and all(isinstance(item, int | float) for item in value)
 
 
-def _parse(text: Any) -> dict[str, Any]:
-    """The plain assignments of a config in Python, which is never run."""
+def _parse(text: object) -> dict:
+    """Returns the plain assignments of a config in Python, which is never run."""
+    if not isinstance(text, str):
+        return {}
     try:
-        statements = ast.parse(text).body if isinstance(text, str) else []
+        statements = ast.parse(text).body
     except (SyntaxError, ValueError, RecursionError):
         return {}
-    values: dict[str, Any] = {}
+    values: dict = {}
     for statement in statements:
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
             values[statement.targets[0].id] = _value(statement.value, values)
     return values
 
 
-def _value(node: ast.expr, earlier: dict[str, Any]) -> Any:
+def _value(node: ast.expr, earlier: dict) -> object:
+    """Evaluates a literal, a name in ``earlier`` or a call of ``dict``. Anything else is None."""
     if isinstance(node, ast.Name):
         return earlier.get(node.id)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "dict":
