@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import Predictor, load, train
-    from .config import add_gn_config
     from .config.optimizer import build_optimizer
     from .data.formats import register_format
     from .extensions import AUGMENTATIONS, HOOKS, register_config
     from .modeling import register_backbone, register_norm
+    from .own_trainer import add_gn_config
     from .tasks import register_task
     from .weights.convert import convert_to_group_norm, load_converted, save_converted
 
@@ -37,7 +37,7 @@ _HOMES = {
     **dict.fromkeys(("Predictor", "load", "train"), ".api"),
     **dict.fromkeys(("AUGMENTATIONS", "HOOKS", "register_config"), ".extensions"),
     **dict.fromkeys(("register_backbone", "register_norm"), ".modeling"),
-    "add_gn_config": ".config",
+    "add_gn_config": ".own_trainer",
     "build_optimizer": ".config.optimizer",
     "register_format": ".data.formats",
     "register_task": ".tasks",

@@ -16,6 +16,7 @@ from .support import DETECTOR, ROOT, finish, start
 # Pages that share a folder and a process, and some of the files that they must write.
 SESSIONS = {
     "README.md python.md pretrain.md gpus.md": [
+        *("output/coco/model_final.pth", "output/kinetics/results.json", "output/model_final.pth"),
         *("output/onnx/model.onnx", "output/report.html", "output/first/results.json"),
         *(
             "output/detector/model_final.pth",
@@ -53,6 +54,9 @@ REPLACED = {
     "MAX_ITER 2000": "MAX_ITER 20",
     "MAX_ITER 600": "MAX_ITER 150 MODEL.MLP.WIDTH 16",
     "hf://timm/resnet50.tv_in1k": "output/bn_run",
+    # test_own_trainer.py loads such weights.
+    '"hf://timm/resnet50_gn.a1h_in1k"': '""',
+    "trainer = DefaultTrainer(cfg)": "trainer = DefaultTrainer(one_step(cfg))",
 }
 _SMALL = {
     "INPUT.MIN_SIZE_TRAIN": "64,64",
@@ -136,11 +140,25 @@ def shortened(words):
     return words
 
 
+def one_step(cfg):
+    """Returns a detector's config for one small step on train.json, without a download."""
+    from detectron2.data.datasets import register_coco_instances
+
+    register_coco_instances("tiles", {}, "train.json", ".")
+    cfg.merge_from_list(["DATASETS.TRAIN", ("tiles",), "DATASETS.TEST", (), "MODEL.WEIGHTS", ""])
+    cfg.merge_from_list(["SOLVER.MAX_ITER", 1, "SOLVER.WARMUP_ITERS", 0, "SOLVER.STEPS", ()])
+    cfg.merge_from_list(["SOLVER.IMS_PER_BATCH", 1, "INPUT.MIN_SIZE_TRAIN", (64,)])
+    cfg.merge_from_list(["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 4, "MODEL.DEVICE", "cpu"])
+    cfg.DATALOADER.NUM_WORKERS = 0
+    return cfg
+
+
 def run_examples(page):
-    """A block that begins with a file's name is saved under it. Other sh and python blocks are run."""
+    """Saves each block that begins with a file's name, and runs the other sh and python blocks."""
     from gn_plugins.cli import main
 
-    text, names = (ROOT / ("" if page == "README.md" else "docs") / page).read_text(), {}
+    text = (ROOT / ("" if page == "README.md" else "docs") / page).read_text()
+    names = {"one_step": one_step}
     for slow, quick in REPLACED.items():
         text = text.replace(slow, quick)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
