@@ -10,7 +10,7 @@ from torch import nn
 
 from gn_plugins.config import flatten, load_settings, set_value
 from gn_plugins.layers import FrozenBatchNorm
-from gn_plugins.modeling.heads.roi_hooks import pool_in_full_precision
+from gn_plugins.modeling.heads import pool_in_full_precision
 from gn_plugins.modeling.norm_settings import OURS_FOR_STOCK
 
 CONFIGS = {

@@ -1,78 +1,96 @@
 """Compares an exported model's outputs with the run's own."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from detectron2.structures import Instances
+from torch import Tensor
 
 from ..errors import InputError
 from .subject import Outputs
 
-_SCORE, _PIXELS, _MASK = 0.01, 1.0, 0.05
+_SCORE_TOLERANCE = 0.01
+_BOX_TOLERANCE = 1.0  # In pixels.
+_MASK_TOLERANCE = 0.05  # As a share of the box.
 # Rounding can tip a proposal over a threshold or change which of two boxes NMS keeps.
 _MAY_DIFFER = 0.05
 
 
-def outputs_of(answer: Any) -> Outputs:
-    """From what a Predictor returns."""
-    if isinstance(answer, dict):
-        return {name: value.numpy() for name, value in answer.items() if hasattr(value, "numpy")}
-    if not isinstance(answer, Instances):
-        return {"probabilities": answer.numpy()}
-    masks = {"masks": answer.pred_masks} if answer.has("pred_masks") else {}
-    tensors = {
-        "boxes": answer.pred_boxes.tensor,
-        "scores": answer.scores,
-        "classes": answer.pred_classes,
-    } | masks
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+def outputs_of(prediction: Instances | Tensor | dict) -> Outputs:
+    """Converts what a ``Predictor`` returns for one input to an exported model's named arrays."""
+    if isinstance(prediction, Tensor):
+        prediction = {"probabilities": prediction}
+    elif isinstance(prediction, Instances):
+        prediction = {
+            "boxes": prediction.pred_boxes.tensor,
+            "scores": prediction.scores,
+            "classes": prediction.pred_classes,
+            "masks": prediction.get_fields().get("pred_masks"),
+        }
+    return {name: value.numpy() for name, value in prediction.items() if hasattr(value, "numpy")}
 
 
-def compare(wanted: Sequence[Outputs], got: Sequence[Outputs]) -> str:
-    """The differences in a sentence. Raises if they are too large."""
-    pairs = list(zip(wanted, got, strict=True))
-    if "boxes" not in wanted[0]:
-        gap = np.max(
-            [np.abs(own[name] - other[name]).max() for own, other in pairs for name in own]
-        )
-        return _passed(f"the outputs differ by at most {gap:.1e}", gap <= _SCORE)
-    count = sum(max(len(own["boxes"]), len(other["boxes"])) for own, other in pairs)
+def compare(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> str:
+    """Checks an export, and raises an InputError if it differs too much from the run.
+
+    Args:
+        expected: The run's outputs for each input.
+        actual: The exported model's outputs for the same inputs.
+
+    Returns:
+        The differences in a sentence.
+    """
+    pairs = list(zip(expected, actual, strict=True))
+    if "boxes" in expected[0]:
+        finding, is_close = _compare_detections(pairs)
+    else:
+        gaps = [np.abs(run[name] - export[name]).max() for run, export in pairs for name in run]
+        finding = f"the outputs differ by at most {np.max(gaps):.1e}"
+        is_close = np.max(gaps) <= _SCORE_TOLERANCE
+    if not is_close:
+        raise InputError(f"The export does not match the run, so it is not kept: {finding}.")
+    return finding
+
+
+def _compare_detections(pairs: list[tuple[Outputs, Outputs]]) -> tuple[str, bool]:
+    count = 0
+    gaps: list[tuple] = []
+    for run, export in pairs:
+        count += max(len(run["boxes"]), len(export["boxes"]))
+        gaps += _matched_gaps(run, export)
     if not count:
         raise InputError(
             "The run finds nothing in these images, so the export cannot be checked. "
             "Give images that have objects with --check-on, or a lower --threshold."
         )
-    gaps = np.array([gap for own, other in pairs for gap in _twins(own, other)]).reshape(-1, 3)
-    box, score, mask = gaps.max(axis=0, initial=0)
-    masks = f" and masks in {mask:.2%} of their box" if "masks" in wanted[0] else ""
-    found = (
-        f"{len(gaps)} of {count} detections agree. Their boxes differ by at most {box:.1e} pixels"
+    box, score, mask = np.reshape(gaps, (-1, 3)).max(axis=0, initial=0)
+    finding = (
+        f"{len(gaps)} of {count} detections agree. Their boxes differ by at most {box:.1e} pixels, "
+        f"scores by {score:.1e}"
     )
-    found += f", scores by {score:.1e}{masks}"
-    return _passed(found, len(gaps) >= (1 - _MAY_DIFFER) * count)
+    if "masks" in pairs[0][0]:
+        finding += f" and masks in {mask:.2%} of their box"
+    return finding, len(gaps) >= (1 - _MAY_DIFFER) * count
 
 
-def _twins(own: Outputs, other: Outputs) -> list[tuple[float, float, float]]:
-    """For each detection that both have, how its box, score and mask differ."""
-    gaps, free = [], np.ones(len(other["boxes"]), bool)
-    for index, box in enumerate(own["boxes"] if len(free) else ()):
-        distances = np.abs(other["boxes"] - box).max(axis=1)
-        distances[~free | (other["classes"] != own["classes"][index])] = np.inf
-        twin, area = distances.argmin(), (box[2:] - box[:2] + 1).prod()
-        mask = (
-            np.count_nonzero(own["masks"][index] != other["masks"][twin]) / area
-            if "masks" in own
-            else 0
-        )
-        gap = distances[twin], abs(own["scores"][index] - other["scores"][twin]), mask
-        if gap[0] <= _PIXELS and gap[1] <= _SCORE and gap[2] <= _MASK:
-            gaps.append(gap)
+def _matched_gaps(run: Outputs, export: Outputs) -> Iterator[tuple[float, float, float]]:
+    """For each detection that both have, how much its box, score and mask differ."""
+    free = np.ones(len(export["boxes"]), bool)
+    if not len(free):
+        return
+    for index, box in enumerate(run["boxes"]):
+        distances = np.abs(export["boxes"] - box).max(axis=1)
+        distances[~free | (export["classes"] != run["classes"][index])] = np.inf
+        twin = distances.argmin()
+        score = abs(run["scores"][index] - export["scores"][twin])
+        mask = 0
+        if "masks" in run:
+            area = (box[2:] - box[:2] + 1).prod()
+            mask = np.count_nonzero(run["masks"][index] != export["masks"][twin]) / area
+        if (
+            distances[twin] <= _BOX_TOLERANCE
+            and score <= _SCORE_TOLERANCE
+            and mask <= _MASK_TOLERANCE
+        ):
             free[twin] = False
-    return gaps
-
-
-def _passed(finding: str, is_close: Any) -> str:
-    if not is_close:
-        raise InputError(f"The export does not match the run, so it is not kept: {finding}.")
-    return finding
+            yield distances[twin], score, mask

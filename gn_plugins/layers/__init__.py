@@ -1,8 +1,7 @@
 """Normalization layers, which need only torch."""
 
 from ..ops import recomputing
-from .batch_norm import BatchRenorm, SubBatchNorm
-from .frozen_batch_norm import FrozenBatchNorm
+from .batch_norm import BatchRenorm, FrozenBatchNorm, SubBatchNorm
 from .group_norm import GroupNorm
 from .weight_norm import WeightNormGain
 

@@ -1,4 +1,4 @@
-"""BN over sub-batches and Batch Renormalization, for input of any rank."""
+"""BN over sub-batches, Batch Renormalization and frozen BN, for input of any rank."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 
 class SubBatchNorm(nn.BatchNorm2d):
-    """BN over input of shape (N, C, *) in which each ``batch`` consecutive samples share statistics.
+    """BN over input (N, C, *) in which each ``batch`` consecutive samples share statistics.
 
-    That is BN on separate devices with ``batch`` samples each; 0 takes all N, and samples left over form
-    a smaller sub-batch. The running statistics are the mean of what those devices would hold.
-    The base class is the one by which detectron2 and fvcore choose weight decay, freezing and precise BN.
+    That is BN on separate devices with ``batch`` samples each; 0 takes all N, and samples left over
+    form a smaller sub-batch. The running statistics are the mean of what those devices would hold.
+    detectron2 and fvcore choose weight decay, freezing and precise BN by the base class.
     """
 
     running_mean: Tensor
@@ -27,7 +27,7 @@ class SubBatchNorm(nn.BatchNorm2d):
         super().__init__(num_features, eps, momentum)
         self.batch = batch
         # The running mean and variance as `measuring_population` found them; None outside it.
-        self.held: tuple[Tensor, Tensor] | None = None
+        self.held_statistics: tuple[Tensor, Tensor] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or not input.numel():
@@ -35,11 +35,9 @@ class SubBatchNorm(nn.BatchNorm2d):
         size = min(self.batch or len(input), len(input))
         left_over = len(input) % size
         if left_over:
-            whole, rest = (
-                self._normalize(input[:-left_over], size),
-                self._normalize(input[-left_over:], left_over),
-            )
-            output, mean, variance = (torch.cat(pair) for pair in zip(whole, rest, strict=True))
+            whole = self._normalize(input[:-left_over], size)
+            rest = self._normalize(input[-left_over:], left_over)
+            output, mean, variance = map(torch.cat, zip(whole, rest, strict=True))
         else:
             output, mean, variance = self._normalize(input, size)
         self._track(input, mean, variance)
@@ -57,16 +55,14 @@ class SubBatchNorm(nn.BatchNorm2d):
         # Sub-batches side by side as channels, so that one call of torch's kernel serves all.
         stacked = x.unflatten(0, (-1, size)).transpose(0, 1).flatten(1, 2)
         output, mean, variance = self._batch_norm(stacked, *self._gamma_and_beta(stacked))
-        return (
-            output.unflatten(1, (-1, self.num_features)).transpose(0, 1).flatten(0, 1),
-            mean,
-            variance,
-        )
+        output = output.unflatten(1, (-1, self.num_features)).transpose(0, 1).flatten(0, 1)
+        return output, mean, variance
 
     def _batch_norm(
         self, stacked: Tensor, gamma: Tensor | None, beta: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        mean, variance = (self.running_mean.new_zeros(stacked.shape[1]) for _ in range(2))
+        mean = self.running_mean.new_zeros(stacked.shape[1])
+        variance = mean.clone()
         output = F.batch_norm(
             stacked, mean, variance, gamma, beta, training=True, momentum=1.0, eps=self.eps
         )
@@ -78,10 +74,9 @@ class SubBatchNorm(nn.BatchNorm2d):
 
     @torch.no_grad()
     def _track(self, x: Tensor, mean: Tensor, variance: Tensor) -> None:
-        if self.held is not None and len(mean) > 1:
-            _, mean, variance = self._batch_norm(
-                x, None, None
-            )  # With the spread between sub-batches.
+        if self.held_statistics is not None and len(mean) > 1:
+            # The whole batch's variance includes the spread between its sub-batches.
+            _, mean, variance = self._batch_norm(x, None, None)
         self.running_mean.lerp_(mean.mean(dim=0), self.momentum)
         self.running_var.lerp_(variance.mean(dim=0), self.momentum)
         self.num_batches_tracked += 1
@@ -105,13 +100,14 @@ class BatchRenorm(SubBatchNorm):
         d_max: float = 0.5,
     ) -> None:
         super().__init__(num_features, eps, momentum, batch=batch)
-        self.r_max, self.d_max = r_max, d_max
+        self.r_max = r_max
+        self.d_max = d_max
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, r_max={self.r_max}, d_max={self.d_max}"
 
     def _gamma_and_beta(self, stacked: Tensor) -> tuple[Tensor, Tensor]:
-        running_mean, running_var = self.held or (self.running_mean, self.running_var)
+        running_mean, running_var = self.held_statistics or (self.running_mean, self.running_var)
         with torch.no_grad():
             _, mean, unbiased = self._batch_norm(stacked, None, None)
             count = stacked[:, 0].numel()
@@ -124,16 +120,45 @@ class BatchRenorm(SubBatchNorm):
 
 @contextmanager
 def measuring_population(model: nn.Module) -> Iterator[None]:
-    """For precise BN, which reads each whole batch's statistics from the running ones at momentum 1.
+    """A context for precise BN, which reads each batch's statistics from the running ones.
 
-    Inside, sub-batches are tracked as one batch, and Batch Renorm corrects towards the statistics that
-    it was trained with and not towards the previous batch's.
+    Inside, sub-batches are tracked as one batch, and Batch Renorm corrects towards the statistics
+    that it was trained with and not towards the previous batch's.
+
+    Args:
+        model: Its ``SubBatchNorm`` and ``BatchRenorm`` layers are affected.
     """
     layers = [module for module in model.modules() if isinstance(module, SubBatchNorm)]
     for layer in layers:
-        layer.held = layer.running_mean.clone(), layer.running_var.clone()
+        layer.held_statistics = layer.running_mean.clone(), layer.running_var.clone()
     try:
         yield
     finally:
         for layer in layers:
-            layer.held = None
+            layer.held_statistics = None
+
+
+class FrozenBatchNorm(nn.Module):
+    """BN with fixed statistics, gamma and beta (the paper's ``BN*``), over input (N, C, *)."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, num_features: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.eps = eps
+        self.register_buffer("weight", torch.ones(num_features))
+        self.register_buffer("bias", torch.zeros(num_features))
+        self.register_buffer("running_mean", torch.zeros(num_features))
+        self.register_buffer("running_var", torch.ones(num_features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"

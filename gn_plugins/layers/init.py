@@ -6,9 +6,12 @@ INITIALIZATIONS = ("standard", "normalized")
 
 
 def initialize(model: nn.Module, scheme: str) -> None:
-    """Redraw the weights of every conv and linear layer, and zero their biases. Norms keep their values.
+    """Redraws the weights of every conv and linear layer, and zeroes their biases.
 
-    "standard" is uniform within 1 / sqrt(fan_in), and "normalized" within sqrt(6 / (fan_in + fan_out)).
+    Args:
+        model: Changed in place. Its norms keep their values.
+        scheme: "standard" is uniform within 1 / sqrt(fan_in), and "normalized" within
+            sqrt(6 / (fan_in + fan_out)).
     """
     if scheme not in INITIALIZATIONS:
         raise ValueError(f"The initialisation is {scheme!r}; use {' or '.join(INITIALIZATIONS)}.")

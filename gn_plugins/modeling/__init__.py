@@ -1,20 +1,22 @@
 """Our models. Importing this package registers them with detectron2."""
 
-from .backbones.blocks import GNBasicBlock, GNBottleneckBlock, GNStem
 from .backbones.fpn import GNFPN, build_gn_fpn, build_gn_resnet_fpn_backbone
 from .backbones.i3d import build_i3d_backbone
 from .backbones.mlp import build_mlp_backbone
-from .backbones.resnet import GNResNet, build_gn_resnet_backbone
+from .backbones.resnet import (
+    GNBasicBlock,
+    GNBottleneckBlock,
+    GNResNet,
+    GNStem,
+    build_gn_resnet_backbone,
+)
 from .backbones.timm_fpn import build_timm_fpn_backbone
 from .backbones.traits import register_backbone
 from .backbones.vgg import build_vgg_backbone
-from .heads.keypoint_head import GNKeypointHead
-from .heads.roi_heads import GNConvFCHead, GNMaskHead, GNRes5ROIHeads
-from .heads.semantic_head import GNSemSegFPNHead
+from .heads import GNConvFCHead, GNKeypointHead, GNMaskHead, GNRes5ROIHeads, GNSemSegFPNHead
 from .meta_arch.classifier import Classifier
-from .meta_arch.each_alone import EachAlone, GNPanopticFPN, GNSemanticSegmentor
+from .meta_arch.each_alone import EachAlone, GNPanopticFPN, GNRetinaNet, GNSemanticSegmentor
 from .meta_arch.rcnn import GNGeneralizedRCNN
-from .meta_arch.retinanet import GNRetinaNet
 from .norm_table import group_norm, register_norm
 from .norms import norm_2d
 

@@ -6,25 +6,32 @@ from functools import partial
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
 from detectron2.layers import Conv2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..layers import GroupNorm
-from ..layers.filters import standardized, unit_length
+from ..layers.weight_norm import standardized, unit_length
 from ..ops.extents import zero_outside
 from ..ops.recompute import current, under_this_autocast
+from .norms import require_divisible
+
+Conv = nn.Conv2d | nn.Conv3d
 
 
 class NormedConv2d(Conv2d):
-    """detectron2's conv, norm and activation, with the same keys. ``filters`` reparametrises the weight."""
+    """detectron2's conv, norm and activation, with the same keys.
+
+    Args:
+        filters: Reparametrises the weight before each use, as weight standardization does.
+    """
 
     def __init__(
         self, *args: Any, filters: Callable[[Tensor], Tensor] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.filters, self.cheap = filters, _is_cheap(self)
+        self.filters = filters
+        self.cheap = _is_cheap(self)
 
     def forward(
         self,
@@ -33,22 +40,38 @@ class NormedConv2d(Conv2d):
         relu: bool = False,
         extents: Tensor | None = None,
     ) -> Tensor:
-        """``extents`` are those of the output."""
-        weight = self.weight if self.filters is None else self.filters(self.weight)
-        norm, activation = self.norm, self.activation
+        """Applies the conv, the norm, the residual, the ReLU and the activation, in that order.
+
+        Args:
+            x: A tensor of shape (N, C, H, W).
+            residual: Has the output's shape.
+            relu: Whether a ReLU follows the residual.
+            extents: (N, 2), each sample's own height and width in the output, which is zero
+                outside them.
+        """
+        weight = self.weight
+        if self.filters is not None:
+            weight = self.filters(weight)
+        norm = self.norm
+        activation = self.activation
         if isinstance(norm, GroupNorm):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
-                activation, relu = None, True
+                activation = None
+                relu = True
             y = _repeatable_conv(F.conv2d, self, x, weight, self.cheap)
-            watched = (
-                norm._forward_hooks or norm._forward_pre_hooks
-            )  # A hook must see the true input.
-            y = norm(y, residual, relu, extents=extents, inplace=not watched)
+            # A hook must see the true input.
+            has_hooks = norm._forward_hooks or norm._forward_pre_hooks
+            y = norm(y, residual, relu, extents=extents, inplace=not has_hooks)
         else:
             y = norm(self._conv_forward(x, weight, self.bias))
-            y = y if residual is None else y + residual
-            y = zero_outside(y.relu() if relu else y, extents)
-        return y if activation is None else activation(y)
+            if residual is not None:
+                y = y + residual
+            if relu:
+                y = y.relu()
+            y = zero_outside(y, extents)
+        if activation is not None:
+            y = activation(y)
+        return y
 
 
 class RepeatableConv3d(nn.Conv3d):
@@ -56,19 +79,20 @@ class RepeatableConv3d(nn.Conv3d):
         return _repeatable_conv(F.conv3d, self, input, self.weight, _is_cheap(self))
 
 
-def _is_cheap(conv: nn.Conv2d | nn.Conv3d) -> bool:
-    """These have the largest outputs for the least arithmetic."""
+def _is_cheap(conv: Conv) -> bool:
+    """Whether it is a widening 1x1 conv, which has the largest output for the least arithmetic."""
     return math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels
 
 
 def _repeatable_conv(
     function: Callable[..., Tensor],
-    conv: nn.Conv2d | nn.Conv3d,
+    conv: Conv,
     x: Tensor,
     weight: Tensor,
     cheap: bool,
 ) -> Tensor:
-    scope, bias = None if torch.compiler.is_dynamo_compiling() else current.scope, conv.bias
+    scope = None if torch.compiler.is_dynamo_compiling() else current.scope
+    bias = conv.bias
     convolve = partial(
         function,
         stride=conv.stride,
@@ -87,18 +111,24 @@ def _repeatable_conv(
     return y
 
 
-def adopt_convs(part: nn.Module, cfg: CfgNode) -> None:
-    replace_convs(part, cfg.MODEL.WEIGHT_STANDARDIZATION)
+def adopt_convs(part: nn.Module, prefix: str, standardize: bool) -> None:
+    """Checks a freshly built module's norms, and makes a NormedConv2d of the convs that need it.
 
+    Those are the convs that have GN, or whose filters are to be reparametrised.
 
-def replace_convs(part: nn.Module, standardize: bool) -> None:
-    """Make a NormedConv2d of each conv in ``part`` that has GN or needs its filters changed."""
+    Args:
+        part: Changed in place. Its state dict keeps its keys.
+        prefix: Its name in error messages.
+        standardize: Whether convs that have a norm get weight standardization.
+    """
+    require_divisible(part, prefix)
     for parent in list(part.modules()):
         for name, conv in list(parent.named_children()):
             if not isinstance(conv, nn.Conv2d) or type(conv) is not Conv2d or conv.norm is None:
                 continue
             filters = standardized if standardize else None
-            filters = unit_length if getattr(conv.norm, "unit_filters", False) else filters
+            if getattr(conv.norm, "unit_filters", False):
+                filters = unit_length
             if filters is None and not isinstance(conv.norm, GroupNorm):
                 continue
             if getattr(conv.norm, "needs_conv_bias", False):
@@ -113,27 +143,28 @@ def replace_convs(part: nn.Module, standardize: bool) -> None:
                     listed[listed.index(conv)] = ours
 
 
-def add_bias(conv: nn.Conv2d | nn.Conv3d) -> None:
+def add_bias(conv: Conv) -> None:
+    """Gives ``conv`` a bias of zeros, unless it has one."""
     if conv.bias is None:
         conv.bias = nn.Parameter(
             conv.weight.new_zeros(conv.out_channels), conv.weight.requires_grad
         )
 
 
-def rebuilt(
-    conv: nn.Conv2d | nn.Conv3d, kind: Callable[..., nn.Module], **options: Any
-) -> nn.Module:
-    """A ``kind`` of conv with ``conv``'s own parameters. Draws no random numbers."""
-    sizes = (
+def rebuilt(conv: Conv, kind: Callable[..., Conv], **options: object) -> Conv:
+    """Returns a ``kind`` of conv that shares ``conv``'s parameters. Draws no random numbers."""
+    twin = kind(
         conv.in_channels,
         conv.out_channels,
         conv.kernel_size,
         conv.stride,
         conv.padding,
         conv.dilation,
+        conv.groups,
+        padding_mode=conv.padding_mode,
+        device="meta",
+        **options,
     )
-    twin: Any = kind(
-        *sizes, conv.groups, conv.bias is not None, conv.padding_mode, device="meta", **options
-    )
-    twin.weight, twin.bias = conv.weight, conv.bias
+    twin.weight = conv.weight
+    twin.bias = conv.bias
     return twin

@@ -6,22 +6,25 @@ from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, Generaliz
 from ..errors import InputError
 from .backbones.traits import traits_of
 from .builders import FIXED_GROUPS_BACKBONE, META_ARCH, OURS_FOR_STOCK, Part, is_a, parts_of
-from .norm_table import GROUP_NORMS, NORMS
+from .norm_table import DETECTRON2_NORMS, GROUP_NORMS, NORMS
 
 GN_DEFAULTS = {"NUM_GROUPS": 32, "CHANNELS_PER_GROUP": 0, "EPS": 1e-5, "IGNORE_PADDING": True}
 RENORM_DEFAULTS = {"RENORM_R_MAX": 1.5, "RENORM_D_MAX": 0.5}
 VGG_DEFAULTS = {"NORM": "GN", "WIDTH": 64, "FC_DIM": 4096}
+_KNOWN_PACKAGES = ("detectron2.", "gn_plugins.")
 
 
 def backbone_norm_key(cfg: CfgNode) -> str:
-    """The key that sets the backbone's norm."""
+    """Returns the config key that sets the backbone's norm."""
     return traits_of(cfg).norm_key or "MODEL.RESNETS.NORM"
 
 
 def backbone_norm(cfg: CfgNode) -> str:
-    """The backbone's NORM string, whichever backbone it is."""
+    """Returns the NORM value of the config's backbone, or "" if it has no such key."""
     key = traits_of(cfg).norm_key
-    return cfg.MODEL[key.split(".")[1]].NORM if key else ""
+    if not key:
+        return ""
+    return cfg.MODEL[key.split(".")[1]].NORM
 
 
 def heads_use_gn(cfg: CfgNode) -> bool:
@@ -32,14 +35,15 @@ def heads_use_gn(cfg: CfgNode) -> bool:
 
 
 def check_norm_settings(cfg: CfgNode) -> None:
+    """Raises an InputError for a norm setting that the config's builders would not honour."""
     _check_backbone(cfg)
-    parts = list(parts_of(cfg))
+    parts = [part for part in parts_of(cfg) if part.norm]
     for part in parts:
-        if part.norm and part.norm not in NORMS:
+        if part.norm not in NORMS:
             raise InputError(
                 f'{part.norm_key} is {part.norm!r}; use {", ".join(NORMS)} or "" for none.'
             )
-        if part.norm and (not NORMS[part.norm].in_detectron2 or "KEYPOINT" in part.norm_key):
+        if part.norm not in DETECTRON2_NORMS or "KEYPOINT" in part.norm_key:
             _require_our_builder(part, f"{part.norm_key} {part.norm}")
     _check_groups(cfg, parts)
     _check_batch_statistics(cfg, parts)
@@ -47,15 +51,16 @@ def check_norm_settings(cfg: CfgNode) -> None:
 
 
 def _check_backbone(cfg: CfgNode) -> None:
-    model, name, traits = cfg.MODEL, cfg.MODEL.BACKBONE.NAME, traits_of(cfg)
+    model = cfg.MODEL
+    name = cfg.MODEL.BACKBONE.NAME
+    traits = traits_of(cfg)
     for key, default in VGG_DEFAULTS.items():
         if traits.norm_key != "MODEL.VGG.NORM" and model.VGG[key] != default:
             raise InputError(f"MODEL.VGG.{key} would be ignored by {name}.")
     if traits.gives_maps:
         return
-    if any(part.builder_key != "MODEL.BACKBONE.NAME" for part in parts_of(cfg)) or is_a(
-        cfg, GeneralizedRCNN
-    ):
+    has_heads = any(part.builder_key != "MODEL.BACKBONE.NAME" for part in parts_of(cfg))
+    if has_heads or is_a(cfg, GeneralizedRCNN):
         raise InputError(
             f"{name} gives no feature maps, so it needs MODEL.META_ARCHITECTURE Classifier."
         )
@@ -78,9 +83,8 @@ def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
     for key in changed:
         if key == "IGNORE_PADDING":
             continue  # Its other value is what every builder does anyway.
-        readers = [
-            part for part in parts if part.norm in (GROUP_NORMS if key == "EPS" else ("GN",))
-        ]
+        norms = GROUP_NORMS if key == "EPS" else ("GN",)
+        readers = [part for part in parts if part.norm in norms]
         if not readers and not _has_users_parts(cfg):
             raise InputError(f"MODEL.GN.{key} would be ignored: no part of this model has NORM GN.")
         for part in readers:
@@ -104,14 +108,15 @@ def _check_batch_statistics(cfg: CfgNode, parts: list[Part]) -> None:
         _require_our_builder(part, "MODEL.BN.BATCH")
         if part.builder_key != "MODEL.BACKBONE.NAME":
             raise InputError(
-                f"MODEL.BN.BATCH counts images, but {part.builder} normalises RoIs with {part.norm}. "
-                "Set SOLVER.MICRO_BATCH instead."
+                f"MODEL.BN.BATCH counts images, but {part.builder} normalises RoIs with "
+                f"{part.norm}. Set SOLVER.MICRO_BATCH instead."
             )
 
 
 def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
     """Weight standardization and WN both rescale the filters of our 2D convs that have a norm."""
-    model, key = cfg.MODEL, "MODEL.WEIGHT_STANDARDIZATION"
+    model = cfg.MODEL
+    key = "MODEL.WEIGHT_STANDARDIZATION"
     deformable = any(model.RESNETS.DEFORM_ON_PER_STAGE)
     if deformable and (model.WEIGHT_STANDARDIZATION or model.RESNETS.NORM == "WN"):
         raise InputError(f"MODEL.RESNETS.DEFORM_ON_PER_STAGE supports neither {key} nor NORM WN.")
@@ -128,10 +133,9 @@ def _check_filters(cfg: CfgNode, parts: list[Part]) -> None:
             raise InputError(
                 f"Set {key} or {part.norm_key} WN, not both: each rescales the filters."
             )
-        if part.norm and part.builder_key == META_ARCH:
+        if part.builder_key == META_ARCH:
             raise InputError(f"The head of {part.builder} does not support {key}. Set it to False.")
-        if part.norm:
-            _require_our_builder(part, key)
+        _require_our_builder(part, key)
 
 
 def _require_our_builder(part: Part, setting: str) -> None:
@@ -143,10 +147,11 @@ def _require_our_builder(part: Part, setting: str) -> None:
 
 
 def _has_users_parts(cfg: CfgNode) -> bool:
-    """Such a part may read any key."""
-    named = (
+    """Whether the backbone or the meta-architecture is the user's, which may read any key."""
+    for registry, name in (
         (BACKBONE_REGISTRY, cfg.MODEL.BACKBONE.NAME),
         (META_ARCH_REGISTRY, cfg.MODEL.META_ARCHITECTURE),
-    )
-    modules = (registry.get(name).__module__ for registry, name in named if name in registry)
-    return not all(module.startswith(("detectron2.", "gn_plugins.")) for module in modules)
+    ):
+        if name in registry and not registry.get(name).__module__.startswith(_KNOWN_PACKAGES):
+            return True
+    return False

@@ -1,7 +1,6 @@
 """The norms that a NORM key can name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,34 +21,30 @@ NormBuilder = Callable[[CfgNode, int], NormFactory | None]
 WIDE_GN = "WideGN"
 GROUP_NORMS = ("GN", "LN", "IN", WIDE_GN)
 BATCH_NORMS = ("BN", "BR", "FrozenBN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
-
-
-@dataclass(frozen=True)
-class Norm:
-    build: NormBuilder
-    # Whether detectron2's own builders make the same layer of this name.
-    in_detectron2: bool = False
-
-
-NORMS: dict[str, Norm] = {}
+# The names of which detectron2's own builders make the same layer.
+DETECTRON2_NORMS = {"GN", *BATCH_NORMS} - {"BR"}
 
 
 def register_norm(name: str) -> Callable[[NormBuilder], NormBuilder]:
-    """Returns a decorator that adds a norm, which any NORM key of the config can then select by ``name``.
+    """Returns a decorator that adds a norm, which any NORM key of the config can then select.
 
-    The decorated function takes the config and the number of spatial dimensions. It returns a function from
-    a channel count to a layer.
+    The decorated function takes the config and the number of spatial dimensions. It returns a
+    function from a channel count to a layer.
+
+    Args:
+        name: The NORM value that selects it.
     """
 
     def register(build: NormBuilder) -> NormBuilder:
-        NORMS[name] = Norm(build)
+        NORMS[name] = build
+        DETECTRON2_NORMS.discard(name)
         return build
 
     return register
 
 
 class Indivisible(nn.Module):
-    """Stands in for a norm that cannot be built, because a layer has no name until its parent exists."""
+    """Stands in for a GN that cannot be built, until the error can give the layer's name."""
 
     def __init__(self, reason: str) -> None:
         super().__init__()
@@ -57,13 +52,16 @@ class Indivisible(nn.Module):
 
 
 def group_norm(num_groups: int = 32, channels_per_group: int = 0, eps: float = 1e-5) -> NormFactory:
-    """What detectron2's modules take as ``norm``, for a Python config or a model built by hand."""
-    grouping = (
-        {"channels_per_group": channels_per_group}
-        if channels_per_group
-        else {"num_groups": num_groups}
-    )
-    return partial(_group_norm, eps=eps, **grouping)
+    """Returns GN as detectron2's modules take ``norm``, for a Python config or a model in code.
+
+    Args:
+        num_groups: The number of groups in every layer.
+        channels_per_group: If above 0, sets the size of the groups instead of their number.
+        eps: Added to the variance.
+    """
+    if channels_per_group:
+        return partial(_group_norm, channels_per_group=channels_per_group, eps=eps)
+    return partial(_group_norm, num_groups=num_groups, eps=eps)
 
 
 def _group_norm(channels: int, **options: Any) -> nn.Module:
@@ -79,34 +77,35 @@ def _wide_group_norm(channels: int, eps: float) -> nn.Module:
     return norm
 
 
-def _batch_renorm(cfg: CfgNode, _: int) -> NormFactory:
-    own = cfg.MODEL.BN
-    return partial(BatchRenorm, batch=own.BATCH, r_max=own.RENORM_R_MAX, d_max=own.RENORM_D_MAX)
+def _batch_renorm(cfg: CfgNode, dimensions: int) -> NormFactory:
+    bn = cfg.MODEL.BN
+    return partial(BatchRenorm, batch=bn.BATCH, r_max=bn.RENORM_R_MAX, d_max=bn.RENORM_D_MAX)
 
 
-def _stock(name: str, in_3d: NormFactory | None = None) -> Norm:
+def _stock(name: str, in_3d: NormFactory | None = None) -> NormBuilder:
     def build(cfg: CfgNode, dimensions: int) -> NormFactory | None:
         if name == "BN" and cfg.MODEL.BN.BATCH:
             return partial(SubBatchNorm, batch=cfg.MODEL.BN.BATCH)
-        return partial(get_norm, name) if dimensions == 2 else in_3d
+        if dimensions == 2:
+            return partial(get_norm, name)
+        return in_3d
 
-    return Norm(build, in_detectron2=True)
+    return build
 
 
-NORMS.update(
-    GN=Norm(
-        lambda cfg, _: group_norm(
-            cfg.MODEL.GN.NUM_GROUPS, cfg.MODEL.GN.CHANNELS_PER_GROUP, cfg.MODEL.GN.EPS
-        ),
-        True,
+NORMS: dict[str, NormBuilder] = {
+    "GN": lambda cfg, _: group_norm(
+        cfg.MODEL.GN.NUM_GROUPS, cfg.MODEL.GN.CHANNELS_PER_GROUP, cfg.MODEL.GN.EPS
     ),
-    LN=Norm(lambda cfg, _: group_norm(1, eps=cfg.MODEL.GN.EPS)),
-    IN=Norm(lambda cfg, _: group_norm(channels_per_group=1, eps=cfg.MODEL.GN.EPS)),
-    WideGN=Norm(lambda cfg, _: partial(_wide_group_norm, eps=cfg.MODEL.GN.EPS)),
-    BN=_stock("BN", nn.BatchNorm3d),
-    BR=Norm(_batch_renorm),
-    WN=Norm(lambda _, dimensions: WeightNormGain if dimensions == 2 else None),
-    FrozenBN=_stock("FrozenBN", FrozenBatchNorm),
-    SyncBN=_stock("SyncBN", nn.SyncBatchNorm),
-    **{name: _stock(name) for name in ("nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")},
-)
+    "LN": lambda cfg, _: group_norm(1, eps=cfg.MODEL.GN.EPS),
+    "IN": lambda cfg, _: group_norm(channels_per_group=1, eps=cfg.MODEL.GN.EPS),
+    WIDE_GN: lambda cfg, _: partial(_wide_group_norm, eps=cfg.MODEL.GN.EPS),
+    "BN": _stock("BN", nn.BatchNorm3d),
+    "BR": _batch_renorm,
+    "WN": lambda _, dimensions: WeightNormGain if dimensions == 2 else None,
+    "FrozenBN": _stock("FrozenBN", FrozenBatchNorm),
+    "SyncBN": _stock("SyncBN", nn.SyncBatchNorm),
+    "nnSyncBN": _stock("nnSyncBN"),
+    "naiveSyncBN": _stock("naiveSyncBN"),
+    "naiveSyncBN_N": _stock("naiveSyncBN_N"),
+}

@@ -9,27 +9,41 @@ from .norm_table import NORMS, Indivisible, NormFactory
 
 
 def norm_2d(cfg: CfgNode, name: str) -> NormFactory | str:
-    """Returns the named norm as detectron2's modules take it. ``""`` stays as it is, so convs keep a bias."""
+    """Checks the config's norm settings, and returns a norm as detectron2's modules take it.
+
+    Args:
+        cfg: The config, whose ``MODEL.GN`` and ``MODEL.BN`` keys apply.
+        name: A NORM value, such as "GN".
+
+    Returns:
+        A function from a channel count to a layer. ``""`` stays as it is, so convs keep a bias.
+    """
     check_norm_settings(cfg)
-    return (name and NORMS[name].build(cfg, 2)) or ""
+    if not name:
+        return ""
+    return NORMS[name](cfg, 2) or ""
 
 
 def norm_3d(cfg: CfgNode, name: str) -> NormFactory:
+    """Like ``norm_2d``, for input (N, C, T, H, W). Raises for a norm that has no 3D form."""
     check_norm_settings(cfg)
-    factories = {known: factory for known, norm in NORMS.items() if (factory := norm.build(cfg, 3))}
-    if name not in factories:
-        raise InputError(f"MODEL.RESNETS.NORM is {name!r}; I3D takes one of {', '.join(factories)}")
-    return factories[name]
+    names = [known for known, build in NORMS.items() if build(cfg, 3)]
+    factory = name in names and NORMS[name](cfg, 3)
+    if not factory:
+        raise InputError(f"MODEL.RESNETS.NORM is {name!r}; I3D takes one of {', '.join(names)}")
+    return factory
 
 
 def has_batch_statistics(model: nn.Module) -> bool:
+    """Whether ``model`` has BN that is not frozen, so that samples affect each other."""
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
 def require_divisible(part: nn.Module, prefix: str) -> None:
-    """Raise for the first layer of a freshly built ``part`` whose channels do not divide."""
+    """Raises for the first GN whose channels do not divide. ``prefix`` is ``part``'s name."""
     for name, module in part.named_modules(prefix=prefix):
         if isinstance(module, Indivisible):
             raise InputError(
-                f"{name}: {module.reason}. Change MODEL.GN.NUM_GROUPS or MODEL.GN.CHANNELS_PER_GROUP."
+                f"{name}: {module.reason}. "
+                "Change MODEL.GN.NUM_GROUPS or MODEL.GN.CHANNELS_PER_GROUP."
             )

@@ -1,9 +1,10 @@
 """Which fused implementation takes a tensor, if any does."""
 
+import math
 import os
 from functools import cache
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -11,45 +12,49 @@ from torch.torch_version import TorchVersion
 
 from . import channels_last, masked
 
-# Modules with the same three functions. "kernels" joins them where Triton works.
-BACKENDS: dict[str, Any] = {"channels_last": channels_last, "masked": masked}
+# Modules with forward, normalize and backward, as masked.py describes them. "kernels" joins them
+# where Triton works.
+BACKENDS: dict[str, ModuleType] = {"channels_last": channels_last, "masked": masked}
 SWITCH = "GN_PLUGINS_KERNELS"
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Offsets within a tile are 32-bit.
-_MOST_POSITIONS, _MOST_CHANNELS = 2**27, 2**20
-_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_MAX_POSITIONS = 2**27
+_MAX_CHANNELS = 2**20
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def layout_of(x: Tensor) -> torch.memory_format:
-    last = _LAST.get(x.dim())
+    """Returns channels_last if ``x`` is dense in that layout alone, or else contiguous_format."""
+    last = CHANNELS_LAST.get(x.dim())
     if last is not None and not x.is_contiguous() and x.is_contiguous(memory_format=last):
         return last
     return torch.contiguous_format
 
 
 def backend_for(x: Tensor, extents: Tensor | None) -> str | None:
-    """A name in BACKENDS, or None where torch's own GN is best."""
+    """Returns a name in BACKENDS, or None where torch's own GN is best."""
     if x.dim() < 3 or x.numel() == 0 or not x.is_floating_point():
         return None
     if x.is_cuda and x.dtype in _KERNEL_DTYPES and (extents is None or x.dim() <= 5):
-        fits = (
-            x.numel() // (x.shape[0] * x.shape[1]) < _MOST_POSITIONS and x.shape[1] < _MOST_CHANNELS
-        )
+        fits = math.prod(x.shape[2:]) < _MAX_POSITIONS and x.shape[1] < _MAX_CHANNELS
         if fits and has_kernels(x.get_device()):
             return "kernels"
     if extents is not None:
         return "masked"
-    return "channels_last" if x.is_cpu and layout_of(x) != torch.contiguous_format else None
+    if x.is_cpu and layout_of(x) != torch.contiguous_format:
+        return "channels_last"
+    return None
 
 
 @torch.compiler.assume_constant_result
 def has_kernels(device: int) -> bool:
+    """Whether the Triton kernels run on the GPU of this index, and have not failed there."""
     return obstacle_to_kernels(device) is None and not BACKENDS["kernels"].given_up
 
 
 @cache
 def obstacle_to_kernels(device: int) -> str | None:
-    """Why this GPU cannot use the Triton kernels, if it cannot."""
+    """Returns why the GPU of this index cannot use the Triton kernels, or None if it can."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH} is 0"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
@@ -64,4 +69,5 @@ def obstacle_to_kernels(device: int) -> str | None:
 
 
 def cpu_has_bf16() -> bool:
+    """Whether this CPU computes in bf16 natively."""
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # torch has no public way to ask.

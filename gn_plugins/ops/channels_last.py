@@ -1,14 +1,16 @@
-"""GN of channels_last input on a CPU, from torch's vectorised ops, with launch.py's three functions.
+"""GN of channels_last input on a CPU, from torch's vectorised ops.
 
 torch's own kernel for this layout takes the variance as E[x²] - E[x]² and loses it when the mean is
 large. Here the values are centred first, a piece at a time so that no temporary leaves the cache.
-It takes no extents: masked.py does.
+The functions are those of masked.py, but take no extents.
 """
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from .masked import stats_dtype
 
 _PIECE = 2**20  # values
 
@@ -28,12 +30,13 @@ def forward(
 
 
 def statistics(x: Tensor, groups: int, eps: float) -> Tensor:
+    """Returns each group's mean and 1/std, as (N, groups, 2)."""
     rows = _rows(x)
     samples, positions, channels = rows.shape
     sums = []
     for batch, span in _pieces(rows):
-        piece = rows[batch, span].to(_working_dtype(x))
-        # The mean of every 16th value lies within four deviations of the true one, which is near enough.
+        piece = rows[batch, span].to(stats_dtype(x))
+        # The mean of every 16th value is within four deviations of the true one: near enough.
         pivot = piece[:, ::16].mean(1, keepdim=True)
         centred = piece - pivot
         count = torch.full_like(pivot, piece.shape[1])
@@ -46,7 +49,7 @@ def statistics(x: Tensor, groups: int, eps: float) -> Tensor:
     moments = torch.stack([total, second.addcmul(pivot, total + first)]).sum(2)
     mean, square = moments.view(2, samples, groups, -1).mean(3) / positions
     rstd = ((square - mean * mean).clamp_(min=0) + eps).rsqrt_()
-    return torch.stack([mean, rstd], dim=2).to(_working_dtype(x))
+    return torch.stack([mean, rstd], dim=2).to(stats_dtype(x))
 
 
 def normalize(
@@ -60,19 +63,18 @@ def normalize(
     inplace: bool = False,
 ) -> Tensor:
     y = x if inplace else torch.empty_like(x)
-    rows, out, added = _rows(x), _rows(y), None if residual is None else _rows(residual)
+    rows = _rows(x)
+    out = _rows(y)
     scale, shift = _affine(stats, gamma, beta)
     for batch, span in _pieces(rows):
         target = out[batch, span]
-        same = target.dtype == scale.dtype
-        piece = torch.addcmul(
-            shift[batch], rows[batch, span], scale[batch], out=target if same else None
-        )
-        if added is not None:
-            piece += added[batch, span]
+        direct = target if target.dtype == scale.dtype else None
+        piece = torch.addcmul(shift[batch], rows[batch, span], scale[batch], out=direct)
+        if residual is not None:
+            piece += _rows(residual)[batch, span]
         if relu:
             piece.relu_()
-        if not same:
+        if direct is None:
             target.copy_(piece)
     return y
 
@@ -88,22 +90,26 @@ def backward(
     extents: None = None,
 ) -> list[Tensor]:
     dx = torch.empty_like(x)
-    # Without a residual to hand it to, the gradient before the ReLU waits in dx.
-    gated = torch.empty_like(x) if y is not None else dx if relu else dy
-    rows, upstream, before_relu, out = _rows(x), _rows(dy), _rows(gated), _rows(dx)
+    if y is not None:
+        gated = torch.empty_like(x)
+    elif relu:
+        gated = dx  # With no residual to hand it to, the gradient before the ReLU waits here.
+    else:
+        gated = dy
+    rows, upstream, before_relu, out = map(_rows, (x, dy, gated, dx))
     samples, positions, channels = rows.shape
     mean, rstd = _per_channel(stats, channels)
     scale, shift = _affine(stats, gamma, beta)
 
     sums = stats.new_zeros((samples, channels, 2))
     for batch, span in _pieces(rows):
-        piece, gradient = rows[batch, span].to(stats.dtype), upstream[batch, span]
+        piece = rows[batch, span].to(stats.dtype)
+        gradient = upstream[batch, span]
         if relu:
-            gate = (
-                torch.addcmul(shift[batch], piece, scale[batch])
-                if y is None
-                else _rows(y)[batch, span]
-            )
+            if y is None:
+                gate = torch.addcmul(shift[batch], piece, scale[batch])
+            else:
+                gate = _rows(y)[batch, span]
             gradient = torch.ops.aten.threshold_backward(gradient.to(gate.dtype), gate, 0)
             before_relu[batch, span] = gradient
         gradient = gradient.to(stats.dtype)
@@ -112,12 +118,15 @@ def backward(
     sums[..., 1] *= rstd[:, 0]
     means = (sums * gamma[:, None]).view(samples, stats.shape[1], -1, 2).mean(2) / -positions
     plain, weighted = _per_channel(means, channels)
-    plain, weighted = plain * rstd, weighted * rstd * rstd
+    plain = plain * rstd
+    weighted = weighted * rstd * rstd
     for batch, span in _pieces(rows):
         piece = torch.addcmul(plain[batch], rows[batch, span] - mean[batch], weighted[batch])
         torch.addcmul(piece, before_relu[batch, span], scale[batch], out=out[batch, span])
     gradients = [dx, sums[..., 1].sum(0).to(gamma.dtype), sums[..., 0].sum(0).to(beta.dtype)]
-    return gradients if y is None else [*gradients, gated]
+    if y is not None:
+        gradients.append(gated)
+    return gradients
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -128,23 +137,17 @@ def _rows(x: Tensor) -> Tensor:
 def _pieces(rows: Tensor) -> Iterator[tuple[slice, slice]]:
     """Slices of samples and of positions that cover ``rows``."""
     samples, positions, channels = rows.shape
-    together, length = max(_PIECE // (positions * channels), 1), max(_PIECE // channels, 1)
-    for first in range(0, samples, together):
+    batch_size = max(_PIECE // (positions * channels), 1)
+    length = max(_PIECE // channels, 1)
+    for first in range(0, samples, batch_size):
         for start in range(0, positions, length):
-            yield slice(first, first + together), slice(start, start + length)
-
-
-def _working_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+            yield slice(first, first + batch_size), slice(start, start + length)
 
 
 def _per_channel(pairs: Tensor, channels: int) -> tuple[Tensor, ...]:
     """From (N, groups, 2) to two tensors of shape (N, 1, C)."""
-    return (
-        pairs.permute(2, 0, 1)
-        .repeat_interleave(channels // pairs.shape[1], dim=2)[:, :, None]
-        .unbind()
-    )
+    repeated = pairs.permute(2, 0, 1).repeat_interleave(channels // pairs.shape[1], dim=2)
+    return repeated[:, :, None].unbind()
 
 
 def _affine(stats: Tensor, gamma: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:

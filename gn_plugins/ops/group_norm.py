@@ -1,16 +1,19 @@
-"""Group Normalization with an optional residual and ReLU."""
+"""Group Normalization with an optional residual and ReLU.
+
+``group_norm`` hands each call to a fused backend if one takes it, and otherwise to torch's own ops.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, List  # noqa: UP035
 
 import torch
 from torch import Tensor
 
 from . import channels_last
-from .backends import backend_for
-from .extents import zero_outside
-from .fused import fused_group_norm, group_norm_op, normalize_op
-from .plain import plain_group_norm
+from .backends import BACKENDS, backend_for, layout_of
+from .extents import outside, zero_outside
+from .masked import stats_dtype
 from .recompute import current, under_this_autocast
 
 
@@ -25,30 +28,39 @@ def group_norm(
     inplace: bool = False,
     extents: Tensor | None = None,
 ) -> Tensor:
-    """``relu(GN(x) + residual)`` for ``x`` of shape (N, C, *). Statistics are in at least fp32.
+    """Computes ``relu(GN(x) + residual)``, with statistics in at least fp32.
 
-    With ``inplace``, ``x`` may be overwritten where that is faster and no gradient needs it.
-    With ``extents``, of shape (N, spatial dims), the statistics cover only each sample's own top left
-    corner of the map, and the output outside it is zero.
+    Args:
+        x: A tensor of shape (N, C, *).
+        num_groups: A divisor of C.
+        weight: Gamma, of shape (C,).
+        bias: Beta, of shape (C,).
+        eps: Added to the variance.
+        residual: Added after the normalization.
+        relu: Whether a ReLU comes last.
+        inplace: Lets ``x`` be overwritten where that is faster and no gradient needs it.
+        extents: Integers of shape (N, spatial dims). The statistics then cover only each sample's
+            own top left corner of the map, and the output outside it is zero.
+
+    Returns:
+        A tensor of ``x``'s shape.
     """
     if extents is not None:
         # Their values are not checked, which would wait for a GPU.
-        if (
-            x.dim() < 3
-            or extents.is_floating_point()
-            or list(extents.shape) != [x.shape[0], x.dim() - 2]
-        ):
+        expected = [x.shape[0], x.dim() - 2]
+        if x.dim() < 3 or extents.is_floating_point() or list(extents.shape) != expected:
             raise ValueError(
-                f"Input of shape {list(x.shape)} needs integer extents with a row for each sample and "
-                f"a column for each spatial dimension, not {extents.dtype} of shape {list(extents.shape)}."
+                f"Input of shape {list(x.shape)} needs integer extents with a row for each sample "
+                f"and a column for each spatial dimension, not {extents.dtype} of shape "
+                f"{list(extents.shape)}."
             )
         extents = extents.to(x.device, torch.int64).contiguous()
     if not torch.jit.is_scripting():  # TorchScript skips only a branch of this very form.
-        return _fastest(x, weight, bias, residual, num_groups, float(eps), relu, extents, inplace)
+        return _dispatch(x, weight, bias, residual, num_groups, float(eps), relu, extents, inplace)
     return plain_group_norm(x, weight, bias, residual, num_groups, eps, relu, extents)
 
 
-def _fastest(
+def _dispatch(
     x: Tensor,
     gamma: Tensor | None,
     beta: Tensor | None,
@@ -59,34 +71,31 @@ def _fastest(
     extents: Tensor | None,
     inplace: bool = False,
 ) -> Tensor:
-    compiling, is_ordinary = (
-        torch.compiler.is_dynamo_compiling(),
-        type(x) in (Tensor, torch.nn.Parameter),
-    )
+    compiling = torch.compiler.is_dynamo_compiling()
     # Export's stand-ins for tensors, tracing and torch.func need ops that torch knows.
     if (
-        not is_ordinary
+        type(x) not in (Tensor, torch.nn.Parameter)
         or torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
     ):
         return plain_group_norm(x, gamma, beta, residual, groups, eps, relu, extents)
     scope = None if compiling else current.scope
     backend = backend_for(x, extents)
-    fused = backend is not None and _well_formed(x, gamma, beta, groups)
+    fused = backend is not None and _kernels_accept(x, gamma, beta, groups)
     if not fused:
         if scope is not None and x.is_cuda and torch.is_autocast_enabled("cuda"):
-            x = scope.cast(
-                x, torch.promote_types(x.dtype, torch.float32)
-            )  # As autocast is about to.
+            x = scope.cast(x, stats_dtype(x))  # As autocast is about to.
         y = plain_group_norm(x, gamma, beta, residual, groups, eps, relu, extents)
     elif residual is not None and not _alike(x, residual):
-        y = zero_outside(
-            _fastest(x, gamma, beta, None, groups, eps, False, extents) + residual, extents
-        )
-        return y.relu_() if relu else y
+        y = _dispatch(x, gamma, beta, None, groups, eps, False, extents) + residual
+        y = zero_outside(y, extents)
+        if relu:
+            y.relu_()
+        return y
     else:
         if gamma is None or beta is None:
-            gamma, beta = x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])
+            gamma = x.new_ones(x.shape[1])
+            beta = x.new_zeros(x.shape[1])
         if compiling:
             return group_norm_op(x, gamma, beta, residual, groups, eps, relu, extents, backend)[0]
         # Fresh memory costs a CPU more than GN does.
@@ -95,20 +104,23 @@ def _fastest(
             return channels_last.normalize(x, gamma, beta, residual, stats, relu, inplace=True)
         y = fused_group_norm(x, gamma, beta, residual, groups, eps, relu, extents, backend)
 
-    # Along a chain of residuals every other sum is kept, or the first to be needed would bring back all.
+    # Along a chain of residuals every other sum is kept, or needing one would recompute them all.
     if scope is not None and y.grad_fn is not None and (residual is None or scope.keeps(residual)):
-        again: Callable[..., Tensor]
+        recompute: Callable[..., Tensor]
         if fused:
-            again = partial(normalize_op, y.grad_fn.stats, relu, extents, backend)  # type: ignore[attr-defined]
+            stats = y.grad_fn.stats  # type: ignore[attr-defined]
+            recompute = partial(normalize_op, stats, relu, extents, backend)
         else:
-            again = partial(plain_group_norm, groups=groups, eps=eps, relu=relu, extents=extents)
-            again = under_this_autocast(again, x.device.type)
-        scope.forget(y, again, x, gamma, beta, residual)
+            recompute = partial(
+                plain_group_norm, groups=groups, eps=eps, relu=relu, extents=extents
+            )
+            recompute = under_this_autocast(recompute, x.device.type)
+        scope.forget(y, recompute, x, gamma, beta, residual)
     return y
 
 
-def _well_formed(x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int) -> bool:
-    """The kernels check nothing, so anything unusual goes to torch, which takes it or says what is wrong."""
+def _kernels_accept(x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int) -> bool:
+    """The kernels check nothing, so anything unusual goes to torch, to be taken or refused."""
     if groups < 1 or x.shape[1] % groups:
         return False
     if gamma is None or beta is None:
@@ -125,3 +137,194 @@ def _alike(first: Tensor, second: Tensor) -> bool:
         and first.dtype == second.dtype
         and first.device == second.device
     )
+
+
+# GN as torch's own ops.
+
+
+def plain_group_norm(
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    relu: bool,
+    extents: Tensor | None = None,
+) -> Tensor:
+    """``group_norm`` in differentiable ops that torch can script, trace and export."""
+    if extents is not None:
+        padding = outside(extents, x)
+        y = _normalize_unpadded(x, gamma, beta, padding, groups, eps)
+        if residual is not None:
+            y = y + residual
+        y = y.masked_fill(padding, 0)
+    else:
+        if x.is_cpu:
+            # torch's CPU kernel for channels_last loses the variance when the mean is large.
+            x = x.contiguous()
+        # F.group_norm would refuse a group of one value, which is well defined: it gives beta.
+        y = torch.group_norm(x, groups, gamma, beta, eps)
+        if residual is not None and _alike(y, residual):
+            y = y.add_(residual)
+        elif residual is not None:
+            y = y + residual
+    if relu:
+        y = y.relu_()
+    return y
+
+
+def _normalize_unpadded(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, padding: Tensor, groups: int, eps: float
+) -> Tensor:
+    ignored = padding.flatten(2)[:, :, None]
+    values = x.to(stats_dtype(x)).flatten(2).unflatten(1, [groups, -1])
+    count = ((~ignored).sum([2, 3], keepdim=True) * values.shape[2]).clamp(min=1)
+    mean = values.masked_fill(ignored, 0).sum([2, 3], keepdim=True) / count
+    centred = (values - mean).masked_fill(ignored, 0)
+    variance = centred.square().sum([2, 3], keepdim=True) / count
+    y = (centred * (variance + eps).rsqrt()).flatten(1, 2)
+    if gamma is not None:
+        y = y * gamma[:, None]
+    if beta is not None:
+        y = y + beta[:, None]
+    return y.reshape(x.shape).to(x.dtype)
+
+
+# The backends as custom ops, under autograd and under torch.compile.
+
+
+_library = torch.library.Library("gn_plugins", "FRAGMENT")
+
+
+def _bare_op(name: str, function: Callable) -> Callable:
+    """Defines an op without custom_op's Python wrappers, which take longer than most kernels."""
+    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    return getattr(torch.ops.gn_plugins, name).default.op
+
+
+def _forward(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    relu: bool,
+    extents: Tensor | None = None,
+    backend: str = "masked",
+) -> tuple[Tensor, Tensor]:
+    layout = layout_of(x)
+    if residual is not None:
+        residual = residual.contiguous(memory_format=layout)
+    x = x.contiguous(memory_format=layout)
+    return BACKENDS[backend].forward(x, gamma, beta, residual, groups, eps, relu, extents)
+
+
+def _normalize(
+    stats: Tensor,
+    relu: bool,
+    extents: Tensor | None,
+    backend: str,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    residual: Tensor | None,
+) -> Tensor:
+    layout = layout_of(x)
+    if residual is not None:
+        residual = residual.contiguous(memory_format=layout)
+    x = x.contiguous(memory_format=layout)
+    return BACKENDS[backend].normalize(x, gamma, beta, residual, stats, relu, extents)
+
+
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    y: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    stats: Tensor,
+    relu: bool,
+    extents: Tensor | None,
+    backend: str,
+) -> List[Tensor]:  # noqa: UP006 - torch 2.6 infers a schema only from this form.
+    layout = layout_of(x)
+    dy = dy.contiguous(memory_format=layout)
+    x = x.contiguous(memory_format=layout)
+    if y is not None:
+        y = y.contiguous(memory_format=layout)
+    return BACKENDS[backend].backward(dy, x, y, gamma, beta, stats, relu, extents)
+
+
+_forward_op = _bare_op("group_norm_forward", _forward)
+normalize_op = _bare_op("group_norm_normalize", _normalize)
+_backward_op = _bare_op("group_norm_backward", _backward)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, gamma, beta, residual, ctx.groups, ctx.eps, ctx.relu, ctx.extents, ctx.backend = inputs
+    y, stats = output
+    ctx.stats = stats.detach()
+    ctx.has_residual = residual is not None
+    ctx.save_for_backward(x, y if ctx.has_residual and ctx.relu else None, gamma, beta)
+
+
+def _gradients(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    x, y, gamma, beta = ctx.saved_tensors
+    if torch.is_grad_enabled():  # The gradient is itself to be differentiated.
+        if y is not None:
+            dy = dy * (y > 0)
+        inputs = [t if t.requires_grad else t.detach().requires_grad_() for t in (x, gamma, beta)]
+        dtype = stats_dtype(x)
+        x, gamma, beta = (t.to(dtype) for t in inputs)
+        relu = ctx.relu and y is None
+        output = plain_group_norm(x, gamma, beta, None, ctx.groups, ctx.eps, relu, ctx.extents)
+        gradients = list(torch.autograd.grad(output, inputs, dy.to(dtype), create_graph=True))
+    else:
+        gradients = _backward_op(
+            dy, x, y, gamma, beta, ctx.stats, ctx.relu, ctx.extents, ctx.backend
+        )
+    if ctx.has_residual and len(gradients) == 3:
+        gradients.append(zero_outside(dy, ctx.extents))
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+class FusedGroupNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward_op(*inputs)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_gradients)
+
+
+# The eager route. Function.apply would only add a Python loop over the arguments, for torch.func.
+fused_group_norm = super(torch.autograd.Function, FusedGroupNorm).apply
+# The compiler's route.
+group_norm_op = torch.library.custom_op("gn_plugins::group_norm", _forward, mutates_args=())
+group_norm_op.register_autograd(_gradients, setup_context=_save)
+
+
+@group_norm_op.register_fake
+def _forward_shapes(
+    x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, groups: int, *_: Any
+) -> tuple[Tensor, Tensor]:
+    stats = x.new_empty((x.shape[0], groups, 2), dtype=stats_dtype(x))
+    return torch.empty_like(x, memory_format=layout_of(x)), stats
+
+
+torch.library.register_fake("gn_plugins::group_norm_forward", _forward_shapes, lib=_library)
+
+
+@torch.library.register_fake("gn_plugins::group_norm_backward", lib=_library)
+def _backward_shapes(
+    dy: Tensor, x: Tensor, y: Tensor | None, gamma: Tensor, beta: Tensor, *_: Any
+) -> list[Tensor]:
+    dx = torch.empty_like(x, memory_format=layout_of(x))
+    gradients = [dx, torch.empty_like(gamma), torch.empty_like(beta)]
+    if y is not None:
+        gradients.append(torch.empty_like(dx))
+    return gradients

@@ -1,11 +1,11 @@
 """The Triton kernels, trusted only once they have matched torch on this machine.
 
 The first use of each variant is compared with masked.py on the same tensors. After a mismatch or
-an error, that call and all later ones go to torch. The three functions are launch.py's.
+an error, that call and all later ones go to torch. The functions are those of masked.py.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +21,14 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 2**-6, torch.float16: 2**-8}
 _CANCELLATION = 1e-4
 # The mean may be off by this share of itself, which is all that is left of a constant map.
 _MEAN_ROUNDING = 1e-6
-# torch takes this many values at a time, or one sample, so that the comparison adds little to the peak.
+# torch takes this many values at a time, or one sample, to add little to the peak memory.
 _PIECE = 2**23
 
 # The kernels' result, torch's, and the error that is allowed whatever their size.
 _Pairs = Iterator[tuple[Tensor, Tensor, Tensor | float]]
 
 given_up = False
-passed: set[tuple[Any, ...]] = set()
+passed: set[Hashable] = set()
 
 
 def forward(
@@ -80,13 +80,13 @@ def backward(
     extents: Tensor | None = None,
 ) -> list[Tensor]:
     def pairs(result: list[Tensor]) -> _Pairs:
-        sums, slack = [], []
+        sums = []
+        slack = []
         for dx, gated, upstream, own, gate, moments, limits in _pieces(
             result[0], None if y is None else result[3], dy, x, y, stats, extents
         ):
-            if (
-                relu and gate is None
-            ):  # The kernels' own, since rounding can move a value across the kink.
+            if relu and gate is None:
+                # The kernels' own output, since rounding can move a value across the kink.
                 gate = normalize(own, gamma, beta, None, moments, True, limits)
             expected = masked.backward(
                 upstream, own, gate, gamma.float(), beta.float(), moments, relu, limits
@@ -105,6 +105,14 @@ def backward(
 def _guarded(
     name: str, kind: tuple[Any, ...], pairs: Callable[[Any], _Pairs], *arguments: Any
 ) -> Any:
+    """Calls ``launch``'s function of this name, or ``masked``'s if the kernels are not trusted.
+
+    Args:
+        name: "forward", "normalize" or "backward".
+        kind: The arguments of ``launch.variant``.
+        pairs: From the kernels' result to the comparisons that check it.
+        *arguments: The function's own.
+    """
     if not given_up:
         try:
             variant = (name, launch.variant(*kind))
@@ -113,23 +121,23 @@ def _guarded(
             # A comparison cannot be read while a CUDA graph is being captured.
             if not (arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
                 result = getattr(launch, name)(*arguments)
-                if _match(pairs(result)):
+                if _matches(pairs(result)):
                     passed.add(variant)
                 return result
         except torch.OutOfMemoryError:
             raise
-        except (
-            Exception
-        ) as error:  # Triton needs a C compiler and a cache folder, and has no one error type.
+        except Exception as error:
+            # Triton needs a C compiler and a cache folder, and has no one error type.
             _give_up(f"The {name} kernel failed on {kind[0].dtype} {list(kind[0].shape)}: {error}")
     return getattr(masked, name)(*arguments)
 
 
-def _match(pairs: _Pairs) -> bool:
-    """Raises on a mismatch. False if nothing was shown: the first result is about zero, or one overflowed."""
-    telling = []
+def _matches(pairs: _Pairs) -> bool:
+    """Raises on a mismatch. False if inconclusive: the output is about zero, or overflowed."""
+    conclusive = []
     for ours, expected, slack in pairs:
-        size, error = _norm(expected), _norm(ours - expected)
+        size = _norm(expected)
+        error = _norm(ours - expected)
         if not size.isfinite():
             return False
         # A rounding of the smallest numbers is no share of them.
@@ -138,8 +146,8 @@ def _match(pairs: _Pairs) -> bool:
             raise ArithmeticError(
                 f"it differs from torch by {error:.3g} in a result of size {size:.3g}"
             )
-        telling.append(bool(size > 10 * slack))
-    return telling[0]
+        conclusive.append(bool(size > 10 * slack))
+    return conclusive[0]
 
 
 def _give_up(reason: str) -> None:

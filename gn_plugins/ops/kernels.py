@@ -15,7 +15,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-# Sizes are never specialised on, so a new image size compiles nothing. ALIGN says what vector loads need.
+# Sizes are never specialised on, so a new image size compiles nothing. ALIGN tells the compiler
+# what it needs to know for vector loads.
 _kernel = triton.jit(
     do_not_specialize=["N", "C", "S", "H", "W", "D", "splits", "span", "group_programs"],
     do_not_specialize_on_alignment=["Gamma", "Beta", "Stats", "Extents"],
@@ -32,15 +33,18 @@ def _place(
     first = program % blocks * BC
     split = program // blocks % splits
     n = (program // blocks // splits).to(tl.int64)
-    channel, position = tl.arange(0, BC), tl.arange(0, BS)
+    channel = tl.arange(0, BC)
+    position = tl.arange(0, BS)
     # Only the scalar part of an address needs 64 bits.
     if LAST:
         C = C // ALIGN * ALIGN
-        origin, step = n * S * C + first, C.to(tl.int64) * BS
+        origin = n * S * C + first
+        step = C.to(tl.int64) * BS
         within = channel[:, None] + position[None, :] * C
     else:
         S = S // ALIGN * ALIGN
-        origin, step = (n * C + first) * S, tl.full([], BS, tl.int64)
+        origin = (n * C + first) * S
+        step = tl.full([], BS, tl.int64)
         within = channel[:, None] * S + position[None, :]
     return n, split, first + channel, origin, step, within, C, S
 
@@ -52,10 +56,13 @@ def _limit(Extent: tensor, size: tensor) -> tensor:
 
 @triton.jit
 def _extent(
-    Extents: tensor, n: tensor, S: tensor, H: tensor, W: tensor, RANK: constexpr,
+    Extents: tensor, n: tensor, S: tensor, H: tensor, W: tensor,
+    RANK: constexpr,
 ) -> tuple[tensor, ...]:  # fmt: skip
     """Sample n's depth, height and width."""
-    depth, height, width = S // (H * W), H, W
+    depth = S // (H * W)
+    height = H
+    width = W
     if RANK > 0:
         width = _limit(Extents + n * RANK + RANK - 1, width)
     if RANK > 1:
@@ -67,11 +74,11 @@ def _extent(
 
 @triton.jit
 def _masks(
-    c: tensor, tile: tensor, C: tensor, S: tensor, H: tensor, W: tensor, depth: tensor, height: tensor,
-    width: tensor,
+    c: tensor, tile: tensor, C: tensor, S: tensor, H: tensor, W: tensor, depth: tensor,
+    height: tensor, width: tensor,
     BS: constexpr, RANK: constexpr,
 ) -> tuple[tensor, ...]:  # fmt: skip
-    """A tile's values that lie in the map, those that lie in the extents, and the latter's positions."""
+    """Masks of a tile: its values in the map, those in the extents, and the latter's positions."""
     position = tile * BS + tl.arange(0, BS)
     counted = position < S
     stored = (c < C)[:, None] & counted[None, :]
@@ -104,8 +111,8 @@ def _read(Values: tensor, at: tensor, within: tensor, mask: tensor) -> tensor:
 
 @triton.jit
 def _write_output(
-    Y: tensor, Residual: tensor, at: tensor, within: tensor, stored: tensor, mask: tensor, xhat: tensor,
-    gamma: tensor, beta: tensor,
+    Y: tensor, Residual: tensor, at: tensor, within: tensor, stored: tensor, mask: tensor,
+    xhat: tensor, gamma: tensor, beta: tensor,
     ADD: constexpr, RELU: constexpr,
 ) -> None:  # fmt: skip
     y = tl.fma(xhat, gamma, beta)
@@ -122,7 +129,7 @@ def _through_relu(
     beta: tensor,
     ADD: constexpr, RELU: constexpr,
 ) -> tensor:  # fmt: skip
-    """The gradient before the ReLU. Without a residual its gate follows from x, which saves a read."""
+    """The gradient before the ReLU. Without a residual, x gives the gate, which saves a read."""
     dy = _read(DY, at, within, mask)
     if RELU:
         y = _read(Y, at, within, mask) if ADD else tl.fma(xhat, gamma, beta)
@@ -146,8 +153,8 @@ def _group_sum(per_channel: tensor, BC: constexpr, GROUP: constexpr) -> tensor:
 
 @_kernel
 def partial_moments(
-    X: tensor, Partials: tensor, Extents: tensor, N: tensor, C: tensor, S: tensor, H: tensor, W: tensor,
-    splits: tensor, span: tensor,
+    X: tensor, Partials: tensor, Extents: tensor, N: tensor, C: tensor, S: tensor, H: tensor,
+    W: tensor, splits: tensor, span: tensor,
     LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     """Each channel's mean and summed squared deviation over one split, by Welford's update.
@@ -158,7 +165,8 @@ def partial_moments(
         tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS
     )
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
-    mean, m2 = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
+    mean = tl.zeros([BC, BS], tl.float32)
+    m2 = tl.zeros([BC, BS], tl.float32)
     count = tl.zeros([1, BS], tl.float32)
     tile = split * span
     while tile < tl.minimum((split + 1) * span, tl.cdiv(S, BS)):
@@ -184,9 +192,12 @@ def _group_entries(
     BLOCK: constexpr,
 ) -> tuple[tensor, ...]:  # fmt: skip
     """BLOCK of the partial pairs that belong to this program's (sample, group)."""
-    n, group = tl.program_id(0) // (C // D), tl.program_id(0) % (C // D)
+    n = tl.program_id(0) // (C // D)
+    group = tl.program_id(0) % (C // D)
     entry = start + tl.arange(0, BLOCK)
-    split, c, mask = entry // D, group * D + entry % D, entry < splits * D
+    split = entry // D
+    c = group * D + entry % D
+    mask = entry < splits * D
     at = Partials + (n.to(tl.int64) * splits + split) * 2 * C + c
     return tl.load(at, mask, 0.0), tl.load(at + C, mask, 0.0), split, c, mask
 
@@ -198,7 +209,9 @@ def merge_moments(
 ) -> None:  # fmt: skip
     """The mean and 1/std of one (sample, group), by Chan's formula."""
     Counts = Partials + N.to(tl.int64) * splits * 2 * C + tl.program_id(0) // (C // D) * splits
-    total, mean, m2 = 0.0, 0.0, 0.0
+    total = 0.0
+    mean = 0.0
+    m2 = 0.0
     start = 0
     while start < splits * D:
         means, m2s, split, _, mask = _group_entries(Partials, start, C, D, splits, BLOCK)
@@ -206,9 +219,8 @@ def merge_moments(
         count = tl.sum(counts)
         own = tl.sum(means * counts) / tl.maximum(count, 1.0)
         share = count / tl.maximum(total + count, 1.0)
-        m2 += tl.sum(m2s + (means - own) * counts * (means - own)) + total * share * (
-            own - mean
-        ) * (own - mean)
+        spread = tl.sum(m2s + (means - own) * counts * (means - own))
+        m2 += spread + total * share * (own - mean) * (own - mean)
         mean += (own - mean) * share
         total += count
         start += BLOCK
@@ -218,17 +230,19 @@ def merge_moments(
 
 @_kernel
 def normalize(
-    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, Extents: tensor,
-    C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor, span: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
-    RANK: constexpr,
+    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor,
+    Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor,
+    span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr,
+    RELU: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     # Backwards, because the cache still holds what the first pass read last.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
-    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    gamma = _of_channel(Gamma, c, C)
+    beta = _of_channel(Beta, c, C)
     tile = tl.minimum((split + 1) * span, tl.cdiv(S, BS))
     while tile > split * span:
         tile -= 1
@@ -240,21 +254,23 @@ def normalize(
 
 @_kernel
 def forward_whole(
-    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor, Extents: tensor,
-    C: tensor, S: tensor, H: tensor, W: tensor, eps: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
-    GROUP: constexpr, RANK: constexpr,
+    X: tensor, Residual: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Y: tensor,
+    Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor, eps: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr,
+    RELU: constexpr, GROUP: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     stored, mask, _counted = _masks(c, 0, C, S, H, W, depth, height, width, BS, RANK)
     count = tl.maximum(depth * height * width, 1) * GROUP
     x = _read(X, origin, within, mask)
-    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    gamma = _of_channel(Gamma, c, C)
+    beta = _of_channel(Beta, c, C)
     mean = _group_sum(tl.sum(x, 1), BC, GROUP) / count
     centred = tl.where(mask, x - mean[:, None], 0.0)
     rstd = 1.0 / tl.sqrt_rn(_group_sum(tl.sum(centred * centred, 1), BC, GROUP) / count + eps)
-    at, leads = Stats + 2 * (n * (C // GROUP) + c // GROUP), (c < C) & (c % GROUP == 0)
+    at = Stats + 2 * (n * (C // GROUP) + c // GROUP)
+    leads = (c < C) & (c % GROUP == 0)
     tl.store(at, mean, leads)
     tl.store(at + 1, rstd, leads)
     xhat = centred * rstd[:, None]
@@ -264,19 +280,21 @@ def forward_whole(
 @_kernel
 def partial_gradients(
     DY: tensor, X: tensor, Y: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor,
-    DResidual: tensor, Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor,
-    span: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
-    RANK: constexpr,
+    DResidual: tensor, Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor,
+    splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr,
+    RELU: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
-    """Each channel's share of beta's and gamma's gradients over one split, and the residual's gradient."""
+    """Each channel's dbeta and dgamma over one split, and the residual's gradient."""
     n, split, c, origin, step, within, C, S = _place(
         tl.program_id(0), C, S, splits, LAST, ALIGN, BC, BS
     )
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
-    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
-    dbeta, dgamma = tl.zeros([BC, BS], tl.float32), tl.zeros([BC, BS], tl.float32)
+    gamma = _of_channel(Gamma, c, C)
+    beta = _of_channel(Beta, c, C)
+    dbeta = tl.zeros([BC, BS], tl.float32)
+    dgamma = tl.zeros([BC, BS], tl.float32)
     tile = split * span
     while tile < tl.minimum((split + 1) * span, tl.cdiv(S, BS)):
         at = origin + tile * step
@@ -293,15 +311,16 @@ def partial_gradients(
 
 @_kernel
 def merge_gradients(
-    Partials: tensor, Gamma: tensor, DGamma: tensor, DBeta: tensor, Extents: tensor, N: tensor, C: tensor,
-    S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor, group_programs: tensor,
+    Partials: tensor, Gamma: tensor, DGamma: tensor, DBeta: tensor, Extents: tensor, N: tensor,
+    C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor, group_programs: tensor,
     BLOCK: constexpr, BC: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
-    """The first programs put two means per (sample, group) after the partials; the rest sum by channel."""
+    """The first programs append two means per (sample, group); the rest sum by channel."""
     program = tl.program_id(0)
     start = 0
     if program < group_programs:
-        plain, weighted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+        plain = tl.zeros([BLOCK], tl.float32)
+        weighted = tl.zeros([BLOCK], tl.float32)
         while start < splits * D:
             dbetas, dgammas, _, channels, valid = _group_entries(
                 Partials, start, C, D, splits, BLOCK
@@ -317,13 +336,12 @@ def merge_gradients(
         tl.store(means + 1, tl.sum(weighted) / positions / D)
     else:
         c = (program - group_programs) * BC + tl.arange(0, BC)
-        dbeta, dgamma = (
-            tl.zeros([BLOCK // BC, BC], tl.float32),
-            tl.zeros([BLOCK // BC, BC], tl.float32),
-        )
+        dbeta = tl.zeros([BLOCK // BC, BC], tl.float32)
+        dgamma = tl.zeros([BLOCK // BC, BC], tl.float32)
         while start < N * splits:
             row = (start + tl.arange(0, BLOCK // BC)).to(tl.int64)[:, None]
-            at, mask = Partials + row * 2 * C + c[None, :], (row < N * splits) & (c < C)[None, :]
+            at = Partials + row * 2 * C + c[None, :]
+            mask = (row < N * splits) & (c < C)[None, :]
             dbeta += tl.load(at, mask, 0.0)
             dgamma += tl.load(at + C, mask, 0.0)
             start += BLOCK // BC
@@ -334,16 +352,18 @@ def merge_gradients(
 @_kernel
 def input_gradient(
     DY: tensor, X: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor, DX: tensor,
-    Extents: tensor, N: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor, splits: tensor,
-    span: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RELU: constexpr, RANK: constexpr,
+    Extents: tensor, N: tensor, C: tensor, S: tensor, H: tensor, W: tensor, D: tensor,
+    splits: tensor, span: tensor,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, RELU: constexpr,
+    RANK: constexpr,
 ) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     n, split, c, origin, step, within, C, S = _place(program, C, S, splits, LAST, ALIGN, BC, BS)
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     mean, rstd = _of_group(Stats, n, c, C, D)
     plain, weighted = _of_group(Partials + N.to(tl.int64) * splits * 2 * C, n, c, C, D)
-    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    gamma = _of_channel(Gamma, c, C)
+    beta = _of_channel(Beta, c, C)
     tile = tl.minimum((split + 1) * span, tl.cdiv(S, BS))
     while tile > split * span:
         tile -= 1
@@ -359,22 +379,25 @@ def input_gradient(
 def backward_whole(
     DY: tensor, X: tensor, Y: tensor, Gamma: tensor, Beta: tensor, Stats: tensor, Partials: tensor,
     DResidual: tensor, DX: tensor, Extents: tensor, C: tensor, S: tensor, H: tensor, W: tensor,
-    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr, RELU: constexpr,
-    GROUP: constexpr, RANK: constexpr,
+    LAST: constexpr, ALIGN: constexpr, BC: constexpr, BS: constexpr, ADD: constexpr,
+    RELU: constexpr, GROUP: constexpr, RANK: constexpr,
 ) -> None:  # fmt: skip
     n, _, c, origin, _, within, C, S = _place(tl.program_id(0), C, S, 1, LAST, ALIGN, BC, BS)
     depth, height, width = _extent(Extents, n, S, H, W, RANK)
     stored, mask, _counted = _masks(c, 0, C, S, H, W, depth, height, width, BS, RANK)
     count = tl.maximum(depth * height * width, 1) * GROUP
     mean, rstd = _of_group(Stats, n, c, C, GROUP)
-    gamma, beta = _of_channel(Gamma, c, C), _of_channel(Beta, c, C)
+    gamma = _of_channel(Gamma, c, C)
+    beta = _of_channel(Beta, c, C)
     xhat = (_read(X, origin, within, mask) - mean) * rstd
     dy = _through_relu(DY, Y, origin, within, mask, xhat, gamma, beta, ADD, RELU)
     if ADD:
         tl.store(DResidual + origin + within, dy, stored)
-    dbeta, dgamma = tl.sum(dy, 1), tl.sum(dy * xhat, 1)
+    dbeta = tl.sum(dy, 1)
+    dgamma = tl.sum(dy * xhat, 1)
     _store_partials(Partials, n, c, C, dbeta, dgamma)
     scale = tl.reshape(gamma, [BC]) / count
-    plain, weighted = _group_sum(dbeta * scale, BC, GROUP), _group_sum(dgamma * scale, BC, GROUP)
+    plain = _group_sum(dbeta * scale, BC, GROUP)
+    weighted = _group_sum(dgamma * scale, BC, GROUP)
     dx = (dy * gamma - plain[:, None] - xhat * weighted[:, None]) * rstd
     tl.store(DX + origin + within, tl.where(mask, dx, 0.0), stored)

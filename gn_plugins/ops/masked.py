@@ -1,8 +1,11 @@
-"""GN with extents from torch's elementwise ops, on any device, with launch.py's three functions.
+"""GN with extents from torch's elementwise ops, on any device.
 
 It serves wherever the kernels do not, and is what they are checked against. It works in place, so
-that it holds at most one temporary map, and reads nothing back from a GPU. Maps are viewed as
-(N, groups, channels of a group, positions), which either layout allows.
+that it holds at most one temporary map, and reads nothing back from a GPU.
+
+Every backend has the functions ``forward``, ``normalize`` and ``backward`` of this one. They take
+dense maps (N, C, *) of one layout, ``gamma`` and ``beta`` of shape (C,), and ``stats`` of shape
+(N, groups, 2), which holds each group's mean and 1/std.
 """
 
 import torch
@@ -10,7 +13,12 @@ from torch import Tensor
 
 from .extents import outside
 
-_gated = torch.ops.aten.threshold_backward.default.op
+_relu_backward = torch.ops.aten.threshold_backward.default.op
+
+
+def stats_dtype(x: Tensor) -> torch.dtype:
+    """Returns the dtype of ``x``, widened to at least fp32."""
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def forward(
@@ -23,15 +31,14 @@ def forward(
     relu: bool,
     extents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    shape = (x.shape[0], groups, x.shape[1] // groups, -1)
-    padding = outside(extents, x).flatten(2)[:, None]
-    count = (~padding).sum(3, keepdim=True).clamp_(min=1) * shape[2]
-    y = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
-    work = y.view(shape).masked_fill_(padding, 0)
+    """Returns ``relu(GN(x) + residual)`` and its ``stats``."""
+    padding = _padding(extents, x)
+    y = x.to(stats_dtype(x), copy=True)
+    work = _grouped(y, groups).masked_fill_(padding, 0)
+    count = _count(work, padding)
     mean = work.sum(3, keepdim=True).sum(2, keepdim=True) / count
-    squares = (
-        work.sub_(mean).masked_fill_(padding, 0).square_().sum(3, keepdim=True).sum(2, keepdim=True)
-    )
+    work.sub_(mean).masked_fill_(padding, 0).square_()
+    squares = work.sum(3, keepdim=True).sum(2, keepdim=True)
     stats = torch.cat([mean, (squares / count + eps).rsqrt_()], dim=3)[:, :, 0]
     return _write(y, x, gamma, beta, residual, stats, relu, padding), stats
 
@@ -45,10 +52,9 @@ def normalize(
     relu: bool,
     extents: Tensor | None = None,
 ) -> Tensor:
-    padding = outside(extents, x).flatten(2)[:, None]
-    return _write(
-        torch.empty_like(x, dtype=stats.dtype), x, gamma, beta, residual, stats, relu, padding
-    )
+    """Returns ``forward``'s output again, from its ``stats``."""
+    y = torch.empty_like(x, dtype=stats.dtype)
+    return _write(y, x, gamma, beta, residual, stats, relu, _padding(extents, x))
 
 
 def backward(
@@ -61,33 +67,56 @@ def backward(
     relu: bool,
     extents: Tensor | None = None,
 ) -> list[Tensor]:
-    shape = (x.shape[0], stats.shape[1], x.shape[1] // stats.shape[1], -1)
-    padding = outside(extents, x).flatten(2)[:, None]
-    count = (~padding).sum(3, keepdim=True).clamp_(min=1) * shape[2]
-    dx = torch.empty_like(x, dtype=stats.dtype)
-    if relu:  # The padding's gate is closed.
-        gated = _gated(
-            dy, _write(dx, x, gamma, beta, None, stats, False, padding) if y is None else y, 0
-        )
-        upstream = gated.view(shape)
-    else:
-        upstream = dy.clone().view(shape).masked_fill_(padding, 0)
-    mean, rstd = stats[..., None, None].unbind(2)
-    work, weights = dx.view(shape), gamma.view(shape[1], -1, 1)
+    """Returns the gradients of x, gamma and beta, given the output's gradient ``dy``.
 
-    torch.sub(x.view(shape), mean, out=work)
+    The output ``y`` is given only if a ReLU followed a residual, whose gradient then comes fourth.
+    """
+    groups = stats.shape[1]
+    padding = _padding(extents, x)
+    dx = torch.empty_like(x, dtype=stats.dtype)
+    if relu:
+        # The output is zero in the padding, so no gradient passes there.
+        gate = y
+        if gate is None:
+            gate = _write(dx, x, gamma, beta, None, stats, False, padding)
+        gated = _relu_backward(dy, gate, 0)
+        upstream = _grouped(gated, groups)
+    else:
+        upstream = _grouped(dy.clone(), groups).masked_fill_(padding, 0)
+    mean, rstd = stats[..., None, None].unbind(2)
+    work = _grouped(dx, groups)
+    count = _count(work, padding)
+    weights = gamma.view(groups, -1, 1)
+
+    torch.sub(x.view_as(work), mean, out=work)
     dgamma = work.masked_fill_(padding, 0).mul_(upstream).sum(3, keepdim=True) * rstd
     dbeta = upstream.sum(3, keepdim=True, dtype=stats.dtype)
     plain = (dbeta * weights).sum(2, keepdim=True) * rstd / -count
     weighted = (dgamma * weights).sum(2, keepdim=True) * rstd * rstd / -count
-    torch.sub(x.view(shape), mean, out=work)
+    torch.sub(x.view_as(work), mean, out=work)
     work.mul_(weighted).add_(plain).addcmul_(upstream, weights * rstd).masked_fill_(padding, 0)
     gradients = [
         dx.to(x.dtype),
         dgamma.sum(0).flatten().to(gamma.dtype),
         dbeta.sum(0).flatten().to(beta.dtype),
     ]
-    return gradients if y is None else [*gradients, gated]
+    if y is not None:
+        gradients.append(gated)
+    return gradients
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """A view (N, groups, channels of a group, positions), which either layout allows."""
+    return x.view(x.shape[0], groups, x.shape[1] // groups, -1)
+
+
+def _padding(extents: Tensor | None, x: Tensor) -> Tensor:
+    return outside(extents, x).flatten(2)[:, None]
+
+
+def _count(grouped: Tensor, padding: Tensor) -> Tensor:
+    """The number of values in a group of each sample, as (N, 1, 1, 1)."""
+    return (~padding).sum(3, keepdim=True).clamp_(min=1) * grouped.shape[2]
 
 
 def _write(
@@ -101,11 +130,13 @@ def _write(
     padding: Tensor,
 ) -> Tensor:
     """The output, worked out in ``y``, which has the statistics' dtype."""
-    shape = (x.shape[0], stats.shape[1], x.shape[1] // stats.shape[1], -1)
+    groups = stats.shape[1]
     mean, rstd = stats[..., None, None].unbind(2)
-    work = torch.sub(x.view(shape), mean, out=y.view(shape))
-    work.mul_(rstd * gamma.view(shape[1], -1, 1)).add_(beta.view(shape[1], -1, 1))
+    work = torch.sub(_grouped(x, groups), mean, out=_grouped(y, groups))
+    work.mul_(rstd * gamma.view(groups, -1, 1)).add_(beta.view(groups, -1, 1))
     if residual is not None:
         y += residual
     work.masked_fill_(padding, 0)
-    return (y.relu_() if relu else y).to(x.dtype)
+    if relu:
+        y.relu_()
+    return y.to(x.dtype)

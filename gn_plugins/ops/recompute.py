@@ -22,24 +22,27 @@ class _Saved:
     # Defaults in place of __init__, since a step makes hundreds of these.
     tensor: Tensor | None
     version: int
-    compute: Any = None
-    inputs: Sequence[Any] = ()  # Each a _Saved or None.
-    original: Any = None  # A weak reference to the tensor.
+    compute: Callable[..., Tensor]
+    inputs: Sequence["_Saved | None"] = ()
+    original: weakref.ref
 
     def get(self) -> Tensor:
         tensor = self.tensor
         if tensor is None:
+            # Most inputs are at hand, and a call would cost more than the check.
             inputs = []
-            for (
-                saved
-            ) in self.inputs:  # Most are at hand, and a call would cost more than the check.
-                value = saved and saved.tensor
-                at_hand = saved is None or (value is not None and value._version == saved.version)
-                inputs.append(value if at_hand else saved.get())
-            compute = torch.no_grad()(self.compute) if torch.is_grad_enabled() else self.compute
+            for saved in self.inputs:
+                value = saved.tensor if saved else None
+                if saved and (value is None or value._version != saved.version):
+                    value = saved.get()
+                inputs.append(value)
+            compute = self.compute
+            if torch.is_grad_enabled():
+                compute = torch.no_grad()(compute)
             # Kept until the last op that needs it has run and lets go of this object.
             self.tensor = tensor = compute(*inputs)
-            self.version, self.compute, self.inputs = tensor._version, None, ()
+            self.version = tensor._version
+            del self.compute, self.inputs
         elif tensor._version != self.version:  # Autograd leaves this check to whoever hooks in.
             raise RuntimeError(
                 f"A tensor of shape {list(tensor.shape)} that is needed for gradient computation "
@@ -68,7 +71,7 @@ class _Scope:
     def forget(
         self, tensor: Tensor, compute: Callable[..., Tensor], *inputs: Tensor | None
     ) -> None:
-        """``compute(*inputs)`` gives ``tensor`` again, in the same layout."""
+        """Drops autograd's copy of ``tensor``. ``compute(*inputs)`` must repeat it, layout too."""
         if tensor.grad_fn is None:
             return
         records: list[Any] = []
@@ -78,10 +81,11 @@ class _Scope:
                 known = self.saved(value)
             records.append(known)
         saved, *saved.inputs = records
-        saved.tensor, saved.compute = None, compute
+        saved.tensor = None
+        saved.compute = compute
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Autocast's own copy would be kept beside a tensor that is saved anyway. This one is not."""
+        """Casts as autocast would, but keeps no copy beside a tensor that is saved anyway."""
         copy = tensor.to(dtype)
         known = tensor.grad_fn is not None and id(tensor) in self._saved
         if copy is not tensor and (known or copy.itemsize > tensor.itemsize):
@@ -93,8 +97,9 @@ class _Scope:
 
 
 def under_this_autocast(compute: Callable[..., Tensor], device: str) -> Callable[..., Tensor]:
-    """For a ``compute`` that autocast affects, since the backward pass runs outside it."""
-    enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+    """Returns ``compute`` bound to the present autocast state, which the backward pass lacks."""
+    enabled = torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device)
 
     def run(*inputs: Tensor | None) -> Tensor:
         if not (enabled or torch.is_autocast_enabled(device)):
@@ -116,14 +121,18 @@ current = _Current()
 def recomputing(all_convs: bool = False) -> Iterator[None]:
     """A context for a forward pass that saves memory: the backward pass recomputes GN's outputs.
 
-    The gradients are the same. The models of gn_plugins also repeat their widening 1x1 convs, or
-    with ``all_convs`` every conv that GN follows.
+    The gradients are the same. The models of gn_plugins also repeat their widening 1x1 convs.
+
+    Args:
+        all_convs: Whether they repeat every conv that GN follows.
     """
-    outer, scope = current.scope, _Scope(all_convs)
+    outer = current.scope
+    scope = _Scope(all_convs)
     current.scope = scope
     try:
         with torch.autograd.graph.saved_tensors_hooks(scope.saved, _Saved.get):
             yield
     finally:
         current.scope = outer
-        scope._saved.clear()  # The hooks live as long as the graph, and a kept output must not pin it.
+        # The hooks live as long as the graph, and a kept output must not pin it.
+        scope._saved.clear()

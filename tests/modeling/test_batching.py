@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map
 from gn_plugins.config import Settings
 from gn_plugins.errors import InputError
 from gn_plugins.modeling import batching
-from gn_plugins.modeling.batched import has_known_heads, matching
-from gn_plugins.modeling.heads.roi_hooks import skip_unmasked_objects
+from gn_plugins.modeling.batched import matching
+from gn_plugins.modeling.batching import has_known_heads
+from gn_plugins.modeling.heads import skip_unmasked_objects
 from gn_plugins.workflows.models import build_on_cpu
 
 from ..support import DETECTOR, SLIM, config
@@ -59,7 +60,7 @@ VARIANTS = {
 
 
 def scene(height, width, objects, seed, polygons=True):
-    """Noise with triangles. The first is a sliver in the corner, where RoIAlign reaches past the map."""
+    """Noise with triangles. The first is a corner sliver, where RoIAlign reaches past the map."""
     generator = np.random.default_rng(seed)
     starts = generator.uniform(0, 0.5, (objects, 2)) * (width, height)
     boxes = np.hstack(

@@ -10,7 +10,7 @@ from torch import nn
 
 from gn_plugins.config import flatten, set_value
 from gn_plugins.errors import InputError
-from gn_plugins.modeling.heads.roi_hooks import skip_unmasked_objects
+from gn_plugins.modeling.heads import skip_unmasked_objects
 
 from ..support import DETECTOR, SLIM, config, detection_sample
 

@@ -59,8 +59,8 @@ def test_every_level_gives_the_same_gradients(name, bf16, monkeypatch):
             loss = sum(model(samples_for(name)).values())
         return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
 
-    # Bits can be compared only on convs that repeat themselves. oneDNN's bf16 3D convs, which only some
-    # CPUs have, have known faults on tiny maps, so these are torch's own on every CPU.
+    # Bits can be compared only on convs that repeat themselves. oneDNN's bf16 3D convs, which
+    # only some CPUs have, have known faults on tiny maps, so these are torch's own on every CPU.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", not (bf16 and name == "I3D"))
     results = {level: gradients(level) for level in LEVELS}
     assert_close(
@@ -92,7 +92,8 @@ def test_every_device_and_level_gives_the_cpus_features_and_gradients(name, devi
         results.append((features.cpu(), gradient.cpu()))
     for features, gradient in results[1:]:
         assert (features - results[0][0]).norm() < 1e-4 * results[0][0].norm()
-        # Rounding moves a few values across a ReLU's kink, and each changes the gradient by its whole share.
+        # Rounding moves a few values across a ReLU's kink, and each changes the gradient by its
+        # whole share.
         assert (gradient - results[0][1]).norm() < 0.03 * results[0][1].norm()
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gn_plugins.layers import GroupNorm
-from gn_plugins.ops.fused import group_norm_op
+from gn_plugins.ops.group_norm import group_norm_op
 
 from ..layers.test_group_norm import formula
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from gn_plugins.layers import GroupNorm, recomputing
-from gn_plugins.ops.fused import group_norm_op
+from gn_plugins.ops.group_norm import group_norm_op
 
 from ..layers.test_group_norm import formula
 from .test_channels_last import random_norm

@@ -1,4 +1,4 @@
-"""Run as a program with a device and a fault: GN through the guard, with one kernel made wrong on purpose."""
+"""A program that takes a device and a fault, and runs GN through the guard with a wrong kernel."""
 
 import json
 import logging

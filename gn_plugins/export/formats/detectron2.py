@@ -1,4 +1,4 @@
-"""A config and weights for stock detectron2, and one Python file where its keys cannot express the model."""
+"""A config and weights for stock detectron2, and a Python file for what its keys cannot say."""
 
 import subprocess
 import sys
@@ -19,9 +19,8 @@ from ...config import Changes, as_lists, flatten
 from ...errors import InputError
 from ...files import write_json
 from ...modeling.builders import FIXED_GROUPS_BACKBONE, OURS_FOR_STOCK, is_a, parts_of
-from ...modeling.norm_table import GROUP_NORMS, NORMS
+from ...modeling.norm_table import DETECTRON2_NORMS, GROUP_NORMS
 from ...tasks import Detection, task_of
-from ..plain import with_folded_filters
 from ..subject import Outputs, Runner, Subject
 
 _STOCK_FOR_OURS = {ours: stock for stock, ours in OURS_FOR_STOCK.items()}
@@ -41,37 +40,47 @@ predictor = DefaultPredictor(cfg)
 for path in sys.argv[1:]:
     found = predictor(np.load(path)["image"][:, :, ::-1])["instances"]
     masks = {{"masks": found.pred_masks}} if found.has("pred_masks") else {{}}
-    np.savez(path, boxes=found.pred_boxes.tensor, scores=found.scores, classes=found.pred_classes, **masks)
+    boxes = found.pred_boxes.tensor
+    np.savez(path, boxes=boxes, scores=found.scores, classes=found.pred_classes, **masks)
 """
 
 
 def write_detectron2(subject: Subject, folder: Path) -> Runner:
-    cfg, model = subject.cfg, with_folded_filters(subject.model)
+    """Writes config.yaml, model.pth, metadata.json and, if it is needed, gn_model.py."""
+    cfg = subject.cfg
+    model = subject.folded_model()
     _require_stock_parts(cfg, model)
     values = _stock_values(cfg) | {"MODEL.WEIGHTS": str(subject.destination / "model.pth")}
     values["MODEL.DEVICE"] = "cuda" if torch.cuda.is_available() else "cpu"
-    norms, resnet = _group_norms(model), cfg.MODEL.RESNETS
-    slim = "resnet" in cfg.MODEL.BACKBONE.NAME and resnet.DEPTH < 50 and resnet.RES2_OUT_CHANNELS != 64
-    grouped = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm in GROUP_NORMS}
-    usual = {*grouped.values()} <= {"GN"} and all(own[1:] == (32, 1e-5, False) for own in norms.values())
-    # detectron2 0.6 cannot build RetinaNet's head with GN.
-    both_shapes = cfg.TEST.BOTH_SHAPES and not cfg.INPUT.STRETCH
-    square = cfg.INPUT.MIN_SIZE_TEST if cfg.INPUT.STRETCH or both_shapes else 0
-    values |= {"INPUT.MIN_SIZE_TEST": 0} if cfg.INPUT.STRETCH else {}
-    if slim or square or not usual or "MODEL.RETINANET.NORM" in grouped:
-        template = jinja2.Template(
-            Path(__file__).with_name(f"{_MODULE}.py.j2").read_text(), keep_trailing_newline=True
+    if cfg.INPUT.STRETCH:
+        values["INPUT.MIN_SIZE_TEST"] = 0
+
+    resnet = cfg.MODEL.RESNETS
+    slim = (
+        "resnet" in cfg.MODEL.BACKBONE.NAME and resnet.DEPTH < 50 and resnet.RES2_OUT_CHANNELS != 64
+    )
+    square = cfg.INPUT.MIN_SIZE_TEST if cfg.INPUT.STRETCH or cfg.TEST.BOTH_SHAPES else 0
+    norms = _group_norms(model)
+    norm_keys = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm in GROUP_NORMS}
+    has_stock_norms = (
+        set(norm_keys.values()) <= {"GN"}
+        and all(layer[1:] == (32, 1e-5, False) for layer in norms.values())
+        # detectron2 0.6 cannot build RetinaNet's head with GN.
+        and "MODEL.RETINANET.NORM" not in norm_keys
+    )
+    if slim or square or not has_stock_norms:
+        template = Path(__file__).with_name(f"{_MODULE}.py.j2").read_text()
+        source = jinja2.Template(template, keep_trailing_newline=True).render(
+            norms=norms,
+            base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"),
+            slim=slim,
+            square=square,
+            both_shapes=cfg.TEST.BOTH_SHAPES and not cfg.INPUT.STRETCH,
         )
-        (folder / f"{_MODULE}.py").write_text(
-            template.render(
-                norms=norms,
-                base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"),
-                slim=slim,
-                square=square,
-                both_shapes=both_shapes,
-            )
-        )
-        values |= dict.fromkeys(grouped, "BN") | {"MODEL.META_ARCHITECTURE": "ExportedGNModel"}
+        (folder / f"{_MODULE}.py").write_text(source)
+        values |= dict.fromkeys(norm_keys, "BN")
+        values["MODEL.META_ARCHITECTURE"] = "ExportedGNModel"
+
     (folder / "config.yaml").write_text(yaml.safe_dump({"VERSION": 2, **_nested(values)}))
     torch.save({"model": model.state_dict()}, folder / "model.pth")
     write_json(folder / "metadata.json", subject.metadata(), indent=2)
@@ -79,12 +88,14 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
 
 
 def _require_stock_parts(cfg: CfgNode, model: nn.Module) -> None:
-    if not isinstance(task_of(cfg), Detection) or not isinstance(model, GeneralizedRCNN | RetinaNet):
+    if not isinstance(task_of(cfg), Detection) or not isinstance(
+        model, GeneralizedRCNN | RetinaNet
+    ):
         raise InputError(
             "The detectron2 format is for R-CNNs and RetinaNet. Use --format onnx, torch or hub."
         )
     for part in parts_of(cfg):
-        known = part.norm in ("", *GROUP_NORMS) or NORMS[part.norm].in_detectron2
+        known = part.norm in ("", *GROUP_NORMS, *DETECTRON2_NORMS)
         if not known or (part.norm and "KEYPOINT" in part.norm_key):
             raise InputError(f"detectron2 has no {part.norm_key} {part.norm}. Use --format hub.")
 
@@ -93,11 +104,10 @@ def _stock_values(cfg: CfgNode) -> Changes:
     """Only what differs from detectron2's defaults, so that its other versions know every key."""
     defaults = flatten(get_cfg())
     values = {
-        key: as_lists(value)
+        key: _STOCK_FOR_OURS.get(str(value), as_lists(value))
         for key, value in flatten(cfg).items()
         if key in defaults and key.startswith(_SECTIONS)
     }
-    values |= {key: _STOCK_FOR_OURS[name] for key, name in values.items() if str(name) in _STOCK_FOR_OURS}
     if (
         values["MODEL.BACKBONE.NAME"] == "build_resnet_fpn_backbone"
         and is_a(cfg, RetinaNet)
@@ -110,7 +120,12 @@ def _stock_values(cfg: CfgNode) -> Changes:
 def _group_norms(model: nn.Module) -> dict[str, tuple[int, int, float, bool]]:
     """Each layer's channels, groups and eps, and whether its conv has a bias."""
     return {
-        name: (layer.num_channels, layer.num_groups, layer.eps, getattr(layer, "needs_conv_bias", False))
+        name: (
+            layer.num_channels,
+            layer.num_groups,
+            layer.eps,
+            getattr(layer, "needs_conv_bias", False),
+        )
         for name, layer in model.named_modules()
         if isinstance(layer, nn.GroupNorm)
     }
@@ -137,5 +152,7 @@ def _run_stock(folder: Path, images: list[np.ndarray]) -> list[Outputs]:
         process = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if process.returncode:
             cause = process.stderr.strip().rpartition("\n")[2]
-            raise InputError(f"Stock detectron2 cannot run this model: {cause:.300} Use another --format.")
+            raise InputError(
+                f"Stock detectron2 cannot run this model: {cause:.300} Use another --format."
+            )
         return [dict(np.load(path)) for path in paths]

@@ -1,4 +1,4 @@
-"""A folder for the Hugging Face Hub: the weights as safetensors, the config, and a model card."""
+"""A folder for the Hugging Face Hub: the weights as safetensors, the config and a model card."""
 
 import json
 import re
@@ -31,10 +31,33 @@ _PIPELINES = {
     "video": "video-classification",
     "segments": "image-segmentation",
 }
+_CARD = """\
+---
+library_name: gn-plugins
+tags: [group-normalization, detectron2]
+{metadata}---
+
+# {name} trained with gn-plugins
+
+## Use
+
+```python
+import gn_plugins
+
+model = gn_plugins.load("hf://ORGANISATION/NAME")  # or the path of this folder
+result = model("{example}")
+```
+
+## Scores
+
+{scores}
+## Classes
+
+{classes}"""
 
 
 def write_hub(subject: Subject, folder: Path) -> None:
-    """gn_plugins itself runs this format."""
+    """Writes model.safetensors, config.json and README.md, which gn_plugins itself loads."""
     cfg = subject.cfg
     if cfg.MODEL.PYTHON_CONFIG:
         raise InputError(
@@ -45,9 +68,8 @@ def write_hub(subject: Subject, folder: Path) -> None:
         for key, value in flatten(cfg).items()
         if key.startswith(_SECTIONS) and key not in _PRIVATE
     }
-    record = describe(cfg, subject.model, task_of(cfg).recorded_keys(cfg)) | {
-        "threshold": subject.best_threshold
-    }
+    record = describe(cfg, subject.model, task_of(cfg).recorded_keys(cfg))
+    record["threshold"] = subject.best_threshold
     content: Json = {"gn_plugins": record, "config": config, "trained_on": subject.trained_on}
     tensors = {
         name: tensor.cpu().contiguous().clone()
@@ -61,55 +83,37 @@ def write_hub(subject: Subject, folder: Path) -> None:
 
 
 def _card(subject: Subject) -> str:
-    cfg, results = subject.cfg, subject.results
-    task, start = task_of(cfg), cfg.MODEL.INITIAL_WEIGHTS
-    head = ["library_name: gn-plugins", "tags: [group-normalization, detectron2]"]
-    head += [f"pipeline_tag: {_PIPELINES[task.kind]}"] if task.kind in _PIPELINES else []
-    head += (
-        [f"base_model: {found[1]}"]
-        if (found := re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", start))
-        else []
+    cfg = subject.cfg
+    task = task_of(cfg)
+    metadata = ""
+    if task.kind in _PIPELINES:
+        metadata += f"pipeline_tag: {_PIPELINES[task.kind]}\n"
+    base_model = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", cfg.MODEL.INITIAL_WEIGHTS)
+    if base_model:
+        metadata += f"base_model: {base_model[1]}\n"
+
+    scores = ""
+    for title, (kind, name) in task.headlines.items():
+        if kind in subject.results:
+            score = scores_in(subject.results, kind).get(name)
+            if score is not None:
+                scores += f"- {title}: {score:.1f}\n"
+    if not scores:
+        scores = "It has not been scored.\n"
+    elif "seen_in_training" in subject.results:
+        scores = f"These are on files that it was trained on.\n\n{scores}"
+    else:
+        scores = f"These are on the run's validation data.\n\n{scores}"
+
+    classes = [f"{i}. {_escape_markdown(name)}\n" for i, name in enumerate(cfg.MODEL.CLASS_NAMES)]
+    return _CARD.format(
+        metadata=metadata,
+        name=task.model_name[0].upper() + task.model_name[1:],
+        example="video.mp4" if task.kind == "video" else "photo.jpg",
+        scores=scores,
+        classes="".join(classes),
     )
-    scores = [
-        f"- {title}: {score:.1f}"
-        for title, (kind, name) in task.headlines.items()
-        if kind in results and (score := scores_in(results, kind).get(name)) is not None
-    ]
-    scored_on = (
-        "files that it was trained on"
-        if "seen_in_training" in results
-        else "the run's validation data"
-    )
-    lines = [
-        *(
-            "---",
-            *head,
-            "---",
-            "",
-            f"# {task.model_name[0].upper()}{task.model_name[1:]} trained with gn-plugins",
-            "",
-        ),
-        *("## Use", "", "```python", "import gn_plugins", ""),
-        'model = gn_plugins.load("hf://ORGANISATION/NAME")  # or the path of this folder',
-        *(f'result = model("{"video.mp4" if task.kind == "video" else "photo.jpg"}")', "```", ""),
-        *(
-            "## Scores",
-            "",
-            *(
-                [f"These are on {scored_on}.", "", *scores]
-                if scores
-                else ["It has not been scored."]
-            ),
-            "",
-        ),
-        *(
-            "## Classes",
-            "",
-            *(f"{label}. {_as_text(name)}" for label, name in enumerate(cfg.MODEL.CLASS_NAMES)),
-        ),
-    ]
-    return "\n".join(lines) + "\n"
 
 
-def _as_text(name: str) -> str:
+def _escape_markdown(name: str) -> str:
     return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(str(name).split()))

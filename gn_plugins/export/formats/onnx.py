@@ -15,20 +15,25 @@ _OPSET = 17
 _FREE_AXES = {
     "image": ("height", "width"),
     "video": ("frames", "height", "width"),
-    **dict.fromkeys(("boxes", "scores", "classes"), ("detections",)),
+    "boxes": ("detections",),
+    "scores": ("detections",),
+    "classes": ("detections",),
     "masks": ("detections", "height", "width"),
     "probabilities": (),
 }
 
 
 def write_onnx(subject: Subject, folder: Path) -> Runner:
+    """Writes model.onnx, with the subject's metadata as its properties."""
     try:
-        onnx, runtime = import_module("onnx"), import_module("onnxruntime")
+        onnx = import_module("onnx")
+        runtime = import_module("onnxruntime")
     except ImportError:
         raise InputError(
             "ONNX needs two more packages. Install them with: pip install onnx onnxruntime"
         ) from None
-    graph, path = graph_of(subject), folder / "model.onnx"
+    graph = graph_of(subject)
+    path = folder / "model.onnx"
     names = list(graph.output_names)
     # torch.export cannot yet follow NMS and sizes that depend on the data into ONNX.
     with tracing():

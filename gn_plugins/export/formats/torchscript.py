@@ -18,7 +18,7 @@ from ..subject import Outputs, Runner, Subject
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """The tracer warns of every constant. The check on other sizes finds those that matter."""
+    """A context for tracing. It hides the warnings of constants, which the check covers."""
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         try:
@@ -28,7 +28,9 @@ def tracing() -> Iterator[None]:
 
 
 def write_torchscript(subject: Subject, folder: Path) -> Runner:
-    graph, path = graph_of(subject), folder / "model.pt"
+    """Writes model.pt, with the subject's metadata as its extra file metadata.json."""
+    graph = graph_of(subject)
+    path = folder / "model.pt"
     with tracing():
         traced = torch.jit.trace(graph, torch.from_numpy(subject.example), check_trace=False)
         archive = io.BytesIO()

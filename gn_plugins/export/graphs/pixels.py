@@ -6,7 +6,8 @@ from torch import Tensor
 
 def size_of(x: Tensor, axis: int) -> Tensor:
     """A length as a tensor, which a trace follows and does not freeze."""
-    return torch.as_tensor(x.shape[axis]) if isinstance(x.shape[axis], int) else x.shape[axis]  # type: ignore[return-value]
+    length = x.shape[axis]
+    return torch.as_tensor(length) if isinstance(length, int) else length
 
 
 def resized(pixels: Tensor, height: Tensor, width: Tensor) -> Tensor:
@@ -19,17 +20,17 @@ def _resampled(pixels: Tensor, length: Tensor) -> Tensor:
     """Along the first axis. The triangular filter widens when it shrinks."""
     before = size_of(pixels, 0)
     step = before.double() / length.double()
-    reach, centres = step.clamp(min=1), (_counted(length).double() + 0.5) * step
-    taps = (centres - reach + 0.5).floor().long()[:, None] + _counted((2 * reach).ceil().long())
+    reach = step.clamp(min=1)
+    centres = (_arange(length).double() + 0.5) * step
+    taps = (centres - reach + 0.5).floor().long()[:, None] + _arange((2 * reach).ceil().long())
     weights = (1 - (taps.double() + 0.5 - centres[:, None]).abs() / reach).clamp(min=0)
     weights = weights * ((taps >= 0) & (taps < before)).double()
     weights = (weights / weights.sum(dim=1, keepdim=True)).float()
     rows = pixels.flatten(1)[torch.minimum(taps.clamp(min=0), before - 1)].float()
     # A half goes up, also where fp32 has lost a little of it.
-    return (
-        ((weights[:, None] @ rows) + 0.5001).floor().reshape(-1, pixels.shape[1], pixels.shape[2])
-    )
+    rounded = (weights[:, None] @ rows + 0.5001).floor()
+    return rounded.reshape(-1, *pixels.shape[1:])
 
 
-def _counted(length: Tensor) -> Tensor:
+def _arange(length: Tensor) -> Tensor:
     return torch.arange(length)  # type: ignore[call-overload]

@@ -8,24 +8,54 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone
 from pytorchvideo.models.resnet import (
     BottleneckBlock,
+    ResBlock,
     ResStage,
     create_bottleneck_block,
     create_resnet,
 )
-from pytorchvideo.models.stem import create_res_basic_stem
+from pytorchvideo.models.stem import ResNetBasicStem, create_res_basic_stem
 from torch import Tensor, nn
 
 from ...errors import InputError
 from ..convs import RepeatableConv3d, add_bias, rebuilt
-from ..norm_settings import GROUP_NORMS
-from ..norm_table import WIDE_GN
+from ..norm_table import GROUP_NORMS, WIDE_GN
 from ..norms import has_batch_statistics, norm_3d, require_divisible
-from .blocks import GNResBlock3d, GNStem3d
 from .traits import register_backbone
 
-_TEMPORAL, _POINTWISE = (3, 1, 1), (1, 1, 1)
+_TEMPORAL = (3, 1, 1)
+_POINTWISE = (1, 1, 1)
 # pytorchvideo's block list is: stem, res2, a pool over time, res3, res4, res5.
 _BLOCKS_UP_TO_STAGE = (0, 1, 2, 4, 5, 6)
+
+
+# These two do each residual and ReLU inside GN. They take over a block's layers, because
+# pytorchvideo's constructors reset a subclass's type.
+class GNStem3d(nn.Module):
+    def __init__(self, stem: ResNetBasicStem) -> None:
+        super().__init__()
+        self.conv = stem.conv
+        self.norm = stem.norm
+        self.pool = stem.pool
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pool(self.norm(self.conv(x), None, True))
+
+
+class GNResBlock3d(nn.Module):
+    def __init__(self, block: ResBlock) -> None:
+        super().__init__()
+        self.branch1_conv = block.branch1_conv
+        self.branch1_norm = block.branch1_norm
+        self.branch2 = block.branch2
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = x
+        if self.branch1_conv is not None:
+            shortcut = self.branch1_norm(self.branch1_conv(x))
+        branch = self.branch2
+        x = branch.norm_a(branch.conv_a(x), None, True)
+        x = branch.norm_b(branch.conv_b(x), None, True)
+        return branch.norm_c(branch.conv_c(x), shortcut, True)
 
 
 class I3D(Backbone):
@@ -46,6 +76,7 @@ class I3D(Backbone):
 
 @register_backbone(input="video", standardizes=False)
 def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
+    """Builds the I3D of ``MODEL.RESNETS`` and ``MODEL.I3D``."""
     settings = cfg.MODEL.RESNETS
     if settings.DEPTH not in (50, 101, 152):
         raise InputError(f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; I3D takes 50, 101 or 152.")
@@ -108,7 +139,9 @@ def _unpadded_stem(**kwargs: Any) -> nn.Module:
     return create_res_basic_stem(**kwargs | {"pool_padding": (0, 0, 0)})
 
 
-def _stride_first_bottleneck(*, conv_a_stride: Any, conv_b_stride: Any, **kwargs: Any) -> nn.Module:
+def _stride_first_bottleneck(
+    *, conv_a_stride: tuple, conv_b_stride: tuple, **kwargs: Any
+) -> nn.Module:
     return create_bottleneck_block(
         conv_a_stride=conv_b_stride, conv_b_stride=conv_a_stride, **kwargs
     )

@@ -19,7 +19,7 @@ MLP_DEFAULTS = {
 
 
 class MLP(Backbone):
-    """Maps vectors (N, input_size) to ``{"hidden": (N, width)}``, the top hidden layer's activations."""
+    """Maps vectors (N, input_size) to ``{"hidden": (N, width)}``, the top hidden layer."""
 
     def __init__(self, *, input_size: int, width: int, depth: int, activation: str) -> None:
         super().__init__()
@@ -43,11 +43,15 @@ class MLP(Backbone):
     norm_key=None,
     gives_maps=False,
     standardizes=False,
-    shape_keys=tuple(
-        f"MODEL.MLP.{name}" for name in ("DEPTH", "WIDTH", "ACTIVATION", "INPUT_SIZE")
+    shape_keys=(
+        "MODEL.MLP.DEPTH",
+        "MODEL.MLP.WIDTH",
+        "MODEL.MLP.ACTIVATION",
+        "MODEL.MLP.INPUT_SIZE",
     ),
 )
 def build_mlp_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> MLP:
+    """Builds the perceptron of ``MODEL.MLP``."""
     mlp = cfg.MODEL.MLP
     return MLP(
         input_size=mlp.INPUT_SIZE, width=mlp.WIDTH, depth=mlp.DEPTH, activation=mlp.ACTIVATION

@@ -1,4 +1,9 @@
-"""detectron2's ResNet with our norms, at any width."""
+"""detectron2's ResNet with our norms, at any width.
+
+Its blocks do each residual and ReLU inside GN. Every ``forward`` here also takes ``extents``:
+integers (N, 2), each image's own height and width within the padded input (N, C, H, W). The input
+must be zero outside them, and so is the output.
+"""
 
 from typing import Any
 
@@ -12,13 +17,13 @@ from detectron2.modeling.backbone.resnet import (
     ResNet,
 )
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ...errors import InputError
-from ...ops.extents import at_stride
-from ..convs import adopt_convs, replace_convs
-from ..norm_settings import GROUP_NORMS
-from ..norms import norm_2d, require_divisible
-from .blocks import GNBasicBlock, GNBottleneckBlock, GNStage, GNStem
+from ...ops.extents import at_stride, zero_outside
+from ..convs import adopt_convs
+from ..norm_table import GROUP_NORMS
+from ..norms import norm_2d
 from .traits import register_backbone
 
 BLOCKS_PER_STAGE = {
@@ -30,15 +35,53 @@ BLOCKS_PER_STAGE = {
 }
 
 
+class GNStem(BasicStem):
+    def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
+        x = self.conv1(x, relu=True, extents=at_stride(extents, 2))
+        x = F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
+        # After the ReLU, the zeros outside cannot win the pooling, but it reaches over the edge.
+        return zero_outside(x, at_stride(extents, 4))
+
+
+class GNBasicBlock(BasicBlock):
+    def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
+        extents = at_stride(extents, self.stride)
+        out = self.conv1(x, relu=True, extents=extents)
+        if self.shortcut is not None:
+            x = self.shortcut(x, extents=extents)
+        return self.conv2(out, x, relu=True, extents=extents)
+
+
+class GNBottleneckBlock(BottleneckBlock):
+    def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
+        out_extents = at_stride(extents, self.stride)
+        if self.conv1.stride[0] != 1:
+            extents = out_extents
+        out = self.conv1(x, relu=True, extents=extents)
+        out = self.conv2(out, relu=True, extents=out_extents)
+        if self.shortcut is not None:
+            x = self.shortcut(x, extents=out_extents)
+        return self.conv3(out, x, relu=True, extents=out_extents)
+
+
+class GNStage(nn.Sequential):
+    def forward(self, input: Tensor, extents: Tensor | None = None) -> Tensor:
+        if extents is None:
+            return super().forward(input)
+        block: CNNBlockBase
+        for block in self:
+            input = block(input, extents=extents)
+            extents = at_stride(extents, block.stride)
+        return input
+
+
 class GNResNet(ResNet):
-    """With our blocks, it also takes the extents of the images in a padded batch."""
+    """detectron2's ``ResNet``. With our blocks, it also takes ``extents``."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        require_divisible(self, "ResNet")
-        replace_convs(
-            self, standardize=False
-        )  # For blocks that were built by hand or by a Python config.
+        # For blocks that were built in code or by a Python config.
+        adopt_convs(self, "ResNet", standardize=False)
         self.stages: list[nn.Module] = [GNStage(*getattr(self, name)) for name in self.stage_names]
         for name, stage in zip(self.stage_names, self.stages, strict=True):
             setattr(self, name, stage)
@@ -46,9 +89,11 @@ class GNResNet(ResNet):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> dict[str, Tensor]:
         if extents is None:
             return super().forward(x)
-        outputs, stride = {}, 1
+        outputs = {}
+        stride = 1
         for name, part in zip(["stem", *self.stage_names], [self.stem, *self.stages], strict=True):
-            x, stride = part(x, extents=at_stride(extents, stride)), self._out_feature_strides[name]
+            x = part(x, extents=at_stride(extents, stride))
+            stride = self._out_feature_strides[name]
             if name in self._out_features:
                 outputs[name] = x
         return outputs
@@ -58,13 +103,13 @@ class GNResNet(ResNet):
 def build_gn_resnet_backbone(
     cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone"
 ) -> ResNet:
+    """Builds the ResNet of ``MODEL.RESNETS``. ``prefix`` is its name in error messages."""
     settings = cfg.MODEL.RESNETS
     stem_class = GNStem if settings.NORM in GROUP_NORMS else BasicStem
     stem = stem_class(
         input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM)
     )
-    require_divisible(stem, f"{prefix}.stem")
-    adopt_convs(stem, cfg)
+    adopt_convs(stem, f"{prefix}.stem", cfg.MODEL.WEIGHT_STANDARDIZATION)
     last = max(
         (number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2
     )
@@ -75,32 +120,38 @@ def build_gn_resnet_backbone(
 
 
 def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
-    """The blocks of res2 to res5. ``prefix`` names their owner in errors."""
+    """Builds the blocks of one stage of the config's ResNet.
+
+    Args:
+        cfg: The config.
+        number: 2 to 5, for res2 to res5.
+        prefix: The name of the stage's owner in error messages.
+    """
     settings = cfg.MODEL.RESNETS
     if settings.DEPTH not in BLOCKS_PER_STAGE:
         raise InputError(
             f"MODEL.RESNETS.DEPTH is {settings.DEPTH}; use one of {list(BLOCKS_PER_STAGE)}."
         )
     index = number - 2
-    count = BLOCKS_PER_STAGE[settings.DEPTH][index]
     channels = settings.RES2_OUT_CHANNELS * 2**index
     dilation = settings.RES5_DILATION if number == 5 else 1
+    standardize = cfg.MODEL.WEIGHT_STANDARDIZATION
     block_class, options = _block_type(settings, index, dilation)
-    if block_class is DeformBottleneckBlock and (
-        cfg.MODEL.WEIGHT_STANDARDIZATION or settings.NORM == "WN"
-    ):
+    if block_class is DeformBottleneckBlock and (standardize or settings.NORM == "WN"):
         raise InputError("Deformable convs take neither MODEL.WEIGHT_STANDARDIZATION nor NORM WN.")
+    strides = [1] * BLOCKS_PER_STAGE[settings.DEPTH][index]
+    if number > 2 and dilation <= 1:
+        strides[0] = 2
     blocks = ResNet.make_stage(
         block_class,
-        count,
-        stride_per_block=[1 if number == 2 or dilation > 1 else 2] + [1] * (count - 1),
+        len(strides),
+        stride_per_block=strides,
         in_channels=settings.STEM_OUT_CHANNELS if number == 2 else channels // 2,
         out_channels=channels,
         norm=norm_2d(cfg, settings.NORM),
         **options,
     )
-    require_divisible(nn.Sequential(*blocks), f"{prefix}.res{number}")
-    adopt_convs(nn.Sequential(*blocks), cfg)
+    adopt_convs(nn.Sequential(*blocks), f"{prefix}.res{number}", standardize)
     if settings.ZERO_LAST_GAMMA:
         for block in blocks:
             last = block.conv2 if isinstance(block, BasicBlock) else block.conv3
@@ -109,22 +160,27 @@ def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
 
 
 def _block_type(settings: CfgNode, index: int, dilation: int) -> tuple[type, dict[str, Any]]:
-    deformable, fused = settings.DEFORM_ON_PER_STAGE[index], settings.NORM in GROUP_NORMS
+    deformable = settings.DEFORM_ON_PER_STAGE[index]
+    fused = settings.NORM in GROUP_NORMS
     if settings.DEPTH < 50:
         if deformable or dilation > 1 or settings.NUM_GROUPS > 1:
             raise InputError(
-                "MODEL.RESNETS.DEFORM_ON_PER_STAGE, RES5_DILATION and NUM_GROUPS need a DEPTH of 50 or more."
+                "MODEL.RESNETS.DEFORM_ON_PER_STAGE, RES5_DILATION and NUM_GROUPS need a DEPTH "
+                "of 50 or more."
             )
-        return GNBasicBlock if fused else BasicBlock, {}
+        if fused:
+            return GNBasicBlock, {}
+        return BasicBlock, {}
     options = {
         "bottleneck_channels": settings.NUM_GROUPS * settings.WIDTH_PER_GROUP * 2**index,
         "num_groups": settings.NUM_GROUPS,
         "stride_in_1x1": settings.STRIDE_IN_1X1,
         "dilation": dilation,
     }
-    if not deformable:
-        return GNBottleneckBlock if fused else BottleneckBlock, options
-    options.update(
-        deform_modulated=settings.DEFORM_MODULATED, deform_num_groups=settings.DEFORM_NUM_GROUPS
-    )
-    return DeformBottleneckBlock, options
+    if deformable:
+        options["deform_modulated"] = settings.DEFORM_MODULATED
+        options["deform_num_groups"] = settings.DEFORM_NUM_GROUPS
+        return DeformBottleneckBlock, options
+    if fused:
+        return GNBottleneckBlock, options
+    return BottleneckBlock, options

@@ -16,14 +16,18 @@ _STAGES = {4: "res2", 8: "res3", 16: "res4", 32: "res5"}
 
 
 class TimmBackbone(Backbone):
-    """Its stages are named res2 to res5 by their strides. It turns the config's input into its own."""
+    """Maps images (N, 3, H, W) to timm's feature maps, named res2 to res5 by their strides.
+
+    The images come normalized as the config says, and are converted to what the network expects.
+    """
 
     scale: Tensor
     shift: Tensor
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
-        name, model = cfg.MODEL.TIMM.NAME, cfg.MODEL
+        name = cfg.MODEL.TIMM.NAME
+        model = cfg.MODEL
         try:
             pretrained = model.TIMM.PRETRAINED and not model.WEIGHTS
             self.network = import_module("timm").create_model(name, pretrained, features_only=True)
@@ -36,42 +40,44 @@ class TimmBackbone(Backbone):
                 f"timm cannot give feature maps of MODEL.TIMM.NAME {name!r}: {error}"
             ) from None
         stages = self.network.feature_info
-        self.places = {
-            _STAGES[s]: place for place, s in enumerate(stages.reduction()) if s in _STAGES
-        }
-        self._out_features = list(self.places)
-        self._out_feature_channels = {
-            name: stages.channels()[place] for name, place in self.places.items()
-        }
-        self._out_feature_strides = {
-            name: stages.reduction()[place] for name, place in self.places.items()
-        }
-        if missing := [stage for stage in model.FPN.IN_FEATURES if stage not in self.places]:
+        # For each stage, its index among the network's outputs.
+        self.indices = {}
+        self._out_feature_channels = {}
+        self._out_feature_strides = {}
+        for index, stride in enumerate(stages.reduction()):
+            if stride in _STAGES:
+                stage = _STAGES[stride]
+                self.indices[stage] = index
+                self._out_feature_channels[stage] = stages.channels()[index]
+                self._out_feature_strides[stage] = stride
+        self._out_features = list(self.indices)
+        missing = [stage for stage in model.FPN.IN_FEATURES if stage not in self.indices]
+        if missing:
             raise InputError(
-                f"{name} has no {', '.join(missing)}. Set MODEL.FPN.IN_FEATURES {[*self.places]}."
+                f"{name} has no {', '.join(missing)}. "
+                f"Set MODEL.FPN.IN_FEATURES {self._out_features}."
             )
 
-        self.order = [2, 1, 0] if cfg.INPUT.FORMAT == "BGR" else [0, 1, 2]
-        mean, std = (
-            torch.tensor(values)[self.order] for values in (model.PIXEL_MEAN, model.PIXEL_STD)
-        )
-        own_mean, own_std = (
-            255 * torch.tensor(self.network.pretrained_cfg[key]) for key in ("mean", "std")
-        )
-        self.register_buffer("scale", (std / own_std)[:, None, None], persistent=False)
-        self.register_buffer(
-            "shift", ((mean - own_mean) / own_std)[:, None, None], persistent=False
-        )
+        self.bgr = cfg.INPUT.FORMAT == "BGR"
+        order = [2, 1, 0] if self.bgr else [0, 1, 2]
+        mean = torch.tensor(model.PIXEL_MEAN)[order]
+        std = torch.tensor(model.PIXEL_STD)[order]
+        timm_mean = 255 * torch.tensor(self.network.pretrained_cfg["mean"])
+        timm_std = 255 * torch.tensor(self.network.pretrained_cfg["std"])
+        shift = (mean - timm_mean) / timm_std
+        self.register_buffer("scale", (std / timm_std).view(-1, 1, 1), persistent=False)
+        self.register_buffer("shift", shift.view(-1, 1, 1), persistent=False)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
-        maps = self.network((x.flip(1) if self.order[0] else x) * self.scale + self.shift)
-        channels_last = getattr(self.network, "output_fmt", "NCHW") == "NHWC"
-        return {
-            name: maps[place].movedim(-1, 1) if channels_last else maps[place]
-            for name, place in self.places.items()
-        }
+        if self.bgr:
+            x = x.flip(1)
+        maps = self.network(x * self.scale + self.shift)
+        if getattr(self.network, "output_fmt", "NCHW") == "NHWC":
+            maps = [level.movedim(-1, 1) for level in maps]
+        return {name: maps[index] for name, index in self.indices.items()}
 
 
 @register_backbone(norm_key=None, shape_keys=("MODEL.TIMM.NAME",), standardizes=False)
 def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
+    """Builds the FPN of ``MODEL.FPN`` on timm's network ``MODEL.TIMM.NAME``."""
     return build_gn_fpn(cfg, TimmBackbone(cfg))

@@ -1,14 +1,23 @@
-"""What the rest of the package needs to know of a backbone, before it is built."""
+"""Registers backbones, with what the rest of the package must know before one is built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import BACKBONE_REGISTRY
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..optimizer_guard import guard_optimizer
+from ...errors import InputError
+
+BackboneBuilder = Callable[..., Backbone]
+
+# The backbones whose first step is still to come, and the optimizer that their config names.
+_expected_optimizers: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -27,20 +36,21 @@ class Traits:
     standardizes: bool = True
 
 
-def register_backbone(**traits: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def register_backbone(**traits: Any) -> Callable[[BackboneBuilder], BackboneBuilder]:
     """Returns a decorator that registers a backbone's builder with detectron2.
 
     Args:
-        **traits: How the backbone differs from a ResNet for images. ``input`` is ``"image"``, ``"video"`` or
-            ``"vector"``. ``norm_key`` is the config key that sets its norm, or None. ``gives_maps`` says
-            whether it returns feature maps, and ``standardizes`` whether it supports weight standardization.
+        **traits: How the backbone differs from a ResNet for images. ``input`` is ``"image"``,
+            ``"video"`` or ``"vector"``. ``norm_key`` is the config key that sets its norm, or None.
+            ``gives_maps`` says whether it returns feature maps, and ``standardizes`` whether it
+            supports weight standardization.
     """
 
-    def register(build: Callable[..., Any]) -> Callable[..., Any]:
+    def register(build: BackboneBuilder) -> BackboneBuilder:
         @wraps(build)
-        def guarded(cfg: CfgNode, *args: Any, **kwargs: Any) -> Any:
+        def guarded(cfg: CfgNode, *args: Any, **kwargs: Any) -> Backbone:
             backbone = build(cfg, *args, **kwargs)
-            guard_optimizer(cfg, backbone)
+            _guard_optimizer(cfg, backbone)
             return backbone
 
         guarded.traits = Traits(**traits)  # type: ignore[attr-defined]
@@ -51,7 +61,34 @@ def register_backbone(**traits: Any) -> Callable[[Callable[..., Any]], Callable[
 
 
 def traits_of(cfg: CfgNode) -> Traits:
+    """Returns the traits of the backbone that the config names."""
     name = cfg.MODEL.BACKBONE.NAME
-    return getattr(
-        BACKBONE_REGISTRY.get(name) if name in BACKBONE_REGISTRY else None, "traits", Traits()
-    )
+    if name not in BACKBONE_REGISTRY:
+        return Traits()
+    return getattr(BACKBONE_REGISTRY.get(name), "traits", Traits())
+
+
+def _guard_optimizer(cfg: CfgNode, backbone: nn.Module) -> None:
+    """detectron2's DefaultTrainer always builds SGD. Stops it if the config names another."""
+    if cfg.SOLVER.OPTIMIZER != "SGD":
+        _expected_optimizers[backbone] = cfg.SOLVER.OPTIMIZER
+        _watch_steps()
+
+
+@cache
+def _watch_steps() -> None:
+    register_optimizer_step_pre_hook(_check_optimizer)
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for backbone, name in list(_expected_optimizers.items()):
+        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if trained.isdisjoint(backbone.parameters()):
+            continue
+        if isinstance(optimizer, torch.optim.SGD):
+            raise InputError(
+                f"SOLVER.OPTIMIZER is {name}, but this model is being trained with SGD. In your "
+                "trainer, set build_optimizer = staticmethod(gn_plugins.build_optimizer), or set "
+                "SOLVER.OPTIMIZER SGD."
+            )
+        del _expected_optimizers[backbone]

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from ...errors import InputError
 from ...layers.dropout import seeded_dropout
 from ..convs import adopt_convs
-from ..norms import NormFactory, norm_2d, require_divisible
+from ..norm_table import NormFactory
+from ..norms import norm_2d
 from .traits import register_backbone
 
 # Each stage's convs, and its channels as a multiple of the first stage's.
@@ -40,23 +41,23 @@ class VGG(Backbone):
         dropout: float,
     ) -> None:
         super().__init__()
-        self.size, self.dropout = size, dropout
-        self.stages = [
-            [f"conv{number}_{index}" for index in range(1, count + 1)]
-            for number, (count, _) in enumerate(_STAGES, 1)
-        ]
-        channels = in_channels
-        for names, (_, multiple) in zip(self.stages, _STAGES, strict=True):
+        self.size = size
+        self.dropout = dropout
+        self.stages = []
+        for number, (count, multiple) in enumerate(_STAGES, 1):
+            names = [f"conv{number}_{index + 1}" for index in range(count)]
+            self.stages.append(names)
             for name in names:
-                self.add_module(name, _conv(channels, width * multiple, norm))
-                channels = width * multiple
-        self.fc6 = _fc(channels * (size // _STRIDE) ** 2, fc_dim, recipe_inputs=512 * 7 * 7)
+                self.add_module(name, _conv(in_channels, width * multiple, norm))
+                in_channels = width * multiple
+        self.fc6 = _fc(in_channels * (size // _STRIDE) ** 2, fc_dim, recipe_inputs=512 * 7 * 7)
         self.fc7 = _fc(fc_dim, fc_dim, recipe_inputs=4096)
         self._out_features = ["fc7"]
         self._out_feature_channels = {"fc7": fc_dim}
         self._out_feature_strides = {"fc7": size}
 
     def forward(self, x: Tensor, seeds: Sequence[int] | None = None) -> dict[str, Tensor]:
+        """Runs the network. ``seeds`` has each sample's seed for the dropout in training."""
         if any(side // _STRIDE != self.size // _STRIDE for side in x.shape[-2:]):
             raise InputError(
                 f"This VGG takes {self.size}x{self.size} crops, not {x.shape[-1]}x{x.shape[-2]}."
@@ -68,21 +69,23 @@ class VGG(Backbone):
         x = F.relu(self.fc6(x.flatten(1)))
         if self.training and self.dropout:
             # The sample's own seed would repeat the classifier's mask.
-            x = seeded_dropout(x, self.dropout, [seed + 1 for seed in seeds] if seeds else None)
+            if seeds:
+                seeds = [seed + 1 for seed in seeds]
+            x = seeded_dropout(x, self.dropout, seeds or None)
         return {"fc7": F.relu(self.fc7(x))}
 
     def freeze(self, stages: int) -> None:
         for names in self.stages[:stages]:
             for name in names:
-                FrozenBatchNorm2d.convert_frozen_batchnorm(self.get_submodule(name)).requires_grad_(
-                    False
-                )
+                conv = FrozenBatchNorm2d.convert_frozen_batchnorm(self.get_submodule(name))
+                conv.requires_grad_(False)
 
 
 @register_backbone(
     norm_key="MODEL.VGG.NORM", gives_maps=False, shape_keys=("MODEL.VGG.WIDTH", "MODEL.VGG.FC_DIM")
 )
 def build_vgg_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> VGG:
+    """Builds the VGG-16 of ``MODEL.VGG`` for crops of ``INPUT.CROP_SIZE``."""
     settings = cfg.MODEL.VGG
     backbone = VGG(
         in_channels=input_shape.channels,
@@ -92,8 +95,7 @@ def build_vgg_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> VGG:
         norm=norm_2d(cfg, settings.NORM),
         dropout=cfg.MODEL.CLASSIFIER.DROPOUT,
     )
-    require_divisible(backbone, "backbone")
-    adopt_convs(backbone, cfg)
+    adopt_convs(backbone, "backbone", cfg.MODEL.WEIGHT_STANDARDIZATION)
     backbone.freeze(cfg.MODEL.BACKBONE.FREEZE_AT)
     return backbone
 
@@ -117,7 +119,7 @@ def _conv(inputs: int, outputs: int, norm: NormFactory | str) -> Conv2d:
 
 def _fc(inputs: int, outputs: int, recipe_inputs: int) -> nn.Linear:
     fc = nn.Linear(inputs, outputs)
-    # At the recipe's deviation a slim layer would pass next to no signal, so it rises towards He's.
+    # At the recipe's deviation a slim layer passes almost no signal, so it rises towards He's.
     std = min(_RECIPE_FC_STD * max(recipe_inputs / inputs, 1), math.sqrt(2 / inputs))
     nn.init.normal_(fc.weight, std=std)
     nn.init.zeros_(fc.bias)

@@ -1,7 +1,5 @@
 """The masks that a mask head is trained towards, made on the device and equal to detectron2's."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from detectron2.structures import BitMasks, Instances, PolygonMasks
@@ -15,65 +13,68 @@ _FINER = 5
 
 
 def mask_targets(
-    targets: list[Instances], image: np.ndarray, owner: np.ndarray, boxes: Tensor, side: int
+    targets: list[Instances], image: np.ndarray, matched: np.ndarray, boxes: Tensor, side: int
 ) -> Tensor:
-    """(R, side, side): within each box, the mask of object ``owner`` of ``image``. ``image`` is sorted."""
-    masks: dict[int, Any] = {index: targets[index].gt_masks for index in np.unique(image).tolist()}
-    if all(type(own) is PolygonMasks for own in masks.values()):
-        shapes = [
-            masks[index].polygons[own]
-            for index, own in zip(image.tolist(), owner.tolist(), strict=True)
-        ]
+    """Crops each RoI's ground-truth mask to its box.
+
+    Args:
+        targets: Each image's objects, with ``gt_masks``.
+        image: (R,), each RoI's image, in rising order.
+        matched: (R,), the index of each RoI's object within its image.
+        boxes: (R, 4).
+        side: The height and width of the mask head's output.
+
+    Returns:
+        Booleans of shape (R, side, side), on the device of ``boxes``.
+    """
+    masks = {index: targets[index].gt_masks for index in np.unique(image).tolist()}
+    if all(type(gt_masks) is PolygonMasks for gt_masks in masks.values()):
+        shapes = [masks[i].polygons[j] for i, j in zip(image, matched, strict=True)]
         return rasterize(shapes, boxes, side)
+    device = boxes.device
     crops = []
-    for index, own in masks.items():
+    for index, gt_masks in masks.items():
         rows = slice(*np.searchsorted(image, [index, index + 1]))
-        if type(own) is BitMasks:
+        if type(gt_masks) is BitMasks:
             # Unlike crop_and_resize, this needs no copy of the whole mask for each box.
-            rois = torch.cat(
-                [upload(owner[rows, None], boxes.device, boxes.dtype), boxes[rows]], dim=1
-            )
-            bits = upload(own.tensor, boxes.device)[:, None].to(boxes.dtype)
-            crops.append(roi_align(bits, rois, (side, side), 1.0, 0, aligned=True)[:, 0] >= 0.5)
+            rois = torch.cat([upload(matched[rows, None], device, boxes.dtype), boxes[rows]], dim=1)
+            bits = upload(gt_masks.tensor, device)[:, None].to(boxes.dtype)
+            crop = roi_align(bits, rois, side, 1.0, 0, aligned=True)[:, 0] >= 0.5
         else:
-            crops.append(
-                own[owner[rows].tolist()].crop_and_resize(boxes[rows], side).to(boxes.device)
-            )
+            crop = gt_masks[matched[rows].tolist()].crop_and_resize(boxes[rows], side).to(device)
+        crops.append(crop)
     return torch.cat(crops)
 
 
 def rasterize(shapes: list[list[np.ndarray]], boxes: Tensor, side: int) -> Tensor:
-    """Each shape, a list of polygons, within its box: pycocotools' pixels, for all boxes at once."""
+    """Draws each list of polygons within its box, as (R, side, side) with pycocotools' pixels."""
     polygons = [polygon for shape in shapes for polygon in shape]
     if not polygons:
         return boxes.new_zeros((len(shapes), side, side), dtype=torch.bool)
+    device = boxes.device
     corners = np.array([len(polygon) // 2 for polygon in polygons])
     box_of = np.repeat(np.arange(len(shapes)), [len(shape) for shape in shapes])
     following = np.arange(1, corners.sum() + 1)
     following[corners.cumsum() - 1] -= corners
     polygon_of = np.repeat(np.arange(len(polygons)), corners)
-    polygon, box, end = upload(np.stack([polygon_of, box_of[polygon_of], following]), boxes.device)
-    points = upload(np.concatenate(polygons).reshape(-1, 2), boxes.device)
+    polygon, box, end = upload(np.stack([polygon_of, box_of[polygon_of], following]), device)
+    points = upload(np.concatenate(polygons).reshape(-1, 2), device)
 
     sizes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)
     scales = torch.full_like(sizes, side) / sizes
     points = ((points - boxes[box, :2]) * scales[box] * _FINER + 0.5).trunc()
     crossed, row = _crossings(points, points[end], side)
     # Going down a column, each edge that is crossed leads into the polygon or out of it.
-    turns = torch.zeros(len(polygons), side + 1, side, dtype=torch.int32, device=boxes.device)
-    cell = (polygon[:, None] * (side + 1) + row) * side + torch.arange(side, device=boxes.device)
+    turns = torch.zeros(len(polygons), side + 1, side, dtype=torch.int32, device=device)
+    cell = (polygon[:, None] * (side + 1) + row) * side + torch.arange(side, device=device)
     turns.view(-1).index_add_(0, cell.flatten(), crossed.flatten().int())
     inside = turns[:, :side].cumsum(dim=1, dtype=torch.int32) & 1
-    return (
-        inside.new_zeros(len(shapes), side, side).index_add_(
-            0, upload(box_of, boxes.device), inside
-        )
-        > 0
-    )
+    covered = inside.new_zeros(len(shapes), side, side)
+    return covered.index_add_(0, upload(box_of, device), inside) > 0
 
 
 def _crossings(first: Tensor, second: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """For each edge and column, whether the edge crosses the column's middle, and above which row.
+    """For each edge and column: whether the edge crosses the column's middle, and above which row.
 
     COCO walks along an edge's longer axis, one fine cell a step, and rounds the other coordinate.
     """

@@ -1,8 +1,11 @@
-"""detectron2's Matcher for all the images of a batch at once."""
+"""detectron2's ``Matcher`` and ``subsample_labels`` for all the images of a batch at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from detectron2.layers import cat
 from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Instances
 from detectron2.utils.memory import retry_if_cuda_oom
@@ -13,52 +16,72 @@ from ...transfer import upload
 # Overlaps are worked out for this many pairs at a time, or for one image.
 _PAIRS = 2**24
 
+# One for each image. None is torch's global generator.
+Generators = Sequence[torch.Generator | None]
 
-@dataclass
-class Objects:
-    """A batch's ground truth, padded with empty boxes to one count of at least 1."""
 
-    boxes: Tensor  # (N, G, 4)
-    classes: Tensor  # (N, G)
-    real: Tensor  # (N, G)
-    counts: list[int]
+class GroundTruth:
+    """A batch's objects on the device, padded with empty boxes to one count G of at least 1.
 
-    @classmethod
-    def of(cls, targets: list[Instances], device: torch.device) -> "Objects":
-        counts = [len(target) for target in targets]
-        # Each row is a box, its class, and a 1.
-        rows = targets[0].gt_boxes.tensor.new_zeros(len(targets), max(*counts, 1), 6)
-        for own, target, count in zip(rows, targets, counts, strict=True):
-            own[:count, :4], own[:count, 4], own[:count, 5] = (
-                target.gt_boxes.tensor,
-                target.gt_classes,
-                1,
-            )
+    Attributes:
+        boxes: (N, G, 4).
+        classes: (N, G).
+        valid: (N, G), false in the padding.
+        targets: Each image's ``Instances``, as they were given.
+        counts: The number of objects in each image.
+    """
+
+    def __init__(self, targets: list[Instances], device: torch.device) -> None:
+        self.targets = targets
+        self.counts = [len(target) for target in targets]
+        # Each row is a box, its class and a 1, so that one upload takes all.
+        rows = targets[0].gt_boxes.tensor.new_zeros(len(targets), max(*self.counts, 1), 6)
+        for padded, target in zip(rows, targets, strict=True):
+            objects = padded[: len(target)]
+            objects[:, :4] = target.gt_boxes.tensor
+            objects[:, 4] = target.gt_classes
+            objects[:, 5] = 1
         rows = upload(rows, device)
-        return cls(rows[..., :4], rows[..., 4].long(), rows[..., 5] > 0, counts)
+        self.boxes = rows[..., :4]
+        self.classes = rows[..., 4].long()
+        self.valid = rows[..., 5] > 0
 
 
 def match(
-    matcher: Matcher, objects: Objects, boxes: Tensor, valid: Tensor | None
+    matcher: Matcher, gt: GroundTruth, boxes: Tensor, valid: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """For ``boxes`` (N, A, 4), each one's best object and its label. Those not ``valid`` are labelled -1."""
-    images, results = max(_PAIRS // max(objects.boxes.shape[1] * boxes.shape[1], 1), 1), []
-    for start in range(0, len(boxes), images):
-        part = slice(start, start + images)
-        most = max(*objects.counts[part], 1)
-        own = (objects.boxes[part, :most], objects.real[part, :most], boxes[part])
-        result = retry_if_cuda_oom(_match)(matcher, *own, None if valid is None else valid[part])
+    """Matches boxes with the objects of their image.
+
+    Args:
+        matcher: Gives the IoU thresholds and their labels.
+        gt: The objects.
+        boxes: (N, A, 4).
+        valid: (N, A), or None if all boxes are. The others are labelled -1.
+
+    Returns:
+        The index of each box's best object, and its label: 1, 0 or -1 for positive, negative or
+        ignored. Both have shape (N, A).
+    """
+    step = max(_PAIRS // max(gt.boxes.shape[1] * boxes.shape[1], 1), 1)
+    results = []
+    for start in range(0, len(boxes), step):
+        part = slice(start, start + step)
+        most = max(*gt.counts[part], 1)
+        part_valid = None if valid is None else valid[part]
+        result = retry_if_cuda_oom(_match)(
+            matcher, gt.boxes[part, :most], gt.valid[part, :most], boxes[part], part_valid
+        )
         results.append([tensor.to(boxes.device) for tensor in result])
-    matched, labels = (
-        results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
-    )
-    return matched, labels if valid is None else labels.masked_fill_(~valid, -1)
+    matched, labels = map(cat, zip(*results, strict=True))
+    if valid is not None:
+        labels.masked_fill_(~valid, -1)
+    return matched, labels
 
 
 def _match(
-    matcher: Matcher, objects: Tensor, real: Tensor, boxes: Tensor, valid: Tensor | None
+    matcher: Matcher, gt_boxes: Tensor, gt_valid: Tensor, boxes: Tensor, valid: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    overlaps = _overlaps(objects[:, :, None], boxes[:, None])
+    overlaps = _iou(gt_boxes[:, :, None], boxes[:, None])
     best, matched = overlaps.max(dim=1)
     labels = torch.full_like(matched, matcher.labels[0], dtype=torch.int8)
     for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
@@ -66,25 +89,67 @@ def _match(
     if matcher.allow_low_quality_matches:
         if valid is not None:
             overlaps.masked_fill_(~valid[:, None], -1)
-        highest = torch.where(real, overlaps.amax(dim=2), torch.inf)
+        highest = torch.where(gt_valid, overlaps.amax(dim=2), torch.inf)
         labels.masked_fill_((overlaps == highest[..., None]).any(dim=1), 1)
     return matched, labels
 
 
-def _overlaps(first: Tensor, second: Tensor) -> Tensor:
-    """IoU, with the bits of detectron2's pairwise_iou."""
-    shared, height = (
-        torch.minimum(first[..., axis + 2], second[..., axis + 2])
-        .sub_(torch.maximum(first[..., axis], second[..., axis]))
-        .clamp_(min=0)
-        for axis in (0, 1)
-    )
-    shared *= height
-    del height
-    areas = [
-        (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
-        for boxes in (first, second)
-    ]
-    return shared.div_(
-        (areas[0] + areas[1]).sub_(shared).clamp_(min=torch.finfo(shared.dtype).tiny)
+def _iou(first: Tensor, second: Tensor) -> Tensor:
+    """Has the bits of detectron2's ``pairwise_iou``, and holds fewer temporaries."""
+    shared = _overlap(first, second, 0).mul_(_overlap(first, second, 1))
+    union = (_area(first) + _area(second)).sub_(shared)
+    return shared.div_(union.clamp_(min=torch.finfo(shared.dtype).tiny))
+
+
+def _overlap(first: Tensor, second: Tensor, axis: int) -> Tensor:
+    end = torch.minimum(first[..., axis + 2], second[..., axis + 2])
+    return end.sub_(torch.maximum(first[..., axis], second[..., axis])).clamp_(min=0)
+
+
+def _area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+@dataclass
+class Sample:
+    """The chosen candidates: every image's positives, and then every image's negatives."""
+
+    image: Tensor
+    index: Tensor
+    # For each image, how many were chosen.
+    positives: list[int]
+    negatives: list[int]
+
+
+def subsample(
+    positive: Tensor, negative: Tensor, count: int, fraction: float, generators: Generators
+) -> Sample:
+    """Draws each image's candidates for training. Waits for the device once.
+
+    Args:
+        positive: A mask (N, A) of the foreground candidates.
+        negative: A mask (N, A) of the background candidates.
+        count: The most to choose for an image.
+        fraction: The largest share of ``count`` that may be positive.
+        generators: Each image's source of random numbers.
+    """
+    flags = torch.stack([positive, negative])
+    num_pos, num_neg = flags.sum(dim=2).tolist()
+    # A candidate is chosen by its rank among all the flags that are set.
+    pos_ranks = []
+    neg_ranks = []
+    for image, generator in enumerate(generators):
+        shuffled = partial(torch.randperm, generator=generator, device=flags.device)
+        pos = shuffled(num_pos[image])[: int(count * fraction)]
+        neg = shuffled(num_neg[image])[: count - len(pos)]
+        pos_ranks.append(pos + sum(num_pos[:image]))
+        neg_ranks.append(neg + sum(num_pos + num_neg[:image]))
+    ranks = torch.cat(pos_ranks + neg_ranks)
+    places = torch.searchsorted(flags.flatten().cumsum(0), ranks, right=True)
+    images, candidates = positive.shape
+    return Sample(
+        image=places // candidates % images,
+        index=places % candidates,
+        positives=[len(pos) for pos in pos_ranks],
+        negatives=[len(neg) for neg in neg_ranks],
     )

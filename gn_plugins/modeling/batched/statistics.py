@@ -5,11 +5,10 @@ Reading them makes the host wait for the device, and detectron2's writers run on
 
 from statistics import fmean
 
-import torch
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
-from .sampling import Sample
+from .matching import Sample
 
 LOG_PERIOD = 20
 
@@ -25,8 +24,10 @@ def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
     if not (_is_due() and len(classes)):
         return
     _put("roi_head", num_fg_samples=fmean(chosen.positives), num_bg_samples=fmean(chosen.negatives))
-    predicted, count = scores.argmax(dim=1), sum(chosen.positives)
-    right, missed = (predicted == classes).float(), (predicted == scores.shape[1] - 1).float()
+    predicted = scores.argmax(dim=1)
+    count = sum(chosen.positives)
+    right = (predicted == classes).float()
+    missed = (predicted == scores.shape[1] - 1).float()
     _put("fast_rcnn", cls_accuracy=right.mean())
     if count:
         _put(
@@ -34,19 +35,14 @@ def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
         )
 
 
-def log_masks(logits: Tensor, wanted: Tensor) -> None:
+def log_masks(logits: Tensor, gt_masks: Tensor) -> None:
     if _is_due():
-        wrong = (logits > 0) != wanted
-        false_positive, false_negative = (
-            (wrong & side).sum() / torch.count_nonzero(side).clamp(min=1)
-            for side in (~wanted, wanted)
-        )
-        accuracy = 1 - wrong.float().mean()
+        wrong = (logits > 0) != gt_masks
         _put(
             "mask_rcnn",
-            accuracy=accuracy,
-            false_positive=false_positive,
-            false_negative=false_negative,
+            accuracy=1 - wrong.float().mean(),
+            false_positive=(wrong & ~gt_masks).sum() / (~gt_masks).sum().clamp(min=1),
+            false_negative=(wrong & gt_masks).sum() / gt_masks.sum().clamp(min=1),
         )
 
 

@@ -18,10 +18,9 @@ from ..memory_policy import MemoryPolicy
 
 
 def quadratic_cost(logits: Tensor, labels: Tensor) -> Tensor:
-    """Half the squared distance from the softmax to the one-hot label, averaged over the samples."""
-    return (logits.softmax(dim=1) - F.one_hot(labels, logits.shape[1])).square().sum(
-        dim=1
-    ).mean() / 2
+    """Half the squared distance from the softmax to the one-hot label, averaged over samples."""
+    errors = logits.softmax(dim=1) - F.one_hot(labels, logits.shape[1])
+    return errors.square().sum(dim=1).mean() / 2
 
 
 LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -32,12 +31,7 @@ LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @META_ARCH_REGISTRY.register()
 class Classifier(nn.Module):
-    """A backbone, average pooling, dropout and one linear layer.
-
-    Takes a list of ``{"image": (3, H, W) or (3, T, H, W) in 0-255, "label": int}`` of one size.
-    For an MLP, each "image" is a vector.
-    Returns ``{"loss_cls": ...}`` in training and class probabilities (N, classes) otherwise.
-    """
+    """A backbone, average pooling, dropout and one linear layer."""
 
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -61,16 +55,17 @@ class Classifier(nn.Module):
         self.memory_policy = (memory_policy or MemoryPolicy()).suited_to(backbone)
         self.feature, shape = list(backbone.output_shape().items())[-1]
         self.window = math.ceil(crop_size / shape.stride)
-        self.dropout, self.loss = dropout, LOSSES[loss]
+        self.dropout = dropout
+        self.loss = LOSSES[loss]
         self.linear = nn.Linear(shape.channels, num_classes)
         nn.init.normal_(self.linear.weight, std=0.01)
         nn.init.zeros_(self.linear.bias)
         if init != "default":
             initialize(self, init)
-        if isinstance(
-            backbone, MLP
-        ):  # A vector has no channels, so one mean and one std serve all of it.
-            pixel_mean, pixel_std = pixel_mean[:1], pixel_std[:1]
+        if isinstance(backbone, MLP):
+            # A vector has no channels, so one mean and one std serve all of it.
+            pixel_mean = pixel_mean[:1]
+            pixel_std = pixel_std[:1]
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean), persistent=False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std), persistent=False)
 
@@ -93,29 +88,40 @@ class Classifier(nn.Module):
         return self.pixel_mean.device
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> dict[str, Tensor] | Tensor:
+        """Returns ``{"loss_cls": ...}`` in training, and otherwise probabilities (N, classes).
+
+        Args:
+            batched_inputs: One dict for each sample, all of one size. "image" is (3, H, W) or
+                (3, T, H, W) in 0-255, or a vector for an MLP. Training also needs an int "label",
+                and takes the dropout's "seed" if there is one.
+        """
         x = self.normalize(
             upload_stack([sample["image"] for sample in batched_inputs], self.device)
         )
         if not self.training:
             return self.logits(x).float().softmax(dim=-1).mean(dim=1)
-        seeds = (
-            [sample["seed"] for sample in batched_inputs] if "seed" in batched_inputs[0] else None
-        )
+        seeds = None
+        if "seed" in batched_inputs[0]:
+            seeds = [sample["seed"] for sample in batched_inputs]
         features = self._features(x, seeds)
-        pooled = features if features.dim() == 2 else features.flatten(2).mean(dim=2)
+        if features.dim() > 2:
+            features = features.flatten(2).mean(dim=2)
         if self.dropout:
-            pooled = seeded_dropout(pooled, self.dropout, seeds)
+            features = seeded_dropout(features, self.dropout, seeds)
         labels = upload([sample["label"] for sample in batched_inputs], self.device)
-        return {"loss_cls": self.loss(self.linear(pooled).float(), labels)}
+        return {"loss_cls": self.loss(self.linear(features).float(), labels)}
 
     def normalize(self, pixels: Tensor) -> Tensor:
+        """Returns ``pixels`` (N, C, *) on the model's device, less the mean and over the std."""
         per_channel = (-1,) + (1,) * (pixels.dim() - 2)
-        return (pixels.to(self.device) - self.pixel_mean.view(per_channel)) / self.pixel_std.view(
-            per_channel
-        )
+        centred = pixels.to(self.device) - self.pixel_mean.view(per_channel)
+        return centred / self.pixel_std.view(per_channel)
 
     def logits(self, x: Tensor) -> Tensor:
-        """(N, positions, classes): a pool of the training crop's size slides over larger input."""
+        """Returns logits (N, positions, classes) for normalized input (N, C, *).
+
+        A pool of the training crop's size slides over larger input, which gives the positions.
+        """
         features = self._features(x)
         if features.dim() == 2:
             return self.linear(features)[:, None]
@@ -125,6 +131,8 @@ class Classifier(nn.Module):
         return self.linear(F.avg_pool2d(features, window, stride=1).flatten(2).transpose(1, 2))
 
     def _features(self, x: Tensor, seeds: list[int] | None = None) -> Tensor:
-        extra = (seeds,) if self.training and getattr(self.backbone, "takes_seeds", False) else ()
         with self.memory_policy.recomputing():
-            return self.backbone(self.memory_policy.arrange(x), *extra)[self.feature]
+            x = self.memory_policy.arrange(x)
+            if self.training and getattr(self.backbone, "takes_seeds", False):
+                return self.backbone(x, seeds)[self.feature]
+            return self.backbone(x)[self.feature]

@@ -1,45 +1,60 @@
-"""Gives any of detectron2's models our memory use, and results that do not depend on batch-mates."""
+"""detectron2's other models, with our memory use and results that do not depend on the batch."""
 
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY, PanopticFPN, SemanticSegmentor
+from detectron2.modeling import META_ARCH_REGISTRY, PanopticFPN, RetinaNet, SemanticSegmentor
+from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
+from torch import Tensor
 
 from ...seeding import seeded
-from ..heads.roi_hooks import pool_in_full_precision
+from ..builders import parts_of
+from ..heads import pool_in_full_precision
 from ..memory_policy import MemoryPolicy
-from ..norms import has_batch_statistics
+from ..norm_settings import GN_DEFAULTS
+from ..norm_table import DETECTRON2_NORMS
+from ..norms import has_batch_statistics, norm_2d, require_divisible
+
+# One dict for each image, as detectron2's models take them.
+Inputs = list[dict[str, Any]]
+Losses = dict[str, Tensor]
+
+
+def mean_losses(losses: list[Losses]) -> Losses:
+    """Returns the mean of each loss over the images."""
+    return {name: torch.stack([image[name] for image in losses]).mean() for name in losses[0]}
 
 
 class EachAlone:
     """A mixin that runs a meta-architecture on one image at a time. List it first among the bases.
 
-    Without ``ignore_padding``, or with trainable BN, training takes the whole batch as detectron2 does.
+    Args:
+        ignore_padding: Without it, or with trainable BN, training takes the whole batch as
+            detectron2 does.
+        memory_policy: What the backward pass recomputes.
     """
 
     @configurable
     def __init__(
-        self,
+        self: Any,
         *,
         ignore_padding: bool = True,
         memory_policy: MemoryPolicy = MemoryPolicy(),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        model: Any = self
-        self.trains_alone = ignore_padding and not has_batch_statistics(model)
-        self.memory_policy = memory_policy.suited_to(model)
+        self.trains_alone = ignore_padding and not has_batch_statistics(self)
+        self.memory_policy = memory_policy.suited_to(self)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        own = {
+        return super().from_config(cfg) | {  # type: ignore[misc]
             "ignore_padding": cfg.MODEL.GN.IGNORE_PADDING,
             "memory_policy": MemoryPolicy.from_config(cfg),
         }
-        return super().from_config(cfg) | own  # type: ignore[misc]
 
-    def forward(self: Any, batched_inputs: list[dict[str, Any]]) -> Any:
+    def forward(self: Any, batched_inputs: Inputs) -> Losses | list[dict]:
         forward = super().forward  # type: ignore[misc]
         if not self.training:
             return [forward([sample])[0] for sample in batched_inputs]
@@ -50,17 +65,55 @@ class EachAlone:
             for sample in batched_inputs:
                 with seeded(sample.get("seed"), self.device):
                     losses.append(forward([sample]))
-        return {name: torch.stack([alone[name] for alone in losses]).mean() for name in losses[0]}
+        return mean_losses(losses)
 
 
 @META_ARCH_REGISTRY.register()
 class GNSemanticSegmentor(EachAlone, SemanticSegmentor):
-    pass
+    """detectron2's ``SemanticSegmentor``, run on one image at a time."""
 
 
 @META_ARCH_REGISTRY.register()
 class GNPanopticFPN(EachAlone, PanopticFPN):
+    """detectron2's ``PanopticFPN``, run on one image at a time."""
+
     @configurable
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         pool_in_full_precision(self)
+
+
+@META_ARCH_REGISTRY.register()
+class GNRetinaNet(EachAlone, RetinaNet):
+    """detectron2's ``RetinaNet`` with our norms in its head, run on one image at a time."""
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        model = cfg.MODEL
+        name = model.RETINANET.NORM
+        # detectron2's head has its own BN, with statistics for each level.
+        if not name or (name != "GN" and name in DETECTRON2_NORMS):
+            return super().from_config(cfg)
+        # detectron2 0.6 cannot build the head with GN, so it builds a small one that is replaced.
+        headless = cfg.clone()
+        headless.MODEL.RETINANET.update(NORM="", NUM_CONVS=1)
+        if not any(part.norm == "GN" for part in parts_of(headless)):
+            # Other values would be refused as unused.
+            headless.MODEL.GN.update(GN_DEFAULTS | {"IGNORE_PADDING": model.GN.IGNORE_PADDING})
+        options = super().from_config(headless)
+        levels = [
+            options["backbone"].output_shape()[level] for level in model.RETINANET.IN_FEATURES
+        ]
+        head = RetinaNetHead(
+            **RetinaNetHead.from_config(cfg, levels) | {"norm": norm_2d(cfg, name)}
+        )
+        require_divisible(head, "head")
+        return options | {"head": head}
+
+    def _ema_update(
+        self, name: str, value: float, initial_value: float, momentum: float = 0.9
+    ) -> float:
+        """Alone, an image's loss is divided by its own count of positives, not a running mean."""
+        if self.trains_alone:
+            return value
+        return super()._ema_update(name, value, initial_value, momentum)

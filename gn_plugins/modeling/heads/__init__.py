@@ -1,1 +1,0 @@
-"""Heads with our norms."""
