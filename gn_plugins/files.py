@@ -15,6 +15,9 @@ from .errors import InputError
 if TYPE_CHECKING:
     import yaml
 
+# An object of a JSON file as it was parsed, before any check.
+Json = dict[str, Any]
+
 # Far above any real file. Aliases would otherwise let a short one expand without bound.
 MAX_YAML_VALUES = 1_000_000
 # The demo and the studies write pictures. These files keep their folders from being taken for data.
@@ -26,11 +29,26 @@ _PREFIX = ".gn_plugins."
 _SUFFIX = ".partial"
 
 
-def read_json(path: Path) -> Any:
+def not_utf8_error(path: Path, line: int) -> InputError:
+    """Returns the error for a text file in another encoding, for a reader to raise."""
+    return InputError(
+        f"{path}: line {line} is not UTF-8 text. "
+        "Save it as UTF-8, or from a spreadsheet as CSV UTF-8."
+    )
+
+
+def read_text(path: Path) -> str:
+    """Returns a UTF-8 file's text without a byte order mark, or else raises ``InputError``."""
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise not_utf8_error(path, error.object.count(b"\n", 0, error.start) + 1) from None
+
+
+def read_json(path: Path) -> Any:
+    """Returns a JSON file's contents. Raises ``InputError`` if it cannot be parsed."""
+    try:
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: not JSON: {error.msg}."

@@ -29,7 +29,8 @@ class Dataset:
     Attributes:
         source: The path or name that it was read from.
         kind: Such as ``"coco"`` for annotated objects, ``"image"`` or ``"video"``.
-        records: A dict for each file, with ``file_name``, ``name``, and ``label`` or ``annotations``.
+        records: A dict for each file, with ``file_name``, ``name``, and ``label`` or
+            ``annotations``.
         classes: The class names, in the order of the labels.
         findings: The errors and notes from reading it.
     """
@@ -58,39 +59,40 @@ class Dataset:
 
     @property
     def in_memory(self) -> bool:
+        """Whether the records hold their own values, and name no files."""
         return bool(self.records) and "values" in self.records[0]
 
     def values(self) -> np.ndarray:
+        """Returns the values of a dataset that is in memory, as (records, ...)."""
         return np.stack([record["values"] for record in self.records])
 
     def split(self, share: float) -> tuple["Dataset", "Dataset"]:
-        """What remains, and ``share`` of each class, drawn the same way every time. No class is emptied."""
+        """Holds out a part of each class, the same every time. No class is emptied.
+
+        Args:
+            share: The part to hold out, from 0 to 1.
+
+        Returns:
+            What remains, and what is held out.
+        """
         members = defaultdict(list)
         for position in np.random.default_rng(0).permutation(len(self.records)).tolist():
             members[self.records[position]["label"]].append(position)
-        held = {
-            p
-            for group in members.values()
-            for p in group[: min(round(share * len(group)), len(group) - 1)]
-        }
+        held = set()
+        for group in members.values():
+            held.update(group[: min(round(share * len(group)), len(group) - 1)])
         return self.parted(held)
 
     def parted(self, held: Collection[int]) -> tuple["Dataset", "Dataset"]:
-        """Without the records at these positions, and with only those."""
-        return (
-            replace(
-                self, records=[r for position, r in enumerate(self.records) if position not in held]
-            ),
-            replace(
-                self, records=[self.records[position] for position in sorted(held)], skipped=[]
-            ),
-        )
+        """Returns the dataset without the records at the positions ``held``, and with only them."""
+        rest = [record for position, record in enumerate(self.records) if position not in held]
+        part = [self.records[position] for position in sorted(held)]
+        return replace(self, records=rest), replace(self, records=part, skipped=[])
 
     def set_aside(self, reasons: dict[int, str]) -> None:
-        """Move the records at these positions to ``skipped``."""
-        self.skipped += [
-            (self.records[index]["name"], reason) for index, reason in sorted(reasons.items())
-        ]
+        """Moves records to ``skipped``, given the reason for each one's position."""
+        for index in sorted(reasons):
+            self.skipped.append((self.records[index]["name"], reasons[index]))
         self.records = [record for index, record in enumerate(self.records) if index not in reasons]
 
     def require_all_used(self) -> None:
@@ -105,13 +107,15 @@ class Dataset:
             )
 
     def has_masks(self) -> bool:
+        """Whether any object that is no crowd has a mask."""
         return any("segmentation" in item and not item["iscrowd"] for item in self.objects())
 
     def objects(self) -> list[Annotation]:
+        """Returns the annotations of all records."""
         return [item for record in self.records for item in record.get("annotations", ())]
 
     def fingerprint(self) -> str:
-        """Changes when files, their order or their labels do, but not when the data moves."""
+        """Returns a hash of the files' names, order and labels, which holds when the data moves."""
         digest = hashlib.sha256()
         for record in self.records:
             digest.update(listing(record))
@@ -122,4 +126,6 @@ def listing(record: Record) -> bytes:
     """A record's name and labels, without its folder."""
     objects = [(item["category_id"], item["bbox"]) for item in record.get("annotations", ())]
     text = json.dumps([record["file_name"].rpartition("/")[2], record.get("label"), objects])
-    return text.encode() + (record["values"].tobytes() if "values" in record else b"")
+    if "values" in record:
+        return text.encode() + record["values"].tobytes()
+    return text.encode()

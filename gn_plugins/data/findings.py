@@ -8,7 +8,16 @@ _MOST_QUOTED = 80
 
 
 class Findings:
-    """Collects a dataset's problems by cause. Errors stop a run, and notes say what was fixed or skipped."""
+    """Collects a dataset's problems by cause.
+
+    Args:
+        source: Names the dataset in the message of ``require_sound``.
+
+    Attributes:
+        errors: The places of each cause that stops a run.
+        notes: The places of each cause that was fixed or skipped.
+        doubts: The places of each cause that is an error only if it is common.
+    """
 
     def __init__(self, source: object) -> None:
         self.source = source
@@ -17,21 +26,24 @@ class Findings:
         self.doubts: dict[str, list[str]] = defaultdict(list)
 
     def error(self, cause: str, where: str) -> None:
+        """Records a problem that stops a run, at a place such as a file's name."""
         self.errors[cause].append(where)
 
     def error_at(self, cause: str, line: int, text: str) -> None:
-        """In a text file, or with line 0 in a folder."""
-        shown = repr(text if len(text) <= _MOST_QUOTED else f"{text[:_MOST_QUOTED]}...")
-        self.error(cause, f"line {line} ({shown})" if line else shown)
+        """Records an error at a line of a text file, or with line 0 in a folder."""
+        if len(text) > _MOST_QUOTED:
+            text = f"{text[:_MOST_QUOTED]}..."
+        self.error(cause, f"line {line} ({text!r})" if line else repr(text))
 
     def note(self, cause: str, where: str) -> None:
+        """Records something that was fixed or skipped."""
         self.notes[cause].append(where)
 
     def doubt(self, cause: str, where: str) -> None:
         self.doubts[cause].append(where)
 
     def settle_doubts(self, tolerated: float) -> None:
-        """A few doubtful records are a large dataset's own noise; more are a mistake in its format."""
+        """Turns up to ``tolerated`` doubts into notes, as a dataset's noise, or all into errors."""
         rare = sum(map(len, self.doubts.values())) <= tolerated
         for cause, places in self.doubts.items():
             if rare:
@@ -41,11 +53,13 @@ class Findings:
         self.doubts.clear()
 
     def require_sound(self) -> None:
+        """Raises ``InputError`` with all the errors, if there are any."""
         if self.errors:
             raise InputError("\n".join([f"{self.source} cannot be used:", *describe(self.errors)]))
 
 
 def describe(causes: dict[str, list[str]]) -> list[str]:
+    """Returns an indented paragraph for each cause, with its count and its first places."""
     indent = "\n    "
     return [
         f"  {cause} ({len(places)}){indent}{capped(places, 10, indent)}"

@@ -21,9 +21,7 @@ Readable = str | Path | Image.Image
 # Pillow refuses images above twice its warning size.
 MAX_PIXELS = 2 * (Image.MAX_IMAGE_PIXELS or 0)
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
-QUARTER_TURNS = (5, 6, 7, 8)
-_BILINEAR = Image.Resampling.BILINEAR  # As in detectron2.
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -38,11 +36,15 @@ _INVERSES = {6: 8, 8: 6}  # Each other turn undoes itself.
 def read_picture(
     path: Readable, size: tuple[int, int] | None = None, value_range: Sequence[float] = ()
 ) -> Image.Image:
-    """RGB, and upright unless the annotated ``size`` (H, W) fits only the stored pixels.
+    """Decodes an image to RGB. Raises ``UnreadableFile``.
 
-    ``value_range`` is what black and white are in a 16-bit or floating-point image.
+    Args:
+        path: The file, or an image that is already open.
+        size: The annotated height and width. The picture is turned upright by its EXIF data, unless
+            this size fits only the stored pixels.
+        value_range: What black and white are in a 16-bit or floating-point image.
     """
-    return read_resized(path, size, value_range, lambda *own: own)[0]
+    return read_resized(path, size, value_range, lambda height, width: (height, width))[0]
 
 
 def read_resized(
@@ -51,68 +53,95 @@ def read_resized(
     value_range: Sequence[float],
     new_size: Callable[[int, int], tuple[int, int]],
 ) -> tuple[Image.Image, tuple[int, int]]:
-    """The picture at ``new_size(height, width)``, and that height and width. It is turned after that."""
-    with _opened(path) as image:
+    """Like ``read_picture``, but resizes the picture, which is cheaper before it is turned.
+
+    Args:
+        path: As in ``read_picture``.
+        size: As in ``read_picture``.
+        value_range: As in ``read_picture``.
+        new_size: Maps the picture's height and width to the wanted ones.
+
+    Returns:
+        The resized picture, and its height and width before the resize.
+    """
+    with _open_image(path) as image:
         deep = _deep_colour(image, path)  # Decoding hides the depth, and _layout may decode a PNG.
         stored, orientation = _layout(image)
-        picture = _rgb(image, np.asarray(image) if _is_deep_grey(image) else deep, value_range)
+        if _is_deep_grey(image):
+            deep = np.asarray(image)
+        picture = _rgb(image, deep, value_range)
         if image.format == "TIFF" and orientation > 1:  # Its decoders have turned it already.
-            picture = picture.transpose(_TURNS[_INVERSES.get(orientation, orientation)])
-        upright = stored[::-1] if orientation in QUARTER_TURNS else stored
-        if size not in (None, upright, stored):
-            raise UnreadableFile(path, size_mismatch(upright[::-1], (size or stored)[::-1]))
-        if size not in (None, upright):
-            upright, orientation = stored, 1
+            picture = picture.transpose(_TRANSPOSES[_INVERSES.get(orientation, orientation)])
+        upright = turned_size(stored, orientation)
+        if size is not None and size != upright:
+            if size != stored:
+                raise UnreadableFile(path, size_mismatch(upright[::-1], size[::-1]))
+            upright = stored
+            orientation = 1
         wanted = new_size(*upright)
         if wanted != upright:
+            # Bilinear, as in detectron2.
             picture = picture.resize(
-                wanted if orientation in QUARTER_TURNS else wanted[::-1], _BILINEAR
+                turned_size(wanted, orientation)[::-1], Image.Resampling.BILINEAR
             )
-        return picture.transpose(_TURNS[orientation]) if orientation > 1 else picture, upright
+        if orientation > 1:
+            picture = picture.transpose(_TRANSPOSES[orientation])
+        return picture, upright
 
 
 def read_deep_values(path: Readable) -> np.ndarray | None:
-    """The values of a 16-bit or floating-point image, without any alpha. Other images are not decoded."""
-    with _opened(path) as image:
-        values = np.asarray(image) if _is_deep_grey(image) else _deep_colour(image, path)
-        return values if values is None or values.ndim == 2 else values[..., :3]
+    """Returns a 16-bit or floating-point image as (H, W) or (H, W, 3), and None for any other."""
+    with _open_image(path) as image:
+        if _is_deep_grey(image):
+            return np.asarray(image)
+        values = _deep_colour(image, path)
+        if values is None:
+            return None
+        return _without_alpha(values)
 
 
 def read_thumbnail(path: Readable, side: int) -> np.ndarray:
-    """The grey values of the image as it is stored, averaged down to a square."""
-    with _opened(path) as image:
+    """Returns an image's grey values as it is stored, averaged down to float32 (side, side)."""
+    with _open_image(path) as image:
         image.draft(None, (4 * side, 4 * side))
-        grey = image if _is_deep_grey(image) else image.convert("L")
-        return np.nan_to_num(
-            np.asarray(grey.convert("F").resize((side, side), Image.Resampling.BOX))
-        )
+        if not _is_deep_grey(image):
+            image = image.convert("L")
+        thumbnail = image.convert("F").resize((side, side), Image.Resampling.BOX)
+        return np.nan_to_num(np.asarray(thumbnail))
 
 
 def shown_size(path: Readable) -> tuple[int, int]:
-    """The upright width and height, from the file's header."""
-    with _opened(path) as image:
+    """Returns an image's upright width and height from its header. Raises ``UnreadableFile``."""
+    with _open_image(path) as image:
         # Pillow would decode a PNG to look for EXIF data after its pixels.
         if image.format == "PNG" and "exif" not in image.info:
             return image.size
         stored, orientation = _layout(image)
-        return stored if orientation in QUARTER_TURNS else stored[::-1]
+        return turned_size(stored, orientation)[::-1]
 
 
 def inspect_image(path: Readable) -> tuple[int, int, int]:
     """Stored width, height and EXIF orientation, after decoding the whole file."""
-    with _opened(path) as image:
+    with _open_image(path) as image:
         (height, width), orientation = _layout(image)
         image.draft(None, (1, 1))  # JPEG still reads every byte, but faster.
         image.load()
         return width, height, orientation
 
 
-def size_mismatch(actual: tuple[int, ...], recorded: tuple[int, ...]) -> str:
+def size_mismatch(actual: tuple[int, int], recorded: tuple[int, int]) -> str:
     return f"the image is {actual[0]}x{actual[1]} but is recorded as {recorded[0]}x{recorded[1]}"
 
 
+def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """Swaps the two sides if the EXIF orientation is a quarter turn."""
+    if orientation in (5, 6, 7, 8):
+        return size[::-1]
+    return size
+
+
 @contextmanager
-def _opened(path: Readable) -> Iterator[Image.Image]:
+def _open_image(path: Readable) -> Iterator[Image.Image]:
     if isinstance(path, Image.Image):
         yield path
         return
@@ -147,13 +176,21 @@ def _layout(image: Image.Image) -> tuple[tuple[int, int], int]:
     if not isinstance(image, ImageFile.ImageFile):
         return size, 1
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    if image.format == "TIFF" and orientation in QUARTER_TURNS:  # Pillow gives its upright size.
-        size = size[::-1]
-    return size, int(orientation) if orientation in _TURNS else 1
+    if orientation not in _TRANSPOSES:
+        return size, 1
+    if image.format == "TIFF":  # Pillow gives its upright size.
+        size = turned_size(size, orientation)
+    return size, int(orientation)
 
 
 def _is_deep_grey(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
+
+
+def _without_alpha(values: np.ndarray) -> np.ndarray:
+    if values.ndim == 2:
+        return values
+    return values[..., :3]
 
 
 def _deep_colour(image: Image.Image, path: Readable) -> np.ndarray | None:
@@ -165,15 +202,19 @@ def _deep_colour(image: Image.Image, path: Readable) -> np.ndarray | None:
     values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     if values is None:
         raise ValueError("its 16-bit colour is damaged or of an unusual kind")
-    return values if values.ndim == 2 else values[..., [2, 1, 0, 3][: values.shape[2]]]
+    if values.ndim == 2:
+        return values
+    return values[..., [2, 1, 0, 3][: values.shape[2]]]  # From OpenCV's BGR.
 
 
 def _rgb(image: Image.Image, deep: np.ndarray | None, value_range: Sequence[float]) -> Image.Image:
     image.load()
     if deep is not None:
-        image = Image.fromarray(to_bytes(deep if deep.ndim == 2 else deep[..., :3], value_range))
+        image = Image.fromarray(to_bytes(_without_alpha(deep), value_range))
         if deep.shape[2:] == (4,):
             image.putalpha(Image.fromarray((deep[..., 3] >> 8).astype(np.uint8)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode == "RGB":
+        return image
+    return image.convert("RGB")

@@ -1,11 +1,12 @@
 """One walk of a dataset's folder, and the account of what became of each file in it."""
 
 # pathlib is several times slower, which shows on folders of a million files.
-# ruff: noqa: PTH110, PTH118, PTH120
+# ruff: noqa: PTH110, PTH120
 
+import copy
+import itertools
 import os
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ _PREDICTED_LABELS = "_labels"
 # What check writes: a picture, and a COCO file with this description.
 CONTACT_SHEET = "contact_sheet.png"
 COCO_COPY = "As read by gn-plugins check"
+_NOT_ASKED_FOR = "annotation files that were not asked for: left out"
+_NOT_COVERED = "images and videos that these annotations do not cover: left out"
 
 
 class FileKind(NamedTuple):
@@ -68,7 +71,7 @@ class Inventory:
         annotations: The kind of each annotation file and list of splits.
     """
 
-    def __init__(self, top: Path | None = None) -> None:
+    def __init__(self, top: Path) -> None:
         self.tops: list[str] = []
         self.files: list[str] = []
         self.folders: list[str] = []
@@ -76,48 +79,50 @@ class Inventory:
         self.annotations: dict[Path, FileKind] = {}
         self._used: set[str] = set()
         self._reasons: dict[str, str] = {}
-        if top is not None:
-            self.add(top)
+        self.add(top)
 
     def add(self, top: Path) -> None:
         """Walks a further folder, unless it is part of one that was walked."""
-        if not top.is_dir() or self.covers(top):
+        if not top.is_dir() or any(map(top.is_relative_to, self.tops)):
             return
         first_new = len(self.files)
         self._walk(str(top), ancestors=())
         self.tops.append(str(top))
-        for name in self.files[first_new:]:
-            if not is_media_name(name) and (kind := kind_of(Path(name))):
-                self.annotations[Path(name)] = kind
+        for path in map(Path, itertools.filterfalse(is_media_name, self.files[first_new:])):
+            kind = kind_of(path)
+            if kind:
+                self.annotations[path] = kind
         copies = [path for path in self.annotations if _is_coco_copy(path)]
         if len(copies) < len(self.annotations):  # Alone, they are what the user means.
             self.outputs += map(str, copies)
             for path in copies:
                 del self.annotations[path]
 
-    def covers(self, path: Path) -> bool:
-        return any(path.is_relative_to(top) for top in self.tops)
-
     def below(self, folder: Path) -> "Inventory":
         """Returns the part within one folder. What its reader reports counts for the whole."""
         prefix = f"{folder}/"
-        part = Inventory()
+        part = copy.copy(self)
         part.tops = [str(folder)]
         part.files = [name for name in self.files if name.startswith(prefix)]
         part.folders = [name for name in self.folders if name.startswith(prefix)]
-        part.outputs = self.outputs
         part.annotations = {
             path: kind for path, kind in self.annotations.items() if str(path).startswith(prefix)
         }
-        part._used = self._used
-        part._reasons = self._reasons
         return part
 
     def with_suffix(self, suffixes: Collection[str]) -> list[Path]:
         return [Path(name) for name in self.files if suffix_of(name) in suffixes]
 
     def of_kind(self, kind: FileKind) -> list[Path]:
-        return [path for path, own in self.annotations.items() if own is kind]
+        return [path for path, found in self.annotations.items() if found is kind]
+
+    def media_names(self) -> Iterator[str]:
+        """Yields the ``name_of`` each image and video."""
+        return map(self.name_of, filter(is_media_name, self.files))
+
+    def describe(self, path: Path) -> str:
+        """Returns the name and the kind of an annotation file, for a message."""
+        return f"{self.name_of(path)} ({self.annotations[path].name})"
 
     def name_of(self, path: str | Path) -> str:
         """Returns the path from the innermost folder that was walked, or else the whole path."""
@@ -147,24 +152,19 @@ class Inventory:
         # A user's own reader need not report its files.
         whole = whole and bool(self._used)
         used = self._used | {record["file_name"] for record in dataset.records}
-        annotations = {str(path): kind for path, kind in self.annotations.items()}
+        annotations = set(map(str, self.annotations))
         self.pass_over(self.outputs, "outputs of gn-plugins: left out")
-        left_out = defaultdict(list)
         for path in dict.fromkeys([*self.files, *self._reasons]):
             if path in used or os.path.dirname(path) in used:  # The latter is a folder of frames.
                 continue
             if path in self._reasons:
-                left_out[self._reasons[path]].append(path)
+                dataset.findings.note(self._reasons[path], self.name_of(path))
             elif path in annotations and whole:
-                dataset.unused.append(f"{self.name_of(path)} ({annotations[path].name})")
+                dataset.unused.append(self.describe(Path(path)))
             elif path in annotations:
-                left_out["annotation files that were not asked for: left out"].append(path)
+                dataset.findings.note(_NOT_ASKED_FOR, self.name_of(path))
             elif is_media_name(path):
-                left_out["images and videos that these annotations do not cover: left out"].append(
-                    path
-                )
-        for reason, paths in left_out.items():
-            dataset.findings.notes[reason] += map(self.name_of, paths)
+                dataset.findings.note(_NOT_COVERED, self.name_of(path))
 
     def _walk(self, folder: str, ancestors: tuple[str, ...]) -> None:
         """Follows links, but not back into a folder that is being read."""
@@ -192,10 +192,8 @@ def _is_coco_copy(path: Path) -> bool:
 
 
 def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:
-    if not is_folder(entry):
-        return entry.name == CONTACT_SHEET or (
-            beside_predictions and entry.name.endswith(_PREDICTED)
-        )
-    if beside_predictions and entry.name.endswith(_PREDICTED_LABELS):
-        return True
-    return any(os.path.exists(os.path.join(entry.path, mark)) for mark in OUTPUT_MARKS)
+    if is_folder(entry):
+        if beside_predictions and entry.name.endswith(_PREDICTED_LABELS):
+            return True
+        return any(os.path.exists(f"{entry.path}/{mark}") for mark in OUTPUT_MARKS)
+    return entry.name == CONTACT_SHEET or (beside_predictions and entry.name.endswith(_PREDICTED))

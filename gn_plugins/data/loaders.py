@@ -7,14 +7,16 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from detectron2.data import DatasetFromList
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..errors import UnreadableFile
+from ..seeding import seeded
 from .records import Record, Sample
 from .sampling import Draw
 from .synthetic.stream import stream_record
@@ -29,52 +31,52 @@ _SEED_STRIDE = 2_654_435_761
 
 @contextmanager
 def seeded_everywhere(seed: int) -> Iterator[None]:
-    """detectron2's augmentations draw from numpy, torchvision's from torch, and ours from random.
+    """Seeds numpy for detectron2's augmentations, torch for torchvision's, and random for ours.
 
     Afterwards the generators go on from where they were.
     """
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(
-        seed
-    )  # torch.manual_seed visits every device, at 50 times the cost.
     try:
-        yield
+        with seeded(seed, torch.device("cpu")):
+            yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class TrainingSamples(Dataset):
-    """Maps a Draw to a sample. Another record stands in for an unreadable one, which "failed" names.
+    """Maps a ``Draw`` to a sample, with the augmentation that the draw's seed gives.
 
-    A sample has no "image" if nothing readable was found.
+    Another record stands in for an unreadable one, which the sample's "failed" names. A sample has
+    no "image" if nothing readable was found.
+
+    Args:
+        records: What ``Draw.record`` indexes.
+        mapper: Turns a record into a sample, or raises ``UnreadableFile``.
     """
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
         self.in_memory = bool(records) and "values" in records[0]
-        # Kept as bytes, or each forked worker would end up with its own copy of the records.
-        self.records = (
-            records
-            if self.in_memory
-            else DatasetFromList(list(records), copy=False, serialize=True)
-        )
+        self.records = records
+        if not self.in_memory:
+            # Kept as bytes, or each forked worker would end up with its own copy of the records.
+            self.records = DatasetFromList(list(records), copy=False, serialize=True)
         self.stream = records[0].get("stream") if records else None
         self.mapper = mapper
 
     def __getitem__(self, draw: Draw) -> Sample:
-        if (
-            self.in_memory
-        ):  # Nothing can fail or is augmented, and seeding would outlast a small net's step.
-            record = (
-                self.records[draw.record]
-                if self.stream is None
-                else stream_record(self.stream, draw.place)
-            )
+        if self.in_memory:
+            # Nothing can fail or is augmented, and seeding would outlast a small net's step.
+            if self.stream is None:
+                record = self.records[draw.record]
+            else:
+                record = stream_record(self.stream, draw.place)
             return self._sample(record, (draw.run_seed * _SEED_STRIDE + draw.place) % 2**32, {})
-        index, seed = draw.record, draw.seed
+        index = draw.record
+        seed = draw.seed
         substitutes = random.Random(seed)
         failed: dict[str, str] = {}
         for _ in range(_MAX_SUBSTITUTES):
@@ -98,13 +100,19 @@ class TrainingSamples(Dataset):
 
 
 class InferenceSamples(Dataset):
-    """Maps a position to its sample, or to ``{"error": reason}``; either way with its "index"."""
+    """Maps a position to its sample, or to ``{"error": reason}``; either way with its "index".
+
+    Args:
+        records: The files. Their labels never reach the mapper.
+        mapper: Turns a record into a sample, or raises ``UnreadableFile``.
+    """
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
         kept = ("file_name", "height", "width", "values")
-        self.records: list[Any] = [
-            {key: value for key, value in r.items() if key in kept} for r in records
-        ]
+        self.records: list[Record] = []
+        for record in records:
+            inputs = {key: value for key, value in record.items() if key in kept}
+            self.records.append(cast(Record, inputs))
         self.mapper = mapper
 
     def __getitem__(self, index: int) -> Sample:
@@ -115,13 +123,12 @@ class InferenceSamples(Dataset):
 
 
 class _Loader(DataLoader):
-    """Ctrl-C and a scheduler's SIGTERM reach every process, but the trainer needs its workers to save."""
+    """Shields its workers from Ctrl-C and SIGTERM, since the trainer needs them to save."""
 
-    def __iter__(self) -> Any:
-        # The workers inherit this from their first moment, and so does every thread that they start.
-        before = signal.pthread_sigmask(
-            signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM} if _FORKS else ()
-        )
+    def __iter__(self) -> _BaseDataLoaderIter:
+        # The workers inherit this from their first moment, and so do the threads that they start.
+        blocked = {signal.SIGINT, signal.SIGTERM} if _FORKS else ()
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
             return super().__iter__()
         finally:
@@ -129,16 +136,24 @@ class _Loader(DataLoader):
 
 
 def build_loader(
-    samples: Dataset, batches: Iterable[Any], workers: int, device: torch.device
+    samples: Dataset, batches: Iterable[list], workers: int, device: torch.device
 ) -> DataLoader:
+    """Returns a loader that yields each batch as a list of samples.
+
+    Args:
+        samples: ``TrainingSamples`` or ``InferenceSamples``.
+        batches: The keys into ``samples`` of each batch.
+        workers: The number of worker processes, of which at most one for each CPU is started.
+        device: Where the samples are going, which decides whether their memory is pinned.
+    """
     return _Loader(
         samples,
         batch_sampler=batches,
         num_workers=min(workers, os.cpu_count() or 1),
         collate_fn=list,
         generator=torch.Generator(),  # Or it would draw from the caller's.
-        pin_memory=device.type == "cuda"
-        and workers > 0,  # Without workers it would not run alongside.
+        # Without workers, pinning would not run alongside the model.
+        pin_memory=device.type == "cuda" and workers > 0,
         worker_init_fn=_start_worker,
         # A process that was itself spawned would spawn them, which takes seconds.
         multiprocessing_context="fork" if workers and _FORKS else None,

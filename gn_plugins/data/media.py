@@ -1,4 +1,4 @@
-"""Tell images and videos by their names, and find them on disk."""
+"""Tells images and videos by their names, finds them on disk, and works through many at once."""
 
 # pathlib is several times slower, which shows on lists of a million files.
 # ruff: noqa: PTH112, PTH113, PTH116, PTH118, PTH208
@@ -6,53 +6,54 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import InputError
+from ..progress import progress
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 IMAGE_SUFFIXES = frozenset(
-    {
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".ppm",
-        ".pgm",
-        ".avif",
-    }
-    | {".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".apng", ".pbm", ".pnm", ".heic", ".heif", ".hif"}
-    | {".jp2", ".j2k", ".jpx", ".jpf"}
+    {".jpg", ".jpeg", ".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".mpo", ".png", ".apng", ".gif"}
+    | {".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"}
+    | {".avif", ".heic", ".heif", ".hif", ".jp2", ".j2k", ".jpx", ".jpf"}
 )
 VIDEO_SUFFIXES = frozenset(
-    {
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".mkv",
-        ".webm",
-        ".avi",
-        ".mpg",
-        ".mpeg",
-        ".wmv",
-        ".flv",
-        ".ogv",
-        ".3gp",
-    }
-    | {".ts", ".mts", ".m2ts", ".mxf"}
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv", ".3gp"}
+    | {".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf"}
 )
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+MEDIA_SUFFIX_PATTERN = "|".join(map(re.escape, sorted(MEDIA_SUFFIXES)))
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 
 
 def suffix_of(name: str) -> str:
-    return name[name.rfind(".") :].lower() if "." in name else ""
+    """Returns a name's extension in lower case and with its dot, or "" if it has none."""
+    if "." in name:
+        return name[name.rfind(".") :].lower()
+    return ""
+
+
+def natural_key(name: str) -> str:
+    """Returns a sort key by which frame 9 comes before frame 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def normalized(path: Path) -> Path:
+    """Returns the path without "..", and without following links."""
+    return Path(os.path.normpath(path))
+
+
+def forward_slashes(name: str) -> str:
+    """Returns a path that may have been written on Windows with this system's separators."""
+    return name.replace("\\", "/")
 
 
 def is_media_name(name: str) -> bool:
@@ -60,22 +61,32 @@ def is_media_name(name: str) -> bool:
 
 
 def files_with(suffixes: Collection[str], folder: str | Path) -> tuple[list[Path], list[Path]]:
-    """The visible files in and below a folder, sorted: those with one of the suffixes, and the others."""
-    paths = [Path(path) for path in visible_files(str(folder))]
-    return [p for p in paths if suffix_of(p.name) in suffixes], [
-        p for p in paths if suffix_of(p.name) not in suffixes
-    ]
+    """Lists the visible files in and below a folder, sorted.
+
+    Args:
+        suffixes: The wanted extensions, as ``suffix_of`` returns them.
+        folder: Where to look.
+
+    Returns:
+        The files with one of the extensions, and the others.
+    """
+    wanted = []
+    others = []
+    for path in map(Path, visible_files(str(folder))):
+        if suffix_of(path.name) in suffixes:
+            wanted.append(path)
+        else:
+            others.append(path)
+    return wanted, others
 
 
 def visible_entries(folder: str) -> list[os.DirEntry[str]]:
+    """Returns what a folder holds, sorted by name, without hidden files and those of the system."""
     try:
-        with os.scandir(folder) as entries:
-            visible = [
-                e for e in entries if not e.name.startswith(".") and e.name not in _SYSTEM_NAMES
-            ]
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"{folder}: cannot be listed ({error.strerror})") from None
-    return sorted(visible, key=lambda entry: entry.name)
+    return [entry for entry in entries if entry.name[0] != "." and entry.name not in _SYSTEM_NAMES]
 
 
 def visible_files(folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
@@ -111,42 +122,47 @@ def starts_like(pattern: str, size: int = 2**12) -> Callable[[Path], bool]:
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
     # Unlike DirEntry.is_dir, isdir does not raise on a link that points at itself.
-    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
+    if entry.is_symlink():
+        return os.path.isdir(entry.path)
+    return entry.is_dir()
 
 
 def locate(root: str, name: str, suffixes: frozenset[str] = MEDIA_SUFFIXES) -> tuple[str, bool]:
-    """The absolute path of a listed name, and whether a file is there.
+    """Finds a listed file, although the list may have other separators or store accents otherwise.
 
-    The list may come from a system with other separators, or that stores accents another way. A name
-    without an extension stands for the one file that has it with one of ``suffixes``.
+    Args:
+        root: The folder that the name starts from.
+        name: Without an extension, it stands for the one file that has it with one of ``suffixes``.
+        suffixes: The extensions to try.
+
+    Returns:
+        The absolute path, and whether a file is there.
     """
-    forward = name.replace("\\", "/")
-    spellings = [name] if forward == name else [name, forward]
+    forward = forward_slashes(name)
+    spellings = [name, forward]
     if not name.isascii():
         spellings += [unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward)]
         spellings.append(forward.replace("\N{NO-BREAK SPACE}", " "))
-    for spelling in spellings:
+    for spelling in dict.fromkeys(spellings):
         path = _joined(root, spelling)
         if os.path.isfile(path):
             return path, True
     path = _joined(root, forward)
     folder, stem = os.path.split(path)
     if not is_media_name(name) and os.path.isdir(folder):
-        found = [
-            own
-            for own in _by_stem(folder, os.stat(folder).st_mtime_ns).get(stem, ())
-            if suffix_of(own) in suffixes
-        ]
+        namesakes = _media_by_stem(folder, os.stat(folder).st_mtime_ns).get(stem, ())
+        found = [namesake for namesake in namesakes if suffix_of(namesake) in suffixes]
         if len(found) == 1:
             return os.path.join(folder, found[0]), True
     return path, False
 
 
 @lru_cache(8)
-def _by_stem(folder: str, _changed: int) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    for name in filter(is_media_name, os.listdir(folder) if os.access(folder, os.R_OK) else ()):
-        names.setdefault(name.rpartition(".")[0], []).append(name)
+def _media_by_stem(folder: str, _changed: int) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    if os.access(folder, os.R_OK):
+        for name in filter(is_media_name, os.listdir(folder)):
+            names[name.rpartition(".")[0]].append(name)
     return names
 
 
@@ -165,4 +181,31 @@ def names_a_file(root: str, name: str) -> bool:
 def _joined(root: str, name: str) -> str:
     path = os.path.join(root, name)
     # Only the file system knows where ".." leads after a link.
-    return os.path.realpath(path) if "../" in name else os.path.normpath(path)
+    if "../" in name:
+        return os.path.realpath(path)
+    return os.path.normpath(path)
+
+
+def map_in_threads(
+    function: Callable[[_Item], _Result], items: Sequence[_Item], title: str, batch_size: int = 1
+) -> Iterator[_Result]:
+    """Yields the result for each item in order, under a progress bar.
+
+    Threads are enough, since hashlib, Pillow and PyAV work without the interpreter's lock.
+
+    Args:
+        function: Reads the file of one item.
+        items: Its arguments.
+        title: Of the progress bar.
+        batch_size: How many items a thread takes at a time.
+    """
+    batches = (items[start : start + batch_size] for start in range(0, len(items), batch_size))
+    with (
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+        progress(None, title, total=len(items)) as bar,
+    ):
+        # A few at a time, since each waiting task takes memory, and Ctrl-C may wait for them.
+        while tasks := list(islice(batches, 512)):
+            for results in pool.map(lambda batch: list(map(function, batch)), tasks):
+                yield from results
+                bar.update(len(results))

@@ -3,11 +3,13 @@
 from typing import Any, TypedDict
 
 import numpy as np
-from detectron2.structures import Instances
+from detectron2.structures import BoxMode, Instances
 from torch import Tensor
 
-# An object of a file as it was parsed, before any check.
-Json = dict[str, Any]
+from ..files import Json
+
+# Polygons, each as x, y, x, y and so on, or COCO's RLE with its "size" and "counts".
+Mask = list[list[float]] | Json
 
 
 class Annotation(TypedDict, total=False):
@@ -15,7 +17,7 @@ class Annotation(TypedDict, total=False):
 
     category_id: int  # An index into the classes.
     bbox: list[float]  # x, y, width, height
-    bbox_mode: Any
+    bbox_mode: BoxMode
     iscrowd: int
     area: float
     segmentation: Any  # Polygons or RLE.
@@ -32,6 +34,8 @@ class Segment(TypedDict):
 
 
 class Record(TypedDict, total=False):
+    """One file of a dataset. Which keys it has depends on the dataset's kind."""
+
     file_name: str  # Absolute. For a sample that is held in memory, only its name.
     name: str  # As the user listed it.
     image_id: Any
@@ -46,7 +50,7 @@ class Record(TypedDict, total=False):
 
     label: int
     annotations: list[Annotation]
-    # In LVIS: the classes that were looked for in this image, and those of which not every object is marked.
+    # In LVIS: the classes that were looked for in this image, and those that are marked in part.
     verified: list[int]
     partly_labelled: list[int]
     labels_file: str
@@ -60,6 +64,8 @@ class Record(TypedDict, total=False):
 
 
 class Sample(TypedDict, total=False):
+    """What a mapper makes of a record, and the loader adds to it."""
+
     image: Tensor
     views: Tensor  # In testing a classifier.
     height: int  # Before the resize.

@@ -11,35 +11,38 @@ _OUTLIERS = 1e-4
 
 
 def range_of(values: np.ndarray) -> tuple[float, float]:
+    """Returns the lowest and the highest finite value of an array, apart from rare outliers."""
     finite = values[np.isfinite(values)]
     if not finite.size:
         return 0.0, 0.0
-    low, high = (
-        np.quantile(finite, _OUTLIERS, method="higher"),
-        np.quantile(finite, 1 - _OUTLIERS, method="lower"),
-    )
-    return (float(low), float(high)) if low < high else (float(finite.min()), float(finite.max()))
+    low = float(np.quantile(finite, _OUTLIERS, method="higher"))
+    high = float(np.quantile(finite, 1 - _OUTLIERS, method="lower"))
+    if low < high:
+        return low, high
+    return float(finite.min()), float(finite.max())
 
 
 def fitting_range(low: float, high: float, floating: bool) -> tuple[float, float]:
-    """The full range where the values use half of it, or else their own."""
+    """Returns ``FULL_RANGE`` for values that use half of their type's range, or else their own.
+
+    Args:
+        low: The lowest value.
+        high: The highest value.
+        floating: Whether they are floats, whose full range is 0 to 1.
+    """
     top = 1 if floating else FULL_RANGE[1]
-    return (
-        FULL_RANGE if low >= high or (low >= 0 and high <= top <= 2 * (high - low)) else (low, high)
-    )
+    if low >= high or (low >= 0 and high <= top <= 2 * (high - low)):
+        return FULL_RANGE
+    return low, high
 
 
 def to_bytes(values: np.ndarray, value_range: Sequence[float]) -> np.ndarray:
-    """Values outside the range are clipped. Without a range, the image's own fitting one is used."""
+    """Maps ``value_range``, or else the image's fitting range, to uint8. The rest is clipped."""
     floating = values.dtype.kind == "f"
     low, high = value_range or fitting_range(*range_of(values), floating)
     if floating and (low, high) == FULL_RANGE:
         high = 1
     scaled = np.subtract(values, low, dtype=np.float32)
     scaled *= 255 / (high - low)
-    return (
-        np.nan_to_num(scaled, copy=False)
-        .clip(0, 255, out=scaled)
-        .round(out=scaled)
-        .astype(np.uint8)
-    )
+    np.nan_to_num(scaled, copy=False)
+    return scaled.clip(0, 255, out=scaled).round(out=scaled).astype(np.uint8)

@@ -1,28 +1,26 @@
-"""Decodes a dataset's files ahead of a run, and remembers the outcome while they are unchanged."""
+"""Decodes a dataset's files ahead of a run, and remembers the outcome until they change."""
 
 import hashlib
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError, UnreadableFile
-from ..files import cache_folder, read_json, write_json
-from ..progress import progress
+from ..files import Json, cache_folder, read_json, write_json
 from .dataset import Dataset
-from .image import QUARTER_TURNS, inspect_image, size_mismatch
+from .image import inspect_image, size_mismatch, turned_size
+from .media import map_in_threads
 from .video.clips import probe_video
 
 BAD_FILES = "files that are missing or unreadable; fix them, check --root, or add --skip-bad"
+_ROTATED = "images rotated by EXIF: annotations are taken to refer to the picture as displayed"
 # The reason that a file is bad, or [width, height, EXIF orientation or frames].
 Outcome = str | list[int]
-_CHUNK = 512
 
 
 def verify_files(dataset: Dataset) -> None:
-    """Decode every file, set the bad ones aside, and give each record of a labelled file its size."""
+    """Decodes every file, moves the bad ones to ``dataset.skipped``, and gives the rest a size."""
     if dataset.in_memory:
         return
     outcomes = _inspect_all(dataset)
@@ -36,67 +34,46 @@ def verify_files(dataset: Dataset) -> None:
         if dataset.kind == "video":
             record.update({"width": width, "height": height, "frames": detail})
             continue
-        upright = (height, width) if detail in QUARTER_TURNS else (width, height)
+        stored = (width, height)
+        upright = turned_size(stored, detail)
         recorded = (record.setdefault("width", upright[0]), record.setdefault("height", upright[1]))
-        if recorded not in (upright, (width, height)):
+        is_ambiguous = upright == stored or "measured" in record
+        if recorded not in (upright, stored):
             bad[index] = size_mismatch(upright, recorded)
-        elif (
-            detail != 1
-            and dataset.kind == "coco"
-            and (upright == (width, height) or "measured" in record)
-        ):
-            cause = (
-                "images rotated by EXIF: annotations are taken to refer to the picture as displayed"
-            )
-            dataset.findings.note(cause, record["name"])
+        elif detail != 1 and dataset.kind == "coco" and is_ambiguous:
+            dataset.findings.note(_ROTATED, record["name"])
     dataset.set_aside(bad)
 
 
 def report_skipped(dataset: Dataset) -> None:
+    """Turns each of ``dataset.skipped`` into an error among the dataset's findings."""
     for name, reason in dataset.skipped:
         dataset.findings.error(BAD_FILES, f"{name}: {reason}")
 
 
 def _inspect_all(dataset: Dataset) -> dict[str, Outcome]:
     cache_file = cache_folder() / "checks" / hashlib.sha256(os.fsencode(dataset.source)).hexdigest()
-    cached: dict[str, Any] = {}
+    cached: Json = {}
     with suppress(OSError, InputError):
         cached = read_json(cache_file)
     stamps = {record["file_name"]: _stamp(record["file_name"]) for record in dataset.records}
-    outcomes = {
-        path: cached[path][1]
-        for path, stamp in stamps.items()
-        if path in cached and cached[path][0] == stamp
+    entries = {
+        path: cached[path] for path in stamps if path in cached and cached[path][0] == stamps[path]
     }
-    stale = [path for path in stamps if path not in outcomes]
+    stale = [path for path in stamps if path not in entries]
+    inspect = partial(_inspect, kind=dataset.kind)
     try:
-        _inspect_in_parallel(stale, dataset.kind, outcomes)
+        for outcome, path in zip(
+            map_in_threads(inspect, stale, "Checking files"), stale, strict=True
+        ):
+            entries[path] = (stamps[path], outcome)
     finally:
-        # Failures are tried again, as their cause may lie outside the file. The cache is only a saving.
-        good = {
-            path: (stamps[path], outcome)
-            for path, outcome in outcomes.items()
-            if not isinstance(outcome, str)
-        }
+        # Failures are tried again, as their cause may lie outside the file.
+        good = {path: entry for path, entry in entries.items() if not isinstance(entry[1], str)}
         if stale:
-            with suppress(OSError):
+            with suppress(OSError):  # The cache is only a saving.
                 write_json(cache_file, good)
-    return outcomes
-
-
-def _inspect_in_parallel(paths: Sequence[str], kind: str, outcomes: dict[str, Outcome]) -> None:
-    # Pillow and PyAV decode without the interpreter's lock, so threads are enough.
-    with (
-        ThreadPoolExecutor(os.cpu_count()) as pool,
-        progress(None, "Checking files", total=len(paths)) as bar,
-    ):
-        for start in range(0, len(paths), _CHUNK):
-            chunk = paths[start : start + _CHUNK]
-            for path, outcome in zip(
-                chunk, pool.map(_inspect, chunk, [kind] * len(chunk)), strict=True
-            ):
-                outcomes[path] = outcome
-                bar.update()
+    return {path: outcome for path, (_, outcome) in entries.items()}
 
 
 def _inspect(path: str, kind: str) -> Outcome:

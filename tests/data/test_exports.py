@@ -1,4 +1,4 @@
-"""The formats of labelling tools and public datasets, each built as its own documentation describes it."""
+"""The formats of labelling tools and public datasets, each built as its documentation says."""
 
 import base64
 import io
@@ -219,7 +219,8 @@ def test_yolos_fractions_are_of_the_upright_photo(tmp_path):
 
 def test_an_exports_own_splits_are_used(cli, tmp_path):
     files = {
-        "data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [a, b]"
+        "data.yaml": "train: ../train/images\nval: ../valid/images\n"
+        "test: ../test/images\nnames: [a, b]"
     }
     for split, names in (("train", "ab"), ("valid", "c")):
         for name in names:
@@ -326,7 +327,8 @@ LABELLED = {
     | {"_classes.csv": "filename, Wave, Clap\np1.jpg, 1, 0\np2.png, 0, 1\np3.jpg, 0, 1.0"},
     "": {f"images/{name}": PICTURE for name in PHOTOS}
     | {
-        "val_annotations.txt": "p1.jpg\tWave\t0\t0\t9\t9\np2.png\tClap\t0\t0\t9\t9\np3.jpg\tClap\t0\t0\t9\t9"
+        "val_annotations.txt": "p1.jpg\tWave\t0\t0\t9\t9\np2.png\tClap\t0\t0\t9\t9\n"
+        "p3.jpg\tClap\t0\t0\t9\t9"
     },
     "set": {
         "set/train/Wave/a.jpg": PICTURE,

@@ -56,7 +56,7 @@ def labelled(form, *names, images="", labels=""):
 
 
 def random_layout(generator):
-    """Returns the files, the split and class of each labelled image, and whether the layout is ordinary."""
+    """Returns the files, each labelled image's split and class, and whether the layout is usual."""
     choose = generator.choice
     form = choose(list(FORMATS))
     suffix, content = FORMATS[form]

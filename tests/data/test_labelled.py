@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from gn_plugins.data.formats import Source
 from gn_plugins.data.formats.labelled.reader import read_labelled
+from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
 KINETICS_HEADER = "label,youtube_id,time_start,time_end,split\n"
@@ -25,15 +27,19 @@ def read(tmp_path):
     """Reads a list with the given text, beside a few files."""
     touch(tmp_path, "a.mp4", "b c.MP4", "d,e;f.mp4", "café.mp4", "clip 7", "sub/g.mkv")
 
-    def read(text):
+    def read(text, classes=None):
         (tmp_path / "list.csv").write_bytes(text.encode() if isinstance(text, str) else text)
-        return read_labelled(tmp_path / "list.csv")
+        return read_labelled(Source(str(tmp_path / "list.csv"), classes=classes))
 
     return read
 
 
+def column(data, key):
+    return [record[key] for record in data.records]
+
+
 def label_names(data):
-    return [data.classes[label] for label in data.labels]
+    return [data.classes[label] for label in column(data, "label")]
 
 
 @pytest.mark.parametrize(
@@ -64,17 +70,20 @@ def label_names(data):
 )
 def test_ways_of_saving_one_list(read, tmp_path, text):
     data = read(text)
-    assert data.paths == [str(tmp_path / "a.mp4"), str(tmp_path / "b c.MP4")]
-    assert (data.labels, data.classes) == ([0, 3], ["0", "1", "2", "3"])
-    assert (data.kind, data.numbered, data.missing) == ("video", True, [])
+    assert column(data, "file_name") == [str(tmp_path / "a.mp4"), str(tmp_path / "b c.MP4")]
+    assert (column(data, "label"), data.classes) == ([0, 3], ["0", "1", "2", "3"])
+    assert (data.kind, data.numbered, data.skipped) == ("video", True, [])
 
 
 def test_paths_and_class_names_both_hold_spaces_and_commas(read):
     data = read(
         'clip 7 air drumming\nd,e;f.mp4 tench, Tinca\nb c.MP4 air  drumming\na.mp4 "100 m"\n'
     )
-    assert data.names == ["clip 7", "d,e;f.mp4", "b c.MP4", "a.mp4"]
-    assert (data.classes, data.labels) == (["100 m", "air drumming", "tench, Tinca"], [1, 2, 1, 0])
+    assert column(data, "name") == ["clip 7", "d,e;f.mp4", "b c.MP4", "a.mp4"]
+    assert (data.classes, column(data, "label")) == (
+        ["100 m", "air drumming", "tench, Tinca"],
+        [1, 2, 1, 0],
+    )
     assert not data.numbered
 
 
@@ -93,34 +102,39 @@ def test_what_the_csv_module_writes_reads_back(tmp_path_factory, texts, delimite
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(
             [("path", "label")] * header + rows
         )
-    data = read_labelled(source)
-    assert list(zip(data.names, label_names(data), strict=True)) == rows
+    touch(source.parent, *(name for name, _ in rows))
+    data = read_labelled(Source(str(source)))
+    assert list(zip(column(data, "name"), label_names(data), strict=True)) == rows
 
 
 def test_names_from_another_system_find_their_files(read, tmp_path):
     decomposed = unicodedata.normalize("NFD", "café")
     data = read(f"sub\\g.mkv,café\n{decomposed}.mp4,{decomposed}\n")
-    assert data.names == ["sub\\g.mkv", f"{decomposed}.mp4"]
-    assert data.paths == [str(tmp_path / "sub/g.mkv"), str(tmp_path / "café.mp4")]
-    assert (data.classes, data.missing) == (["café"], [])
+    assert column(data, "name") == ["sub\\g.mkv", f"{decomposed}.mp4"]
+    assert column(data, "file_name") == [str(tmp_path / "sub/g.mkv"), str(tmp_path / "café.mp4")]
+    assert (data.classes, data.skipped) == (["café"], [])
 
 
 def test_root_and_absolute_paths(tmp_path, monkeypatch):
     touch(tmp_path, "photos/a.jpg", "b.PNG")
     (tmp_path / "list.txt").write_text(f"a.jpg 0\n{tmp_path}/b.PNG 1\n")
     monkeypatch.chdir(tmp_path)
-    data = read_labelled(Path("list.txt"), Path("photos"))
-    assert data.paths == [str(tmp_path / "photos/a.jpg"), str(tmp_path / "b.PNG")]
-    assert (data.kind, data.missing) == ("image", [])
-    with pytest.raises(InputError, match="absent: no such folder"):
-        read_labelled(Path("list.txt"), Path("absent"))
-    with pytest.raises(InputError, match="absent: no such file or folder"):
-        read_labelled(Path("absent"))
+    data = read_dataset("list.txt", "photos")
+    assert column(data, "file_name") == [str(tmp_path / "photos/a.jpg"), str(tmp_path / "b.PNG")]
+    assert (data.kind, data.skipped) == ("image", [])
+    with pytest.raises(InputError, match="--root absent is not a folder"):
+        read_dataset("list.txt", "absent")
+    with pytest.raises(InputError, match="no file, folder or registered dataset named 'absent'"):
+        read_dataset("absent")
 
 
-def test_missing_files_are_kept_and_marked(read):
-    data = read("a.mp4 0\nabsent.mp4 1\nclip 7 2\nclip 8 2\n")
-    assert (data.labels, data.missing) == ([0, 1, 2, 2], [1, 3])
+def test_missing_files_are_kept_and_marked(read, tmp_path):
+    text = "a.mp4 0\nabsent.mp4 1\nclip 7 2\nclip 8 2\n"
+    data = read(text)
+    assert (column(data, "label"), data.classes) == ([0, 2], ["0", "1", "2"])
+    assert data.skipped == [("absent.mp4", "no such file"), ("clip 8", "no such file")]
+    touch(tmp_path, "absent.mp4", "clip 8")
+    assert column(read(text), "label") == [0, 1, 2, 2]
 
 
 def test_kind_of_files_without_an_extension(read, tmp_path):
@@ -199,12 +213,14 @@ def test_problems_are_grouped_and_capped(read):
 def test_kinetics_csv_in_each_layout(read, tmp_path, folder, stem):
     touch(tmp_path, folder + stem)
     data = read(KINETICS_HEADER + "air drumming,-abc_def123,7,17,val\nabseiling,gone,0,10,val\n")
-    assert data.names == [folder + stem, "gone_000000_000010.mp4"]
-    assert data.paths == [str(tmp_path / name) for name in data.names]
-    assert (data.classes, data.labels, data.missing) == (["abseiling", "air drumming"], [1, 0], [1])
+    assert column(data, "name") == [folder + stem]
+    assert column(data, "file_name") == [str(tmp_path / folder / stem)]
+    assert (data.classes, column(data, "label")) == (["abseiling", "air drumming"], [1])
+    assert data.skipped == [("gone_000000_000010.mp4", "no such file")]
 
 
-def test_kinetics_rows_sorted_above_their_header_are_read(read):
+def test_kinetics_rows_sorted_above_their_header_are_read(read, tmp_path):
+    touch(tmp_path, "x_000000_000010.mp4", "y_000000_000010.mp4")
     data = read("Kinetics\narchery,x,0,10,val\n" + KINETICS_HEADER + "yoga,y,0,10,val\n")
     assert label_names(data) == ["archery", "yoga"]
 
@@ -219,11 +235,14 @@ def test_class_folders(tmp_path):
         ".git/x.mp4",
     ]
     touch(tmp_path, *wanted, *hidden, "README.txt", "archery/notes.txt", "bowling/.DS_Store")
-    data = read_labelled(tmp_path)
-    assert data.names == wanted
-    assert [Path(path) for path in data.paths] == [tmp_path / name for name in wanted]
-    assert (data.classes, data.labels) == (["archery", "bowling", "climbing"], [0, 0, 2])
-    assert (data.kind, data.numbered, data.ignored) == ("video", False, ["archery/notes.txt"])
+    data = read_labelled(Source(str(tmp_path)))
+    assert column(data, "name") == wanted
+    assert [Path(path) for path in column(data, "file_name")] == [
+        tmp_path / name for name in wanted
+    ]
+    assert (data.classes, column(data, "label")) == (["archery", "bowling", "climbing"], [0, 0, 2])
+    assert (data.kind, data.numbered) == ("video", False)
+    assert list(data.findings.notes.values()) == [["archery/notes.txt"]]
 
 
 def test_links_are_followed_once_and_broken_ones_are_missing(tmp_path):
@@ -231,8 +250,9 @@ def test_links_are_followed_once_and_broken_ones_are_missing(tmp_path):
     (tmp_path / "data/cat").symlink_to(tmp_path / "store")
     (tmp_path / "data/dog/loop").symlink_to(tmp_path / "data")
     (tmp_path / "data/dog/gone.jpg").symlink_to(tmp_path / "absent.jpg")
-    data = read_labelled(tmp_path / "data")
-    assert (data.names, data.missing) == (["cat/a.jpg", "dog/b.jpg", "dog/gone.jpg"], [2])
+    data = read_labelled(Source(str(tmp_path / "data")))
+    assert column(data, "name") == ["cat/a.jpg", "dog/b.jpg"]
+    assert data.skipped == [("dog/gone.jpg", "no such file")]
 
 
 @pytest.mark.parametrize(
@@ -246,7 +266,7 @@ def test_links_are_followed_once_and_broken_ones_are_missing(tmp_path):
 )
 def test_folders_that_are_refused(tmp_path, names, message):
     with pytest.raises(InputError, match=f"(?s){message}"):
-        read_labelled(touch(tmp_path, *names))
+        read_labelled(Source(str(touch(tmp_path, *names))))
 
 
 @pytest.mark.parametrize(
@@ -262,12 +282,8 @@ def test_folders_that_are_refused(tmp_path, names, message):
     ],
 )
 def test_labels_take_their_place_among_a_models_classes(read, labels, classes, expected):
-    data = read("a.mp4 {}\nclip 7 {}\n".format(*labels))
-    before = list(data.labels)
-    matched = data.with_classes(classes)
-    assert (matched.labels, matched.classes) == (expected, classes)
-    assert matched.with_classes(classes).labels == expected
-    assert data.labels == before
+    data = read("a.mp4 {}\nclip 7 {}\n".format(*labels), classes)
+    assert (column(data, "label"), data.classes) == (expected, classes)
 
 
 @pytest.mark.parametrize(
@@ -284,21 +300,23 @@ def test_labels_take_their_place_among_a_models_classes(read, labels, classes, e
 )
 def test_labels_without_a_sure_place_are_refused(read, labels, classes, message):
     with pytest.raises(InputError, match=f"(?s){message}"):
-        read("a.mp4 {}\nclip 7 {}\n".format(*labels)).with_classes(classes)
+        read("a.mp4 {}\nclip 7 {}\n".format(*labels), classes)
 
 
 def test_folders_named_by_numerals_are_names(tmp_path):
-    data = read_labelled(touch(tmp_path, "1/a.jpg", "2/a.jpg", "10/a.jpg"))
+    folder = str(touch(tmp_path, "1/a.jpg", "2/a.jpg", "10/a.jpg"))
+    data = read_labelled(Source(folder))
     assert (data.classes, data.numbered) == (["1", "10", "2"], False)
-    assert data.with_classes([str(index) for index in range(11)]).labels == [1, 10, 2]
+    data = read_labelled(Source(folder, classes=[str(index) for index in range(11)]))
+    assert column(data, "label") == [1, 10, 2]
     with pytest.raises(InputError, match="not among"):
-        data.with_classes(list("abcdefghijk"))
+        read_labelled(Source(folder, classes=list("abcdefghijk")))
 
 
 def test_a_numeral_among_names_is_a_name_where_its_folder_says_so(read):
     assert read("7/x.png 7\nA/x.png A\na/x.png a\n").classes == ["7", "A", "a"]
 
 
-def test_matching_twice_keeps_each_files_class(read):
-    data = read("a.mp4 2\nclip 7 10\n").with_classes(["1", "10", "2"])
-    assert label_names(data.with_classes(["2", "10"])) == ["2", "10"]
+def test_matching_keeps_each_files_class(read):
+    for classes in (["1", "10", "2"], ["2", "10"]):
+        assert label_names(read("a.mp4 2\nclip 7 10\n", classes)) == ["2", "10"]

@@ -29,8 +29,14 @@ def samples_of(mapper, records):
     "options", [[], ["INPUT.FORMAT=RGB", "INPUT.MIN_SIZE_TEST=100", "INPUT.MAX_SIZE_TEST=90"]]
 )
 def test_a_detectors_samples_are_detectron2s(training, options, scenes):
-    cfg, records = config(*DETECTOR, "INPUT.MASK_FORMAT=bitmask", *options), read_dataset(str(scenes)).records
-    mapped = [list(samples_of(mapper(cfg, training), records)) for mapper in (DetectionMapper, DatasetMapper)]
+    cfg, records = (
+        config(*DETECTOR, "INPUT.MASK_FORMAT=bitmask", *options),
+        read_dataset(str(scenes)).records,
+    )
+    mapped = [
+        list(samples_of(mapper(cfg, training), records))
+        for mapper in (DetectionMapper, DatasetMapper)
+    ]
     for (_, ours), (_, stock) in zip(*mapped, strict=True):
         assert torch.equal(ours["image"], stock["image"])
         if training:
@@ -54,7 +60,9 @@ def test_a_flipped_object_has_its_partners_label_and_stays_inside_the_image(crop
     )
     for record, sample in samples_of(mapper, records):
         objects, (red, green, _) = sample["instances"], sample["image"] > 200
-        masks = objects.gt_masks if crop else BitMasks.from_polygon_masks(objects.gt_masks, *red.shape)
+        masks = (
+            objects.gt_masks if crop else BitMasks.from_polygon_masks(objects.gt_masks, *red.shape)
+        )
         assert (red | green)[masks.tensor[0]].float().mean() > 0.85
         assert objects.gt_boxes.inside_box(red.shape, 1e-3).all()
         red_is_right = red.nonzero()[:, 1].float().mean() > green.nonzero()[:, 1].float().mean()
@@ -64,11 +72,14 @@ def test_a_flipped_object_has_its_partners_label_and_stays_inside_the_image(crop
 
 
 @pytest.mark.parametrize(
-    ("model", "mapper", "suffix"), [(RESNET, ImageMapper, ".png"), (VIDEO_MODEL, VideoMapper, ".mp4")]
+    ("model", "mapper", "suffix"),
+    [(RESNET, ImageMapper, ".png"), (VIDEO_MODEL, VideoMapper, ".mp4")],
 )
 def test_a_flipped_file_has_its_partners_label(model, mapper, suffix, tmp_path):
     records, swapped = read_dataset(str(write_ramps(tmp_path, 1, 0, suffix))).records, set()
-    for record, sample in samples_of(mapper(config(*model, "MODEL.CLASS_NAMES", str(SIDES)), True), records):
+    for record, sample in samples_of(
+        mapper(config(*model, "MODEL.CLASS_NAMES", str(SIDES)), True), records
+    ):
         pixels = sample["image"].float()
         assert sample["label"] == (pixels[..., -4:].mean() > pixels[..., :4].mean())
         swapped.add(sample["label"] != record["label"])
@@ -129,4 +140,6 @@ def test_a_run_does_not_flip_a_side_without_a_partner_unless_told_to(cli, tmp_pa
 def test_a_test_view_is_the_middle_of_the_image(tmp_path):
     (record, _) = read_dataset(str(write_ramps(tmp_path, 1, 0))).records
     views = ImageMapper(config(*RESNET, "INPUT.CROP_SIZE=32"), False)(record)["views"]
-    assert np.array_equal(views[0].permute(1, 2, 0), np.asarray(Image.open(record["file_name"]))[4:36, 4:36])
+    assert np.array_equal(
+        views[0].permute(1, 2, 0), np.asarray(Image.open(record["file_name"]))[4:36, 4:36]
+    )

@@ -60,7 +60,7 @@ def encode(
 
 
 def stream_copy(source, path, *, skip_packets=0, earlier_by_frames=0):
-    """A copy without the first packets, or (in MP4) with an edit list that hides the first frames."""
+    """A copy without the first packets, or (in MP4) with an edit list that hides their frames."""
     with av.open(str(source)) as reader, av.open(str(path), "w") as writer:
         original = reader.streams.video[0]
         stream = writer.add_stream_from_template(original)

@@ -1,4 +1,4 @@
-"""A folder of images/, masks/ and classes.txt, in which each pixel of a mask is its class's line number."""
+"""A folder of images/, masks/ and classes.txt. A mask's pixel is its class's line number."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,8 +11,8 @@ from ..inventory import FileKind
 from ..media import IMAGE_SUFFIXES
 from ..records import Record, Segment
 from .objects import UNLABELLED
-from .pairs import Splits, pair_files, split_pairs, take_split
-from .source import Source, read_text, register_format
+from .pairs import Splits, split_pairs, take_split
+from .source import Source, register_format, stripped_lines
 
 IGNORED = 255
 _MASK = FileKind("a mask", (".png",), Path.is_file)
@@ -22,10 +22,6 @@ def _parts(source: Source) -> dict[str, Path]:
     return {path.name.lower(): path for path in source.entries}
 
 
-def _recognises(source: Source) -> bool:
-    return _parts(source).keys() >= {"images", "masks"}
-
-
 @lru_cache(1)
 def _splits(source: Source) -> Splits:
     inventory = source.inventory
@@ -33,10 +29,10 @@ def _splits(source: Source) -> Splits:
     masks = inventory.below(_parts(source)["masks"]).with_suffix(_MASK.suffixes)
     # Only its place tells a mask from an image.
     inventory.annotations.update(dict.fromkeys(masks, _MASK))
-    return split_pairs(inventory, pair_files(inventory, images, masks), {})
+    return split_pairs(inventory, images, masks, {})
 
 
-@register_format(_recognises, _splits)
+@register_format(lambda source: _parts(source).keys() >= {"images", "masks"}, _splits)
 def read_label_images(source: Source) -> Dataset:
     parts = _parts(source)
     if "classes.txt" not in parts:
@@ -44,10 +40,10 @@ def read_label_images(source: Source) -> Dataset:
         raise InputError(
             f"{source.name} needs a classes.txt in UTF-8, with one class name on each line."
         )
-    names = [line.strip() for line in read_text(parts["classes.txt"]).rstrip().splitlines()]
+    names = stripped_lines(parts["classes.txt"])
     pairs = take_split(source, _splits(source))
-    whole = [(pair.image, pair.labels) for pair in pairs if pair.image and pair.labels]
-    dataset = with_label_images(source, whole, names, parts["images"])
+    complete = [(pair.image, pair.labels) for pair in pairs if pair.image and pair.labels]
+    dataset = with_label_images(source, complete, names, parts["images"])
     for pair in pairs:
         name = source.inventory.name_of(pair.files[0])
         if pair.image is None:
@@ -66,7 +62,8 @@ def with_label_images(
         raise InputError(
             f"{source.name}: its classes must be at most {IGNORED} names, none empty or repeated."
         )
-    if unknown := [name for name in names if name not in classes]:
+    unknown = [name for name in names if name not in classes]
+    if unknown:
         raise InputError(
             f"{source.name} has classes that the model does not have: {capped(unknown)}."
         )

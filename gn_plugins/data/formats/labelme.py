@@ -1,4 +1,4 @@
-"""labelme: a JSON file of shapes for each image. Shapes with one label and one group id are one object."""
+"""labelme: a JSON file of shapes for each image. A label and a group id make one object."""
 
 import base64
 import io
@@ -6,23 +6,21 @@ import math
 import os
 import re
 from collections import defaultdict
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_utils
 
-from ...files import cache_folder, read_json, replacing
+from ...files import Json, cache_folder, read_json, replacing
 from ..dataset import Dataset
 from ..digests import digest
 from ..inventory import FileKind, register_file_kind
 from ..media import ends_of, is_media_name
-from ..records import Json
+from ..records import Mask
 from .coco.objects import Unusable, as_rle, clean_mask
-from .objects import Objects, ellipse, first_file
-from .pairs import Splits, read_pairs, take_split
+from .objects import ObjectCollector, ellipse, first_file
+from .pairs import read_pairs, take_split
 from .source import Source, register_format
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -31,25 +29,20 @@ _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 def _is_labelme(path: Path) -> bool:
     """The image's own bytes may come before the shapes."""
     text = ends_of(path, 2**12)
-    return re.match(r'\s*\{[^\[]*"(shapes|imageData)"\s*:', text) is not None or (
-        '"shape_type"' in text and '"imagePath"' in text
-    )
+    if re.match(r'\s*\{[^\[]*"(shapes|imageData)"\s*:', text):
+        return True
+    return '"shape_type"' in text and '"imagePath"' in text
 
 
 _LABELME = register_file_kind(FileKind("labelme", (".json",), _is_labelme, per_image=True))
 
 
-@lru_cache(1)
-def _splits(source: Source) -> Splits:
-    return read_pairs(source, _LABELME)
-
-
-@register_format(lambda source: source.holds(_LABELME), _splits)
+@register_format(lambda source: source.holds(_LABELME), lambda source: read_pairs(source, _LABELME))
 def read_labelme(source: Source) -> Dataset:
-    objects = Objects(source)
-    for pair in take_split(source, _splits(source)):
+    objects = ObjectCollector(source)
+    for pair in take_split(source, read_pairs(source, _LABELME)):
         if pair.labels is None:
-            objects.add_unlabelled(pair.files[0])
+            objects.unlabelled.append(pair.files[0])
             continue
         with objects.reading(pair.labels, "whole labelme annotations"):
             content = read_json(pair.labels)
@@ -60,7 +53,7 @@ def read_labelme(source: Source) -> Dataset:
 
 def _image_elsewhere(source: Source, path: Path, content: Json) -> Path:
     """Returns the image that the file names, or else a cached copy of the one that it holds."""
-    folders = [source.root] if source.root else [path.parent, source.path, source.path / "images"]
+    folders = source.root_or(path.parent, source.path, source.path / "images")
     image = first_file(folders, content.get("imagePath") or path.stem)
     if image.is_file() or not content.get("imageData"):
         return image
@@ -74,31 +67,33 @@ def _image_elsewhere(source: Source, path: Path, content: Json) -> Path:
     return copy
 
 
-def _add_image(objects: Objects, path: Path, image: Path, content: Json) -> None:
+def _add_image(objects: ObjectCollector, path: Path, image: Path, content: Json) -> None:
     size = objects.add_image(image, content.get("imageWidth"), content.get("imageHeight"))
+    if size is None:
+        return
     groups = defaultdict(list)
-    for number, shape in enumerate(content["shapes"] if size else ()):
+    for number, shape in enumerate(content["shapes"]):
         if shape.get("shape_type") in _WITHOUT_AREA or shape["label"] == "__ignore__":
             objects.findings.note("points, lines and shapes to ignore: left out", path.name)
+        elif shape.get("group_id") is None:
+            groups[shape["label"], "alone", number].append(shape)
         else:
-            alone = shape.get("group_id") is None
-            groups[shape["label"], alone, number if alone else shape["group_id"]].append(shape)
+            groups[shape["label"], "group", shape["group_id"]].append(shape)
     for (label, *_), shapes in groups.items():
-        assert size is not None
         # A rectangle beside an outline is that object's box, and no part of its mask.
-        masks = [
-            _mask(shape, size[::-1]) for shape in shapes if shape.get("shape_type") != "rectangle"
-        ]
-        if not masks:
+        masks = [_mask(shape, size) for shape in shapes if shape.get("shape_type") != "rectangle"]
+        if masks:
+            objects.add(label, mask=_merge_masks(masks, size[::-1]))
+        else:
             corners = np.array([point for shape in shapes for point in shape["points"]], float)
             objects.add(label, [*corners.min(axis=0).tolist(), *corners.max(axis=0).tolist()])
-        elif all(isinstance(mask, list) for mask in masks):
-            objects.add(label, mask=[polygon for mask in masks for polygon in mask])
-        else:
-            objects.add(label, mask=_merged(masks, size[::-1]))
 
 
-def _merged(masks: list[Any], size: tuple[int, int]) -> Json:
+def _merge_masks(masks: list[Mask], size: tuple[int, int]) -> Mask:
+    """``size`` is the image's height and width."""
+    polygons = [mask[0] for mask in masks if isinstance(mask, list)]
+    if len(polygons) == len(masks):
+        return polygons
     try:
         checked = [clean_mask(mask, size)[0] for mask in masks]
     except Unusable as problem:
@@ -106,22 +101,22 @@ def _merged(masks: list[Any], size: tuple[int, int]) -> Json:
     return mask_utils.merge([as_rle(mask, size) for mask in checked if mask])
 
 
-def _mask(shape: Json, size: tuple[int, int]) -> Any:
-    kind, points = shape.get("shape_type") or "polygon", shape["points"]
+def _mask(shape: Json, size: tuple[int, int]) -> Mask:
+    """Returns one polygon or RLE. ``size`` is the image's width and height."""
+    kind = shape.get("shape_type") or "polygon"
+    points = shape["points"]
     if kind == "circle":
-        return [ellipse(points[0][0], points[0][1], radius := math.dist(*points), radius)]
+        radius = math.dist(*points)
+        return [ellipse(points[0][0], points[0][1], radius, radius)]
     if kind in ("polygon", "rotation", "oriented_rectangle"):
         return [[float(value) for point in points for value in point]]
     if kind != "mask":
         raise ValueError(f"the shape {kind!r} is not known")
-    whole = Image.new("1", size[::-1])
+    whole = Image.new("1", size)
     try:
-        whole.paste(
-            Image.open(io.BytesIO(base64.b64decode(shape["mask"])), formats=["PNG"])
-            .point(lambda v: 255 * (v > 0))
-            .convert("1"),
-            (int(points[0][0]), int(points[0][1])),
-        )
+        patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"])), formats=["PNG"])
+        binary = patch.point(lambda value: 255 * (value > 0)).convert("1")
+        whole.paste(binary, (int(points[0][0]), int(points[0][1])))
     except (OSError, Image.DecompressionBombError):
         raise ValueError("a mask is no PNG") from None
     return mask_utils.encode(np.asfortranarray(whole, np.uint8))

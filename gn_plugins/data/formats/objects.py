@@ -1,4 +1,4 @@
-"""Collects the images and objects of any detection format, and gives them the checks of a COCO file."""
+"""Collects the images and objects of any detection format, and checks them as a COCO file."""
 
 import math
 import os
@@ -10,29 +10,40 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError, UnreadableFile
+from ...files import Json
 from ..dataset import Dataset
 from ..findings import Findings
 from ..image import MAX_PIXELS, shown_size
-from ..records import Json, Record
+from ..media import forward_slashes, normalized
+from ..records import Mask, Record
 from .coco.reader import parse_coco
-from .labelled.labels import class_name, plainest
+from .labelled.labels import loose_spelling, normalize_label
 from .source import Source
 
 _ELLIPSE_CORNERS = 48
 UNLABELLED = "images that are not labelled: left out of training and scoring"
 
 
-class Objects:
+class ObjectCollector:
+    """Takes each image and then its objects from a reader, and builds the dataset.
+
+    Args:
+        source: What is being read.
+        classes: The format's own list. Without it, the objects' names in alphabetical order.
+    """
+
     def __init__(self, source: Source, classes: Sequence[str] = ()) -> None:
-        """Without ``classes``, they are the objects' names in alphabetical order."""
-        self.source, self.classes, self.findings = source, list(classes), Findings(source.name)
+        self.source = source
+        self.classes = classes
+        self.findings = Findings(source.name)
         self.images: list[Json] = []
         self.annotations: list[Json] = []
         self.skipped: list[tuple[str, str]] = []
+        # The images of which nothing says whether they show objects.
         self.unlabelled: list[Path] = []
 
     def add_image(self, path: Path, width: Any = 0, height: Any = 0) -> tuple[int, int] | None:
-        """Its width and height, which are read from the file unless given. None if that is unreadable."""
+        """Returns the width and height, which are measured unless given, or None on failure."""
         measured = not width or not height
         if measured:
             try:
@@ -44,29 +55,37 @@ class Objects:
             raise ValueError(
                 f"its size of {width}x{height} is not between 1 and {MAX_PIXELS:,} pixels"
             )
-        image = {"file_name": path, "width": width, "height": height, "measured": measured}
-        self.images.append(image | {"id": len(self.images) + 1})
+        number = len(self.images) + 1
+        self.images.append(
+            {
+                "id": number,
+                "file_name": path,
+                "width": width,
+                "height": height,
+                "measured": measured,
+            }
+        )
         return width, height
 
-    def add_unlabelled(self, path: Path) -> None:
-        """For an image of which nothing says whether it shows objects."""
-        self.unlabelled.append(path)
-
     def add(
-        self, name: Any, box: Sequence[float] | None = None, mask: Any = None, crowd: bool = False
+        self,
+        name: object,
+        box: Sequence[float] | None = None,
+        mask: Mask | None = None,
+        crowd: bool = False,
     ) -> None:
-        """To the last image. ``box`` has two opposite corners, and ``mask`` is in COCO's form."""
+        """Adds an object to the last image. ``box`` is the x and y of two opposite corners."""
         if name is None or not str(name).strip():
             raise ValueError("an object has no class")
         item = {
             "image_id": len(self.images),
-            "category_id": class_name(str(name)),
+            "category_id": normalize_label(str(name)),
             "iscrowd": int(crowd),
             "segmentation": mask,
         }
         if box is not None:
-            x, y, other_x, other_y = box
-            item["bbox"] = [min(x, other_x), min(y, other_y), abs(other_x - x), abs(other_y - y)]
+            x1, y1, x2, y2 = box
+            item["bbox"] = [min(x1, x2), min(y1, y2), abs(x2 - x1), abs(y2 - y1)]
         self.annotations.append(item)
 
     @contextmanager
@@ -87,41 +106,27 @@ class Objects:
             self.findings.error(f"files that are not {form}", f"{path.name}: {error!r:.120}")
 
     def dataset(self) -> Dataset:
+        """Returns what was collected. Call it once, at the end."""
         labelled: set[Path] = set()
-        for path in (image["file_name"] for image in self.images):
-            if path in labelled:
-                self.findings.error("images that are annotated twice", str(path))
-            labelled.add(path)
+        for image in self.images:
+            if image["file_name"] in labelled:
+                self.findings.error("images that are annotated twice", str(image["file_name"]))
+            labelled.add(image["file_name"])
         self.findings.require_sound()
         if not self.images and not self.skipped:
             raise InputError(f"{self.source.name} has no labelled images.")
-        names = [*map(class_name, self.classes)] or sorted(
-            {item["category_id"] for item in self.annotations}
-        )
-        spellings: dict[str, str] = {}
-        for name in () if self.classes else names:  # These were typed for each object.
-            if (usual := spellings.setdefault(plainest(name), name)) != name and len(name) > 1:
-                raise InputError(
-                    f"{self.source.name} has the classes {usual!r} and {name!r}. "
-                    "Spell them alike, or rename one."
-                )
-        numbers = {name: number for number, name in enumerate(names, 1)}
-        top = Path(
-            os.path.commonpath(
-                [image["file_name"].parent for image in self.images] or [self.source.path]
-            )
-        )
-        content = {
-            "images": [
-                image | {"file_name": str(image["file_name"].relative_to(top))}
-                for image in self.images
-            ],
-            "annotations": [
-                item | {"category_id": numbers[item["category_id"]]} for item in self.annotations
-            ],
-            "categories": [{"id": number, "name": name} for number, name in enumerate(names, 1)],
-        }
-        dataset = parse_coco(content, self.source.path, top, self.source.classes)
+
+        names = list(map(normalize_label, self.classes)) or self._names_in_use()
+        categories = [{"id": number, "name": name} for number, name in enumerate(names, 1)]
+        ids = {category["name"]: category["id"] for category in categories}
+        for item in self.annotations:
+            item["category_id"] = ids[item["category_id"]]
+        root = Path(os.path.commonpath([path.parent for path in labelled] or [self.source.path]))
+        for image in self.images:
+            image["file_name"] = image["file_name"].relative_to(root)
+        content = {"images": self.images, "annotations": self.annotations, "categories": categories}
+        dataset = parse_coco(content, self.source.path, root, self.source.classes)
+
         dataset.findings.notes.update(self.findings.notes)
         dataset.skipped += self.skipped
         for path in self.unlabelled:
@@ -131,20 +136,34 @@ class Objects:
                 dataset.findings.note(UNLABELLED, name)
         return dataset
 
+    def _names_in_use(self) -> list[str]:
+        """These were typed for each object, so two that are nearly alike are a mistake."""
+        names = sorted({item["category_id"] for item in self.annotations})
+        spellings: dict[str, str] = {}
+        for name in names:
+            usual = spellings.setdefault(loose_spelling(name), name)
+            if usual != name and len(name) > 1:
+                raise InputError(
+                    f"{self.source.name} has the classes {usual!r} and {name!r}. "
+                    "Spell them alike, or rename one."
+                )
+        return names
+
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, turn: float = 0) -> list[float]:
-    """As a polygon. ``turn`` is in radians."""
+    """Returns an ellipse as a polygon. ``turn`` is in radians."""
     angles = np.linspace(0, 2 * math.pi, _ELLIPSE_CORNERS, endpoint=False)
     points = (radius_x * np.cos(angles) + 1j * radius_y * np.sin(angles)) * np.exp(1j * turn)
     return np.stack([x + points.real, y + points.imag], axis=1).ravel().tolist()
 
 
 def first_file(folders: Sequence[Path], name: str) -> Path:
-    """The file of this name in the first folder that has one. Another machine's folders are passed over."""
-    name = name.replace("\\", "/")
-    paths = [
-        Path(os.path.normpath(folder / own))
-        for own in (name, name.rpartition("/")[2])
-        for folder in folders
-    ]
-    return next((path for path in paths if path.is_file()), paths[len(folders)])
+    """Returns the file from the first folder that has it, if need be by its bare name."""
+    name = forward_slashes(name)
+    bare_name = name.rpartition("/")[2]  # The rest may be another machine's folders.
+    for spelling in (name, bare_name):
+        for folder in folders:
+            path = normalized(folder / spelling)
+            if path.is_file():
+                return path
+    return normalized(folders[0] / bare_name)

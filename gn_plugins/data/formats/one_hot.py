@@ -3,29 +3,22 @@
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from ...errors import InputError
 from ..dataset import Dataset
 from ..findings import Findings
 from ..media import head_of, names_a_file
-from .labelled.labels import class_name, whole_number
-from .labelled.reader import named_dataset
-from .labelled.rows import located_rows
+from .labelled.labels import labelled_dataset, locate_rows, normalize_label, whole_number
 from .labelled.table import Line, read_table
 from .source import Source, register_format
 
 _FIRST_LINES = 20
 
 
-class _Table(NamedTuple):
-    file_column: int
-    classes: list[str]
-    rows: list[Line]
-
-
 def _path(source: Source) -> Path:
-    return source.path / "_classes.csv" if source.path.is_dir() else source.path
+    if source.path.is_dir():
+        return source.path / "_classes.csv"
+    return source.path
 
 
 def _file_column(cells: list[str], root: str) -> int | None:
@@ -33,12 +26,14 @@ def _file_column(cells: list[str], root: str) -> int | None:
     others = [column for column, cell in enumerate(cells) if whole_number(cell) not in (0, 1)]
     if len(cells) < 3 or len(others) > 1:
         return None
-    column = others[0] if others else 0
-    return column if names_a_file(root, cells[column]) else None
+    column = min(others, default=0)
+    if names_a_file(root, cells[column]):
+        return column
+    return None
 
 
-def _table(source: Source) -> _Table | None:
-    """The header is the line before the first file."""
+def _table(source: Source) -> tuple[int, list[str], list[Line]] | None:
+    """Returns the files' column, the classes from the line above the first file, and the rows."""
     path = _path(source)
     root = str(source.root or path.parent)
     if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
@@ -49,38 +44,38 @@ def _table(source: Source) -> _Table | None:
     if not any(names_a_file(root, cell) for cell in cells if 0 < len(cell) < 250):
         return None
     with suppress(InputError):  # The list reader says what is wrong with it.
-        table = read_table(path, root)
-        for start, line in enumerate(table.lines[:_FIRST_LINES] if table.header is None else ()):
-            column = _file_column(line.cells, root)
+        list_header, rows = read_table(path, root)
+        if list_header is not None:
+            return None
+        for start, row in enumerate(rows[:_FIRST_LINES]):
+            column = _file_column(row.cells, root)
             if column is not None and start:
-                header = table.lines[start - 1].cells
-                names = header[:column] + header[column + 1 :]
-                return _Table(column, [*map(class_name, names)], table.lines[start:])
-            if any(names_a_file(root, cell) for cell in line.cells):
+                names = list(map(normalize_label, rows[start - 1].cells))
+                return column, names[:column] + names[column + 1 :], rows[start:]
+            if any(names_a_file(root, cell) for cell in row.cells):
                 break
     return None
 
 
-@register_format(lambda source: _table(source) is not None)
+@register_format(_table)
 def read_one_hot(source: Source) -> Dataset:
     table = _table(source)
     assert table is not None
-    classes = table.classes
-    findings = Findings(_path(source))
+    file_column, classes, rows = table
+    path = _path(source)
+    findings = Findings(path)
     if len(set(classes)) < len(classes):
         findings.error("the line above the first file must name each class once", " ".join(classes))
     listed = []
-    for line, cells in table.rows:
-        marks = [
-            whole_number(cell) for column, cell in enumerate(cells) if column != table.file_column
-        ]
-        is_whole = len(marks) == len(classes) == len(cells) - 1
-        if is_whole and marks.count(1) == 1 and marks.count(0) == len(marks) - 1:
-            listed.append((line, cells[table.file_column], classes[marks.index(1)]))
+    for line, cells in rows:
+        marks = [whole_number(cell) for column, cell in enumerate(cells) if column != file_column]
+        is_complete = len(marks) == len(classes) == len(cells) - 1
+        if is_complete and marks.count(1) == 1 and set(marks) <= {0, 1}:
+            listed.append((line, cells[file_column], classes[marks.index(1)]))
         else:
             findings.error_at(
                 "needs a 1 for exactly one class and a 0 for each other", line, " ".join(cells)
             )
     findings.require_sound()
-    source.inventory.use([_path(source)])
-    return named_dataset(source, located_rows(listed, _path(source), source.root), classes)
+    source.inventory.use([path])
+    return labelled_dataset(source, locate_rows(listed, path, source.root), classes)

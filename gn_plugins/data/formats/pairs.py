@@ -1,15 +1,16 @@
-"""For formats with an annotation file for each image: pairs the files, and sorts them into splits."""
+"""Pairs images with their annotation files, and sorts the pairs into splits."""
 
 import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from ...errors import InputError, capped
 from ..inventory import FileKind, Inventory
-from ..media import IMAGE_SUFFIXES, is_media_name
+from ..media import IMAGE_SUFFIXES, forward_slashes, is_media_name, normalized
 from .source import Source, text_lines
 from .splits import CONTENT_WORDS, SPLIT_LIST, TRAINVAL, split_named, split_of_folders
 
@@ -38,7 +39,7 @@ class _FileIndex:
     """Finds the file that a path in another folder, or on another machine, stands for.
 
     Paths are compared without their extensions, their letter case and folders such as images/ and
-    labels/. One of them must then be the end of the other, so monday/a.xml is never tuesday/a.jpg's.
+    labels/. One must then be the end of the other, so monday/a.xml is never tuesday/a.jpg's.
     """
 
     def __init__(self, paths: Iterable[Path], inventory: Inventory) -> None:
@@ -65,7 +66,9 @@ class _FileIndex:
             found = next(filter(None, shorter), None) or self._by_ending.get(key)
         if not found:
             return None
-        return found[0] if len(found) == 1 else _nearest(found, path)
+        if len(found) == 1:
+            return found[0]
+        return _nearest(found, path)
 
 
 def _nearest(candidates: list[Path], path: Path) -> Path:
@@ -94,8 +97,8 @@ def images_of(source: Source) -> list[Path]:
     return Inventory(source.root).with_suffix(IMAGE_SUFFIXES)
 
 
-def pair_files(inventory: Inventory, images: Sequence[Path], labels: Sequence[Path]) -> list[Pair]:
-    """Returns a pair for each of ``images``, and then one for each of ``labels`` that has no image.
+def _pair_files(inventory: Inventory, images: Sequence[Path], labels: Sequence[Path]) -> list[Pair]:
+    """Returns a pair for each image, and then one for each annotation file that has no image.
 
     Of two annotation files for one image, the one in the image's own place is taken. The other is
     in no pair, and so stays unused.
@@ -121,45 +124,49 @@ def pair_files(inventory: Inventory, images: Sequence[Path], labels: Sequence[Pa
 
 
 def annotation_files(inventory: Inventory, images: Sequence[Path], kind: FileKind) -> list[Path]:
-    """Returns the files of ``kind``, and the empty or damaged ones that are named after an image."""
+    """Returns the files of ``kind``, and the empty or damaged ones named after an image."""
     stems = {image.stem.casefold() for image in images}
     folders = {path.parent for path in inventory.of_kind(kind)}
     found = []
     for path in inventory.with_suffix(kind.suffixes):
-        in_label_folder = path.parent in folders or path.parent.name.lower() in CONTENT_WORDS
-        named_after_image = path.stem.casefold() in stems
-        is_empty = named_after_image and not path.stat().st_size
-        if (
-            inventory.annotations.get(path) is kind
-            or is_empty
-            or (in_label_folder and named_after_image)
-        ):
+        if inventory.annotations.get(path) is kind:
             found.append(path)
+        elif path.stem.casefold() in stems:
+            in_label_folder = path.parent in folders or path.parent.name.lower() in CONTENT_WORDS
+            if in_label_folder or not path.stat().st_size:
+                found.append(path)
+
     return found
 
 
+@lru_cache(1)
 def read_pairs(source: Source, kind: FileKind) -> Splits:
     """Returns the pairs of each split, for a folder with annotation files of ``kind``."""
     images = images_of(source)
     labels = annotation_files(source.inventory, images, kind)
-    return split_pairs(source.inventory, pair_files(source.inventory, images, labels), {})
+    return split_pairs(source.inventory, images, labels, {})
 
 
 def split_pairs(
-    inventory: Inventory, pairs: list[Pair], places: Mapping[str, Sequence[Path]]
+    inventory: Inventory,
+    images: Sequence[Path],
+    labels: Sequence[Path],
+    places: Mapping[str, Sequence[Path]],
 ) -> Splits:
-    """Sorts pairs into "train", "val" and "test".
+    """Pairs images with their annotation files, and sorts them into "train", "val" and "test".
 
     A split is defined by ``places``, or else by a list such as val.txt, or else by the names of the
     pairs' folders. If none of these defines the train split, it takes what the others leave.
 
     Args:
-        inventory: Holds the pairs' files.
-        pairs: As ``pair_files`` returns them.
+        inventory: Holds the files.
+        images: The images of all splits.
+        labels: Their annotation files.
         places: The folders, lists and images of each split that the dataset's description names.
     """
+    pairs = _pair_files(inventory, images, labels)
     finder = _PairFinder(inventory, pairs)
-    splits = {split: finder.pairs_in(own) for split, own in places.items()}
+    splits = {split: finder.pairs_in(members) for split, members in places.items()}
     for split in ("val", "test"):
         # A dataset without this split may name its training images again.
         if set(splits.get(split, ())) == set(splits.get("train", ())):
@@ -177,7 +184,8 @@ def split_pairs(
         named = (split_of_folders(inventory.name_of(path)) for path in pair.files)
         by_folder[next(filter(None, named), "")].append(pair)
     if _is_labelled(by_folder["val"] + by_folder["test"]):
-        splits = {split: own for split, own in by_folder.items() if split and own} | splits
+        from_folders = {split: members for split, members in by_folder.items() if split and members}
+        splits = from_folders | splits
 
     held_back = {*splits.get("val", ()), *splits.get("test", ())}
     if "train" not in splits:
@@ -188,8 +196,9 @@ def split_pairs(
     tested = set(splits.get("test", ()))
     splits["train"] = [pair for pair in splits["train"] if pair not in tested]
     splits.pop(TRAINVAL, None)
-    splits = {split: own for split, own in splits.items() if _is_labelled(own)}
-    if not splits and (unused := [pair.labels for pair in pairs if pair.labels]):
+    splits = {split: members for split, members in splits.items() if _is_labelled(members)}
+    unused = [pair.labels for pair in pairs if pair.labels]
+    if unused and not splits:
         raise InputError(
             f"These annotation files are in none of the dataset's splits: {capped(unused)}."
         )
@@ -197,7 +206,7 @@ def split_pairs(
 
 
 def take_split(source: Source, splits: Splits) -> list[Pair]:
-    """Returns the pairs of the source's split, and reports them and the others to its inventory."""
+    """Returns the pairs of the source's split, and reports all splits to its inventory."""
     for split, pairs in splits.items():
         files = [path for pair in pairs for path in pair.files]
         if split == source.split:
@@ -209,10 +218,7 @@ def take_split(source: Source, splits: Splits) -> list[Pair]:
 
 def listed_paths(listing: Path) -> list[Path]:
     """Returns the paths in a list of a split. Relative ones start from the list's folder."""
-    return [
-        Path(os.path.normpath(listing.parent / line.replace("\\", "/")))
-        for _, line in text_lines(listing)
-    ]
+    return [normalized(listing.parent / forward_slashes(line)) for _, line in text_lines(listing)]
 
 
 def _is_labelled(pairs: Iterable[Pair]) -> bool:
@@ -265,14 +271,13 @@ class _PairFinder:
 
     def _in_list(self, listing: Path) -> list[Pair]:
         self._inventory.use([listing])
-        # Pascal VOC keeps its lists in ImageSets/Main/, and names images without folder or extension.
-        base = listing.parent
-        for folder in listing.parents[:2]:
-            if folder.name.lower() == "imagesets":
-                base = folder.parent
         paths = listed_paths(listing)
-        if base != listing.parent:
-            paths = [Path(str(path).replace(str(listing.parent), str(base), 1)) for path in paths]
+        # Pascal VOC keeps its lists in ImageSets/Main/, and names images by their stems.
+        bases = [top.parent for top in listing.parents[:2] if top.name.lower() == "imagesets"]
+        if bases:
+            paths = [
+                Path(str(path).replace(str(listing.parent), str(bases[-1]), 1)) for path in paths
+            ]
         pairs = [self._listed(path) for path in paths]
         if pairs and not any(pair.files[0] in self._pairs for pair in pairs):
             raise InputError(
@@ -282,10 +287,11 @@ class _PairFinder:
         return pairs
 
     def _listed(self, path: Path) -> Pair:
-        found: Path | None = path
-        if path not in self._pairs:
+        pair = self._pairs.get(path)
+        if pair is None:
+            # The index drops an extension, so a bare stem needs one.
             has_suffix = is_media_name(path.name)
             found = self._index.find(path if has_suffix else path.with_name(f"{path.name}.jpg"))
-        pair = self._pairs[found] if found else Pair(path, None)
+            pair = self._pairs[found] if found else Pair(path, None)
         pair.listed = True
         return pair

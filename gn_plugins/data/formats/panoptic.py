@@ -1,9 +1,10 @@
-"""COCO's panoptic format: a JSON file, and a folder of its name with each image's PNG of segment ids."""
+"""COCO's panoptic format: a JSON file, and a folder of its name with PNGs of segment ids."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ...errors import InputError
+from ...files import Json
 from ..dataset import Dataset
 from ..records import Segment
 from .coco.reader import class_name, id_key, id_order, parse_coco
@@ -11,13 +12,10 @@ from .source import Source, register_format
 
 
 def _recognises(source: Source) -> bool:
-    first = source.json.get("annotations") if isinstance(source.json, dict) else None
-    return (
-        isinstance(first, list)
-        and bool(first)
-        and isinstance(first[0], dict)
-        and "segments_info" in first[0]
-    )
+    match source.json:
+        case {"annotations": [{"segments_info": _}, *_]}:
+            return True
+    return False
 
 
 @register_format(_recognises)
@@ -28,12 +26,12 @@ def read_panoptic(source: Source) -> Dataset:
 
 
 def parse_panoptic(
-    content: Any, path: Path, masks: Path, root: Path | None, classes: Any
+    content: Json, path: Path, masks: Path, root: Path | None, classes: Sequence[str] | None
 ) -> Dataset:
     """The things come before the stuff among the classes, as in detectron2's models."""
     try:
         categories = sorted(
-            content["categories"], key=lambda own: (not own["isthing"], id_order(own["id"]))
+            content["categories"], key=lambda entry: (not entry["isthing"], id_order(entry["id"]))
         )
         names = {id_key(category["id"]): class_name(category["name"]) for category in categories}
         dataset = parse_coco(
@@ -42,24 +40,26 @@ def parse_panoptic(
         by_image = {id_key(entry["image_id"]): entry for entry in content["annotations"]}
         labels = {name: label for label, name in enumerate(dataset.classes)}
         for record in dataset.records:
-            entry = by_image[id_key(record["image_id"])]
+            annotation = by_image[id_key(record["image_id"])]
             del record["annotations"]
-            record["labels_file"] = str(masks / entry["file_name"])
+            record["labels_file"] = str(masks / annotation["file_name"])
             record["segments"] = [
                 Segment(
-                    id=int(own["id"]),
-                    category_id=labels[names[id_key(own["category_id"])]],
-                    iscrowd=int(own.get("iscrowd") or 0),
+                    id=int(entry["id"]),
+                    category_id=labels[names[id_key(entry["category_id"])]],
+                    iscrowd=int(entry.get("iscrowd") or 0),
                 )
-                for own in entry["segments_info"]
+                for entry in annotation["segments_info"]
             ]
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"{path} is not a valid COCO panoptic file, or has a class that the model lacks: {error!r:.100}"
+            f"{path} is not a valid COCO panoptic file, or has a class that the model lacks: "
+            f"{error!r:.100}"
         ) from None
     things = {class_name(category["name"]) for category in categories if category["isthing"]}
-    dataset.kind, dataset.things = "segments", [name for name in dataset.classes if name in things]
+    dataset.kind = "segments"
+    dataset.things = [name for name in dataset.classes if name in things]
     dataset.findings.notes.clear()  # They are about objects, which this format lists elsewhere.
     return dataset

@@ -1,15 +1,14 @@
 """A dataset that is registered with detectron2. It gets the same checks as a file."""
 
+import itertools
 from pathlib import Path
-from typing import Any
 
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import DatasetCatalog, Metadata, MetadataCatalog
 from detectron2.structures import BoxMode
 
 from ...errors import InputError
-from ...files import read_json
+from ...files import Json, read_json
 from ..dataset import Dataset
-from ..records import Json
 from .coco.reader import parse_coco
 from .label_images import with_label_images
 from .panoptic import parse_panoptic
@@ -18,8 +17,8 @@ from .source import Source, register_format
 
 @register_format(lambda source: source.name in DatasetCatalog)
 def read_registered(source: Source) -> Dataset:
-    name, metadata = source.name, MetadataCatalog.get(source.name)
-    hint = "Set DETECTRON2_DATASETS to the folder that holds it, or give your own data with --train or --val."
+    name = source.name
+    metadata = MetadataCatalog.get(name)
     root = source.root or Path(metadata.get("image_root") or "")
     try:
         if metadata.get("panoptic_json"):
@@ -27,17 +26,16 @@ def read_registered(source: Source) -> Dataset:
             return parse_panoptic(
                 read_json(path), path, Path(metadata.panoptic_root), root, source.classes
             )
-        if (
-            metadata.get("evaluator_type") == "coco"
-            and metadata.get("json_file")
-            and metadata.get("image_root")
-        ):
+        has_files = metadata.get("json_file") and metadata.get("image_root")
+        if metadata.get("evaluator_type") == "coco" and has_files:
             path = Path(metadata.json_file)
             return parse_coco(read_json(path), path, root, source.classes)
         records = DatasetCatalog.get(name)
     except FileNotFoundError as error:
         raise InputError(
-            f"The dataset {name} needs {error.filename}, which does not exist. {hint}"
+            f"The dataset {name} needs {error.filename}, which does not exist. Set "
+            "DETECTRON2_DATASETS to the folder that holds it, or give your own data with --train "
+            "or --val."
         ) from None
     except (ImportError, AssertionError) as error:
         raise InputError(f"detectron2 cannot load the dataset {name}: {error}") from None
@@ -52,44 +50,29 @@ def read_registered(source: Source) -> Dataset:
     )
 
 
-def _as_coco(name: str, metadata: Any, records: list[Json]) -> Json:
+def _as_coco(name: str, metadata: Metadata, records: list[Json]) -> Json:
     if not metadata.get("thing_classes"):
         raise InputError(f"The dataset {name} needs thing_classes in its metadata.")
-
-    ids = {
-        index: number
-        for number, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()
-    }
+    contiguous_ids = metadata.get("thing_dataset_id_to_contiguous_id", {})
+    ids = {index: number for number, index in contiguous_ids.items()}
+    keypoint_names = list(metadata.get("keypoint_names", ()))
     categories = [
-        {
-            "id": ids.get(index, index),
-            "name": name,
-            "keypoints": list(metadata.get("keypoint_names", ())),
-        }
-        for index, name in enumerate(metadata.thing_classes)
+        {"id": ids.get(index, index), "name": thing, "keypoints": keypoint_names}
+        for index, thing in enumerate(metadata.thing_classes)
     ]
-    images, annotations = [], []
+    images = []
+    annotations = []
     for position, record in enumerate(records):
         image_id = record.get("image_id", position)
-        images.append(
-            {key: record.get(key) for key in ("file_name", "height", "width")} | {"id": image_id}
-        )
+        image = {key: record.get(key) for key in ("file_name", "height", "width")}
+        images.append(dict(image, id=image_id))
         for item in record.get("annotations", ()):
-            box = BoxMode.convert(
-                [float(side) for side in item["bbox"]], item["bbox_mode"], BoxMode.XYWH_ABS
-            )
-            category = ids.get(item["category_id"], item["category_id"])
-            points = [
-                value - 0.5 * (place % 3 < 2)
-                for place, value in enumerate(item.get("keypoints", ()))
-            ]
-            annotations.append(
-                {
-                    **item,
-                    "keypoints": points,
-                    "image_id": image_id,
-                    "bbox": box,
-                    "category_id": category,
-                }
-            )
+            entry = dict(item, image_id=image_id)
+            box = list(map(float, item["bbox"]))
+            entry["bbox"] = BoxMode.convert(box, item["bbox_mode"], BoxMode.XYWH_ABS)
+            entry["category_id"] = ids.get(item["category_id"], item["category_id"])
+            # detectron2 has added half a pixel to each x and y.
+            shifts = itertools.cycle((0.5, 0.5, 0.0))
+            entry["keypoints"] = [value - next(shifts) for value in item.get("keypoints", ())]
+            annotations.append(entry)
     return {"images": images, "annotations": annotations, "categories": categories}

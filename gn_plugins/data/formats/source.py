@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from ...files import read_json
+from ...files import read_json, read_text
 from ..dataset import Dataset
 from ..inventory import FileKind, Inventory
 from ..media import visible_entries
@@ -30,21 +30,23 @@ class Source:
     def path(self) -> Path:
         return Path(self.name)
 
+    @property
+    def is_json(self) -> bool:
+        return self.path.suffix.lower() == ".json" and self.path.is_file()
+
     @cached_property
     def json(self) -> Any:
-        """The contents of a .json file, parsed once for all the formats that look at it. Otherwise None."""
-        return (
-            read_json(self.path)
-            if self.path.suffix.lower() == ".json" and self.path.is_file()
-            else None
-        )
+        """The contents of a .json file, parsed once for all formats. None for any other source."""
+        if self.is_json:
+            return read_json(self.path)
+        return None
 
     @cached_property
     def entries(self) -> list[Path]:
         """What a folder holds, without hidden files. Empty for a file."""
-        return (
-            [Path(entry.path) for entry in visible_entries(self.name)] if self.path.is_dir() else []
-        )
+        if not self.path.is_dir():
+            return []
+        return [Path(entry) for entry in visible_entries(self.name)]
 
     @cached_property
     def inventory(self) -> Inventory:
@@ -55,11 +57,11 @@ class Source:
         """Whether this is a folder with an annotation file of ``kind`` anywhere below it."""
         return kind in self.inventory.annotations.values()
 
-    def within(self, folder: Path) -> "Source":
-        """Returns the source for a subfolder, without walking it again."""
-        part = Source(str(folder), self.root, self.classes)
-        part.inventory = self.inventory.below(folder)
-        return part
+    def root_or(self, *folders: Path) -> Sequence[Path]:
+        """Returns where to look for images: in the user's root if given, or else in ``folders``."""
+        if self.root:
+            return [self.root]
+        return folders
 
     def require_supported(self) -> None:
         """Raises ``InputError`` if the folder has annotations in a format that nothing reads."""
@@ -72,7 +74,7 @@ Reader = Callable[[Source], Dataset]
 
 
 class Format(NamedTuple):
-    recognises: Callable[[Source], bool]
+    recognises: Callable[[Source], object]
     read: Reader
     splits: Callable[[Source], Collection[str]]
 
@@ -81,14 +83,16 @@ FORMATS: list[Format] = []
 
 
 def register_format(
-    recognises: Callable[[Source], bool], splits: Callable[[Source], Collection[str]] = lambda _: ()
+    recognises: Callable[[Source], object],
+    splits: Callable[[Source], Collection[str]] = lambda _: (),
 ) -> Callable[[Reader], Reader]:
     """Returns a decorator that registers a reader, which turns a ``Source`` into a ``Dataset``.
 
     Args:
-        recognises: Says whether a source is in this format. The format registered last is asked first.
-        splits: Returns which of "train", "val" and "test" a source has. The reader then finds the requested
-            one in ``source.split``.
+        recognises: Returns a true value for a source in this format. The format registered last is
+            asked first.
+        splits: Returns which of "train", "val" and "test" a source has. The reader then finds the
+            requested one in ``source.split``.
     """
 
     def register(read: Reader) -> Reader:
@@ -99,29 +103,36 @@ def register_format(
 
 
 def format_of(source: Source) -> Format:
+    """Returns the latest registered format that recognises ``source``."""
     return next(known for known in FORMATS if known.recognises(source))
 
 
 def read_source(source: Source) -> Dataset:
-    """Without a split named, that is the first that it has of train, val and test."""
-    known = format_of(source)
-    splits = [split for split in ("train", "val", "test") if split in known.splits(source)]
+    """Reads a source with the reader of its format.
+
+    Args:
+        source: If it names no split, the first that it has of train, val and test is read.
+
+    Returns:
+        The dataset. Problems with single records are in its findings, and are not raised.
+    """
+    data_format = format_of(source)
+    available = data_format.splits(source)
+    splits = [split for split in ("train", "val", "test") if split in available]
     if source.split and source.split not in splits:
         raise InputError(
             f"{source.name} has no split {source.split!r}. It has: {', '.join(splits) or 'none'}."
         )
-    source.split = source.split or next(iter(splits), "")
-    return known.read(source)
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if splits and not source.split:
+        source.split = splits[0]
+    return data_format.read(source)
 
 
 def text_lines(path: Path) -> list[tuple[int, str]]:
-    """The number and the text of each line that is not blank."""
-    lines = read_text(path).splitlines()
-    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    """Returns the number and the text of each line that is not blank."""
+    return [(number, line) for number, line in enumerate(stripped_lines(path), 1) if line]
+
+
+def stripped_lines(path: Path) -> list[str]:
+    """Returns the lines of a text file without their padding, up to the last that is not blank."""
+    return [line.strip() for line in read_text(path).rstrip().splitlines()]

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from ..dataset import Dataset
 from ..media import is_media_name
-from .labelled.folders import may_be_class, require_no_lists
+from .labelled.reader import may_be_class, require_no_lists
 from .source import Source, read_source, register_format
 from .splits import SPLITS, split_named
 
 
 def _folders(source: Source) -> dict[str, Path]:
-    """Empty if annotations or lists lie outside these folders, since those may define the splits."""
+    """Empty if annotations or lists lie outside these folders, since they may define splits."""
     named = [path for path in source.entries if split_named(path.name) in SPLITS and path.is_dir()]
     splits = {split_named(path.name): path for path in named}
     if "train" not in splits or len(splits) < len(named):
@@ -26,12 +26,15 @@ def _folders(source: Source) -> dict[str, Path]:
     return splits
 
 
-@register_format(lambda source: bool(_folders(source)), _folders)
+@register_format(_folders, splits=_folders)
 def read_split_folder(source: Source) -> Dataset:
+    inventory = source.inventory
     folders = _folders(source)
+    chosen = folders.pop(source.split)
     for split, folder in folders.items():
-        if split != source.split:
-            source.inventory.assign(source.inventory.below(folder).files, split)
-    if not source.inventory.annotations:
-        require_no_lists(source.inventory)
-    return read_source(source.within(folders[source.split]))
+        inventory.assign(inventory.below(folder).files, split)
+    if not inventory.annotations:
+        require_no_lists(inventory)
+    part = Source(str(chosen), source.root, source.classes)
+    part.inventory = inventory.below(chosen)  # Saves a second walk.
+    return read_source(part)

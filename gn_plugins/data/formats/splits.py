@@ -35,7 +35,7 @@ def split_named(name: str) -> str:
     words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in _FILLER_WORDS]
     if words == [TRAINVAL]:
         return TRAINVAL
-    return SPLITS.get(words[0], "") if len(words) == 1 else ""
+    return SPLITS.get(" ".join(words), "")
 
 
 def split_of_folders(name: str) -> str:

@@ -4,9 +4,7 @@ from pathlib import Path
 
 from ..dataset import Dataset
 from ..findings import Findings
-from .labelled.labels import list_classes
-from .labelled.reader import labelled_dataset
-from .labelled.rows import located_rows
+from .labelled.labels import labelled_dataset, locate_rows
 from .labelled.table import read_table
 from .source import Source, register_format
 
@@ -14,16 +12,21 @@ _LIST = "val_annotations.txt"
 
 
 def _list(source: Source) -> Path:
-    return source.path if source.path.name == _LIST else source.path / _LIST
+    if source.path.name == _LIST:
+        return source.path
+    return source.path / _LIST
 
 
 @register_format(
     lambda source: _list(source).is_file() and _list(source).with_name("images").is_dir()
 )
 def read_tiny_imagenet(source: Source) -> Dataset:
-    path, listed, findings = _list(source), [], Findings(_list(source))
+    path = _list(source)
     root = source.root or path.with_name("images")
-    for line, cells in read_table(path, str(root)).lines:
+    findings = Findings(path)
+    listed = []
+    _, lines = read_table(path, str(root))
+    for line, cells in lines:
         if len(cells) == 6:
             listed.append((line, cells[0], cells[1]))
         else:
@@ -34,5 +37,4 @@ def read_tiny_imagenet(source: Source) -> Dataset:
         findings.error("lists no files", path.name)
     findings.require_sound()
     source.inventory.use([path])
-    rows = located_rows(listed, path, root)
-    return labelled_dataset(source, rows, *list_classes(rows, findings), "image")
+    return labelled_dataset(source, locate_rows(listed, path, root), kind="image")

@@ -1,4 +1,4 @@
-"""UCF101's lists, beside their classInd.txt. A video's class is its folder, and the numbers count from 1."""
+"""UCF101's lists, beside classInd.txt. A video's class is its folder, and numbers count from 1."""
 
 import re
 from pathlib import Path
@@ -6,47 +6,48 @@ from pathlib import Path
 from ...errors import InputError
 from ..dataset import Dataset
 from ..findings import Findings
-from .labelled.reader import named_dataset
-from .labelled.rows import located_rows
+from ..media import forward_slashes
+from .labelled.labels import labelled_dataset, locate_rows
 from .source import Source, register_format, text_lines
 
 _INDEX = "classInd.txt"
+_LIST_NAME = re.compile(r"(train|test)list\d*\.txt")
 
 
 def _lists(source: Source) -> dict[str, Path]:
     """Of the folder's three folds, the first. Its test list is what papers validate on."""
+    if not (source.path / _INDEX).is_file():
+        return {}
     lists = {"train": source.path / "trainlist01.txt", "val": source.path / "testlist01.txt"}
-    return {
-        split: path
-        for split, path in lists.items()
-        if path.is_file() and path.with_name(_INDEX).is_file()
-    }
+    return {split: path for split, path in lists.items() if path.is_file()}
 
 
 def _recognises(source: Source) -> bool:
-    return bool(
-        _lists(source)
-        or (
-            re.fullmatch(r"(train|test)list\d*\.txt", source.path.name)
-            and source.path.with_name(_INDEX).is_file()
-        )
-    )
+    is_list = _LIST_NAME.fullmatch(source.path.name) and source.path.with_name(_INDEX).is_file()
+    return bool(is_list or _lists(source))
 
 
 @register_format(_recognises, _lists)
 def read_ucf(source: Source) -> Dataset:
     path = _lists(source).get(source.split, source.path)
-    index = [line.split(maxsplit=1) for _, line in text_lines(path.with_name(_INDEX))]
-    if not all(len(pair) == 2 and pair[0].isdecimal() for pair in index):
-        raise InputError(f"{path.with_name(_INDEX)} must have a number and a class on each line.")
-    numbers, findings, listed = {name: int(number) for number, name in index}, Findings(path), []
+    index_file = path.with_name(_INDEX)
+    numbers = {}
+    for _, text in text_lines(index_file):
+        match text.split(maxsplit=1):
+            case [number, name] if number.isdecimal():
+                numbers[name] = int(number)
+            case _:
+                raise InputError(f"{index_file} must have a number and a class on each line.")
+    findings = Findings(path)
+    listed = []
     for line, text in text_lines(path):
-        name, number = re.fullmatch(r"(.*?)(?:\s+(\d+))?", text.replace("\\", "/")).groups()  # type: ignore[union-attr]
+        # The test lists have no numbers.
+        name, *stated = re.split(r"\s+(\d+)$", forward_slashes(text))
         folder = name.partition("/")[0]
-        if folder not in numbers or int(number or numbers[folder]) != numbers[folder]:
+        if folder not in numbers or (stated and int(stated[0]) != numbers[folder]):
             findings.error_at(
                 f"the folder and the number must be one class of {_INDEX}", line, text
             )
         listed.append((line, name, folder))
     findings.require_sound()
-    return named_dataset(source, located_rows(listed, path, source.root), list(numbers), "video")
+    return labelled_dataset(source, locate_rows(listed, path, source.root), list(numbers), "video")

@@ -1,4 +1,6 @@
-"""Formats that we cannot read. Each is refused by its name, so that it is never taken for another."""
+"""Formats that we cannot read. Each is refused by its name, so that it is not taken for another."""
+
+from pathlib import Path
 
 from ...errors import InputError
 from ..dataset import Dataset
@@ -9,39 +11,35 @@ from .source import Source, register_format
 _CONVERT = "Export it as COCO, YOLO or Pascal VOC."
 _UNKNOWN = "annotations of an unknown form"
 _NUMBER = r"-?[\d.]+"
-# A suffix, what the start of such a file shows, the format's name, and the remedy. The last is asked first.
-_UNSUPPORTED = [
-    (
-        ".json",
-        r'(?s)\A(?!.*"score").*"(?:(?:bbox|points|polygon|vertices)"\s*:\s*\[|x_?min")',
-        _UNKNOWN,
-        _CONVERT,
-    ),
-    (".xml", r"<(?:bndbox|bbox|box|polygon|xmin)[\s>]", _UNKNOWN, _CONVERT),
-    (".txt", rf"(?m)\A\s*[^\s.]+(?:[ ,\t]+{_NUMBER}){{4}}", _UNKNOWN, _CONVERT),
-    (".xml", r"<annotations>", "CVAT's XML", _CONVERT),
-    (".xml", r"(?s)<annotation[\s>].*<pt>", "LabelMe's XML", _CONVERT),
-    (".json", r'(?s)\A\s*\[.*"coordinates"', "CreateML", _CONVERT),
-    (".json", r'(?s)\A\s*\[.*"(from_name|annotation_id)"', "Label Studio's own JSON", _CONVERT),
-    (".json", r'"dm_format_version"|(?s:\A\s*\{.*"items".*"annotations")', "Datumaro", _CONVERT),
-    (".json", r'"geometry_config"|"geometryType"', "Supervisely", _CONVERT),
-    (
-        ".csv",
-        r"(?i)\A(?=.*(file|image|path)).*\bx_?min\b.*\by_?max\b",
-        "a table of boxes",
-        _CONVERT,
-    ),
-    (".csv", r"\A.*region_shape_attributes", "VIA's CSV", "Export it from VIA as JSON or COCO."),
-    (".txt", rf"\A\s*\S+ [\d.]+ \d( {_NUMBER}){{12}}", "KITTI", _CONVERT),
-    (
-        ".txt",
-        rf"(?m)^(?:{_NUMBER} ){{8}}[^\W\d]\S* \d\s*$",
-        "DOTA's rotated boxes (labelTxt)",
-        _CONVERT,
-    ),
-]
-for _suffix, _evidence, _name, _remedy in _UNSUPPORTED:
-    register_file_kind(FileKind(_name, (_suffix,), starts_like(_evidence), _remedy))
+
+
+def _unsupported(name: str, suffix: str, evidence: str, remedy: str = _CONVERT) -> None:
+    """``evidence`` is a regular expression for the start of such a file."""
+    register_file_kind(FileKind(name, (suffix,), starts_like(evidence), remedy))
+
+
+# The last is asked first.
+_unsupported(
+    _UNKNOWN,
+    ".json",
+    r'(?s)\A(?!.*"score").*"(?:(?:bbox|points|polygon|vertices)"\s*:\s*\[|x_?min")',
+)
+_unsupported(_UNKNOWN, ".xml", r"<(?:bndbox|bbox|box|polygon|xmin)[\s>]")
+_unsupported(_UNKNOWN, ".txt", rf"(?m)\A\s*[^\s.]+(?:[ ,\t]+{_NUMBER}){{4}}")
+_unsupported("CVAT's XML", ".xml", r"<annotations>")
+_unsupported("LabelMe's XML", ".xml", r"(?s)<annotation[\s>].*<pt>")
+_unsupported("CreateML", ".json", r'(?s)\A\s*\[.*"coordinates"')
+_unsupported("Label Studio's own JSON", ".json", r'(?s)\A\s*\[.*"(from_name|annotation_id)"')
+_unsupported("Datumaro", ".json", r'"dm_format_version"|(?s:\A\s*\{.*"items".*"annotations")')
+_unsupported("Supervisely", ".json", r'"geometry_config"|"geometryType"')
+_unsupported("a table of boxes", ".csv", r"(?i)\A(?=.*(file|image|path)).*\bx_?min\b.*\by_?max\b")
+_unsupported(
+    "VIA's CSV", ".csv", r"\A.*region_shape_attributes", "Export it from VIA as JSON or COCO."
+)
+_unsupported("KITTI", ".txt", rf"\A\s*\S+ [\d.]+ \d( {_NUMBER}){{12}}")
+_unsupported(
+    "DOTA's rotated boxes (labelTxt)", ".txt", rf"(?m)^(?:{_NUMBER} ){{8}}[^\W\d]\S* \d\s*$"
+)
 
 # Beside a dataset, these are usually the same data in another form.
 _ARCHIVES = {
@@ -53,7 +51,7 @@ _ARCHIVES = {
 
 def _refusal(source: Source) -> str | None:
     if source.path.is_dir():
-        if any(path.is_dir() for path in source.entries):
+        if any(map(Path.is_dir, source.entries)):
             return None
         found = (_ARCHIVES.get(path.suffix.lower()) for path in source.entries)
         return next(filter(None, found), None)
@@ -65,6 +63,6 @@ def _refusal(source: Source) -> str | None:
     return f"{kind.name}. {kind.remedy}"
 
 
-@register_format(lambda source: _refusal(source) is not None)
+@register_format(_refusal)
 def refuse(source: Source) -> Dataset:
     raise InputError(f"{source.name} is in an unsupported format: {_refusal(source)}")

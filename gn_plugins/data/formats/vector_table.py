@@ -2,26 +2,31 @@
 
 import csv
 import gzip
+import math
 import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError
+from ...files import not_utf8_error
 from ..dataset import Dataset
 from ..findings import Findings
 from ..media import names_a_file
-from ..records import Record
-from .delimiter import find_delimiter
-from .labelled.labels import list_classes
-from .labelled.reader import LabelledFiles
-from .labelled.rows import Row
-from .labelled.table import KINETICS_COLUMN, LABEL_COLUMNS, PATH_COLUMNS
+from .labelled.labels import Row, labelled_dataset, numerals
+from .labelled.table import (
+    KINETICS_COLUMN,
+    LABEL_COLUMNS,
+    PATH_COLUMNS,
+    Line,
+    column_name,
+    find_delimiter,
+    split_line,
+)
 from .source import Source, register_format
 
 MAX_VALUES = 250_000_000
@@ -31,39 +36,43 @@ _SAMPLE_LINES = 20
 _USUAL_SHARE = 0.9
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _ROW_NUMBER_COLUMNS = ("", "id", "index", "unnamed0")
-_Line = tuple[int, list[str]]
 
 
 def is_vector_table(path: Path, root: Path | None) -> bool:
-    """Whether one of the first rows is a label and two or more numbers, and none looks like a list's."""
+    """Whether one of the first rows is a label and several numbers, and none is like a list's."""
     if path.suffix.lower() == ".gz":
         return True
     if not path.is_file():
         return False
-    with suppress(InputError):  # The list reader says what is wrong with it.
-        rows = [cells for _, cells in _first_lines(path, _delimiter(path))]
-        ends = [cell for cells in rows for cell in (cells[0], cells[-1])]
-        headings = {_plain(cell) for cells in rows if not _holds_a_vector(cells) for cell in cells}
-        return (
-            any(_holds_a_vector(cells) for cells in rows)
-            and not any(
-                names_a_file(str(root or path.parent), cell)
-                for cell in ends
-                if cell and _is_text(cell)
-            )
-            and not (PATH_COLUMNS | {KINETICS_COLUMN}) & headings
-        )
-    return False
+    try:
+        lines = list(islice(_lines(path, _delimiter(path)), _SAMPLE_LINES))
+    except InputError:  # The list reader says what is wrong with it.
+        return False
+    if not any(_holds_a_vector(cells) for _, cells in lines):
+        return False
+    folder = str(root or path.parent)
+    for _, cells in lines:
+        headings = set(map(column_name, cells))
+        if not _holds_a_vector(cells) and headings & {*PATH_COLUMNS, KINETICS_COLUMN}:
+            return False
+        for cell in (cells[0], cells[-1]):
+            if cell and _is_text(cell) and names_a_file(folder, cell):
+                return False
+    return True
 
 
 @register_format(lambda source: is_vector_table(source.path, source.root))
 def read_vector_table(source: Source) -> Dataset:
-    path, classes = source.path, source.classes
-    delimiter, findings = _delimiter(path), Findings(str(path))
+    path = source.path
+    delimiter = _delimiter(path)
+    findings = Findings(source.name)
     start, header = _start_and_header(path, delimiter)
-    label_column, first_column = _columns(path, header)
-    if first_column:
+    label_column = _label_column(path, header)
+    first_column = 0
+    if header and column_name(header[0]) in _ROW_NUMBER_COLUMNS:
         findings.note("a column of row numbers: left out", header[0])
+        first_column = 1
+
     rows: list[Row] = []
     vectors = []
     width = len(header)
@@ -78,35 +87,31 @@ def read_vector_table(source: Source) -> Dataset:
             continue
         if (len(rows) + 1) * width > MAX_VALUES:
             raise InputError(f"{path} has more than the limit of {MAX_VALUES:,} values.")
-        rows.append(Row(number, f"{path.name} line {number}", "", True, cells.pop(label_column)))
+        name = f"{path.name} line {number}"
+        rows.append(Row(number, name, name, True, cells.pop(label_column)))
         vectors.append(_vector(cells[first_column:], delimiter, number, findings))
     findings.require_sound()
-    if not header:
+    if header:
+        del header[label_column]
+    else:
         _require_labels_last(path, rows)
 
-    names, indices, numbered = list_classes(rows, findings)
-    labelled = LabelledFiles(
-        path, "image", [], [], [indices[row.label] for row in rows], names, numbered, []
-    )
-    labelled.first_lines = {indices[row.label]: row.line for row in reversed(rows)}
-    if classes is not None:
-        labelled = labelled.with_classes(classes)
-    records = [
-        Record(file_name=row.name, name=row.name, label=label, values=vector)
-        for row, label, vector in zip(rows, labelled.labels, vectors, strict=True)
-    ]
-    columns = [name for column, name in enumerate(header) if column != label_column % width][
-        first_column:
-    ]
-    return Dataset(
-        str(path),
-        "vector",
-        records,
-        labelled.classes,
-        findings,
-        numbered=labelled.numbered,
-        columns=columns,
-    )
+    dataset = labelled_dataset(source, rows, kind="vector", findings=findings)
+    dataset.columns = header[first_column:]
+    for record, vector in zip(dataset.records, vectors, strict=True):
+        record["values"] = vector
+    return dataset
+
+
+def _label_column(path: Path, header: list[str]) -> int:
+    found = [heading for heading in header if column_name(heading) in LABEL_COLUMNS]
+    if len(found) > 1:
+        raise InputError(
+            f"{path}: the label could be in the column {' or '.join(found)}. Keep only one of them."
+        )
+    if found:
+        return header.index(found[0])
+    return -1
 
 
 def _require_labels_last(path: Path, rows: list[Row]) -> None:
@@ -114,8 +119,8 @@ def _require_labels_last(path: Path, rows: list[Row]) -> None:
     ((label, count),) = Counter(row.label for row in rows).most_common(1)
     if count > max(_USUAL_SHARE * len(rows), 1) and not _is_text(label):
         raise InputError(
-            f"{path}: the last column is {label} on {count} of {len(rows)} rows, so it may not be the label. "
-            "Add a header that names the right column 'label'."
+            f"{path}: the last column is {label} on {count} of {len(rows)} rows, so it may not be "
+            "the label. Add a header that names the right column 'label'."
         )
 
 
@@ -124,11 +129,11 @@ def _vector(cells: list[str], delimiter: str, line: int, findings: Findings) -> 
         try:
             vector = np.array(cells, np.float32)
         except ValueError:
-            vector = np.array(
-                [_number(cell, decimal_comma=delimiter != ",") for cell in cells], np.float32
-            )
-    if len(bad := np.flatnonzero(~np.isfinite(vector))):
-        findings.error_at("not a plain, finite number such as 1234.5", line, cells[bad[0]])
+            numbers = [_number(cell, decimal_comma=delimiter != ",") for cell in cells]
+            vector = np.array(numbers, np.float32)
+    finite = np.isfinite(vector)
+    if not finite.all():
+        findings.error_at("not a plain, finite number such as 1234.5", line, cells[finite.argmin()])
     return vector
 
 
@@ -143,31 +148,24 @@ def _number(cell: str, decimal_comma: bool = True) -> float:
 
 
 def _is_text(cell: str) -> bool:
-    return bool(np.isnan(_number(cell)))
+    return math.isnan(_number(cell))
 
 
 def _holds_a_vector(cells: list[str]) -> bool:
     return len(cells) > 2 and sum(not _is_text(cell) for cell in cells) >= max(2, len(cells) / 2)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
 def _start_and_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
-    """The line at which the vectors start, and the header, if there is one. Titles may stand above it."""
-    lines = _first_lines(path, delimiter)
+    """Returns the line at which the vectors start, and any header. Titles may stand above it."""
     header: list[str] = []
-    for number, cells in lines:
+    for number, cells in islice(_lines(path, delimiter), _SAMPLE_LINES):
         # pandas numbers the columns that have no name.
-        numbered = len(cells) > 3 and cells[:-1] == [
-            str(column) for column in range(len(cells) - 1)
-        ]
-        named = any(_plain(cell) in LABEL_COLUMNS for cell in cells)
-        if _holds_a_vector(cells) and (header or not (named or numbered)):
+        numbered = len(cells) > 3 and cells[:-1] == numerals(len(cells) - 1)
+        is_header = numbered or any(column_name(cell) in LABEL_COLUMNS for cell in cells)
+        if _holds_a_vector(cells) and (header or not is_header):
             return number, header
         if sum(map(bool, cells)) > 2:
-            if not (named or numbered) and (header or not all(map(_is_text, cells))):
+            if not is_header and (header or not all(map(_is_text, cells))):
                 return number, header  # A row of data, which is refused for its cells.
             header = cells
     raise InputError(
@@ -175,56 +173,36 @@ def _start_and_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
     )
 
 
-def _columns(path: Path, header: list[str]) -> tuple[int, int]:
-    """The label's column, and where the values start among the others."""
-    names = [_plain(name) for name in header]
-    labels = [column for column, name in enumerate(names) if name in LABEL_COLUMNS]
-    if len(labels) > 1:
-        found = " or ".join(header[column] for column in labels)
-        raise InputError(
-            f"{path}: the label could be in the column {found}. Keep only one of them."
-        )
-    return (labels[0] if labels else -1), int(bool(names) and names[0] in _ROW_NUMBER_COLUMNS)
-
-
 def _delimiter(path: Path) -> str:
     lines = islice(filter(str.strip, _text_lines(path)), _SAMPLE_LINES)
     return find_delimiter([*lines], _holds_a_vector) or ","
 
 
-def _first_lines(path: Path, delimiter: str) -> list[_Line]:
-    return list(islice(_lines(path, delimiter), _SAMPLE_LINES))
-
-
-def _lines(path: Path, delimiter: str) -> Iterator[_Line]:
+def _lines(path: Path, delimiter: str) -> Iterator[Line]:
     """The number and cells of each line that is not blank."""
     for number, line in enumerate(_text_lines(path), 1):
         try:
-            cells = [
-                cell.strip()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            ]
+            cells = split_line(line, delimiter)
         except csv.Error as error:
             raise InputError(f"{path} cannot be read as a table: {error}") from None
-        while cells and not cells[-1]:
-            cells.pop()
         if cells:
-            yield number, cells
+            yield Line(number, cells)
 
 
 def _text_lines(path: Path) -> Iterator[str]:
+    """One line at a time, since a table may unpack to more than the memory holds."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
+    number = 1
     try:
-        with closing(opener(path, "rt", encoding="utf-8-sig")) as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            while line := file.readline(MAX_LINE_LENGTH + 1):
                 if len(line) > MAX_LINE_LENGTH:
                     raise InputError(
                         f"{path}: line {number} has more than {MAX_LINE_LENGTH:,} characters."
                     )
                 yield line.strip("\n")
-    except UnicodeDecodeError:
-        raise InputError(
-            f"{path} is not UTF-8 text. From a spreadsheet, save it as CSV UTF-8."
-        ) from None
+                number += 1
+    except UnicodeDecodeError as error:
+        raise not_utf8_error(path, number + error.object.count(b"\n", 0, error.start)) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read as a table: {error}") from None

@@ -1,14 +1,13 @@
 """Pascal VOC: an XML file for each image. Corners count from 1 and include both ends."""
 
-from functools import lru_cache
 from pathlib import Path
 from xml.etree import ElementTree
 
 from ..dataset import Dataset
 from ..inventory import FileKind, register_file_kind
 from ..media import IMAGE_SUFFIXES, locate, starts_like
-from .objects import Objects, first_file
-from .pairs import Splits, read_pairs, take_split
+from .objects import ObjectCollector, first_file
+from .pairs import read_pairs, take_split
 from .source import Source, register_format
 
 # LabelMe's XML has the same root, with polygons in place of boxes.
@@ -22,28 +21,23 @@ _VOC = register_file_kind(
 )
 
 
-@lru_cache(1)
-def _splits(source: Source) -> Splits:
-    return read_pairs(source, _VOC)
-
-
-@register_format(lambda source: source.holds(_VOC), _splits)
+@register_format(lambda source: source.holds(_VOC), lambda source: read_pairs(source, _VOC))
 def read_voc(source: Source) -> Dataset:
-    objects = Objects(source)
-    for pair in take_split(source, _splits(source)):
+    objects = ObjectCollector(source)
+    for pair in take_split(source, read_pairs(source, _VOC)):
         if pair.labels is not None:
             with objects.reading(pair.labels, "whole Pascal VOC annotations"):
                 _add_image(objects, pair.labels, pair.image)
         elif pair.listed:
             objects.findings.error("listed images that have no XML file", pair.files[0].name)
         else:
-            objects.add_unlabelled(pair.files[0])
+            objects.unlabelled.append(pair.files[0])
     return objects.dataset()
 
 
-def _add_image(objects: Objects, path: Path, image: Path | None) -> None:
+def _add_image(objects: ObjectCollector, path: Path, image: Path | None) -> None:
     tree = ElementTree.parse(path)
-    # Files are often renamed after labelling, so the XML file's own name outranks the name within it.
+    # Files are often renamed after labelling, so the XML file's name outranks the one within it.
     image = image or _image_elsewhere(objects.source, path, tree.findtext("filename") or path.stem)
     width = float(tree.findtext("size/width") or 0)
     height = float(tree.findtext("size/height") or 0)
@@ -64,7 +58,7 @@ def _add_image(objects: Objects, path: Path, image: Path | None) -> None:
 
 def _image_elsewhere(source: Source, path: Path, stated_name: str) -> Path:
     """Looks beside the folder too, since the user may have given Annotations/ alone."""
-    tops = [source.root] if source.root else [path.parent, path.parent.parent]
+    tops = source.root_or(path.parent, path.parent.parent)
     folders = [top / name for top in tops for name in ("JPEGImages", "images", "")]
     for folder in folders:
         image, exists = locate(str(folder), path.stem, IMAGE_SUFFIXES)

@@ -1,23 +1,39 @@
-"""YOLO: a text file for each image, with a line for each box or polygon in fractions of the image."""
+"""YOLO: a text file for each image, with a line for each box or polygon in fractions of the image.
 
-from collections.abc import Sequence
+A data.yaml may name the classes, and say where each split's images are.
+"""
+
+from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import yaml
 
-from ...errors import InputError
+from ...errors import InputError, capped
+from ...files import read_yaml
 from ..dataset import Dataset
-from ..inventory import FileKind, register_file_kind
-from ..media import starts_like
-from .objects import Objects
-from .pairs import Splits, annotation_files, images_of, pair_files, split_pairs, take_split
-from .source import Source, read_text, register_format, text_lines
-from .yolo_description import Description, description_of
+from ..inventory import FileKind, Inventory, register_file_kind
+from ..media import forward_slashes, is_media_name, normalized, starts_like, visible_files
+from .labelled.labels import MAX_CLASSES, numerals, whole_number
+from .objects import ObjectCollector
+from .pairs import Splits, annotation_files, images_of, listed_paths, split_pairs, take_split
+from .source import Source, register_format, stripped_lines, text_lines
+from .splits import SPLITS
+
+# A model's YAML has "nc" too, but no splits.
+_KEY = r"""(?:^|[{,] *)["']?%s["']? *:"""
+_EVIDENCE = rf"(?msi){_KEY % 'names'}|\A(?=.*{_KEY % 'nc'}).*{_KEY % 'train'}"
+_DESCRIPTION = register_file_kind(
+    FileKind("YOLO's data.yaml", (".yaml", ".yml"), starts_like(_EVIDENCE, 2**16))
+)
+
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 # Exporters round, and let a box reach a little over the edge.
-_MOST = 1.5
+_MAX_COORDINATE = 1.5
 _LABELS = register_file_kind(
     FileKind(
         "YOLO labels", (".txt",), starts_like(r"(?m)\A\s*\d[\d.e+]*(?:[ \t]+[-+\d.,eE]+){4,}\s*$")
@@ -25,8 +41,154 @@ _LABELS = register_file_kind(
 )
 
 
+class _Description:
+    """A data.yaml.
+
+    Attributes:
+        names: The classes in the order of their numbers. Empty if the file only counts them.
+        count: The number of classes under ``nc``, or else 0.
+        has_keypoints: Whether the boxes are followed by keypoints.
+    """
+
+    def __init__(self, path: Path) -> None:
+        try:  # Every value stays text, so that a class named "no" or "01" keeps its name.
+            settings = read_yaml(path, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(settings, dict):
+            raise InputError(f'{path} is not a YOLO data.yaml: it needs a list of "names".')
+        self.path = path
+        self.settings = {key.lower(): value for key, value in settings.items()}
+        self.names = self._read_names()
+        self.count = whole_number(str(self.settings.get("nc"))) or 0
+        if self.count > MAX_CLASSES:
+            raise InputError(f"{path} has more than the limit of {MAX_CLASSES:,} classes.")
+        self.has_keypoints = "kpt_shape" in self.settings
+
+    def find_places(self, source: Source) -> dict[str, list[Path]]:
+        """Returns each split's folders, lists and images, and adds them to the source's inventory.
+
+        A val or test split that does not exist is left out, since Roboflow lists both regardless.
+        """
+        folder = source.root or self.path.parent
+        stated = forward_slashes(str(self.settings.get("path", "")))
+        paths = {}
+        for key, value in self.settings.items():
+            if key in SPLITS and value not in ("", "null", "~", []):
+                texts = self._texts(key, value)
+                paths[SPLITS[key]] = [Path(stated, forward_slashes(text)) for text in texts]
+        places = {}
+        for split, listed in paths.items():
+            train = paths.get("train", listed)[0]
+            found = [_locate_place(path, folder, train, stated) for path in listed]
+            # A missing image is reported with the other bad files.
+            missing = [path for path in found if not path.exists() and not is_media_name(path.name)]
+            if missing and (split == "train" or len(missing) < len(found)):
+                raise InputError(
+                    f"{self.path} lists {missing[0]}, which does not exist. "
+                    "Give the dataset's folder with --root."
+                )
+            if not missing:
+                places[split] = found
+        self._walk(source.inventory, list(chain(*places.values())))
+        source.inventory.use([self.path])
+        return places
+
+    def _walk(self, inventory: Inventory, places: list[Path]) -> None:
+        """Adds the folders that hold the places, where the user's own folder does not."""
+        for place in places:
+            if place.is_relative_to(self.path.parent):
+                inventory.add(self.path.parent)
+            else:
+                inventory.add(_export_folder(place))
+        names = {name.rpartition("/")[2] for name in inventory.files}
+        for place in places:
+            if place.suffix.lower() == ".txt":
+                for image in listed_paths(place):
+                    if image.name not in names and image.is_file():
+                        inventory.add(_export_folder(image))
+
+    def _read_names(self) -> list[str]:
+        names = self.settings.get("names", [])
+        if isinstance(names, dict):
+            numbers = numerals(len(names))
+            if set(names) != set(numbers):
+                raise InputError(f'{self.path}: the "names" must be numbered from 0, without gaps.')
+            names = [names[number] for number in numbers]
+        if isinstance(names, str) or "" in names:
+            raise InputError(f'{self.path} is not a YOLO data.yaml: it needs a list of "names".')
+        return self._texts("names", names)
+
+    def _texts(self, key: str, value: Any) -> list[str]:
+        values = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in values):
+            raise InputError(f'{self.path}: "{key}" must be a list of plain values.')
+        return values
+
+
+@lru_cache(1)
+def _find_description(source: Source) -> _Description | None:
+    """Returns the data.yaml that is given, or that a given folder holds."""
+    if source.path.suffix.lower() in _DESCRIPTION.suffixes and source.path.is_file():
+        return _Description(source.path)
+    found = source.inventory.of_kind(_DESCRIPTION)
+    found = [path for path in found if path.parent == source.path] or found
+    if len(found) > 1:
+        raise InputError(
+            f"{source.name} has several YOLO descriptions. Give one of them: {capped(found)}."
+        )
+    if found:
+        return _Description(found[0])
+    return None
+
+
+def _locate_place(path: Path, folder: Path, train: Path, stated: str) -> Path:
+    """Returns where a listed place is: within ``folder`` if it can be, and else where it says."""
+    former = _former_folder(train, folder)
+    own_former = _former_folder(path, folder)
+    if own_former is not None:
+        rest = path.relative_to(own_former)
+        # Another dataset's images/ is not this one's.
+        if former is None or not train.relative_to(former).is_relative_to(rest):
+            return folder / rest
+    if former is not None and path.is_relative_to(former):
+        return normalized(folder / path.relative_to(former))
+    # Roboflow's paths start one folder too high.
+    place = normalized(folder / path)
+    lower = normalized(folder / str(path).replace(f"{stated}/../", f"{stated}/", 1))
+    if lower.exists() and not place.exists():
+        return lower
+    return place
+
+
+def _former_folder(path: Path, folder: Path) -> Path | None:
+    """Returns the start of ``path`` that ``folder`` now stands in for, if it holds the rest.
+
+    A copied dataset still names the folder that it was copied from, and that may exist too.
+    """
+    for start in range(len(path.parts)):
+        rest = Path(*path.parts[start:])
+        if rest.is_absolute() or ".." in rest.parts:
+            continue
+        place = folder / rest
+        has_media = place.is_dir() and any(map(is_media_name, visible_files(str(place))))
+        if has_media or place.is_file():
+            return Path(*path.parts[:start])
+    return None
+
+
+def _export_folder(place: Path) -> Path:
+    """Returns the folder that holds both the images at ``place`` and their labels."""
+    for folder in (place, *place.parents):
+        if folder.name.lower() == "images":
+            return folder.parent
+    if place.is_dir():
+        return place
+    return place.parent
+
+
 def _recognises(source: Source) -> bool:
-    if description_of(source) is not None or source.holds(_LABELS):
+    if _find_description(source) or source.holds(_LABELS):
         return True
     # Labels that are all malformed must still get this format's message.
     names = {path.name.lower() for path in source.entries}
@@ -42,7 +204,7 @@ def _named_after(images: Sequence[Path], source: Source) -> list[Path]:
 
 @lru_cache(1)
 def _splits(source: Source) -> Splits:
-    description = description_of(source)
+    description = _find_description(source)
     places = description.find_places(source) if description else {}
     images = images_of(source)
     labels = annotation_files(source.inventory, images, _LABELS)
@@ -50,12 +212,12 @@ def _splits(source: Source) -> Splits:
         source.require_supported()
         labels = _named_after(images, source)
     labels = [path for path in labels if path.name.lower() not in _NAME_FILES]
-    return split_pairs(source.inventory, pair_files(source.inventory, images, labels), places)
+    return split_pairs(source.inventory, images, labels, places)
 
 
 @register_format(_recognises, _splits)
 def read_yolo(source: Source) -> Dataset:
-    description = description_of(source)
+    description = _find_description(source)
     splits = _splits(source)
     pairs = take_split(source, splits)
     if not any(pair.image and pair.labels for pair in pairs):
@@ -63,53 +225,53 @@ def read_yolo(source: Source) -> Dataset:
             f"{source.name} has no YOLO label file with an image of the same name. "
             "If the images are elsewhere, give that folder with --root."
         )
-    all_labels = [pair.labels for own in splits.values() for pair in own if pair.labels]
+    all_labels = [pair.labels for pair in chain(*splits.values()) if pair.labels]
     names = _class_names(source, description, all_labels)
-    objects = Objects(source, _joined(list(names.values())))
+    objects = ObjectCollector(source, _merge_names(names.values()))
     has_keypoints = description is not None and description.has_keypoints
     for pair in pairs:
         if pair.image is None:
             name = source.inventory.name_of(pair.files[0])
             objects.skipped.append((name, "no image has the name of this label file"))
         elif pair.labels is None and not pair.listed:
-            objects.add_unlabelled(pair.image)
-        elif (size := objects.add_image(pair.image)) and pair.labels:
-            _add_objects(objects, pair.labels, names[pair.labels.parent], size, has_keypoints)
+            objects.unlabelled.append(pair.image)
+        else:
+            size = objects.add_image(pair.image)
+            if size and pair.labels:
+                _add_objects(objects, pair.labels, names[pair.labels.parent], size, has_keypoints)
     if _polygons_are_poses(objects):
         raise InputError(
-            f"The labels of {source.name} seem to be boxes with keypoints, and not polygons. To read "
-            "the boxes, give a data.yaml that states their kpt_shape."
+            f"The labels of {source.name} seem to be boxes with keypoints, and not polygons. To "
+            "read the boxes, give a data.yaml that states their kpt_shape."
         )
     return objects.dataset()
 
 
 def _class_names(
-    source: Source, description: Description | None, labels: Sequence[Path]
-) -> dict[Path, list[str]]:
+    source: Source, description: _Description | None, labels: Sequence[Path]
+) -> dict[Path, Sequence[str]]:
     """Returns the names for each folder of labels, since labelImg numbers each folder's own."""
     folders = dict.fromkeys(path.parent for path in labels)
-    if description is not None and description.names:
+    if description and description.names:
         return dict.fromkeys(folders, description.names)
-    listings = {
-        Path(name).parent: Path(name)
-        for name in source.inventory.files
-        if name.rpartition("/")[2].lower() in _NAME_FILES
-    }
+    listings = {}
+    for name in source.inventory.files:
+        if name.rpartition("/")[2].lower() in _NAME_FILES:
+            listings[Path(name).parent] = Path(name)
     for name in _NAME_FILES:  # One split of an export may be given alone.
-        if (above := source.path.parent / name).is_file():
+        above = source.path.parent / name
+        if above.is_file():
             listings.setdefault(above.parent, above)
-    read_names = cache(lambda listing: _read_names(listing, labels))
-    names = {}
+    read_names = cache(lambda listing: tuple(_read_names(listing, labels)))
+    names: dict[Path, Sequence[str]] = {}
     for folder in folders:
-        nearest = next(
-            (listings[own] for own in (folder, *folder.parents) if own in listings), None
-        )
-        if nearest is None and len({tuple(read_names(own)) for own in listings.values()}) == 1:
-            nearest = next(iter(listings.values()))
-        if nearest is not None:
-            names[folder] = read_names(nearest)
-        elif description is not None and description.count:
-            names[folder] = [str(number) for number in range(description.count)]
+        nearest = [listings[parent] for parent in (folder, *folder.parents) if parent in listings]
+        # Listings elsewhere will do if they all agree.
+        choices = {read_names(listing) for listing in nearest[:1] or listings.values()}
+        if len(choices) == 1:
+            names[folder] = choices.pop()
+        elif description and description.count:
+            names[folder] = numerals(description.count)
         else:
             raise InputError(
                 f"{folder} is in YOLO's format, but does not name its classes. Give its data.yaml, "
@@ -120,51 +282,55 @@ def _class_names(
 
 def _read_names(listing: Path, labels: Sequence[Path]) -> list[str]:
     """Tools differ on whether a blank line takes a number, so the numbers in use must show it."""
-    lines = [line.strip() for line in read_text(listing).rstrip().splitlines()]
+    lines = stripped_lines(listing)
     names = [line for line in lines if line]
     if names == lines:
         return names
-    used = {line.split()[0].partition(".")[0] for path in labels for _, line in text_lines(path)}
-    readings = [
-        reading
-        for reading in (names, lines)
-        if used <= {str(number) for number, name in enumerate(reading) if name}
-    ]
-    if len({tuple(reading[int(number)] for number in used) for reading in readings}) != 1:
+    used: set[str] = set()
+    for path in labels:
+        used.update(line.split()[0].partition(".")[0] for _, line in text_lines(path))
+    readings: dict[tuple[str, ...], list[str]] = {}
+    for reading in (names, lines):
+        by_number = {str(number): name for number, name in enumerate(reading) if name}
+        if used <= by_number.keys():
+            readings.setdefault(tuple(by_number[number] for number in used), reading)
+    if len(readings) != 1:
         raise InputError(
-            f"{listing}: line {lines.index('') + 1} is blank, so the numbers of the classes after it "
-            "are unclear. Remove the line if it takes no number, or else write a name on it."
+            f"{listing}: line {lines.index('') + 1} is blank, so the numbers of the classes after "
+            "it are unclear. Remove the line if it takes no number, or else write a name on it."
         )
-    return readings[0]
+    return readings.popitem()[1]
 
 
-def _joined(lists: Sequence[list[str]]) -> list[str]:
-    """Returns the first list's names, and then those that only the others have."""
-    names = [name for name in lists[0] if name]
-    others = dict.fromkeys(name for own in {tuple(own): 0 for own in lists} for name in own if name)
-    known = set(names)
-    return names + [name for name in others if name not in known]
+def _merge_names(lists: Iterable[Sequence[str]]) -> list[str]:
+    """Returns the first list's names with any repeats, and then those that only others have."""
+    first, *others = dict.fromkeys(map(tuple, lists))
+    known = set(first)
+    further = [name for name in dict.fromkeys(chain(*others)) if name not in known]
+    return list(filter(None, [*first, *further]))
 
 
 def _add_objects(
-    objects: Objects, path: Path, names: list[str], size: tuple[int, int], has_keypoints: bool
+    objects: ObjectCollector,
+    path: Path,
+    names: Sequence[str],
+    size: tuple[int, int],
+    has_keypoints: bool,
 ) -> None:
     findings = objects.findings
     rows = set()
     for number, line in text_lines(path):
         where = f"{path.name}, line {number} ({line:.60})"
         try:
-            label, *values = row = tuple(map(float, line.split()))
+            row = tuple(map(float, line.split()))
         except ValueError:
-            label, *values = row = (0,)
+            row = (0,)
+        label, *values = row
         if has_keypoints and len(values) > 4:
             findings.note("YOLO's keypoints: left out, and the boxes kept", where)
             values = values[:4]
-        if (
-            len(values) < 4
-            or len(values) % 2
-            or not all(-_MOST < value < _MOST for value in values)
-        ):
+        in_range = all(abs(value) < _MAX_COORDINATE for value in values)
+        if len(values) < 4 or len(values) % 2 or not in_range:
             cause = "a line must be a class and then a box or a polygon, in fractions of the image"
             if _has_visibilities(values):
                 cause = "lines with keypoints need a data.yaml that states their kpt_shape"
@@ -175,16 +341,13 @@ def _add_objects(
             findings.note("repeated lines: left out", where)
         else:
             rows.add(row)
-            _add_object(objects, names[int(label)], values, size)
-
-
-def _add_object(objects: Objects, name: str, values: list[float], size: tuple[int, int]) -> None:
-    pixels = [value * size[place % 2] for place, value in enumerate(values)]
-    if len(pixels) > 4:
-        objects.add(name, mask=[pixels])
-    else:
-        x, y, width, height = pixels
-        objects.add(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+            name = names[int(label)]
+            pixels = [value * size[place % 2] for place, value in enumerate(values)]
+            if len(pixels) > 4:
+                objects.add(name, mask=[pixels])
+            else:
+                x, y, width, height = pixels
+                objects.add(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
 
 
 def _has_visibilities(values: Sequence[float]) -> bool:
@@ -192,7 +355,7 @@ def _has_visibilities(values: Sequence[float]) -> bool:
     return len(values) > 4 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
 
 
-def _polygons_are_poses(objects: Objects) -> bool:
+def _polygons_are_poses(objects: ObjectCollector) -> bool:
     """Whether every polygon could also be a box followed by the same number of keypoints."""
     polygons = [item for item in objects.annotations if item["segmentation"]]
     if len({len(item["segmentation"][0]) for item in polygons}) != 1:
@@ -200,7 +363,8 @@ def _polygons_are_poses(objects: Objects) -> bool:
     for item in polygons:
         image = objects.images[item["image_id"] - 1]
         points = np.reshape(item["segmentation"][0], (-1, 2)) / (image["width"], image["height"])
-        centre, sides, keypoints = points[0], points[1], points[2:]
+        centre, sides = points[:2]
+        keypoints = points[2:]
         # An unlabelled keypoint is at 0, 0.
         inside = (np.abs(keypoints - centre) <= 0.55 * sides) | (keypoints == 0)
         if not inside.all() and not _has_visibilities(points.round(6).ravel().tolist()):

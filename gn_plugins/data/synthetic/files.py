@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_utils
 
-from ...files import write_json
+from ...files import Json, write_json
 from ..video.clips import write_video
 from .shapes import MOTIONS, SHAPES, draw_scene, moving_shapes
 
@@ -16,17 +15,26 @@ from .shapes import MOTIONS, SHAPES, draw_scene, moving_shapes
 def write_scenes(
     json_file: Path, count: int, seed: int, sizes: Sequence[tuple[int, int]] = ((128, 128),)
 ) -> Path:
-    """Scenes of one to four shapes with instance masks. The images go to a folder named like the file."""
+    """Writes a COCO dataset of scenes with one to four shapes, and their instance masks.
+
+    Args:
+        json_file: The annotation file. The images go to a folder of the same name.
+        count: The number of images.
+        seed: Decides the scenes.
+        sizes: Each image takes one of these heights and widths at random.
+
+    Returns:
+        ``json_file``.
+    """
     folder = json_file.with_suffix("")
     folder.mkdir(parents=True, exist_ok=True)
-    images: list[dict[str, Any]] = []
-    annotations: list[dict[str, Any]] = []
+    images = []
+    annotations: list[Json] = []
     for index in range(count):
         rng = np.random.default_rng([seed, index])
         height, width = sizes[int(rng.integers(len(sizes)))]
-        scene = draw_scene(
-            rng, rng.integers(3, size=rng.integers(1, 5)).tolist(), (height, width), (0.25, 0.6)
-        )
+        kinds = rng.integers(3, size=rng.integers(1, 5)).tolist()
+        scene = draw_scene(rng, kinds, (height, width), (0.25, 0.6))
         name = f"{folder.name}/{index:05}.png"
         Image.fromarray(scene.image).save(json_file.parent / name)
         images.append({"id": index + 1, "file_name": name, "height": height, "width": width})
@@ -55,7 +63,18 @@ def write_scenes(
 def write_motions(
     folder: Path, per_class: int, seed: int, frames: int = 24, side: int = 64
 ) -> Path:
-    """One class folder for each direction in which the shapes move."""
+    """Writes a class folder of videos for each direction in which the shapes move.
+
+    Args:
+        folder: Where the class folders go.
+        per_class: The number of videos in each.
+        seed: Decides the videos.
+        frames: The length of each video.
+        side: Its height and width.
+
+    Returns:
+        ``folder``.
+    """
     for label, motion in enumerate(MOTIONS):
         (folder / motion).mkdir(parents=True, exist_ok=True)
         for index in range(per_class):

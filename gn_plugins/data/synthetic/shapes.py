@@ -35,18 +35,23 @@ class Scene:
 def draw_scene(
     rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float] = SCALES
 ) -> Scene:
-    """Shapes of random form, scale, rotation, position and shade; none hides over half of another.
+    """Draws shapes of random form, scale, rotation, position and shade.
 
-    ``scales`` bounds a shape's diameter as a share of the short side.
+    No shape hides more than half of another.
+
+    Args:
+        rng: The source of all random numbers.
+        kinds: An index into ``SHAPES`` for each shape, from the lowest up.
+        size: The picture's height and width.
+        scales: The bounds of a shape's diameter, as a share of the short side.
     """
     image = np.full(size, rng.uniform(0, 0.45))
     coverages = None
     while coverages is None:
         coverages = _arrange(rng, kinds, size, scales)
     # Shades are kept apart, or two touching shapes could merge into one.
-    shades = 0.55 + 0.45 * (rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))) / len(
-        kinds
-    )
+    ranks = rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))
+    shades = 0.55 + 0.45 * ranks / len(kinds)
     for coverage, shade in zip(coverages, shades, strict=True):
         image += coverage * (shade - image)
     if rng.random() < 0.5:
@@ -57,11 +62,11 @@ def draw_scene(
 def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.ndarray:
     """uint8 (T, H, W, 3). The picture wraps around, so that no single frame tells the motion."""
     image = draw_scene(rng, rng.integers(3, size=2).tolist(), (side, side), (0.3, 0.6)).image
-    start, velocity = rng.integers(side, size=2), np.array(MOTIONS[motion]) * rng.uniform(1, 2)
+    start = rng.integers(side, size=2)
+    velocity = np.array(MOTIONS[motion]) * rng.uniform(1, 2)
     shifts = [(start + velocity * frame).round().astype(int) for frame in range(frames)]
-    return np.stack([np.roll(image, shift, axis=(0, 1)) for shift in shifts])[..., None].repeat(
-        3, axis=-1
-    )
+    grey = np.stack([np.roll(image, shift, axis=(0, 1)) for shift in shifts])
+    return grey[..., None].repeat(3, axis=-1)
 
 
 def _arrange(
@@ -81,19 +86,20 @@ def _arrange(
 
 
 def _visible(coverages: list[np.ndarray]) -> list[np.ndarray]:
-    hidden = np.zeros(coverages[0].shape, bool)
-    masks = []
-    for coverage in reversed(coverages):
-        masks.append((coverage >= 0.5) & ~hidden)
-        hidden |= coverage >= 0.5
-    return masks[::-1]
+    masks: list[np.ndarray] = []
+    for coverage in coverages:
+        covered = coverage >= 0.5
+        masks = [mask & ~covered for mask in masks] + [covered]
+    return masks
 
 
 def _coverage(
     rng: Generator, kind: int, size: tuple[int, int], scales: tuple[float, float]
 ) -> np.ndarray:
     """The share of each pixel that one random shape covers."""
-    squeeze, shear, angle = rng.uniform(0.55, 1), rng.uniform(-0.5, 0.5), rng.uniform(0, 2 * np.pi)
+    squeeze = rng.uniform(0.55, 1)
+    shear = rng.uniform(-0.5, 0.5)
+    angle = rng.uniform(0, 2 * np.pi)
     rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
     points = OUTLINES[kind] @ np.array([[1, 0], [shear * squeeze, squeeze]]) @ rotation
     points *= rng.uniform(*scales) * min(size) / 2 / np.linalg.norm(points, axis=1).max()

@@ -1,7 +1,7 @@
 """Shapeset-3x2 as DATA: an endless stream to train on, and a fixed test set.
 
-Pictures are drawn a block at a time from each pixel's distance to the outline, since drawing them one by
-one would cost several times as much as training a small net on them.
+Pictures are drawn a block at a time from each pixel's distance to the outline, since drawing them
+one by one would cost several times as much as training a small net on them.
 """
 
 import numpy as np
@@ -19,18 +19,18 @@ TEST_SIZE = 4500
 EPOCH_SIZE = 9000
 
 _BLOCK = 25 * len(CLASSES)
-_TRAINING, _TESTING = 0, 1
+_TRAINING = 0
+_TESTING = 1
 _ELLIPSE = SHAPES.index("ellipse")
 _NONE = -1
 _KINDS = np.array([(*kinds, _NONE)[:2] for kinds in SHAPE_SETS])
 # x, y and 1 of each pixel's centre, as rows.
-_PIXELS = np.vstack([np.indices((SIDE, SIDE))[::-1].reshape(2, -1) + 0.5, np.ones(SIDE**2)]).astype(
-    "f"
-)
+_CENTRES = np.indices((SIDE, SIDE))[::-1].reshape(2, -1) + 0.5
+_PIXELS = np.vstack([_CENTRES, np.ones(SIDE**2)]).astype(np.float32)
 
 
-class _Drawn:
-    """Keeps the latest ``capacity`` pictures, at 1 kB each. Runs that follow in one process share them."""
+class _BlockCache:
+    """Keeps the latest ``capacity`` pictures, at 1 kB each, for one process's runs to share."""
 
     def __init__(self) -> None:
         self.capacity = TEST_SIZE + EPOCH_SIZE
@@ -46,7 +46,7 @@ class _Drawn:
         return self._blocks[key]
 
 
-drawn = _Drawn()
+drawn = _BlockCache()
 
 
 def shapeset_test_set() -> Dataset:
@@ -56,7 +56,10 @@ def shapeset_test_set() -> Dataset:
 
 
 def stream_start(seed: int) -> list[Record]:
-    """The first epoch of a training stream. Each record's "stream" lets a loader go on from there."""
+    """Returns the first epoch of the training stream with this seed.
+
+    Each record's "stream" lets a loader go on from there.
+    """
     return [stream_record(seed, place) | {"stream": seed} for place in range(EPOCH_SIZE)]
 
 
@@ -65,7 +68,12 @@ def stream_record(seed: int, place: int) -> Record:
 
 
 def draw_block(rng: Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """uint8 pictures (N, 32, 32), their labels, and the cover (2, N, 1024) of the lower and upper shape."""
+    """Draws a block of pictures with equally many of each class.
+
+    Returns:
+        uint8 pictures (N, 32, 32), their labels (N,), and the share of each pixel that the lower
+        and the upper shape cover (2, N, 1024).
+    """
     labels = rng.permutation(_BLOCK) % len(CLASSES)
     first, second = _KINDS[labels].T
     swapped = (second != _NONE) & (rng.random(_BLOCK) < 0.5)
@@ -78,7 +86,7 @@ def draw_block(rng: Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         below = lower[pending]
         pending = pending[2 * np.einsum("np,np->n", trial, below) > below.sum(axis=1)]
 
-    # Two shapes take their shades from different halves of the range, or they could merge into one.
+    # Two shapes take their shades from different halves of the range, or they could merge.
     halves = np.where(rng.random(_BLOCK) < 0.5, [[0], [1]], [[1], [0]])
     spread = rng.uniform(0.2, 0.8, (2, _BLOCK))
     shades = 0.55 + 0.45 * np.where(upper_kinds == _NONE, spread, (halves + spread) / 2)
@@ -101,7 +109,8 @@ def _covers(rng: Generator, kinds: np.ndarray) -> np.ndarray:
     """(N, 1024): the share of each pixel that a random shape of each kind covers."""
     covers = np.empty((len(kinds), SIDE**2), np.float32)
     for kind, outline in enumerate(OUTLINES):
-        if count := int((kinds == kind).sum()):
+        count = int((kinds == kind).sum())
+        if count:
             matrices, centres = _poses(rng, outline, count)
             if kind == _ELLIPSE:
                 depths = _depth_in_ellipse(matrices, centres)
@@ -116,13 +125,13 @@ def _poses(rng: Generator, outline: np.ndarray, count: int) -> tuple[np.ndarray,
     squeeze, shear, angle, scale = rng.uniform(
         (0.55, -0.5, 0, SCALES[0]), (1, 0.5, 2 * np.pi, SCALES[1]), (count, 4)
     ).T
-    cos, sin = np.cos(angle), np.sin(angle)
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     rows = [[cos, sin], [squeeze * (shear * cos - sin), squeeze * (shear * sin + cos)]]
     matrices = np.transpose(rows, (2, 0, 1))
     points = outline @ matrices
-    sizes = (scale * SIDE / 2 / np.sqrt(np.einsum("nkd,nkd->nk", points, points).max(axis=1)))[
-        :, None, None
-    ]
+    radii = np.sqrt(np.einsum("nkd,nkd->nk", points, points).max(axis=1))
+    sizes = (scale * SIDE / 2 / radii)[:, None, None]
     points = np.ascontiguousarray((points * sizes).transpose(0, 2, 1))
     return matrices * sizes, rng.uniform(-points.min(axis=2), SIDE - points.max(axis=2))[:, None]
 
@@ -135,18 +144,16 @@ def _depth_in_polygon(corners: np.ndarray) -> np.ndarray:
 
 
 def _depth_in_ellipse(matrices: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """The same to first order: the distance in the unit circle, over how fast it changes in the picture."""
+    """The same to first order: the distance in the unit circle, over its slope in the picture."""
     to_circle = np.linalg.inv(matrices).transpose(0, 2, 1)
-    position, slope = (
-        _along(to_circle, centres),
-        _along(to_circle.transpose(0, 2, 1) @ to_circle, centres),
-    )
+    position = _along(to_circle, centres)
+    slope = _along(to_circle.transpose(0, 2, 1) @ to_circle, centres)
     radius, steepness = (np.sqrt(np.einsum("ndp,ndp->np", v, v) + 1e-12) for v in (position, slope))
     return (1 - radius) * radius / steepness
 
 
 def _along(directions: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    """(N, K, 1024): each pixel's offset from an origin, projected on each of the directions (N, K, 2)."""
+    """(N, K, 1024): each pixel's offset from an origin, along each of the directions (N, K, 2)."""
     planes = np.concatenate(
         [directions, -(directions * origins).sum(axis=2, keepdims=True)], axis=2
     )

@@ -1,10 +1,11 @@
-"""Read clips from video files by frame index, and write small videos."""
+"""Reads clips from a video file or a folder of numbered frames, and writes small videos."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -16,15 +17,17 @@ from av.video.frame import VideoFrame
 from PIL import Image
 
 from ...errors import UnreadableFile
-from .container import VideoFile, open_video
-from .frame_folder import probe_frames, read_frames
-from .frames import InexactSeek, decode_frames, seek_frames
-from .picture import PictureMaker
-from .timeline import frame_seconds, scan
-from .windows import Windows, even_starts, start_at
+from ..image import read_picture
+from ..media import IMAGE_SUFFIXES, natural_key, suffix_of, visible_entries
+from .container import VideoFile, frame_seconds, open_video, scan
+from .frames import FrameConverter, InexactSeek, decode_frames, seek_frames
 
-# `read_clips` decodes videos up to this long to their end, which finds damage between the clips too.
+# read_clips decodes videos up to this long to their end, which finds damage between clips too.
 MAX_FRAMES_DECODED_WHOLE = 2000
+
+
+# Matroska rounds times to milliseconds, and a frame due on a tick must not miss it.
+_TIME_TOLERANCE = 1.1e-3
 
 
 class VideoInfo(NamedTuple):
@@ -33,6 +36,45 @@ class VideoInfo(NamedTuple):
     frames: int
     height: int
     width: int
+
+
+@dataclass(frozen=True)
+class _ClipSampler:
+    """Chooses windows of ``num_frames * stride`` frames, counted at ``fps`` if that is given."""
+
+    num_frames: int
+    stride: int
+    fps: float | None = None
+    num_clips: int = 1
+    # Where a single training clip starts, from 0 to 1. Without it, the clips are spread evenly.
+    position: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_frames < 1 or self.stride < 1:
+            raise ValueError(
+                f"num_frames and stride must be positive, not {self.num_frames}, {self.stride}"
+            )
+        if self.fps is not None and not 0 < self.fps < math.inf:
+            raise ValueError(f"fps must be positive, not {self.fps}")
+
+    def frame_indices(self, seconds: np.ndarray) -> np.ndarray:
+        """Returns (clips, T) indices into frames shown at these times. A short video loops."""
+        length = len(seconds)
+        if self.fps is not None and length > 1:
+            # The last frame is taken to last as long as a typical one.
+            duration = float(seconds[-1] + np.median(np.diff(seconds)))
+            length = max(round(duration * self.fps), 1)
+        last = max(length - self.num_frames * self.stride, 0)
+        if self.position is not None:
+            starts = [min(int(self.position * (last + 1)), last)]
+        elif self.num_clips == 1:
+            starts = [last // 2]
+        else:
+            starts = [round(clip * last / (self.num_clips - 1)) for clip in range(self.num_clips)]
+        ticks = np.add.outer(starts, self.stride * np.arange(self.num_frames)) % length
+        if self.fps is None:
+            return ticks
+        return np.searchsorted(seconds, ticks / self.fps + _TIME_TOLERANCE, side="right") - 1
 
 
 def read_clips(
@@ -44,33 +86,40 @@ def read_clips(
     short_side: int | None = None,
     fps: float | None = None,
 ) -> torch.Tensor:
-    """Returns clips that are spread evenly over the whole video, as uint8 RGB (clips, 3, T, H, W).
+    """Reads clips that are spread evenly over a whole video. Raises ``UnreadableFile``.
 
-    A window spans `num_frames * stride` frames, after resampling to `fps` if that is given. A single
-    clip is centred, and a video shorter than a window loops. Raises `UnreadableFile`.
+    A clip spans ``num_frames * stride`` frames, and a video that is shorter than that loops.
+
+    Args:
+        path: A video file, or a folder of numbered frames.
+        num_frames: The number of frames T in each clip.
+        stride: The step between a clip's frames.
+        num_clips: The number of clips. A single one is centred.
+        short_side: What to scale the frames' short side to. By default they keep their size.
+        fps: The rate to resample the video to first. By default it keeps its own.
+
+    Returns:
+        uint8 RGB (clips, 3, T, H, W).
     """
     if num_clips < 1:
         raise ValueError(f"num_clips must be positive, not {num_clips}")
-    windows = Windows(num_frames, stride, fps, partial(even_starts, num_clips))
-    return _read(path, windows, short_side, thorough=True)
+    return _read_clips(path, _ClipSampler(num_frames, stride, fps, num_clips), short_side)
 
 
 def clips_of_frames(
     frames: np.ndarray, num_frames: int, stride: int, num_clips: int, short_side: int
 ) -> torch.Tensor:
-    """As ``read_clips``, from uint8 RGB frames (T, H, W, 3) that are in memory."""
-    indices = Windows(num_frames, stride, None, partial(even_starts, num_clips)).frame_indices(
+    """Like ``read_clips``, from uint8 RGB ``frames`` (T, H, W, 3) that are in memory.
+
+    Returns:
+        uint8 RGB (clips, 3, T, H, W).
+    """
+    indices = _ClipSampler(num_frames, stride, None, num_clips).frame_indices(
         np.arange(len(frames))
     )
-    height, width = (
-        int(short_side * side / min(frames.shape[1:3]) + 0.5) for side in frames.shape[1:3]
-    )
-    pictures = [
-        Image.fromarray(frames[i]).resize((width, height), Image.Resampling.BILINEAR)
-        for i in indices.ravel()
-    ]
-    clips = torch.from_numpy(np.stack([*map(np.asarray, pictures)])).unflatten(0, indices.shape)
-    return clips.permute(0, 4, 1, 2, 3).contiguous()
+    sides = frames.shape[1:3]
+    height, width = (int(short_side * side / min(sides) + 0.5) for side in sides)
+    return _stack_pictures(lambda index: Image.fromarray(frames[index]), indices, (width, height))
 
 
 def read_random_clip(
@@ -82,20 +131,40 @@ def read_random_clip(
     short_side: int | None = None,
     fps: float | None = None,
 ) -> torch.Tensor:
-    """A training clip as uint8 RGB (3, T, H, W). A uniform `position` gives a uniform start.
+    """Reads one training clip. Raises ``UnreadableFile``.
 
-    Decodes no more than the window needs, so damage to other frames goes unseen.
+    No more is decoded than the clip needs, so damage to other frames goes unseen.
+
+    Args:
+        path: A video file, or a folder of numbered frames.
+        num_frames: The number of frames T in the clip.
+        stride: The step between its frames.
+        position: Where it starts, in [0, 1). A uniform position gives a uniform start.
+        short_side: As in ``read_clips``.
+        fps: As in ``read_clips``.
+
+    Returns:
+        uint8 RGB (3, T, H, W).
     """
     if not 0 <= position < 1:
         raise ValueError(f"position must lie in [0, 1), not {position}")
-    windows = Windows(num_frames, stride, fps, partial(start_at, position))
-    return _read(path, windows, short_side, thorough=False)[0]
+    sampler = _ClipSampler(num_frames, stride, fps, position=position)
+    return _read_clips(path, sampler, short_side)[0]
 
 
 def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
-    """Count the packets and decode the first frame, or with `decode` all of them."""
+    """Returns a video's length and size. Raises ``UnreadableFile``.
+
+    Args:
+        path: A video file, or a folder of numbered frames.
+        decode: Whether to decode every frame. Otherwise the packets are counted, and only the first
+            frame is decoded.
+    """
     if Path(path).is_dir():
-        paths, width, height = probe_frames(path, decode)
+        paths, width, height = _probe_folder(path)
+        if decode:
+            for frame_path in paths[1:]:
+                _read_frame(path, frame_path)
         return VideoInfo(len(paths), height, width)
     with open_video(path) as video:
         count = len(scan(video))
@@ -104,8 +173,10 @@ def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
         first = next(frames, None)
         if first is None:
             raise UnreadableFile(path, "no frame can be decoded")
-        size = PictureMaker(video, first).size
-        return VideoInfo(1 + sum(1 for _ in frames) if decode else count, *size)
+        size = FrameConverter(video, first).size
+        if decode:
+            count = 1 + sum(1 for _ in frames)
+        return VideoInfo(count, *size)
 
 
 def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
@@ -117,7 +188,8 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate, options={"crf": "18", "preset": "veryfast"})
         encoder = stream.codec_context
-        encoder.height, encoder.width = height, width
+        encoder.height = height
+        encoder.width = width
         # Halved chroma plays everywhere, but needs even sides.
         encoder.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         encoder.thread_count = 1
@@ -127,29 +199,28 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
         container.mux(stream.encode(None))
 
 
-def _read(
-    path: str | Path, windows: Windows, short_side: int | None, thorough: bool
-) -> torch.Tensor:
+def _read_clips(path: str | Path, sampler: _ClipSampler, short_side: int | None) -> torch.Tensor:
     if short_side is not None and short_side < 1:
         raise ValueError(f"short_side must be positive, not {short_side}")
     if Path(path).is_dir():
-        return read_frames(path, windows, short_side)
+        return _read_folder(path, sampler, short_side)
     with open_video(path) as video:
         timeline = scan(video)
-    indices = windows.frame_indices(timeline.seconds)
+    indices = sampler.frame_indices(timeline.seconds)
 
+    thorough = sampler.position is None  # In training, speed counts for more than finding damage.
     if timeline.stamps and not (thorough and len(timeline) <= MAX_FRAMES_DECODED_WHOLE):
-        # A failure may be the seek's fault and not the file's, so decoding from the start has the last word.
+        # A failure may be the seek's fault, so decoding from the start has the last word.
         with suppress(InexactSeek, UnreadableFile), open_video(path) as video:
             frames = seek_frames(video, timeline, np.unique(indices).tolist())
             return _gather(video, frames, indices, short_side)
 
-    needed = len(timeline) if thorough else int(indices.max()) + 1
+    limit = None if thorough else int(indices.max()) + 1
     with open_video(path) as video:
         stamps: list[int | None] = []
-        decoded = islice(_noting_stamps(decode_frames(video), stamps), None if thorough else needed)
+        decoded = islice(_record_stamps(decode_frames(video), stamps), limit)
         clips = _gather(video, enumerate(decoded), indices, short_side)
-        if len(stamps) == needed:
+        if len(stamps) == (limit or len(timeline)):
             return clips
         if not stamps:
             raise UnreadableFile(path, "no frame can be decoded")
@@ -157,14 +228,13 @@ def _read(
 
     # Some healthy files do not hold one frame a packet. Now the true count is known.
     del clips
-    indices = windows.frame_indices(seconds)
+    indices = sampler.frame_indices(seconds)
     with open_video(path) as video:
-        return _gather(
-            video, enumerate(islice(decode_frames(video), indices.max() + 1)), indices, short_side
-        )
+        decoded = islice(decode_frames(video), indices.max() + 1)
+        return _gather(video, enumerate(decoded), indices, short_side)
 
 
-def _noting_stamps(frames: Iterable[VideoFrame], stamps: list[int | None]) -> Iterator[VideoFrame]:
+def _record_stamps(frames: Iterable[VideoFrame], stamps: list[int | None]) -> Iterator[VideoFrame]:
     for frame in frames:
         stamps.append(frame.pts)
         yield frame
@@ -180,16 +250,65 @@ def _gather(
     places = defaultdict(list)
     for (clip, time), index in np.ndenumerate(indices):
         places[int(index)].append((clip, slice(None), time))
-    make_picture, clips = None, np.empty(0, dtype=np.uint8)
+    convert = None
+    clips = np.empty(0, dtype=np.uint8)
     for index, frame in frames:
-        if make_picture is None:
-            make_picture = PictureMaker(video, frame, short_side)
-            clips = np.empty(
-                (len(indices), 3, indices.shape[1], *make_picture.size), dtype=np.uint8
-            )
+        if convert is None:
+            convert = FrameConverter(video, frame, short_side)
+            clips = np.empty((len(indices), 3, indices.shape[1], *convert.size), dtype=np.uint8)
         if index in places:
             first, *others = places[index]
-            clips[first] = make_picture(frame)
+            clips[first] = convert(frame)
             for place in others:
                 clips[place] = clips[first]
     return torch.from_numpy(clips)
+
+
+def frames_in(folder: str | Path) -> list[str]:
+    """Returns the paths of a folder's frames, in the order of their numbers."""
+    entries = sorted(visible_entries(str(folder)), key=lambda entry: natural_key(entry.name))
+    # mmaction2 keeps optical flow beside them.
+    return [
+        entry.path
+        for entry in entries
+        if suffix_of(entry.name) in IMAGE_SUFFIXES and not entry.name.startswith("flow_")
+    ]
+
+
+def _probe_folder(folder: str | Path) -> tuple[list[str], int, int]:
+    """Returns the frames' files, and the width and height of the first."""
+    paths = frames_in(folder)
+    if not paths:
+        raise UnreadableFile(folder, "the folder has no frames")
+    return paths, *_read_frame(folder, paths[0]).size
+
+
+def _read_folder(folder: str | Path, sampler: _ClipSampler, short_side: int | None) -> torch.Tensor:
+    if sampler.fps is not None:
+        raise UnreadableFile(
+            folder, "a folder of frames has no frame rate, so set INPUT.VIDEO.FPS 0"
+        )
+    paths, width, height = _probe_folder(folder)
+    scale = short_side / min(width, height) if short_side else 1
+    size = round(width * scale), round(height * scale)
+    indices = sampler.frame_indices(np.arange(len(paths)))
+    return _stack_pictures(lambda index: _read_frame(folder, paths[index]), indices, size)
+
+
+def _stack_pictures(
+    read: Callable[[int], Image.Image], indices: np.ndarray, size: tuple[int, int]
+) -> torch.Tensor:
+    """Reads each frame of ``indices`` (clips, T) once, and returns (clips, 3, T, H, W)."""
+    wanted, places = np.unique(indices, return_inverse=True)
+    frames = np.stack(
+        [np.asarray(read(index).resize(size, Image.Resampling.BILINEAR)) for index in wanted]
+    )
+    clips = torch.from_numpy(frames[places.reshape(indices.shape)])
+    return clips.permute(0, 4, 1, 2, 3).contiguous()
+
+
+def _read_frame(folder: str | Path, path: str) -> Image.Image:
+    try:
+        return read_picture(path)
+    except UnreadableFile as error:
+        raise UnreadableFile(folder, f"{Path(path).name}: {error.reason}") from None

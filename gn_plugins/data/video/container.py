@@ -1,8 +1,11 @@
-"""Open a video file with PyAV, and turn whatever goes wrong into an `UnreadableFile`."""
+"""Opens a video with PyAV, and finds the times of its frames without decoding them.
+
+Whatever goes wrong comes out as an ``UnreadableFile``.
+"""
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any
 
 import av
 import av.logging
+import numpy as np
 from av.container import InputContainer
 from av.packet import Packet
 from av.stream import Disposition
@@ -19,7 +23,7 @@ from ...errors import UnreadableFile
 
 MAX_FRAME_PIXELS = 8192 * 8192
 
-# Formats that hold their own pictures. Playlists and image sequences, which name other files, are not here.
+# Formats that hold their own pictures, unlike playlists and image sequences, which name files.
 _CONTAINERS = (
     "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,asf,ogg,mxf,nut,ivf,dv,rm,gif,yuv4mpegpipe"
 )
@@ -27,6 +31,12 @@ _BARE_STREAMS = "h264,hevc,m4v"
 _STILL_IMAGE_BRANDS = {"avif", "heic", "heix", "mif1"}
 # Before PyAV 19, a title that is not UTF-8 makes a file unreadable without this.
 _LENIENT_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__ < "19" else {}
+
+
+# Formats that store each frame's own presentation time and an exact index. AVI does neither.
+_SEEKABLE_FORMATS = {"mov", "matroska"}
+_DEFAULT_RATE = 25
+_UNKNOWN_AVI_SIZE = 0xFFFFFFFF  # written to a pipe
 
 
 @dataclass(frozen=True)
@@ -96,7 +106,8 @@ def _check_file(path: str | Path) -> None:
 @contextmanager
 def _ffmpeg_errors() -> Iterator[list[tuple[int, str, str]]]:
     """Collect FFmpeg's error messages, which importing torchvision sends to the terminal."""
-    level, skip_repeated = av.logging.get_level(), av.logging.get_skip_repeated()
+    level = av.logging.get_level()
+    skip_repeated = av.logging.get_skip_repeated()
     av.logging.set_level(av.logging.ERROR)
     av.logging.set_skip_repeated(False)
     try:
@@ -134,3 +145,82 @@ def _main_stream(path: str | Path, container: InputContainer) -> VideoStream:
     if stream.codec_context is None:
         raise UnreadableFile(path, "FFmpeg has no decoder for its video")
     return stream
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """What is known of each frame, in the order shown."""
+
+    seconds: np.ndarray  # from the first frame
+    stamps: list[int]  # presentation timestamps; empty unless seeking by them is exact
+    keyframes: list[int]  # indices of the frames that decoding can start from
+
+    def __len__(self) -> int:
+        return len(self.seconds)
+
+
+def scan(video: VideoFile) -> Timeline:
+    """Read every packet once. Refuses a file that is cut short or whose structure is damaged."""
+    stamps: list[int | None] = []
+    key_stamps: list[int | None] = []
+    packets = 0
+    for packet in video.packets():
+        if packet.is_corrupt:
+            raise UnreadableFile(video.path, f"cut short or damaged near frame {packets}")
+        packets += 1
+        if packet.is_keyframe:
+            key_stamps.append(packet.pts)
+        if key_stamps and not packet.is_discard and not _precedes(packet.pts, key_stamps[0]):
+            stamps.append(packet.pts)
+    _check_complete(video, packets)
+    if not stamps:
+        raise UnreadableFile(video.path, "no frames")
+    if video.format == "gif" and len(stamps) == 1:
+        raise UnreadableFile(video.path, "a still image, not a video")
+
+    ordered = _distinct_in_order(stamps) if video.format in _SEEKABLE_FORMATS else []
+    keys = set(key_stamps)
+    keyframes = [index for index, stamp in enumerate(ordered) if stamp in keys]
+    return Timeline(frame_seconds(video, stamps), ordered, keyframes)
+
+
+def frame_seconds(video: VideoFile, stamps: Sequence[int | None]) -> np.ndarray:
+    """When each frame is shown. Without a usable timestamp for each, the stream's rate decides."""
+    ordered = _distinct_in_order(stamps)
+    if ordered and video.stream.time_base:
+        return (np.array(ordered, dtype=np.float64) - ordered[0]) * float(video.stream.time_base)
+    rate = video.stream.guessed_rate or video.stream.average_rate or _DEFAULT_RATE
+    return np.arange(len(stamps)) / float(rate)
+
+
+def _precedes(stamp: int | None, first_key_stamp: int | None) -> bool:
+    """Frames shown before the first keyframe refer to others that a trim has cut off."""
+    return stamp is not None and first_key_stamp is not None and stamp < first_key_stamp
+
+
+def _distinct_in_order(stamps: Sequence[int | None]) -> list[int]:
+    ordered = sorted({stamp for stamp in stamps if stamp is not None})
+    if len(ordered) == len(stamps):
+        return ordered
+    return []
+
+
+def _check_complete(video: VideoFile, packets: int) -> None:
+    stream = video.stream
+    if video.format in ("mov", "avi") and packets < len(stream.index_entries):
+        indexed = sum(entry.size > 0 for entry in stream.index_entries)
+        if packets < indexed:
+            raise UnreadableFile(
+                video.path, f"cut short or damaged: holds {packets} of {indexed} frames"
+            )
+    # A cut AVI has lost its index, which comes last.
+    if video.format == "avi":
+        with Path(video.path).open("rb") as file:
+            declared_size = int.from_bytes(file.read(8)[4:], "little")
+        if video.container.size < declared_size < _UNKNOWN_AVI_SIZE:
+            raise UnreadableFile(video.path, f"cut short after {packets} frames")
+    # Matroska's reader steps over damage, and says so only in the log.
+    if video.format == "matroska":
+        for _, part, message in video.ffmpeg_errors:
+            if part == video.container.format.name:
+                raise UnreadableFile(video.path, f"cut short or damaged ({message.strip()})")

@@ -1,12 +1,12 @@
 """Reads and writes a video of any length one frame at a time, each on a thread of its own."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -15,10 +15,8 @@ from av.video.reformatter import ColorRange, Colorspace
 
 from ...errors import UnreadableFile
 from ...files import replacing
-from .container import VideoFile, open_video
-from .frames import decode_frames
-from .picture import PictureMaker
-from .timeline import scan
+from .container import VideoFile, open_video, scan
+from .frames import FrameConverter, decode_frames
 
 _WAITING_FRAMES = 4
 _TICK = Fraction(1, 90_000)
@@ -29,15 +27,27 @@ _LARGEST_SD = (1024, 576)
 
 
 class Frame(NamedTuple):
+    """A picture of a video, and when it is shown."""
+
     seconds: float
     pixels: np.ndarray  # uint8 RGB (H, W, 3)
 
 
 class FrameReader:
-    """Iterating decodes a few frames ahead. Raises UnreadableFile."""
+    """Yields each ``Frame`` of a video, and decodes a few ahead. Raises ``UnreadableFile``.
+
+    Args:
+        path: A video file.
+        short_side: What to scale the frames' short side to. By default they keep their size.
+
+    Attributes:
+        seconds: When each frame is shown, as (T,).
+        interval: The usual time between two frames, in seconds.
+    """
 
     def __init__(self, path: str, short_side: int | None = None) -> None:
-        self.path, self.short_side = path, short_side
+        self.path = path
+        self.short_side = short_side
         with open_video(path) as video:
             self.colour_tags = _colour_tags(video)
             self.seconds = scan(video).seconds
@@ -57,17 +67,17 @@ class FrameReader:
             finally:
                 decoder.submit(frames.close)
 
-    def _decode(self) -> Any:
-        make_picture, last = None, len(self) - 1
+    def _decode(self) -> Generator[Frame, None, None]:
+        convert = None
+        last = len(self) - 1
         with open_video(self.path) as video:
             for index, frame in enumerate(decode_frames(video)):
-                make_picture = make_picture or PictureMaker(video, frame, self.short_side)
+                convert = convert or FrameConverter(video, frame, self.short_side)
                 # Some healthy files hold more frames than packets.
                 seconds = self.seconds[min(index, last)] + max(index - last, 0) * self.interval
-                yield Frame(
-                    float(seconds), np.ascontiguousarray(make_picture(frame).transpose(1, 2, 0))
-                )
-        if make_picture is None:
+                pixels = np.ascontiguousarray(convert(frame).transpose(1, 2, 0))
+                yield Frame(float(seconds), pixels)
+        if convert is None:
             raise UnreadableFile(self.path, "no frame can be decoded")
 
 
@@ -89,9 +99,15 @@ def writing_video(
     path: Path,
     source: FrameReader,
 ) -> Iterator[Callable[[Callable[[], Frame]], None]]:
-    """Writes H.264 in an MP4 that browsers play, at the rate and in the colours of ``source``.
+    """Writes H.264 in an MP4 that browsers play.
 
-    The caller hands over a function that draws each frame.
+    Args:
+        path: The new file, which appears only once it is whole.
+        source: The video whose rate and colours it gets.
+
+    Yields:
+        A function that adds a frame. It takes a function that draws the ``Frame``, which is then
+        called on the encoder's thread.
     """
     with (
         replacing(path) as file,
@@ -105,23 +121,25 @@ def writing_video(
     ):
         rate = Fraction(1 / source.interval).limit_denominator(1001)
         stream = container.add_stream("libx264", rate, options={"crf": "20", "preset": "veryfast"})
-        stream.codec_context.time_base, stream.codec_context.pix_fmt = _TICK, "yuv420p"
+        codec = stream.codec_context
+        codec.time_base = _TICK
+        codec.pix_fmt = "yuv420p"
         for name, tag in source.colour_tags.items():
-            setattr(stream.codec_context, name, tag)
+            setattr(codec, name, tag)
         matrix = Colorspace.ITU709 if source.colour_tags else Colorspace.ITU601
         waiting: deque[Future[None]] = deque()
 
         def encode(draw: Callable[[], Frame]) -> None:
             seconds, pixels = draw()
+            height, width = pixels.shape[:2]
             # Halved chroma needs even sides.
-            pixels = np.pad(
-                pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge"
-            )
-            if not stream.codec_context.is_open:
-                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
+            pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+            if not codec.is_open:
+                codec.height, codec.width = pixels.shape[:2]
             frame = VideoFrame.from_ndarray(pixels, format="rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace=matrix)
-            frame.pts, frame.time_base = round(seconds / _TICK), _TICK
+            frame.pts = round(seconds / _TICK)
+            frame.time_base = _TICK
             container.mux(stream.encode(frame))
 
         def add(draw: Callable[[], Frame]) -> None:

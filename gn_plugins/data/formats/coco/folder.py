@@ -15,38 +15,31 @@ from ..splits import SPLITS, TRAINVAL, split_of_folders
 def _is_coco(path: Path) -> bool:
     """Without parsing it, since it may be large. Its sections may come in any order."""
     text = ends_of(path)
-    keys = {
-        key for key in ("file_name", "image_id", "category_id", "categories") if f'"{key}"' in text
-    }
-    has_images = bool(keys & {"file_name", "image_id"})
-    return (
-        text.lstrip().startswith("{") and has_images and bool(keys & {"category_id", "categories"})
-    )
+    has_images = '"file_name"' in text or '"image_id"' in text
+    has_categories = '"category_id"' in text or '"categories"' in text
+    return text.lstrip().startswith("{") and has_images and has_categories
 
 
 _COCO = register_file_kind(FileKind("COCO", (".json",), _is_coco))
+_OTHER_TASKS = ("person_keypoints_", "panoptic_", "stuff_", "image_info_")
 
 
 def _files(source: Source) -> dict[str, list[Path]]:
-    """Returns the files of each split. A file that names no split is the train split's, if no other is."""
-    files = source.inventory.of_kind(_COCO)
-    instances = [path for path in files if path.name.startswith("instances_")]
-    if instances:
-        others = [
-            path
-            for path in files
-            if path.name.startswith(("person_keypoints_", "panoptic_", "stuff_", "image_info_"))
-        ]
-        source.inventory.pass_over(others, "COCO's files for its other tasks: left out")
-        files = [path for path in files if path not in others]
+    """Returns each split's files. One that names no split is the train split's, if no other is."""
+    inventory = source.inventory
+    files = inventory.of_kind(_COCO)
+    has_instances = any(path.name.startswith("instances_") for path in files)
     by_split = defaultdict(list)
     for path in files:
+        if has_instances and path.name.startswith(_OTHER_TASKS):
+            inventory.pass_over([path], "COCO's files for its other tasks: left out")
+            continue
         words = re.findall(r"[a-z]+", path.stem.lower())
         split = next((SPLITS[word] for word in words if word in SPLITS), "")
-        split = split or split_of_folders(source.inventory.name_of(path))
+        split = split or split_of_folders(inventory.name_of(path))
         by_split["" if split == TRAINVAL else split].append(path)
-    if unnamed := by_split.pop("", None):
-        by_split.setdefault("train", unnamed)
+    if "" in by_split:
+        by_split.setdefault("train", by_split.pop(""))
     return by_split
 
 

@@ -1,15 +1,19 @@
-"""Checks and cleans one COCO annotation: its box, mask and area."""
+"""Checks and cleans COCO's annotations: their boxes, masks and areas, and CVAT's crowd flags."""
 
 import math
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 from detectron2.structures import BoxMode
 from pycocotools import mask as mask_utils
 
+from ....files import Json
 from ...findings import Findings
-from ...records import Annotation, Json
-from .cvat import cvat_attributes
+from ...records import Annotation, Mask
 
 Corners = tuple[float, float, float, float]
 
@@ -22,27 +26,48 @@ _BOX_FORM = "bbox must be [x, y, width, height] in pixels"
 OUTSIDE = f"boxes lie outside their image; {_BOX_FORM}"
 
 
+_CROWD_ATTRIBUTES = ("crowd", "iscrowd", "is_crowd")
+_CROWD_AREA = 1.5  # times that of the largest object of its class
+_UNCLEAR = (
+    "CVAT marks both crowds and brush masks with iscrowd 1, and these could be either. Say which "
+    'by adding "cvat_masks": "objects" or "cvat_masks": "crowds" to the file\'s "info". '
+    'If it has both, give the label a checkbox named "crowd" in CVAT and export again'
+)
+
+
 class Unusable(Exception):
-    """Carries the cause, then the detail for this record."""
+    """An annotation that cannot be trusted. Its arguments are the cause and this one's detail."""
 
 
 def clean_object(
     raw: Json, label: int, size: tuple[int, int], findings: Findings, where: str
 ) -> Annotation:
-    """The annotation in detectron2's format. Raises Unusable where it cannot be trusted."""
-    crowd = _is_crowd(raw)
+    """Converts a COCO annotation to detectron2's format. Raises ``Unusable``.
+
+    Args:
+        raw: The annotation as it was parsed.
+        label: The index of its class.
+        size: The height and width of its image.
+        findings: Receives what was fixed, and what is doubtful.
+        where: Names the annotation in a finding.
+    """
+    if raw.get("iscrowd") not in (None, 0, 1, "0", "1"):
+        raise Unusable("iscrowd must be 0 or 1", repr(raw["iscrowd"]))
+    crowd = int(raw.get("iscrowd") or 0)
     mask, extent = clean_mask(raw.get("segmentation"), size)
     if raw.get("bbox") or extent is None:
         box = clean_box(raw.get("bbox"))
     else:
-        box = [extent[0], extent[1], extent[2] - extent[0], extent[3] - extent[1]]
-    excess = max(-box[0], -box[1], box[0] + box[2] - size[1], box[1] + box[3] - size[0])
+        left, top, right, bottom = extent
+        box = [left, top, right - left, bottom - top]
+
+    height, width = size
+    x, y, box_width, box_height = box
+    excess = max(-x, -y, x + box_width - width, y + box_height - height)
     if extent is not None and not crowd and (cause := _disagreement(box, extent)):
-        findings.doubt(
-            cause, f"{where}: bbox {box}, mask within {[round(side) for side in extent]}"
-        )
+        findings.doubt(cause, f"{where}: bbox {box}, mask within {list(map(round, extent))}")
     elif excess > max(_SLACK_PIXELS, _SLACK_SHARE * max(size)):
-        findings.doubt(OUTSIDE, f"{where}: {box} in {size[1]}x{size[0]}")
+        findings.doubt(OUTSIDE, f"{where}: {box} in {width}x{height}")
     elif excess > _ROUNDING:
         findings.note("boxes a little outside their image: clipped", where)
     if mask is None and as_number(cvat_attributes(raw).get("rotation") or 0) % 180:
@@ -50,38 +75,42 @@ def clean_object(
             "CVAT's rotated boxes, whose bbox is not where the object is; draw them upright", where
         )
     if excess > _ROUNDING:
-        box = _clipped(box, size)
-    if not box[2] or not box[3]:
+        left = min(max(x, 0), width)
+        top = min(max(y, 0), height)
+        box_width = max(min(x + box_width, width) - left, 0)
+        box_height = max(min(y + box_height, height) - top, 0)
+        box = [left, top, box_width, box_height]
+    if not box_width or not box_height:
         findings.note("boxes without area: left out of training", where)
 
     area = as_number(raw.get("area"))
     if not 0 < area < math.inf:
-        area = box[2] * box[3] if mask is None else float(mask_utils.area(as_rle(mask, size)))
-    item: Annotation = {
-        "bbox": box,
-        "bbox_mode": BoxMode.XYWH_ABS,
-        "category_id": label,
-        "iscrowd": crowd,
-        "area": area,
-    }
+        area = box_width * box_height
+        if mask is not None:
+            area = float(mask_utils.area(as_rle(mask, size)))
+    item = Annotation(
+        bbox=box, bbox_mode=BoxMode.XYWH_ABS, category_id=label, iscrowd=crowd, area=area
+    )
     if mask is not None:
         item["segmentation"] = mask
     return item
 
 
 def add_keypoints(raw: Any, item: Annotation, count: int, findings: Findings, where: str) -> None:
-    points = [as_number(value) for value in raw] if isinstance(raw, list) else []
+    """Gives ``item`` the keypoints ``raw``, if they are ``count`` times x, y and visibility."""
+    points = list(map(as_number, raw)) if isinstance(raw, list) else []
     if len(points) == 3 * count and math.isfinite(sum(points)):
         item["keypoints"] = points
     else:  # No error, since a model of boxes does not read them.
         findings.note(
-            f"objects whose keypoints are not {count} times x, y and visibility: taken as unlabelled",
+            f"objects whose keypoints are not {count} times x, y and visibility: "
+            "taken as unlabelled",
             where,
         )
 
 
 def as_number(value: Any) -> float:
-    """Some exporters save numbers as text. NaN stands for anything that is neither."""
+    """Returns a parsed value as a number, since some exporters save them as text, or else NaN."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -89,8 +118,11 @@ def as_number(value: Any) -> float:
 
 
 def clean_box(raw: Any) -> list[float]:
+    """Returns a parsed "bbox" as x, y, width and height. Raises ``Unusable``."""
     try:
-        x, y, width, height = map(float, raw if isinstance(raw, list | tuple) else None)  # type: ignore[arg-type]
+        if not isinstance(raw, list | tuple):
+            raise TypeError
+        x, y, width, height = map(float, raw)
     except (TypeError, ValueError, OverflowError):
         raise Unusable(_BOX_FORM, f"{raw!r:.60}") from None
     if not math.isfinite(x + y + width + height) or width < 0 or height < 0:
@@ -98,50 +130,55 @@ def clean_box(raw: Any) -> list[float]:
     return [x, y, width, height]
 
 
-def clean_mask(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | None]:
-    """Polygons or compressed RLE, with the mask's extent; (None, None) where there is no mask."""
+def clean_mask(raw: Any, size: tuple[int, int]) -> tuple[Mask | None, Corners | None]:
+    """Checks a mask before pycocotools sees it. Raises ``Unusable``.
+
+    Args:
+        raw: A parsed "segmentation".
+        size: The height and width of its image.
+
+    Returns:
+        Polygons or compressed RLE, and the mask's extent as x1, y1, x2, y2. Both are None where
+        there is no mask.
+    """
     if not raw:
         return None, None
     try:
-        return _clean_rle(raw, size) if isinstance(raw, dict) else _clean_polygons(raw, size)
+        if isinstance(raw, dict):
+            return _clean_rle(raw, size)
+        return _clean_polygons(raw, size)
     except (TypeError, ValueError, KeyError, OverflowError):
         raise Unusable(
             "segmentation must be polygons [[x, y, x, y, ...]] or RLE", f"{raw!r:.60}"
         ) from None
 
 
-def as_rle(mask: Any, size: tuple[int, int]) -> Json:
-    return mask if isinstance(mask, dict) else mask_utils.merge(mask_utils.frPyObjects(mask, *size))
+def as_rle(mask: Mask, size: tuple[int, int]) -> Json:
+    """Returns polygons or RLE as compressed RLE, in an image of ``size`` (height, width)."""
+    if isinstance(mask, dict):
+        return mask
+    return mask_utils.merge(mask_utils.frPyObjects(mask, *size))
 
 
-def _is_crowd(raw: Json) -> int:
-    if raw.get("iscrowd") not in (None, 0, 1, "0", "1"):
-        raise Unusable("iscrowd must be 0 or 1", repr(raw["iscrowd"]))
-    return int(raw.get("iscrowd") or 0)
-
-
-def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | None]:
+def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Mask | None, Corners | None]:
+    if not isinstance(raw[0], list | tuple | np.ndarray):
+        raw = [raw]
     polygons = []
-    left = top = math.inf
-    right = bottom = -math.inf
-    for polygon in raw if isinstance(raw[0], list | tuple | np.ndarray) else [raw]:
+    xs = []
+    ys = []
+    for polygon in raw:
         if len(polygon) and isinstance(polygon[0], str):
-            polygon = [float(value) for value in polygon]
+            polygon = list(map(float, polygon))
         if len(polygon) % 2 or not math.isfinite(sum(polygon)):
             raise ValueError
         if len(polygon) >= 6:
-            polygons.append(
-                polygon if type(polygon) is list else [float(value) for value in polygon]
-            )
-            xs, ys = sorted(polygon[::2]), sorted(polygon[1::2])
-            left, top, right, bottom = (
-                min(left, xs[0]),
-                min(top, ys[0]),
-                max(right, xs[-1]),
-                max(bottom, ys[-1]),
-            )
+            polygons.append(polygon if type(polygon) is list else list(map(float, polygon)))
+            xs.extend(polygon[::2])
+            ys.extend(polygon[1::2])
     if not polygons:
         return None, None
+    left, *_, right = sorted(xs)
+    top, *_, bottom = sorted(ys)
     height, width = size
     # pycocotools takes time and memory by a polygon's length, on or off the image.
     if left < -width or top < -height or right > 2 * width or bottom > 2 * height:
@@ -151,42 +188,42 @@ def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Any, Corners | Non
     return polygons, (max(left, 0), max(top, 0), min(right, width), min(bottom, height))
 
 
-def _clean_rle(raw: Json, size: tuple[int, int]) -> tuple[Any, Corners | None]:
+def _clean_rle(raw: Json, size: tuple[int, int]) -> tuple[Mask | None, Corners | None]:
     if tuple(raw["size"]) != size:
         raise Unusable(
             "an RLE's size must be its image's [height, width]", f"{raw['size']} for {list(size)}"
         )
-    counts = raw["counts"]
-    runs = counts if isinstance(counts, list) else _run_lengths(counts)
-    if sum(runs) != size[0] * size[1] or min(runs) < 0:
+    runs = raw["counts"]
+    if not isinstance(runs, list):
+        runs = _run_lengths(runs)
+    if sum(runs) != math.prod(size) or min(runs) < 0:
         raise Unusable(
             "an RLE's counts must add up to its image's pixels", f"{sum(runs)} for {list(size)}"
         )
     rle = mask_utils.frPyObjects({"size": list(size), "counts": runs}, *size)
     x, y, width, height = mask_utils.toBbox(rle).tolist()
-    return (rle, (x, y, x + width, y + height)) if width else (None, None)
+    if not width:
+        return None, None
+    return rle, (x, y, x + width, y + height)
 
 
 def _run_lengths(packed: str | bytes) -> list[int]:
     """Unpacks COCO's RLE string, which pycocotools trusts: a damaged one hangs or corrupts it."""
-    codes = (
-        np.frombuffer(packed.encode() if isinstance(packed, str) else packed, np.uint8).astype(
-            np.int64
-        )
-        - 48
-    )
+    if isinstance(packed, str):
+        packed = packed.encode()
+    codes = np.frombuffer(packed, np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(codes & 0x20 == 0)
     if not len(ends) or ends[-1] != len(codes) - 1 or codes.min() < 0 or codes.max() > 63:
         raise ValueError
     # Five bits a character, low bits first; the last character's top bit is the sign.
     lengths = np.diff(ends, prepend=-1)
     starts = ends - lengths + 1
-    runs = np.add.reduceat(
-        (codes & 0x1F) << 5 * (np.arange(len(codes)) - np.repeat(starts, lengths)), starts
-    )
+    digits = np.arange(len(codes)) - np.repeat(starts, lengths)
+    runs = np.add.reduceat((codes & 0x1F) << 5 * digits, starts)
     runs -= (codes[ends] & 0x10) << (5 * lengths - 4)
     # From the fourth on, each is stored as its difference from the one two before.
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    runs[1::2] = runs[1::2].cumsum()
+    runs[2::2] = runs[2::2].cumsum()
     return runs.tolist()
 
 
@@ -194,30 +231,67 @@ def _disagreement(box: list[float], extent: Corners) -> str:
     """How a box plainly differs from its mask's extent, if it does."""
     x, y, width, height = box
     corners = (x, y, x + width, y + height)
-    if _close(corners, extent):
+    if _is_close(corners, extent):
         return ""
-    if _close((x, y, width, height), extent) and max(x, y) > 2 * _SLACK_PIXELS:
+    if _is_close(box, extent) and max(x, y) > 2 * _SLACK_PIXELS:
         return f"boxes are corners [x1, y1, x2, y2], but {_BOX_FORM}"
     widened = [
         [left, top, right - left + _SLACK_PIXELS, bottom - top + _SLACK_PIXELS]
         for left, top, right, bottom in (corners, extent)
     ]
-    overlap = mask_utils.iou(widened[:1], widened[1:], [0])[0, 0]
-    return f"boxes disagree with their masks; {_BOX_FORM}" if overlap < _LEAST_OVERLAP else ""
+    if mask_utils.iou(widened[:1], widened[1:], [0])[0, 0] < _LEAST_OVERLAP:
+        return f"boxes disagree with their masks; {_BOX_FORM}"
+    return ""
 
 
-def _close(a: Corners, b: Corners) -> bool:
-    return (
-        max(abs(a[0] - b[0]), abs(a[1] - b[1]), abs(a[2] - b[2]), abs(a[3] - b[3])) <= _SLACK_PIXELS
-    )
+def _is_close(first: Sequence[float], second: Sequence[float]) -> bool:
+    differences = map(operator.sub, first, second)
+    return max(map(abs, differences)) <= _SLACK_PIXELS
 
 
-def _clipped(box: list[float], size: tuple[int, int]) -> list[float]:
-    x, y, width, height = box
-    left, top = min(max(x, 0), size[1]), min(max(y, 0), size[0])
-    return [
-        left,
-        top,
-        max(min(x + width, size[1]) - left, 0),
-        max(min(y + height, size[0]) - top, 0),
-    ]
+def cvat_attributes(raw: Json) -> Json:
+    """Returns the attributes of an annotation that CVAT exported, and none of any other."""
+    match raw:
+        case {"attributes": {"occluded": _} as attributes}:
+            return attributes
+    return {}
+
+
+def settle_cvat_crowds(
+    objects: list[tuple[Json, Annotation, str]], info: Any, findings: Findings
+) -> None:
+    """Tells CVAT's brush masks from its crowds, since it exports both with iscrowd 1.
+
+    Args:
+        objects: The ``cvat_attributes``, the annotation and the place of each that has any.
+        info: The file's "info", in which the user may state which they are.
+        findings: Receives an error for each mask that could be either.
+    """
+    stated = info.get("cvat_masks") if isinstance(info, dict) else None
+    if stated not in (None, "objects", "crowds"):
+        findings.error('"cvat_masks" must be "objects" or "crowds"', f"{stated!r:.60}")
+    unsettled = []
+    largest: dict[int, float] = defaultdict(float)
+    for attributes, item, where in objects:
+        flags = [attributes[name] for name in _CROWD_ATTRIBUTES if name in attributes]
+        if flags:
+            item["iscrowd"] = int(str(flags[0]).lower() in ("true", "1", "1.0", "yes"))
+        if not item["iscrowd"]:
+            largest[item["category_id"]] = max(largest[item["category_id"]], item["area"])
+        elif not flags and stated != "crowds" and isinstance(item.get("segmentation"), dict):
+            unsettled.append((item, where))
+    for item, where in unsettled:
+        if stated is None and _may_be_crowd(item, largest[item["category_id"]]):
+            findings.error(_UNCLEAR, where)
+        else:
+            item["iscrowd"] = 0
+            findings.note("CVAT's masks with iscrowd 1: taken as objects", where)
+
+
+def _may_be_crowd(item: Annotation, largest_object: float) -> bool:
+    """Nobody labels only a class's crowds. Beside its objects, a crowd is larger or in pieces."""
+    if not largest_object:
+        return False
+    regions, _ = cv2.connectedComponents(mask_utils.decode(item["segmentation"]).T)
+    is_in_pieces = regions > 2  # The background is one.
+    return is_in_pieces or item["area"] > _CROWD_AREA * largest_object

@@ -1,28 +1,40 @@
 """Reads COCO-format annotations into checked, cleaned records."""
 
+import os
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
-from ....errors import InputError, UnreadableFile
+from ....errors import InputError
+from ....files import Json
 from ...dataset import Dataset
 from ...findings import Findings
 from ...image import MAX_PIXELS, shown_size
-from ...records import Json, Record
+from ...media import forward_slashes
+from ...records import Record
 from ..source import Source, register_format
-from .cvat import CvatMasks
-from .layout import locate_images
-from .objects import OUTSIDE, Unusable, add_keypoints, clean_object
+from .objects import (
+    OUTSIDE,
+    Unusable,
+    add_keypoints,
+    clean_object,
+    cvat_attributes,
+    settle_cvat_crowds,
+)
 
 _RARE_SHARE = 0.001
 # Labellers draw over the edge now and then. Corners taken for sizes would put most boxes outside.
 _OVERHANGING_SHARE = 0.05
 
 
-@register_format(lambda source: source.path.suffix.lower() == ".json" and source.path.is_file())
+_SAMPLE = 50
+
+
+@register_format(lambda source: source.is_json)
 def read_coco(source: Source) -> Dataset:
     return parse_coco(source.json, source.path, source.root, source.classes)
 
@@ -34,72 +46,82 @@ def parse_coco(
     classes: Sequence[str] | None = None,
     masks: Path | None = None,
 ) -> Dataset:
-    """``classes`` is a model's own list, which the file's categories are matched to by name.
+    """Checks and cleans the contents of a COCO file.
 
-    Problems are collected in the dataset's findings; only a file of another shape raises.
+    Args:
+        content: The parsed file. Its annotations are consumed.
+        path: The file, near which the images are looked for.
+        root: The folder of the images, if it is known.
+        classes: A model's own list, which the file's categories are matched to by name.
+        masks: A folder whose files may have the images' names, but are not the images.
+
+    Returns:
+        The dataset, with its problems in its findings. Only a file of another shape raises.
     """
-    sections = [_section(content, name, path) for name in ("images", "annotations", "categories")]
-    images, annotations, categories = sections
+    images = _section(content, "images", path)
+    annotations = _section(content, "annotations", path)
+    categories = _section(content, "categories", path)
     findings = Findings(str(path))
-    records = _read_images(images, partial(locate_images, path, root, masks=masks), findings)
-    dataset = Dataset(str(path), "coco", [], [], findings)
+    names = [str(image.get("file_name") or "") for image in images]
+    records = _read_images(images, _locate_images(path, root, names, masks), findings)
+    dataset = Dataset(str(path), "coco", list(records.values()), [], findings)
     labels = _read_categories(categories, annotations, classes, dataset)
-
     dataset.keypoints = _keypoint_names(categories)
-    cvat_masks = CvatMasks(content.get("info"), findings)
+
+    cvat_objects = []
     known_images = {id_key(image.get("id")) for image in images}
-    for position in range(len(annotations)):
+    for position, raw in enumerate(annotations):
         # Letting go of each parsed annotation keeps the peak at one copy of a large file.
-        raw, annotations[position] = annotations[position], {}
-        record = records.get(id_key(raw.get("image_id")))
+        annotations[position] = {}
+        image_id = raw.get("image_id")
+        category_id = raw.get("category_id")
+        record = records.get(id_key(image_id))
         where = f"annotation {raw.get('id', f'number {position + 1}')}"
         if record is None:
-            if id_key(raw.get("image_id")) not in known_images:
-                findings.error(
-                    "image_id is not among the images", f"{where}: {raw.get('image_id')!r:.60}"
-                )
+            if id_key(image_id) not in known_images:
+                findings.error("image_id is not among the images", f"{where}: {image_id!r:.60}")
             continue
         where = f"{where} of {record['name']}"
-        category = id_key(raw.get("category_id"))
-        if category not in labels:
+        label = labels.get(id_key(category_id))
+        if label is None:
             findings.error(
-                "category_id is not among the categories",
-                f"{where}: {raw.get('category_id')!r:.60}",
+                "category_id is not among the categories", f"{where}: {category_id!r:.60}"
             )
             continue
         try:
-            size = (record["height"], record["width"])
-            record["annotations"].append(clean_object(raw, labels[category], size, findings, where))
-            if dataset.keypoints and raw.get("keypoints"):
-                add_keypoints(
-                    raw["keypoints"],
-                    record["annotations"][-1],
-                    len(dataset.keypoints),
-                    findings,
-                    where,
-                )
-            cvat_masks.add(raw, record["annotations"][-1], where)
+            item = clean_object(raw, label, (record["height"], record["width"]), findings, where)
         except Unusable as problem:
-            findings.error(problem.args[0], f"{where}: {problem.args[1]}")
+            cause, detail = problem.args
+            findings.error(cause, f"{where}: {detail}")
+            continue
+        if dataset.keypoints and raw.get("keypoints"):
+            add_keypoints(raw["keypoints"], item, len(dataset.keypoints), findings, where)
+        attributes = cvat_attributes(raw)
+        if attributes:
+            cvat_objects.append((attributes, item, where))
+        record["annotations"].append(item)
 
-    cvat_masks.settle()
+    settle_cvat_crowds(cvat_objects, content.get("info"), findings)
     if 0 < len(findings.doubts.get(OUTSIDE, ())) <= _OVERHANGING_SHARE * len(annotations):
-        findings.notes["boxes that reach outside their image: clipped"] = findings.doubts.pop(
-            OUTSIDE
-        )
+        overhanging = findings.doubts.pop(OUTSIDE)
+        findings.notes["boxes that reach outside their image: clipped"] = overhanging
     findings.settle_doubts(_RARE_SHARE * len(annotations))
-    dataset.records = list(records.values())
-    _survey(dataset)
+    _check_whole_dataset(dataset)
     return dataset
 
 
-def id_key(value: Any) -> str:
-    """Ids as they are compared: 7, 7.0 and "7" are one id."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def id_key(value: object) -> str:
+    """Returns a parsed id in the form in which ids are compared: 7, 7.0 and "7" are one id."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value)
 
 
-def class_name(value: Any) -> str:
-    return unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
+def class_name(value: object) -> str:
+    """Returns a category's parsed name in the form in which names are compared, or "" for None."""
+    if value is None:
+        return ""
+    return unicodedata.normalize("NFC", str(value)).strip()
 
 
 def _section(content: Any, name: str, path: Path) -> list[Json]:
@@ -115,47 +137,47 @@ def _section(content: Any, name: str, path: Path) -> list[Json]:
     return section
 
 
-def _read_images(
-    images: list[Json], locate: Callable[[list[str]], list[str]], findings: Findings
-) -> dict[str, Record]:
+def _read_images(images: list[Json], paths: list[str], findings: Findings) -> dict[str, Record]:
+    """Returns a record without annotations for each image, by its ``id_key``."""
     records: dict[str, Record] = {}
-    names = [str(image.get("file_name") or "") for image in images]
-    for position, file_name in enumerate(locate(names)):
-        image, name = images[position], names[position]
+    for number, (image, path) in enumerate(zip(images, paths, strict=True), 1):
         key = id_key(image.get("id"))
-        if image.get("id") is None or not name:
-            findings.error("an image needs an id and a file_name", f"image number {position + 1}")
-        elif key in records:
+        if image.get("id") is None or not image.get("file_name"):
+            findings.error("an image needs an id and a file_name", f"image number {number}")
+            continue
+        name = str(image["file_name"])
+        if key in records:
             findings.error(
                 "two images have the same id", f"id {key}: {records[key]['name']} and {name}"
             )
-        else:
-            try:
-                height, width = _size(image, file_name)
-            except (TypeError, ValueError, OverflowError) as error:
-                findings.error("an image needs its width and height in pixels", f"{name}: {error}")
-                continue
-            records[key] = Record(
-                file_name=file_name,
-                name=name,
-                image_id=image["id"],
-                annotations=[],
-                height=height,
-                width=width,
-            )
-            if image.get("measured") or not image.get("width"):
-                records[key]["measured"] = True
+            continue
+        try:
+            width, height = _image_size(image, path)
+        except (TypeError, ValueError, OverflowError) as error:
+            findings.error("an image needs its width and height in pixels", f"{name}: {error}")
+            continue
+        records[key] = Record(
+            file_name=path,
+            name=name,
+            image_id=image["id"],
+            annotations=[],
+            height=height,
+            width=width,
+        )
+        if image.get("measured") or not image.get("width"):
+            records[key]["measured"] = True
     return records
 
 
-def _size(image: Json, file_name: str) -> tuple[int, int]:
+def _image_size(image: Json, path: str) -> tuple[int, int]:
+    """Returns the width and height that an entry states, or else those of its file."""
     if not image.get("height") or not image.get("width"):
-        width, height = shown_size(file_name)
-        return height, width
-    height, width = round(float(image["height"])), round(float(image["width"]))
+        return shown_size(path)
+    height = round(float(image["height"]))
+    width = round(float(image["width"]))
     if min(height, width) < 1 or height * width > MAX_PIXELS:
-        raise UnreadableFile(f"{width}x{height}", f"not between 1 and {MAX_PIXELS:,} pixels")
-    return height, width
+        raise ValueError(f"{width}x{height}: not between 1 and {MAX_PIXELS:,} pixels")
+    return width, height
 
 
 def _read_categories(
@@ -166,18 +188,19 @@ def _read_categories(
     used = {id_key(raw.get("category_id")) for raw in annotations}
     parents = {class_name(category.get("supercategory")) for category in categories}
     # VIA repeats its list of categories.
-    categories = list(
-        {(id_key(c.get("id")), class_name(c.get("name"))): c for c in categories}.values()
-    )
-    ids_by_name: dict[str, Any] = {}
-    for key, count in Counter(id_key(category.get("id")) for category in categories).items():
+    distinct = {(id_key(raw.get("id")), class_name(raw.get("name"))): raw for raw in categories}
+    ids_by_name: Json = {}
+    for key, count in Counter(key for key, _ in distinct).items():
         if count > 1:
             findings.error("two categories have the same id", f"id {key}")
-    for category in sorted(categories, key=lambda category: id_order(category.get("id"))):
-        name, number = class_name(category.get("name")), category.get("id")
+    for category in sorted(distinct.values(), key=lambda raw: id_order(raw.get("id"))):
+        name = class_name(category.get("name"))
+        number = category.get("id")
+        # Roboflow exports a parent of all the classes, and labelme a background.
+        is_parent = name in parents and category.get("supercategory") == "none"
         if number is None or not name:
             findings.error("a category needs an id and a name", f"{category!r:.80}")
-        elif id_key(number) not in used and _is_placeholder(category, name, parents):
+        elif id_key(number) not in used and (is_parent or name == "_background_"):
             findings.note("unused parent or background categories: left out", name)
         elif name in ids_by_name:
             findings.error(
@@ -198,38 +221,91 @@ def _read_categories(
 
 
 def _keypoint_names(categories: list[Json]) -> list[str]:
-    """None unless every category that has keypoints has the same ones, since a model has one set."""
-    lists = {
-        tuple(map(class_name, own))
-        for c in categories
-        if (own := c.get("keypoints")) and isinstance(own, list)
-    }
-    return list(lists.pop()) if len(lists) == 1 else []
+    """Empty unless all categories with keypoints have the same ones, since a model has one set."""
+    distinct = set()
+    for category in categories:
+        names = category.get("keypoints")
+        if names and isinstance(names, list):
+            distinct.add(tuple(map(class_name, names)))
+    if len(distinct) == 1:
+        return list(distinct.pop())
+    return []
 
 
-def _is_placeholder(category: Json, name: str, parents: set[str]) -> bool:
-    """Roboflow exports a parent of all the classes, and labelme a background."""
-    return name == "_background_" or (name in parents and category.get("supercategory") == "none")
-
-
-def id_order(value: Any) -> tuple[int, str]:
-    """Numbers sort as numbers, even when saved as text."""
+def id_order(value: object) -> tuple[int, str]:
+    """Returns the key by which parsed ids are sorted. Numbers sort as such, even saved as text."""
     key = id_key(value)
-    return (int(key), "") if key.removeprefix("-").isdecimal() and len(key) < 40 else (0, key)
+    if key.removeprefix("-").isdecimal() and len(key) < 40:
+        return int(key), ""
+    return 0, key
 
 
-def _survey(dataset: Dataset) -> None:
-    findings, objects = dataset.findings, dataset.objects()
+def _check_whole_dataset(dataset: Dataset) -> None:
+    findings = dataset.findings
+    objects = dataset.objects()
     if objects and all(max(item["bbox"]) <= 1 for item in objects):
         findings.error(
-            "boxes are fractions of the image, but bbox must be in pixels", f"{objects[0]['bbox']}"
+            "boxes are fractions of the image, but bbox must be in pixels", str(objects[0]["bbox"])
         )
-    masked = dataset.has_masks()
+    has_masks = dataset.has_masks()
     for record in dataset.records:
         if not record["annotations"]:
             findings.note("images without objects: taken as background", record["name"])
-        for item in record["annotations"] if masked else ():
-            if "segmentation" not in item:
+        for item in record["annotations"]:
+            if has_masks and "segmentation" not in item:
                 findings.note(
                     "objects without a mask: kept for boxes, left out of masks", record["name"]
                 )
+
+
+def _locate_images(
+    json_file: Path, root: Path | None, names: Sequence[str], masks: Path | None
+) -> list[str]:
+    """Returns the absolute path of each name, from the one folder in which most of them lie."""
+    listed = [forward_slashes(name) for name in names]
+    spellings = [listed]
+    # Label Studio and labelme converters keep the folders of the machine they ran on.
+    if any("/" in name for name in listed):
+        bare = [PurePosixPath(name).name for name in listed]
+        if len(set(bare)) == len(set(listed)):
+            spellings.append(bare)
+    if any("%" in name for name in listed):  # Label Studio writes names as in a URL.
+        spellings += [list(map(unquote, spelling)) for spelling in spellings]
+
+    folders = [folder for folder in _image_folders(json_file, root) if folder != masks]
+    best_folder = folders[0]
+    best_spelling = listed
+    best_count = 0
+    for spelling in spellings:
+        sample = spelling[:: max(len(spelling) // _SAMPLE, 1)]
+        found = {}
+        for folder in folders:
+            found[folder] = [name for name in sample if (folder / name).is_file()]
+        folder = max(found, key=lambda candidate: len(found[candidate]))
+        present = found[folder]
+        if len(present) <= best_count:
+            continue
+        best_folder = folder
+        best_spelling = spelling
+        best_count = len(present)
+        for rival in folders:
+            if folder == root or found[rival] != present:
+                continue
+            if (rival / present[0]).read_bytes() != (folder / present[0]).read_bytes():
+                raise InputError(
+                    f"{json_file}: both {folder} and {rival} hold a different {present[0]}. "
+                    "Choose one with --root."
+                )
+    prefix = str(best_folder.absolute())
+    # pathlib is ten times slower.
+    return [os.path.join(prefix, name) for name in best_spelling]  # noqa: PTH118
+
+
+def _image_folders(json_file: Path, root: Path | None) -> list[Path]:
+    split = re.sub(r"^(instances_)?(person_keypoints_)?(panoptic_)?", "", json_file.stem)
+    below = [split, f"images/{split}", "images", "data", "JPEGImages"]
+    if root is not None:
+        return [root, *(root / name for name in below)]
+    beside = json_file.absolute().parent
+    above = [beside.parent / name for name in (split, f"images/{split}", "images", "")]
+    return [beside, *(beside / name for name in below), *above]

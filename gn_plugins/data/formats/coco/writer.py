@@ -2,18 +2,23 @@
 
 from pathlib import Path
 
-from ....files import write_json
+from ....files import Json, write_json
 from ...dataset import Dataset
-from ...records import Json
 
 
 def write_coco(dataset: Dataset, path: Path, description: str = "") -> None:
-    """As they were read and cleaned, with each ``file_name`` absolute."""
-    points = {"keypoints": dataset.keypoints} if dataset.keypoints else {}
-    categories = [
-        {"id": number, "name": name, **points}
-        for number, name in zip(dataset.category_ids, dataset.classes, strict=True)
-    ]
+    """Writes a dataset's objects as they were read and cleaned.
+
+    Args:
+        dataset: Each record's "file_name" is written as it is.
+        path: The JSON file.
+        description: For the file's "info".
+    """
+    categories = []
+    for number, name in zip(dataset.category_ids, dataset.classes, strict=True):
+        categories.append({"id": number, "name": name})
+        if dataset.keypoints:
+            categories[-1]["keypoints"] = dataset.keypoints
     images: list[Json] = []
     annotations: list[Json] = []
     for record in dataset.records:
@@ -26,17 +31,13 @@ def write_coco(dataset: Dataset, path: Path, description: str = "") -> None:
             }
         )
         for item in record["annotations"]:
-            entry: Json = {key: value for key, value in item.items() if key != "bbox_mode"}
-            if isinstance(mask := item.get("segmentation"), dict):
-                entry["segmentation"] = {
-                    "size": list(mask["size"]),
-                    "counts": mask["counts"].decode(),
-                }
-            ids = {
-                "image_id": record["image_id"],
-                "category_id": dataset.category_ids[item["category_id"]],
-            }
-            annotations.append(entry | ids | {"id": len(annotations) + 1})
+            entry: Json = dict(item, image_id=record["image_id"], id=len(annotations) + 1)
+            entry.pop("bbox_mode", None)
+            entry["category_id"] = dataset.category_ids[item["category_id"]]
+            mask = item.get("segmentation")
+            if isinstance(mask, dict):
+                entry["segmentation"] = {"size": mask["size"], "counts": mask["counts"].decode()}
+            annotations.append(entry)
     info = {"description": description} if description else {}
     write_json(
         path, {"info": info, "images": images, "annotations": annotations, "categories": categories}

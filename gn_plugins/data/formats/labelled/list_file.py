@@ -1,14 +1,26 @@
-"""Read the rows of a list of paths and labels."""
+"""Reads a list of paths and labels, or Kinetics' own CSV, which names YouTube clips."""
 
 import csv
 import re
+from collections import ChainMap, defaultdict
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ....errors import InputError
+from ...dataset import Dataset
 from ...findings import Findings
-from ...media import is_media_name, locate_clip, names_a_file
-from .kinetics import kinetics_rows
-from .rows import Row
+from ...media import (
+    VIDEO_SUFFIXES,
+    is_folder,
+    is_media_name,
+    locate_clip,
+    names_a_file,
+    suffix_of,
+    visible_entries,
+)
+from ..source import Source
+from .labels import Row, labelled_dataset, whole_number
 from .table import (
     ID_COLUMNS,
     KINETICS_COLUMN,
@@ -16,6 +28,7 @@ from .table import (
     PATH_COLUMNS,
     PATH_THEN_REST,
     Line,
+    column_name,
     read_table,
 )
 
@@ -26,27 +39,39 @@ _EXTRA_COLUMNS = (
 )
 
 
-def list_rows(source: Path, root: str) -> list[Row]:
-    table, findings = read_table(source, root), Findings(source)
-    if table.header and KINETICS_COLUMN in table.header.cells:
-        rows = kinetics_rows(table.header, table.lines, root, findings)
+_KINETICS_COLUMNS = ("label", KINETICS_COLUMN, "timestart", "timeend")
+_YOUTUBE_ID = re.compile(r"[\w-]+", re.ASCII)
+
+
+def read_list_file(source: Source) -> Dataset:
+    """Reads a list file. Its paths start from the source's root, or else from its own folder."""
+    if is_media_name(source.path.name):
+        raise InputError(
+            f"{source.name}: one image or video, not a list or a folder of class folders"
+        )
+    root = str((source.root or source.path.parent).resolve())
+    header, lines = read_table(source.path, root)
+    findings = Findings(source.name)
+    if header and KINETICS_COLUMN in header.cells:
+        rows = _kinetics_rows(header, lines, root, findings)
     else:
-        rows = _plain_rows(source, table.header, table.lines, root, findings)
-    check_duplicates(rows, findings)
-    findings.require_sound()
-    return rows
+        rows = _plain_rows(source.path, header, lines, root, findings)
+    return labelled_dataset(source, rows, findings=findings)
 
 
 def _plain_rows(
     source: Path, header: Line | None, lines: list[Line], root: str, findings: Findings
 ) -> list[Row]:
-    path_column, label_column, width = 0, 1, 2
+    path_column = 0
+    label_column = 1
+    width = 2
     if header:
         known = PATH_COLUMNS if PATH_COLUMNS.intersection(header.cells) else ID_COLUMNS
-        path_column = _column(source, header, known, "path")
-        label_column = _column(source, header, LABEL_COLUMNS, "label")
+        path_column = _find_column(source, header, known, "path")
+        label_column = _find_column(source, header, LABEL_COLUMNS, "label")
         width = len(header.cells)
-    rows, unquoted = [], []
+    rows = []
+    unquoted = []
     for number, cells in lines:
         text = " ".join(cells)
         if len(text) > _MAX_LINE_LENGTH:
@@ -61,14 +86,15 @@ def _plain_rows(
             findings.error_at(_EXTRA_COLUMNS, number, text)
             continue
         cells = cells + [""] * (width - len(cells))
-        name, label = cells[path_column], cells[label_column]
+        name = cells[path_column]
+        label = cells[label_column]
         if not name or not label:
             findings.error_at("needs a path and then a label", number, text)
             continue
         rows.append(Row(number, name, *locate_clip(root, name), label))
         if is_bare:
             unquoted.append(rows[-1])
-    if unquoted and all(_NUMBER_THEN_MORE.match(row.label) for row in unquoted):
+    if all(_NUMBER_THEN_MORE.match(row.label) for row in unquoted):
         for row in unquoted:
             findings.error_at(
                 f"{_EXTRA_COLUMNS}; if this is one class name, quote it", row.line, row.label
@@ -77,14 +103,14 @@ def _plain_rows(
     return rows
 
 
-def _column(source: Path, header: Line, known: frozenset[str], preferred: str) -> int:
-    found = [name for name in header.cells if name == preferred] or [
-        n for n in header.cells if n in known
-    ]
+def _find_column(source: Path, header: Line, known: frozenset[str], preferred: str) -> int:
+    if preferred in header.cells:
+        known = frozenset([preferred])
+    found = [name for name in header.cells if name in known]
     if len(found) > 1:
         raise InputError(
-            f"{source}: line {header.number}: the {preferred} could be in the column {' or '.join(found)}; "
-            f"name only the right one '{preferred}'"
+            f"{source}: line {header.number}: the {preferred} could be in the column "
+            f"{' or '.join(found)}; name only the right one '{preferred}'"
         )
     return header.cells.index(found[0])
 
@@ -96,7 +122,7 @@ def _path_first(cells: list[str], root: str) -> list[str]:
 
 
 def _split_at_spaces(text: str, root: str, label_first: bool) -> list[str]:
-    """Both the path and the label may hold spaces: quotes, an extension or the disk say where they part."""
+    """Parts a path from its label by quotes, an extension or the disk. Both may hold spaces."""
     if text.startswith('"') or (text.endswith('"') and ' "' in text):
         cells = next(csv.reader([text], delimiter=" ", skipinitialspace=True))
         if len(cells) == 2:
@@ -108,12 +134,14 @@ def _split_at_spaces(text: str, root: str, label_first: bool) -> list[str]:
         if not PATH_THEN_REST.fullmatch(rest):
             return [name, rest]
     splits = [[text[: gap.start()], text[gap.end() :]] for gap in re.finditer(r"\s+", text)]
-    on_disk = [split for split in splits if locate_clip(root, split[label_first])[1]]
-    if on_disk:
-        return on_disk[0] if label_first else on_disk[-1]
+    if not label_first:
+        splits.reverse()  # The longest path is tried first.
+    for split in splits:
+        if locate_clip(root, split[label_first])[1]:
+            return split
     if not splits or locate_clip(root, text)[1] or (is_media_name(text) and not label_first):
         return [text]
-    return splits[0] if label_first else splits[-1]
+    return splits[0]
 
 
 def _check_stray_text(rows: list[Row], root: str, findings: Findings) -> None:
@@ -121,7 +149,8 @@ def _check_stray_text(rows: list[Row], root: str, findings: Findings) -> None:
     labels = {row.label for row in rows if row.exists or is_media_name(row.name)}
     cause = (
         f"no image or video of this name is in {root} "
-        "(if the line is a title or a header, remove it or put the header 'path,label' above the files)"
+        "(if the line is a title or a header, remove it or put the header 'path,label' above the "
+        "files)"
     )
     for row in rows:
         if row.label not in labels:
@@ -130,9 +159,72 @@ def _check_stray_text(rows: list[Row], root: str, findings: Findings) -> None:
             findings.error_at("a file name where the label should be", row.line, row.label)
 
 
-def check_duplicates(rows: list[Row], findings: Findings) -> None:
-    first_lines: dict[str, int] = {}
-    for row in rows:
-        first = first_lines.setdefault(row.path, row.line)
-        if first != row.line:
-            findings.error_at("listed twice", row.line, f"{row.name}, as on line {first}")
+def _kinetics_rows(header: Line, lines: list[Line], root: str, findings: Findings) -> list[Row]:
+    """Finds ``<id>_<start:06>_<end:06>`` or ``<id>``, in ``root`` or ``root/<split>``."""
+    if not set(_KINETICS_COLUMNS) <= set(header.cells):
+        findings.error_at(
+            "a Kinetics CSV needs the columns label, youtube_id, time_start and time_end",
+            header.number,
+            ",".join(header.cells),
+        )
+        return []
+    list_folder = cache(_list_folder)
+
+    @cache
+    def videos_near(split: str, label: str) -> ChainMap[str, str]:
+        """The videos by stem. Those in a class's own folder come before those beside it."""
+        folders = []
+        for base in (root, *list_folder(root).subfolders[_folder_key(split)]):
+            folders += [*list_folder(base).subfolders[_folder_key(label)], base]
+        return ChainMap(*(list_folder(folder).videos for folder in folders))
+
+    rows = []
+    for number, cells in lines:
+        text = ",".join(cells)
+        record = defaultdict(str, zip(header.cells, cells, strict=False))
+        label, youtube_id, start, end = (record[column] for column in _KINETICS_COLUMNS)
+        first = whole_number(start)
+        last = whole_number(end)
+        if len(cells) > len(header.cells):
+            findings.error_at("more columns than the header", number, text)
+        elif not label or not youtube_id:
+            findings.error_at("needs a label and a YouTube id", number, text)
+        elif not _YOUTUBE_ID.fullmatch(youtube_id):
+            findings.error_at(
+                "not a YouTube id (spreadsheets corrupt those that start with -)",
+                number,
+                youtube_id,
+            )
+        elif first is None or last is None:
+            findings.error_at("time_start and time_end must be whole seconds", number, text)
+        else:
+            stem = f"{youtube_id}_{first:06}_{last:06}"
+            videos = videos_near(record["split"], label)
+            found = videos.get(stem) or videos.get(youtube_id)
+            path = found or f"{root}/{stem}.mp4"
+            rows.append(Row(number, path.removeprefix(root).lstrip("/"), path, bool(found), label))
+    return rows
+
+
+class _Listing(NamedTuple):
+    videos: dict[str, str]  # By stem.
+    subfolders: defaultdict[str, list[str]]  # By _folder_key.
+
+
+def _list_folder(folder: str) -> _Listing:
+    listing = _Listing({}, defaultdict(list))
+    for entry in visible_entries(folder):
+        suffix = suffix_of(entry.name)
+        stem = entry.name.rpartition(".")[0]
+        if is_folder(entry):
+            listing.subfolders[_folder_key(entry.name)].append(entry.path)
+        elif entry.is_symlink() and not Path(entry).is_file():
+            continue
+        elif suffix == ".mp4" or (suffix in VIDEO_SUFFIXES and stem not in listing.videos):
+            listing.videos[stem] = entry.path
+    return listing
+
+
+def _folder_key(name: str) -> str:
+    """Download scripts write "passing football (in game)" as passing_football_-in_game-."""
+    return column_name(name.casefold())

@@ -1,201 +1,143 @@
-"""Images or videos with one label each, from class folders, a list file or Kinetics' own CSV."""
+"""Images or videos with one label each, from class folders or from a list file."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Literal
+import re
 
-from PIL import Image
-
-from ....errors import InputError
+from ....errors import InputError, capped
 from ...dataset import Dataset
 from ...findings import Findings
 from ...inventory import Inventory
-from ...media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_media_name, suffix_of
-from ...records import Record
+from ...media import MEDIA_SUFFIX_PATTERN, head_of, is_media_name, locate
 from ..source import Source, register_format
-from .folders import read_class_folders
-from .labels import ModelClasses, list_classes
-from .list_file import check_duplicates, list_rows
-from .rows import Row
+from ..splits import SPLITS, split_named
+from .labels import Row, labelled_dataset, normalize_label
+from .list_file import read_list_file
 
-Kind = Literal["image", "video"]
-
-
-@dataclass
-class LabelledFiles:
-    """`names`, `paths` and `labels` are parallel, and `labels` index `classes`."""
-
-    source: Path
-    kind: Kind
-    names: list[str]  # as listed
-    paths: list[str]  # absolute
-    labels: list[int]
-    classes: list[str]
-    numbered: bool  # the classes are bare indices, with no names known
-    missing: list[int]  # positions of the files that do not exist
-    ignored: list[str] = field(
-        default_factory=list
-    )  # files in class folders that are no image or video
-    first_lines: dict[int, int] = field(default_factory=dict)  # where a list first uses each label
-
-    def with_classes(self, classes: Sequence[str]) -> "LabelledFiles":
-        """The same files, labelled by a model's class list. Refuses a label that has no sure place in it.
-
-        Names match by name. Numbers are indices, unless the model's classes are all named by numerals.
-        """
-        if list(classes) == self.classes:
-            return self
-        model, findings, moved = ModelClasses(classes), Findings(self.source), {}
-        for label in dict.fromkeys(self.labels):
-            name = self.classes[label]
-            try:
-                moved[label] = (
-                    model.index_of_number(label) if self.numbered else model.index_of_name(name)
-                )
-            except LookupError as cause:
-                findings.error_at(str(cause), self.first_lines.get(label, 0), name)
-        findings.require_sound()
-        return replace(
-            self,
-            labels=[moved[label] for label in self.labels],
-            classes=list(classes),
-            numbered=self.numbered
-            and list(classes) == [str(index) for index in range(len(classes))],
-            first_lines={
-                moved[label]: line for label, line in self.first_lines.items() if label in moved
-            },
-        )
+# No class is named like these.
+_IMAGE_FOLDERS = {"images", "imgs", "jpegimages", "image_2"}
+# One class may be named like these, but not all.
+_OTHER_PARTS = {"image", "img", "videos", "data", "masks", "mask", "labels", "annotations"}
+_MEDIA_NAME = re.compile(rf"\w(?:{MEDIA_SUFFIX_PATTERN})\b", re.IGNORECASE)
+# Beside this many other folders, one named "train" or "test" is a class.
+_MANY_CLASSES = 4
 
 
 @register_format(lambda _: True)
-def read_labelled_dataset(source: Source) -> Dataset:
+def read_labelled(source: Source) -> Dataset:
+    """Reads a folder of class folders, or a list whose paths start from the root or its folder."""
     source.require_supported()
-    return _as_dataset(source, read_labelled(source.path, source.root, source.inventory))
+    if source.path.is_dir():
+        return _read_class_folders(source)
+    return read_list_file(source)
 
 
-def named_dataset(
-    source: Source, rows: list[Row], classes: list[str], kind: Kind | None = None
-) -> Dataset:
-    """For a format that lists its classes by name."""
-    indices, findings = {name: index for index, name in enumerate(classes)}, Findings(source.name)
-    for row in rows:
-        if row.label not in indices:
-            findings.error_at("the label is not among the classes", row.line, row.label)
-    findings.require_sound()
-    return labelled_dataset(source, rows, classes, indices, False, kind)
-
-
-def labelled_dataset(
-    source: Source,
-    rows: list[Row],
-    classes: list[str],
-    indices: dict[str, int],
-    numbered: bool,
-    kind: Kind | None,
-) -> Dataset:
-    """``indices`` has the class of each label as it is written."""
-    _check_not_empty(source.path, rows, "lists no files")
-    check_duplicates(rows, findings := Findings(source.name))
-    findings.require_sound()
-    return _as_dataset(source, _files(source.path, rows, classes, indices, numbered, kind))
-
-
-def _as_dataset(source: Source, files: LabelledFiles) -> Dataset:
-    if source.classes is not None:
-        files = files.with_classes(source.classes)
-    columns = zip(files.paths, files.names, files.labels, strict=True)
-    records = [Record(file_name=path, name=name, label=label) for path, name, label in columns]
-    dataset = Dataset(
-        source.name,
-        files.kind,
-        records,
-        files.classes,
-        Findings(source.name),
-        numbered=files.numbered,
-    )
-    for name in files.ignored:
-        dataset.findings.note(
-            "files that are not images or videos by their extension: left out", name
+def _read_class_folders(source: Source) -> Dataset:
+    inventory = source.inventory
+    if inventory.annotations:
+        names = [inventory.describe(path) for path in inventory.annotations]
+        raise InputError(
+            f"{source.name} holds annotations or lists of splits, so its folders are not taken for "
+            f"classes: {capped(names)}. Give the one that you want, or move them out of the folder."
         )
-    dataset.set_aside(dict.fromkeys(files.missing, "no such file"))
-    return dataset
+    require_no_lists(inventory)
 
+    root = str(source.path.resolve())
+    findings = Findings(source.name)
+    rows = []
+    ignored = []
+    for name in map(inventory.name_of, inventory.files):
+        if "/" not in name:
+            if is_media_name(name):
+                findings.error_at("not inside a class folder (expected FOLDER/CLASS/FILE)", 0, name)
+        elif is_media_name(name):
+            rows.append(Row(0, name, *locate(root, name), normalize_label(_top_folder(name))))
+        else:
+            ignored.append(name)
+            findings.note("files that are not images or videos by their extension: left out", name)
 
-def read_labelled(
-    source: Path, root: Path | None = None, inventory: Inventory | None = None
-) -> LabelledFiles:
-    """Read a folder of class folders, or a list whose paths start from `root` or else from its own folder."""
-    source = Path(source)
-    ignored: list[str] = []
-    if source.is_dir():
-        rows, classes, ignored = read_class_folders(source, inventory or Inventory(source))
-        _check_not_empty(source, rows, "holds no class folders with images or videos")
-        indices, numbered = {name: index for index, name in enumerate(classes)}, False
-    else:
-        rows = list_rows(source, _list_root(source, root))
-        _check_not_empty(source, rows, "lists no files")
-        classes, indices, numbered = list_classes(rows, Findings(source))
-    return replace(_files(source, rows, classes, indices, numbered), ignored=ignored)
+    # An empty folder is a class, so that a missing class moves no other's index. A folder with
+    # only other files, such as a run's, is not.
+    filled = {_top_folder(row.name) for row in rows}
+    other_files = [*ignored, *map(inventory.name_of, inventory.outputs)]
+    unrelated = set(map(_top_folder, other_files)) - filled
+    folders = [inventory.name_of(path) for path in inventory.folders]
+    classes: set[str] = set()
+    for folder in folders:
+        if "/" not in folder and folder not in unrelated:
+            if normalize_label(folder) in classes:
+                findings.error_at("two folders spell the same class name", 0, folder)
+            classes.add(normalize_label(folder))
+    findings.require_sound()
 
-
-def _files(
-    source: Path,
-    rows: list[Row],
-    classes: list[str],
-    indices: dict[str, int],
-    numbered: bool,
-    kind: Kind | None = None,
-) -> LabelledFiles:
-    return LabelledFiles(
-        source=source,
-        kind=kind or _kind(source, rows),
-        names=[row.name for row in rows],
-        paths=[row.path for row in rows],
-        labels=[indices[row.label] for row in rows],
-        classes=classes,
-        numbered=numbered,
-        missing=[position for position, row in enumerate(rows) if not row.exists],
-        first_lines={indices[row.label]: row.line for row in reversed(rows)},
-    )
-
-
-def _list_root(source: Path, root: Path | None) -> str:
-    if not source.exists():
-        raise InputError(f"{source}: no such file or folder")
-    if is_media_name(source.name):
-        raise InputError(f"{source}: one image or video, not a list or a folder of class folders")
-    if root is not None and not Path(root).is_dir():
-        raise InputError(f"{root}: no such folder")
-    return str(Path(source.parent if root is None else root).resolve())
-
-
-def _check_not_empty(source: Path, rows: list[Row], cause: str) -> None:
+    _require_no_splits(source, [folder for folder in folders if _top_folder(folder) in filled])
+    _require_no_export(source, filled, folders)
     if not rows:
-        raise InputError(f"{source}: {cause}")
+        raise InputError(f"{source.name}: holds no class folders with images or videos")
+    inventory.use(inventory.files)
+    return labelled_dataset(source, rows, sorted(classes), findings=findings)
 
 
-def _kind(source: Path, rows: list[Row]) -> Kind:
-    images = [row for row in rows if suffix_of(row.path) in IMAGE_SUFFIXES]
-    videos = [row for row in rows if suffix_of(row.path) in VIDEO_SUFFIXES]
-    if images and videos:
-        findings = Findings(source)
-        cause = (
-            f"mixes images ({len(images)}) and videos ({len(videos)}); the less common files are"
+def may_be_class(inventory: Inventory, folder: str) -> bool:
+    """Whether a top folder with a split's name, such as "train", is built like those beside it."""
+    depths: dict[str, int] = {}
+    for name in inventory.media_names():
+        top = _top_folder(name)
+        depth = name.count("/")
+        if depth:
+            depths[top] = min(depths.get(top, depth), depth)
+    own_depth = depths.pop(folder, 0)
+    return own_depth in depths.values() and (own_depth == 1 or len(depths) >= _MANY_CLASSES)
+
+
+def require_no_lists(inventory: Inventory) -> None:
+    """Refuses a table of files beside the folders, since its labels may differ from their names."""
+    filled = set(map(_top_folder, inventory.media_names()))
+    for path in inventory.with_suffix({".csv", ".tsv", ".txt"}):
+        if _top_folder(inventory.name_of(path)) in filled or path.name == "log.txt":
+            continue
+        lines = head_of(path, 2**12).split("\n")
+        naming_files = [line for line in lines if _MEDIA_NAME.search(line)]
+        if 2 * len(naming_files) >= len(lines):
+            raise InputError(
+                f"{path} lists files, so the folders beside it may not be the classes. "
+                "Give that list, or move it out of the folder."
+            )
+
+
+def _top_folder(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def _require_no_splits(source: Source, folders: list[str]) -> None:
+    splits = []
+    for folder in sorted(folders):
+        parent, _, name = folder.rpartition("/")
+        # Further down, digits count: test1/ and test2/ may be the frames of two videos.
+        if name.lower() in SPLITS or (not parent and split_named(name)):
+            splits.append(folder)
+    may_be_named_so = len(splits) == 1 and split_named(splits[0]) in ("train", "test")
+    if may_be_named_so and may_be_class(source.inventory, splits[0]):
+        return
+    if splits:
+        raise InputError(
+            f"{source.name}: holds splits ({capped(splits)}), not only classes. Give the folder of "
+            "one split, or arrange the files as SPLIT/CLASS/FILE. If these are classes, rename "
+            "them."
         )
-        for row in min(images, videos, key=len):
-            findings.error_at(cause, row.line, row.name)
-        findings.require_sound()
-    if images or videos:
-        return "image" if images else "video"
-    return "image" if _is_image(next((row.path for row in rows if row.exists), "")) else "video"
 
 
-def _is_image(path: str) -> bool:
-    try:
-        with Image.open(path) as image:
-            return image.format != "MPEG"
-    except Image.DecompressionBombError:
-        return True
-    except OSError:
-        return False
+def _require_no_export(source: Source, filled: set[str], folders: list[str]) -> None:
+    names = {name.lower() for name in filled}
+    if "segmentationclass" in names:
+        raise InputError(
+            f"{source.name} is in an unsupported format: Pascal VOC's masks. For segmentation, "
+            "name the folders images and masks, and list the classes in classes.txt."
+        )
+    paths = {folder.lower() for folder in folders}
+    masks = [path for path in paths if path.endswith("/masks")]
+    has_masks = any(f"{path.removesuffix('masks')}images" in paths for path in masks)
+    if has_masks or names & _IMAGE_FOLDERS or (names and names <= _OTHER_PARTS):
+        raise InputError(
+            f"{source.name}: holds {capped(sorted(filled))}, which are the parts of an export and "
+            "not classes. It has no annotations in a supported format. Give its annotation file, "
+            "or export it as COCO, YOLO or Pascal VOC."
+        )

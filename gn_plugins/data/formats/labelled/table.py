@@ -1,17 +1,17 @@
-"""Split a list file into a header and lines of cells, however it was saved."""
+"""Splits a list file into a header and lines of cells, however it was saved."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import InputError
-from ...media import MEDIA_SUFFIXES, is_media_name, locate_clip, names_a_file
-from ..delimiter import DELIMITERS, find_delimiter
+from ....files import not_utf8_error, read_text
+from ...media import MEDIA_SUFFIX_PATTERN, is_media_name, locate_clip, names_a_file
 
 _FILE_WORDS = ("file", "video", "image", "img", "clip")
 PATH_COLUMNS = frozenset(
@@ -26,13 +26,14 @@ LABEL_COLUMNS = frozenset(
     for end in ("", "s", "name", "id", "index", "idx")
 )
 KINETICS_COLUMN = "youtubeid"
-PATH_THEN_REST = re.compile(
-    rf"(.*?(?:{'|'.join(re.escape(suffix) for suffix in sorted(MEDIA_SUFFIXES))}))\s+(.+)",
-    re.IGNORECASE,
-)
+PATH_THEN_REST = re.compile(rf"(.*?(?:{MEDIA_SUFFIX_PATTERN}))\s+(.+)", re.IGNORECASE)
 
 _EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
 _SAMPLE_LINES = 100
+
+
+# On a tie the earlier wins, since commas may be decimal ones.
+DELIMITERS = "\t;,|"
 
 
 class Line(NamedTuple):
@@ -40,30 +41,60 @@ class Line(NamedTuple):
     cells: list[str]  # a single cell where only spaces part the columns
 
 
-@dataclass(frozen=True)
-class Table:
-    header: Line | None  # its cells in lower case, letters and digits only
-    lines: list[Line]
+def read_table(source: Path, root: str) -> tuple[Line | None, list[Line]]:
+    """Reads a list, without its blank lines, titles above the header and repeats of the header.
 
+    Args:
+        source: The list.
+        root: The folder that its paths start from.
 
-def read_table(source: Path, root: str) -> Table:
-    """Leaves out blank lines, titles above the header and repeats of the header, and nothing else."""
-    text = _read_text(source)
-    delimiter = _find_delimiter(text, root)
-    lines = list(_delimited_lines(source, text, delimiter) if delimiter else _whole_lines(text))
+    Returns:
+        The header with its cells as ``column_name`` spells them, or None, and the other lines.
+    """
+    try:
+        text = _EXCEL_HINT.sub("", read_text(source))
+    except OSError as error:
+        raise InputError(f"{source}: cannot be read ({error.strerror})") from None
+    if "\0" in text:
+        raise not_utf8_error(source, text.count("\n", 0, text.index("\0")) + 1)
+
+    def is_row(cells: list[str]) -> bool:
+        if len(cells) < 2:
+            return False
+        has_file = any(is_media_name(cell) or locate_clip(root, cell)[1] for cell in cells)
+        return has_file or bool(_header_columns(cells))
+
+    filled = (line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS))
+    delimiter = find_delimiter(list(islice(filled, _SAMPLE_LINES)), is_row)
+    if delimiter:
+        lines = list(_delimited_lines(source, text, delimiter))
+    else:
+        contents = (line.strip().strip(DELIMITERS + " ") for line in text.split("\n"))
+        lines = [Line(number, [content]) for number, content in enumerate(contents, 1) if content]
+
     position = _header_position(lines, root)
     if position is None:
-        return Table(None, lines)
+        return None, lines
     header = lines[position]
     columns = _header_columns(header.cells)
-    # Sorting a sheet can move rows above the header. Those of Kinetics name no file, so go by their width.
-    above = [
-        line
-        for line in lines[:position]
-        if KINETICS_COLUMN in columns and len(line.cells) >= len(columns)
-    ]
-    below = [line for line in lines[position + 1 :] if line.cells != header.cells]
-    return Table(Line(header.number, columns), above + below)
+    body = [line for line in lines[position + 1 :] if line.cells != header.cells]
+    if KINETICS_COLUMN in columns:
+        # Sorting a sheet can move rows above the header. These name no file, so go by their width.
+        body = [line for line in lines[:position] if len(line.cells) >= len(columns)] + body
+    return Line(header.number, columns), body
+
+
+def column_name(heading: str) -> str:
+    """Returns only the letters and digits of a heading, in lower case."""
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def _trimmed(record: list[str]) -> list[str]:
+    """Returns a row's cells without their padding, and without the empty ones at its end."""
+    cells = [cell.strip() for cell in record]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _header_position(lines: list[Line], root: str) -> int | None:
@@ -77,50 +108,16 @@ def _header_position(lines: list[Line], root: str) -> int | None:
     return found
 
 
-def _read_text(source: Path) -> str:
-    advice = "a list is a text file: from a spreadsheet, save it as CSV UTF-8"
-    try:
-        text = source.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source}: line {line} is not UTF-8 text ({advice})") from None
-    except OSError as error:
-        raise InputError(f"{source}: cannot be read ({error.strerror})") from None
-    if "\0" in text:
-        raise InputError(f"{source}: not UTF-8 text ({advice})")
-    return _EXCEL_HINT.sub("", text)
-
-
-def _find_delimiter(text: str, root: str) -> str | None:
-    """The character that parts a path from its label on most lines. Names may hold the others."""
-    sample = list(
-        islice(
-            (line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS)), _SAMPLE_LINES
-        )
-    )
-
-    def is_row(cells: list[str]) -> bool:
-        if len(cells) < 2:
-            return False
-        has_file = any(is_media_name(cell) or locate_clip(root, cell)[1] for cell in cells)
-        return has_file or bool(_header_columns(cells))
-
-    return find_delimiter(sample, is_row)
-
-
 def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
             # An open quote swallows the lines after it, and with them their files.
-            if reader.line_num > number and any(
-                delimiter in cell and "\n" in cell for cell in record
-            ):
+            spans_lines = reader.line_num > number
+            if spans_lines and any(delimiter in cell and "\n" in cell for cell in record):
                 raise csv.Error
-            while cells and not cells[-1]:
-                cells.pop()
+            cells = _trimmed(record)
             if cells:
                 yield Line(number, cells)
             number = reader.line_num + 1
@@ -130,23 +127,18 @@ def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
         ) from None
 
 
-def _whole_lines(text: str) -> Iterator[Line]:
-    for number, line in enumerate(io.StringIO(text), 1):
-        if content := line.strip().strip(DELIMITERS + " "):
-            yield Line(number, [content])
-
-
 def _header_columns(cells: list[str]) -> list[str]:
     """The column names, or none if this is no header."""
-    names = cells[0].lstrip("# ").split() if len(cells) == 1 else cells
-    columns = [re.sub(r"[\W_]", "", name.lower()) for name in names]
-    if len(cells) == 1 and not set(columns) <= PATH_COLUMNS | LABEL_COLUMNS:
+    columns = list(map(column_name, cells))
+    if len(cells) == 1:
+        columns = list(map(column_name, cells[0].lstrip("# ").split()))
         # A title may well hold the words "video" and "labels".
-        return []
-    has_both = (PATH_COLUMNS | ID_COLUMNS).intersection(columns) and LABEL_COLUMNS.intersection(
-        columns
-    )
-    return columns if has_both or KINETICS_COLUMN in columns else []
+        if not set(columns) <= PATH_COLUMNS | LABEL_COLUMNS:
+            return []
+    has_path = (PATH_COLUMNS | ID_COLUMNS).intersection(columns)
+    if (has_path and LABEL_COLUMNS.intersection(columns)) or KINETICS_COLUMN in columns:
+        return columns
+    return []
 
 
 def _holds_a_file(cells: list[str], root: str) -> bool:
@@ -155,3 +147,22 @@ def _holds_a_file(cells: list[str], root: str) -> bool:
     return any(
         names_a_file(root, cell.strip('"')) or PATH_THEN_REST.match(cell) for cell in cells if cell
     )
+
+
+def find_delimiter(lines: Sequence[str], is_row: Callable[[list[str]], bool]) -> str | None:
+    """Returns the delimiter whose cells satisfy ``is_row`` on the most lines, if any does.
+
+    csv.Sniffer is misled by titles and by commas in names.
+    """
+    counts: Counter[str] = Counter()
+    for delimiter in DELIMITERS:
+        for line in lines:
+            cells = split_line(line[: csv.field_size_limit()], delimiter)
+            if is_row([cell for cell in cells if cell]):
+                counts[delimiter] += 1
+    return max(counts, key=counts.__getitem__, default=None)
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Returns the trimmed cells of one line. Raises ``csv.Error`` for an overlong cell."""
+    return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
