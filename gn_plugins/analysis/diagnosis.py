@@ -1,8 +1,7 @@
 """Names the layers that are dead, saturated, without gradient or not finite."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from detectron2.modeling import FPN
 from detectron2.modeling.backbone import resnet
@@ -10,10 +9,12 @@ from pytorchvideo.models.resnet import BottleneckBlock
 from torch import nn
 
 from ..errors import capped
+from ..files import Json
 
 _DEAD_SHARE = 0.95
-# The deep layers of a pre-trained net are selective, so a few examples leave most of their channels silent.
-_FEW_EXAMPLES, _DEAD_SHARE_FOR_FEW = 100, 0.99
+# A pre-trained net's deep layers are selective, so a few examples leave most channels silent.
+_FEW_EXAMPLES = 100
+_DEAD_SHARE_FOR_FEW = 0.99
 _SATURATED_SHARE = 0.9
 _GRADIENT_RATIO = 1e-5
 # A detector's predictors start near zero, and small objects send little gradient to its last stage.
@@ -41,31 +42,26 @@ FINDINGS = {
 }
 
 
-def diagnose(layers: Mapping[str, Mapping[str, Any]], examples: int) -> dict[str, list[str]]:
-    """The layers of one probe that show each fault, in forward order."""
-    forward = [
-        name for name, layer in layers.items() if "activation" in layer.get("not_finite", ())
-    ]
+def diagnose(layers: dict[str, Json], examples: int) -> dict[str, list[str]]:
+    """Returns the layers of one probe that show each of ``FINDINGS``, in forward order."""
     # One such value spreads to every gradient, and makes all other figures meaningless.
-    if broken := forward or [
-        name for name, layer in reversed(list(layers.items())) if "not_finite" in layer
-    ]:
-        return {"not finite": broken}
-    sizes = {
-        name: math.hypot(layer["weight_gradient"]["mean"], layer["weight_gradient"]["std"])
-        for name, layer in layers.items()
-        if "weight_gradient" in layer
-    }
-    detects = any(name.startswith("roi_heads.") for name in layers)
-    least = max(sizes.values(), default=0) * (
-        _DETECTOR_GRADIENT_RATIO if detects else _GRADIENT_RATIO
-    )
+    broken = [name for name in layers if "not_finite" in layers[name]]
+    if broken:
+        forward = [name for name in broken if "activation" in layers[name]["not_finite"]]
+        return {"not finite": forward or broken[::-1]}
+
+    sizes = {}
+    for name, layer in layers.items():
+        if "weight_gradient" in layer:
+            gradient = layer["weight_gradient"]
+            sizes[name] = math.hypot(gradient["mean"], gradient["std"])
+    is_detector = any(name.startswith("roi_heads.") for name in layers)
+    ratio = _DETECTOR_GRADIENT_RATIO if is_detector else _GRADIENT_RATIO
+    least = ratio * max(sizes.values(), default=0)
     dead_share = _DEAD_SHARE_FOR_FEW if examples < _FEW_EXAMPLES else _DEAD_SHARE
     findings = {
-        "dead": [name for name, layer in layers.items() if layer["dead"] >= dead_share],
-        "saturated": [
-            name for name, layer in layers.items() if layer["saturated"] >= _SATURATED_SHARE
-        ],
+        "dead": [name for name in layers if layers[name]["dead"] >= dead_share],
+        "saturated": [name for name in layers if layers[name]["saturated"] >= _SATURATED_SHARE],
         "no gradient": [
             name for name in sizes if sizes[name] <= least and "exempt" not in layers[name]
         ],
@@ -74,6 +70,7 @@ def diagnose(layers: Mapping[str, Mapping[str, Any]], examples: int) -> dict[str
 
 
 def describe(kind: str, names: Sequence[str]) -> str:
+    """Returns a log line for one of ``FINDINGS``, with the names of its layers and the remedy."""
     meaning, remedy = FINDINGS[kind]
     return f"{kind}: {capped(names, 3)} ({meaning}). {remedy}"
 
@@ -84,28 +81,28 @@ def exemptions(model: nn.Module) -> dict[nn.Module, str]:
     for name, module in model.named_modules():
         if isinstance(module, FPN):
             # A level learns only from objects and sampled anchors of its own size.
-            levels = [part for part in module.children() if part is not module.bottom_up]
-            exempt |= {layer: "depends on the probe" for part in levels for layer in part.modules()}
+            for part in module.children():
+                if part is not module.bottom_up:
+                    exempt |= dict.fromkeys(part.modules(), "depends on the probe")
         elif name.endswith(("anchor_deltas", "bbox_pred")):
             exempt[module] = "depends on the probe"
         branch, last_norm = _residual_branch(module)
-        if last_norm is not None and last_norm.weight.abs().max() < _CLOSED_GAMMA:
+        gamma = getattr(last_norm, "weight", None)
+        if gamma is not None and gamma.abs().max() < _CLOSED_GAMMA:
             exempt |= dict.fromkeys(branch, "zero gamma")
     for module in model.modules():
-        if (
-            isinstance(weight := getattr(module, "weight", None), nn.Parameter)
-            and not weight.requires_grad
-        ):
+        weight = getattr(module, "weight", None)
+        if isinstance(weight, nn.Parameter) and not weight.requires_grad:
             exempt[module] = "frozen"
     return exempt
 
 
-def _residual_branch(block: Any) -> tuple[list[nn.Module], Any]:
+def _residual_branch(block: nn.Module) -> tuple[list[nn.Module], nn.Module | None]:
     """The layers that a block's last gamma multiplies, and that norm."""
     if isinstance(block, BottleneckBlock):
         return list(block.children()), block.norm_c
     if isinstance(block, resnet.BasicBlock | resnet.BottleneckBlock | resnet.DeformBottleneckBlock):
-        last = block.conv3 if hasattr(block, "conv3") else block.conv2
+        last = getattr(block, "conv3", block.conv2)
         branch = [layer for layer in block.children() if layer is not block.shortcut]
-        return branch, last.norm if hasattr(last.norm, "weight") else None
+        return branch, last.norm
     return [], None

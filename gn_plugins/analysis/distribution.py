@@ -1,11 +1,12 @@
 """The statistics of a stream of tensors, in bounded memory."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..files import Json
 
 PERCENTILES = (1, 2, 20, 50, 80, 98, 99)
 _BINS = 50
@@ -13,7 +14,7 @@ _MOST_KEPT = 2**15
 
 
 class Distribution:
-    """The mean and deviation of all finite values. Percentiles and the histogram are of an even sample."""
+    """The mean and deviation of all finite values, and the histogram of a uniform sample."""
 
     def __init__(self) -> None:
         self.count = self.not_finite = 0
@@ -24,28 +25,31 @@ class Distribution:
 
     def add(self, values: Tensor) -> None:
         values = values.detach()
-        if not values.numel():
-            return
         if not values.sum().isfinite():
             finite = values[values.isfinite()].double()
             self.not_finite += values.numel() - len(finite)
             values = finite
-        if not (count := values.numel()):
+        count = values.numel()
+        if not count:
             return
         std, mean = map(float, torch.std_mean(values, correction=0))
-        total, shift = self.count + count, mean - self._mean
+        total = self.count + count
+        shift = mean - self._mean
         self._squares += std**2 * count + shift**2 * self.count * count / total
         self._mean += shift * count / total
         self.count = total
         self._sample(values)
 
-    def summary(self) -> dict[str, Any] | None:
-        """None if there was no finite value."""
+    def summary(self) -> Json | None:
+        """Returns the entry for monitor.json, or None if there was no finite value."""
         if not len(self._kept):
             return None
-        low, high = self._kept.min(), self._kept.max()
+        low = self._kept.min()
+        high = self._kept.max()
         # A constant needs some width, and edges must stay apart once they are rounded.
-        margin = max(1e-3 * max(abs(low), abs(high)) - (high - low), 0) if low or high else 0.5
+        margin = 0.5
+        if low or high:
+            margin = max(1e-3 * max(abs(low), abs(high)) - (high - low), 0)
         counts, edges = np.histogram(self._kept, _BINS, (low - margin, high + margin))
         percentiles = np.percentile(self._kept, PERCENTILES)
         return {

@@ -5,21 +5,25 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ..errors import InputError, capped
+from ..errors import capped
+from ..files import Json, not_utf8_error
 
 logger = logging.getLogger(__name__)
 
 
-def read_steps(path: Path) -> Iterator[dict[str, Any]]:
-    """Each line that has an "iteration". Half a last line is no fault, and a missing file has no lines."""
+def read_steps(path: Path) -> Iterator[Json]:
+    """Yields each line that has an "iteration", and warns of the damaged ones.
+
+    Half a last line is no fault, and a missing file has no lines.
+    """
     if not path.exists():
         return
-    damaged, whole = [], 0
+    damaged = []
+    whole = 0
     with path.open("rb") as file:
         if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+            raise not_utf8_error(path, 1)
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:

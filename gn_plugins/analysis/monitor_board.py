@@ -1,20 +1,25 @@
 """Probes as TensorBoard's scalars and histograms."""
 
 from pathlib import Path
-from typing import Any
 
+from ..files import Json
 from .probe import QUANTITIES
 
 
 class MonitorBoard:
-    """Needs a folder of its own: TensorBoard follows only one event file in each."""
+    """Writes the lines of monitor.json to TensorBoard.
+
+    Args:
+        folder: One of its own, since TensorBoard follows only one event file in each.
+        start: The step from which earlier events are dropped.
+    """
 
     def __init__(self, folder: Path, start: int) -> None:
         from torch.utils.tensorboard import SummaryWriter  # Slow to import.
 
         self.writer = SummaryWriter(str(folder), purge_step=start)
 
-    def write(self, line: dict[str, Any]) -> None:
+    def write(self, line: Json) -> None:
         step = line["iteration"]
         for name, layer in line["layers"].items():
             for key in layer.keys() & {"saturated", "dead", "jacobian"}:
@@ -26,15 +31,15 @@ class MonitorBoard:
     def close(self) -> None:
         self.writer.close()
 
-    def _write_distribution(
-        self, quantity: str, name: str, summary: dict[str, Any], step: int
-    ) -> None:
-        mean, std = summary["mean"], summary["std"]
+    def _write_distribution(self, quantity: str, name: str, summary: Json, step: int) -> None:
+        mean = summary["mean"]
+        std = summary["std"]
         self.writer.add_scalar(f"{quantity}_std/{name}", std, step)
         if quantity == "activation":
             self.writer.add_scalar(f"activation_mean/{name}", mean, step)
             self.writer.add_scalar(f"activation_p98/{name}", summary["percentiles"]["98"], step)
-        edges, counts = summary["histogram"]["edges"], summary["histogram"]["counts"]
+        edges = summary["histogram"]["edges"]
+        counts = summary["histogram"]["counts"]
         count = sum(counts)
         self.writer.add_histogram_raw(
             f"{quantity}/{name}",

@@ -4,25 +4,32 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ..files import replacing
+from ..files import Json, replacing
 from .json_lines import read_steps
 
 FILE_NAME = "monitor.json"
 
 
-def read_monitor(run_folder: str | Path) -> list[dict[str, Any]]:
-    """Returns the lines of a run's monitor.json in the order of their steps, or none without monitoring."""
+def read_monitor(run_folder: str | Path) -> list[Json]:
+    """Reads a run's monitor.json.
+
+    Args:
+        run_folder: The ``--out`` of a train command.
+
+    Returns:
+        A dict for each probed step, in order. Empty if monitoring was off.
+    """
     return list(probes_of(run_folder))
 
 
-def probes_of(run_folder: str | Path) -> Iterator[dict[str, Any]]:
-    """The same one at a time, for a long run."""
+def probes_of(run_folder: str | Path) -> Iterator[Json]:
+    """Like ``read_monitor``, but yields one line at a time, for a long run."""
     return read_steps(Path(run_folder).expanduser() / FILE_NAME)
 
 
-def append_probe(run_folder: Path, line: dict[str, Any]) -> None:
+def append_probe(run_folder: Path, line: Json) -> None:
+    """Adds the result of ``probe``, with its "iteration", to a run's monitor.json."""
     with (run_folder / FILE_NAME).open("ab") as file:
         file.write(_encoded(line))
         file.flush()
@@ -30,7 +37,7 @@ def append_probe(run_folder: Path, line: dict[str, Any]) -> None:
 
 
 def drop_probes_from(run_folder: Path, start: int) -> None:
-    """Steps from the checkpoint on are probed again, and a kill may have left half a line."""
+    """Removes the lines from step ``start`` on, and any half line that a kill has left."""
     if (run_folder / FILE_NAME).exists():
         with replacing(run_folder / FILE_NAME) as kept:
             kept.writelines(
@@ -38,5 +45,5 @@ def drop_probes_from(run_folder: Path, start: int) -> None:
             )
 
 
-def _encoded(line: dict[str, Any]) -> bytes:
+def _encoded(line: Json) -> bytes:
     return json.dumps(line, allow_nan=False, separators=(",", ":")).encode() + b"\n"

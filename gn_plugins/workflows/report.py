@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ..analysis.report.detections import DetectorErrors
 from ..analysis.report.page import require_report_path, write_page
+from ..analysis.report.predictions import DetectorErrors
 from ..analysis.report.runs import Run, Validation, expecting_our_format, read_runs
 from ..data.sources import locate, read_dataset
 from ..errors import InputError

@@ -1,16 +1,13 @@
-"""Charts as data URIs. Users' names never enter one: the page sets legends as text, in any script."""
+"""Charts as data URIs. The page sets their legends as text, so names may be in any script."""
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import matplotlib.style
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -34,9 +31,8 @@ _MARKED_POINTS = 12
 class Line:
     name: str
     colour: str
-    x: Any
-    y: Any
-    style: str = "-"
+    x: Sequence[float] | np.ndarray
+    y: list[float] | np.ndarray
 
 
 @dataclass
@@ -44,7 +40,7 @@ class Chart:
     title: str
     uri: str
     # (name, colour)
-    legend: list[tuple[str, str]] = field(default_factory=list)
+    legend: list[tuple[str, str]]
 
 
 def colours(count: int) -> list[str]:
@@ -62,23 +58,31 @@ def line_chart(
     ticks: dict[int, str] | None = None,
     counts: bool = True,
 ) -> Chart:
-    """Values that span orders of magnitude get a log scale, unless ``y_range`` is given.
+    """Draws lines as an SVG.
 
-    ``counts`` says that x is in whole numbers.
+    Args:
+        title: The caption.
+        lines: Those of one name share an entry in the legend.
+        x_label: The name of the x axis.
+        y_range: Without it, values that span orders of magnitude get a log scale.
+        ticks: The label at each x that gets one.
+        counts: Whether x is in whole numbers.
     """
-    values = np.concatenate([np.asarray(line.y, float) for line in lines])
+    values = np.concatenate([line.y for line in lines])
     values = values[np.isfinite(values) & (values != 0)]
-    spread = y_range is None and len(values) and 0 < 50 * values.min() < values.max()
-    with _axes() as axes:
+    logarithmic = y_range is None and len(values) and 0 < 50 * values.min() < values.max()
+    # A user's matplotlibrc might ask for LaTeX or a dark theme.
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = Figure(figsize=(4, 2.7), layout="constrained")
+        axes = figure.subplots()
         for line in lines:
-            y = np.asarray(line.y, float)
-            y = np.where(y > 0, y, np.nan) if spread else y
+            y = np.asarray(line.y)
+            if logarithmic:
+                y = np.where(y > 0, y, np.nan)
             marker = "o" if ticks or len(y) <= _MARKED_POINTS else ""
-            axes.plot(
-                line.x, y, line.style, color=line.colour, linewidth=1.2, marker=marker, markersize=2
-            )
+            axes.plot(line.x, y, color=line.colour, linewidth=1.2, marker=marker, markersize=2)
         axes.set_xlabel(x_label)
-        if spread:
+        if logarithmic:
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
             axes.yaxis.set_minor_formatter("")
@@ -95,26 +99,16 @@ def line_chart(
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         else:
             axes.xaxis.set_major_locator(MaxNLocator(4))
-        return Chart(title, _svg(axes), list({line.name: line.colour for line in lines}.items()))
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None})
+        legend = {line.name: line.colour for line in lines}
+        return Chart(title, _uri("svg+xml", buffer), list(legend.items()))
 
 
 def picture_uri(picture: Image.Image, kind: str) -> str:
     buffer = io.BytesIO()
     picture.save(buffer, kind, quality=85)
     return _uri(kind, buffer)
-
-
-@contextmanager
-def _axes() -> Iterator[Axes]:
-    # A user's matplotlibrc might ask for LaTeX or a dark theme.
-    with matplotlib.style.context(["default", _STYLE]):
-        yield Figure(figsize=(4, 2.7), layout="constrained").subplots()
-
-
-def _svg(axes: Any) -> str:
-    buffer = io.BytesIO()
-    axes.figure.savefig(buffer, format="svg", metadata={"Date": None})
-    return _uri("svg+xml", buffer)
 
 
 def _uri(kind: str, buffer: io.BytesIO) -> str:

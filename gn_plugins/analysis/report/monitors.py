@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ...files import Json
 from ..diagnosis import FINDINGS
 from ..monitor_file import FILE_NAME, probes_of
 from .charts import Chart, Line, colours, line_chart
@@ -15,7 +16,8 @@ from .runs import expecting_our_format
 
 _FOLLOWED_LAYERS = 6
 _MOST_TICKS = 14
-_FIRST, _LAST = "#a0a0a0", "#1f77b4"
+_FIRST_COLOUR = "#a0a0a0"
+_LAST_COLOUR = "#1f77b4"
 _BY_DEPTH = {
     "activation std": "Activations: standard deviation",
     "gradient std": "Back-propagated gradients: standard deviation",
@@ -53,6 +55,7 @@ class Monitors:
 
 
 def read_monitors(folder: Path) -> Monitors | None:
+    """Returns what the page shows of a run's monitor.json, or None if it has no lines."""
     history: dict[int, Figures] = {}
     findings: dict[str, Finding] = {}
     with expecting_our_format(folder / FILE_NAME):
@@ -61,29 +64,30 @@ def read_monitors(folder: Path) -> Monitors | None:
             history[step] = {name: _figures(layer) for name, layer in line["layers"].items()}
             for kind, names in line["findings"].items():
                 finding = findings.setdefault(kind, Finding(kind, *FINDINGS[kind], step))
-                finding.last_step, finding.layers = step, list(names)
+                finding.last_step = step
+                finding.layers = list(names)
         if not history:
             return None
-        names = list(dict.fromkeys(name for figures in history.values() for name in figures))
+        names = list(dict.fromkeys(chain(*history.values())))
         followed = _followed(names)
-        charts = (
-            _by_depth(history, names) + _by_step(history, followed) + _histograms(line, followed)
-        )
-        return Monitors(
-            list(history), line["examples"], list(findings.values()), charts, _table(line)
-        )
+        charts = _by_depth(history, names) + _by_step(history, followed)
+        charts += _histograms(line, followed)
+        table = _table(line, history[step])
+        return Monitors(list(history), line["examples"], list(findings.values()), charts, table)
 
 
-def _figures(layer: dict[str, Any]) -> dict[str, float]:
+def _figures(layer: Json) -> dict[str, float]:
     figures = {key: layer[key] for key in ("dead", "saturated", "jacobian") if key in layer}
     for quantity in layer.keys() & {"activation", "gradient", "weight_gradient"}:
         figures[f"{quantity.replace('_', ' ')} std"] = layer[quantity]["std"]
-    if activation := layer.get("activation"):
-        figures |= {
-            "activation mean": activation["mean"],
-            "activation p98": activation["percentiles"]["98"],
-        }
+    if "activation" in layer:
+        figures["activation mean"] = layer["activation"]["mean"]
+        figures["activation p98"] = layer["activation"]["percentiles"]["98"]
     return {key: float(value) for key, value in figures.items()}
+
+
+def _figure(figures: Figures, name: str, key: str) -> float:
+    return figures.get(name, {}).get(key, np.nan)
 
 
 def _followed(names: list[str]) -> dict[str, str]:
@@ -94,68 +98,52 @@ def _followed(names: list[str]) -> dict[str, str]:
 
 
 def _by_depth(history: dict[int, Figures], names: list[str]) -> list[Chart]:
-    ends = {min(history): _FIRST, max(history): _LAST}
+    ends = {min(history): _FIRST_COLOUR, max(history): _LAST_COLOUR}
     charts = []
     for key, title in _BY_DEPTH.items():
-        lines = [
-            Line(
-                f"step {step:,}",
-                colour,
-                range(len(names)),
-                [_get(history[step], n, key) for n in names],
-            )
-            for step, colour in ends.items()
-        ]
+        lines = []
+        for step, colour in ends.items():
+            values = [_figure(history[step], name, key) for name in names]
+            lines.append(Line(f"step {step:,}", colour, range(len(names)), values))
         if any(np.nansum(line.y) for line in lines):
-            share = (-0.03, 1.03) if key in ("dead", "saturated") else None
-            charts.append(
-                line_chart(
-                    title, lines, "layers, in forward order", y_range=share, ticks=_ticks(names)
-                )
-            )
+            y_range = (-0.03, 1.03) if key in ("dead", "saturated") else None
+            x_label = "layers, in forward order"
+            charts.append(line_chart(title, lines, x_label, y_range=y_range, ticks=_ticks(names)))
     return charts
 
 
 def _by_step(history: dict[int, Figures], followed: dict[str, str]) -> list[Chart]:
     charts = []
     for key, title in _BY_STEP.items():
-        lines = [
-            Line(
-                name,
-                colour,
-                list(history),
-                [_get(figures, name, key) for figures in history.values()],
-            )
-            for name, colour in followed.items()
-        ]
+        lines = []
+        for name, colour in followed.items():
+            values = [_figure(figures, name, key) for figures in history.values()]
+            lines.append(Line(name, colour, list(history), values))
         if any(np.isfinite(line.y).any() for line in lines):
             charts.append(line_chart(title, lines, "step"))
     return charts
 
 
-def _histograms(line: dict[str, Any], followed: dict[str, str]) -> list[Chart]:
+def _histograms(line: Json, followed: dict[str, str]) -> list[Chart]:
     # Beside the peak that ReLUs make at zero, the rest shows only on a log scale.
     y_range = (0, 1.05) if any("jacobian" in layer for layer in line["layers"].values()) else None
     charts = []
     for quantity in ("activation", "gradient"):
         curves = []
         for name, colour in followed.items():
-            if summary := line["layers"].get(name, {}).get(quantity):
-                edges, counts = (
-                    np.array(summary["histogram"][key], float) for key in ("edges", "counts")
-                )
-                if summary["std"]:
-                    curves.append(
-                        Line(name, colour, (edges[1:] + edges[:-1]) / 2, counts / counts.max())
-                    )
+            summary = line["layers"].get(name, {}).get(quantity)
+            if summary and summary["std"]:
+                edges = np.array(summary["histogram"]["edges"], float)
+                counts = np.array(summary["histogram"]["counts"], float)
+                centres = (edges[1:] + edges[:-1]) / 2
+                curves.append(Line(name, colour, centres, counts / counts.max()))
         if curves:
             title = f"Histograms of {quantity}s at step {line['iteration']:,}"
             charts.append(line_chart(title, curves, quantity, y_range=y_range, counts=False))
     return charts
 
 
-def _table(line: dict[str, Any]) -> Table:
-    figures = {name: _figures(layer) for name, layer in line["layers"].items()}
+def _table(line: Json, figures: Figures) -> Table:
     keys = [key for key in _BY_STEP | _BY_DEPTH if any(key in layer for layer in figures.values())]
     rows = []
     for name, layer in line["layers"].items():
@@ -163,10 +151,6 @@ def _table(line: dict[str, Any]) -> Table:
         values = [f"{figures[name][key]:.3g}" if key in figures[name] else None for key in keys]
         rows.append([name, *values, ", ".join(notes) or layer.get("exempt", "")])
     return Table(f"Every layer at step {line['iteration']:,}", ["layer", *keys, "note"], rows)
-
-
-def _get(figures: Figures, name: str, key: str) -> float:
-    return figures.get(name, {}).get(key, np.nan)
 
 
 def _ticks(names: list[str]) -> dict[int, str]:

@@ -1,41 +1,48 @@
 """Puts the parts of a report into its template."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ... import __version__
+from ...data.media import head_of
 from ...errors import InputError, capped
 from ...files import replacing, require_folder
 from .charts import colours
 from .comparison import class_tables, curve_charts, differing_settings, score_tables
-from .confusion import read_confusion
-from .detections import DetectorErrors, page_parts
 from .monitors import read_monitors
-from .runs import Run, Validation
+from .predictions import FindErrors, prediction_section
+from .runs import Run
 
-# Raises InputError to say why it cannot.
-FindErrors = Callable[[Run, Validation], DetectorErrors]
-
-_MARK = b'<meta name="generator" content="gn-plugins report'
+_MARK = '<meta name="generator" content="gn-plugins report'
 
 
 def require_report_path(out: Path) -> None:
-    """Only an earlier report is ever replaced."""
+    """Makes the folder of ``out``, or raises ``InputError``. Only a report is ever replaced."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"--out must name an .html file, and {out} does not.")
-    if out.exists():
-        with out.open("rb") as file:
-            head = file.read(500)
-        if head and _MARK not in head:
-            raise InputError(f"{out} exists and is not a report. Choose another --out.")
+    if out.exists() and out.stat().st_size and _MARK not in head_of(out, 500):
+        raise InputError(f"{out} exists and is not a report. Choose another --out.")
     require_folder(out.parent)
 
 
 def write_page(runs: Sequence[Run], out: Path, find_errors: FindErrors) -> None:
+    """Writes a report as one HTML file.
+
+    Args:
+        runs: As ``read_runs`` returns them.
+        out: The file.
+        find_errors: Analyses a detector's predictions, or raises ``InputError`` to say why not.
+    """
     colour_of = dict(zip([run.name for run in runs], colours(len(runs)), strict=True))
+    validations = []
+    predictions = []
+    for run in runs:
+        validations += run.validations
+        for validation in run.validations:
+            predictions.append((validation.title, prediction_section(run, validation, find_errors)))
+
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -48,35 +55,13 @@ def write_page(runs: Sequence[Run], out: Path, find_errors: FindErrors) -> None:
         capped=capped,
         runs=runs,
         colour_of=colour_of,
-        scores=score_tables(runs),
-        class_scores=class_tables(runs),
+        scores=score_tables(validations),
+        class_scores=class_tables(validations),
         curves=curve_charts(runs, colour_of),
-        predictions=[_predictions(run, v, find_errors) for run in runs for v in run.validations],
+        predictions=predictions,
         monitors={run.name: found for run in runs if (found := read_monitors(run.folder))},
         settings=differing_settings(runs),
     )
     with replacing(out) as file:
-        file.write(
-            page.encode(errors="backslashreplace")
-        )  # A file's name need not be valid Unicode.
-
-
-def _predictions(run: Run, validation: Validation, find_errors: FindErrors) -> dict[str, Any]:
-    part: dict[str, Any] = {
-        "title": validation.title,
-        "confusion": None,
-        "examples": [],
-        "absent": "",
-        "errors": None,
-    }
-    if not validation.predictions.exists():
-        return part | {"absent": f"The folder has no {validation.predictions.name}."}
-    if "classification" in validation.scores:
-        confusion = read_confusion(validation.predictions)
-        return part | ({"confusion": confusion} if confusion else {"absent": "No file was scored."})
-    if "bbox" not in validation.scores:
-        return part | {"absent": "gn-plugins predict draws this model's segments."}
-    try:
-        return part | page_parts(find_errors(run, validation))
-    except InputError as error:
-        return part | {"absent": f"No pictures. {error}"}
+        # A file's name need not be valid Unicode.
+        file.write(page.encode(errors="backslashreplace"))

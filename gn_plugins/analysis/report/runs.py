@@ -1,39 +1,43 @@
-"""What a report needs from a run's folder. Every file is optional, and no checkpoint is opened."""
+"""What a report needs from a run's folder. Any file may be missing, and no checkpoint is read."""
 
 import math
-import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ...config.yaml_file import read_settings
+from ...data.media import normalized
 from ...errors import InputError, capped
-from ...files import read_json
+from ...files import Json, read_json
 from ..json_lines import read_steps
 from ..monitor_file import FILE_NAME as MONITOR_FILE
 
+
+class ScoreKind(NamedTuple):
+    """How a report shows one kind of score in results.json."""
+
+    title: str
+    # The key of its main score, and that score's name.
+    headline: str
+    headline_title: str
+
+
 KINDS = {
-    "bbox": "Boxes",
-    "segm": "Masks",
-    "keypoints": "Keypoints",
-    "sem_seg": "Semantic segmentation",
-    "panoptic_seg": "Panoptic segmentation",
-    "classification": "Classification",
+    "bbox": ScoreKind("Boxes", "AP", "Box AP"),
+    "segm": ScoreKind("Masks", "AP", "Mask AP"),
+    "keypoints": ScoreKind("Keypoints", "AP", "Keypoint AP"),
+    "sem_seg": ScoreKind("Semantic segmentation", "mIoU", "IoU"),
+    "panoptic_seg": ScoreKind("Panoptic segmentation", "PQ", "PQ"),
+    "classification": ScoreKind("Classification", "top1", "Top-1"),
 }
-SCORE_CURVES = {
-    "bbox/AP": "Box AP",
-    "segm/AP": "Mask AP",
-    "keypoints/AP": "Keypoint AP",
-    "sem_seg/mIoU": "IoU",
-    "panoptic_seg/PQ": "PQ",
-    "classification/top1": "Top-1",
-}
+# The file of the predictions, by the first of these kinds of score that a validation has.
+_PREDICTION_FILES = {"classification": "predictions.json", "bbox": "coco_results.json"}
 _NO_SCORES = ("data", "weights", "predictions", "median", "best_f1")
 _RUN_FILES = ("config.yaml", "metrics.json", "results.json", MONITOR_FILE)
 _MOST_POINTS = 100
@@ -46,7 +50,7 @@ class Validation:
     """One validation set's results. The scores are by kind, such as "bbox"."""
 
     title: str
-    # The data that the predictions are of. Results from 0.2.0 do not say, so it may be the config's.
+    # The data that the predictions are of. Results from 0.2.0 do not say, so the config does.
     source: str
     scores: dict[str, Scores]
     per_class: dict[str, Scores]
@@ -59,12 +63,14 @@ class Validation:
 
 @dataclass
 class Run:
+    """What one folder of a train or eval command holds."""
+
     name: str
     folder: Path
-    settings: dict[str, Any]
+    settings: Json
     steps_done: int
-    # Steps and values, averaged down to few enough points to read.
-    curves: dict[str, tuple[np.ndarray, np.ndarray]]
+    # Steps and values as (2, points), averaged down to few enough points to read.
+    curves: dict[str, np.ndarray]
     validations: list[Validation]
 
     @property
@@ -77,33 +83,35 @@ class Run:
             classifies = "loss_box_reg" not in self.curves
         if "loss_sem_seg" in self.curves:
             return "Segmentation"
-        return "Classification" if classifies else "Detection"
+        if classifies:
+            return "Classification"
+        return "Detection"
 
     @property
     def progress(self) -> str:
         planned = self.settings.get("SOLVER.MAX_ITER")
         if not isinstance(planned, int):
-            return f"{self.steps_done:,} steps" if self.steps_done else "evaluation only"
+            if self.steps_done:
+                return f"{self.steps_done:,} steps"
+            return "evaluation only"
         if self.steps_done >= planned or (self.folder / "model_final.pth").exists():
             return f"{planned:,} steps"
         return f"unfinished: {self.steps_done:,} of {planned:,} steps"
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Returns a ``Run`` for each distinct folder, in order. Raises ``InputError`` for any other."""
     for folder in folders:
         _require_run(folder)
     # Not resolved: a link's own name is the one that the user knows.
-    distinct = list(
-        {folder.resolve(): Path(os.path.normpath(folder.absolute())) for folder in folders}.values()
-    )
-    return [
-        _read_run(folder, name)
-        for folder, name in zip(distinct, _short_names(distinct), strict=True)
-    ]
+    by_target = {folder.resolve(): normalized(folder.absolute()) for folder in folders}
+    distinct = list(by_target.values())
+    return list(map(_read_run, distinct, _short_names(distinct)))
 
 
 @contextmanager
 def expecting_our_format(path: Path) -> Iterator[None]:
+    """Turns an error from parsed contents of the wrong shape into an ``InputError`` on ``path``."""
     try:
         yield
     except InputError:
@@ -134,10 +142,11 @@ def _short_names(folders: list[Path]) -> list[str]:
 
 
 def _read_run(folder: Path, name: str) -> Run:
-    settings = read_settings(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
-    if settings.get(
-        "MODEL.TRAINED_WEIGHTS"
-    ):  # Runs are told apart by the weights that they began with.
+    settings = {}
+    if (folder / "config.yaml").exists():
+        settings = read_settings(folder / "config.yaml")
+    # Runs are told apart by the weights that they began with.
+    if settings.get("MODEL.TRAINED_WEIGHTS"):
         settings["MODEL.WEIGHTS"] = settings.get("MODEL.INITIAL_WEIGHTS")
     with expecting_our_format(folder / "metrics.json"):
         steps_done, curves = _read_curves(folder / "metrics.json")
@@ -146,7 +155,7 @@ def _read_run(folder: Path, name: str) -> Run:
     return Run(name, folder, settings, steps_done, curves, validations)
 
 
-def _read_curves(path: Path) -> tuple[int, dict[str, tuple[np.ndarray, np.ndarray]]]:
+def _read_curves(path: Path) -> tuple[int, dict[str, np.ndarray]]:
     pairs: dict[str, array] = defaultdict(lambda: array("d"))
     steps_done = 0
     for line in read_steps(path):
@@ -157,13 +166,12 @@ def _read_curves(path: Path) -> tuple[int, dict[str, tuple[np.ndarray, np.ndarra
     return steps_done, {key: _thinned(np.reshape(points, (-1, 2))) for key, points in pairs.items()}
 
 
-def _thinned(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _thinned(points: np.ndarray) -> np.ndarray:
     starts = np.arange(0, len(points), math.ceil(len(points) / _MOST_POINTS))
-    means = np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]
-    return means[:, 0], means[:, 1]
+    return np.add.reduceat(points, starts).T / np.diff(starts, append=len(points))
 
 
-def _read_validations(folder: Path, name: str, settings: dict[str, Any]) -> list[Validation]:
+def _read_validations(folder: Path, name: str, settings: Json) -> list[Validation]:
     if not (folder / "results.json").exists():
         return []
     results = read_json(folder / "results.json")
@@ -177,38 +185,37 @@ def _read_validations(folder: Path, name: str, settings: dict[str, Any]) -> list
     ]
 
 
-def _validation(
-    title: str, source: str, results: dict[str, Any], folder: Path, prefix: str
-) -> Validation:
-    scores, per_class, failed = {}, {}, results.get("failed", [])
-    for kind in (
-        kind for kind, own in results.items() if isinstance(own, dict) and kind not in _NO_SCORES
-    ):
-        entries = dict(results[kind])
+def _validation(title: str, source: str, results: Json, folder: Path, prefix: str) -> Validation:
+    scores = {}
+    per_class = {}
+    failed = results.get("failed", [])
+    for kind, entries in results.items():
+        if not isinstance(entries, dict) or kind in _NO_SCORES:
+            continue
         failed = entries.pop("failed", failed)
+        # detectron2 writes a class's score as AP-name.
         named = {key.partition("-")[2]: entries.pop(key) for key in list(entries) if "-" in key}
         per_class[kind] = _numbers(entries.pop("per_class", named))
         scores[kind] = _numbers(entries)
     if not scores:
         raise KeyError(" or ".join(KINDS))
-    file_name = (
-        "predictions.json"
-        if "classification" in scores
-        else "coco_results.json"
-        if "bbox" in scores
-        else "segments.json"
-    )
+    if "seen_in_training" in results:
+        title += " (training score)"
+    files = (name for kind, name in _PREDICTION_FILES.items() if kind in scores)
     median = results.get("median", {"steps": []})
-    medians = {kind: _numbers(median[kind]) for kind in scores if kind in median}
-    predictions = folder / f"{prefix}{file_name}"
-    source = results.get("data", {}).get("path", source)
-    title += " (training score)" * ("seen_in_training" in results)
     return Validation(
-        title, source, scores, per_class, medians, len(median["steps"]), list(failed), predictions
+        title=title,
+        source=results.get("data", {}).get("path", source),
+        scores=scores,
+        per_class=per_class,
+        medians={kind: _numbers(median[kind]) for kind in scores if kind in median},
+        median_epochs=len(median["steps"]),
+        failed=list(failed),
+        predictions=folder / (prefix + next(files, "segments.json")),
     )
 
 
-def _numbers(entries: dict[str, Any]) -> Scores:
+def _numbers(entries: Json) -> Scores:
     return {
         key: None if value is None or math.isnan(value) else value for key, value in entries.items()
     }

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from pycocotools import mask as mask_utils
 
-from ...analysis.report.detections import DetectorErrors
+from ...analysis.report.predictions import DetectorErrors
 from ...data.dataset import Dataset
 from ...data.formats.coco.reader import id_key
 from ...data.records import Annotation, Json, Record

@@ -1,0 +1,162 @@
+"""Why a model errs on one validation set: its confusions, and a detector's kinds of error."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image
+
+from ...errors import InputError
+from ...files import read_json
+from .charts import Chart, Line, colours, line_chart, picture_uri
+from .comparison import Table
+from .runs import Run, Validation, expecting_our_format
+
+_MOST_CURVES = 10
+
+
+_MOST_IN_TABLE = 20
+_MOST_PIXELS = 250
+_MISTAKES_SHOWN = 20
+
+
+@dataclass
+class DetectorErrors:
+    """What a report is given about a detector's boxes, at an IoU of 0.5 and a score threshold."""
+
+    threshold: float
+    # By class, at recalls from 0 to 1 in even steps.
+    precisions: dict[str, np.ndarray]
+    # For each kind of error: its meaning, its count at the threshold, and the AP50 that it costs.
+    kinds: dict[str, tuple[str, int, float]]
+    # The true class, the predicted one and the image, of each object and of each detection.
+    answers: list[tuple[str, str, str]]
+    # A file's name, a caption and a picture.
+    worst: list[tuple[str, str, Image.Image]]
+
+
+@dataclass
+class Confusion:
+    classes: list[str]
+    mistakes: Table
+    # For few classes: the count and its share of the true class, by true and predicted class.
+    cells: list[list[tuple[int, float]]] = field(default_factory=list)
+    # For many classes.
+    picture: str = ""
+
+
+@dataclass
+class Section:
+    """The part of the page about one validation set's predictions."""
+
+    # Why there is nothing to show.
+    absent: str = ""
+    confusion: Confusion | None = None
+    # The rest is only a detector's.
+    threshold: float = 0
+    errors: Table | None = None
+    charts: Sequence[Chart] = ()
+    # A file's name, a caption and a data URI.
+    examples: Sequence[tuple[str, str, str]] = ()
+
+
+# Raises InputError to say why it cannot.
+FindErrors = Callable[[Run, Validation], DetectorErrors]
+
+
+def prediction_section(run: Run, validation: Validation, find_errors: FindErrors) -> Section:
+    if not validation.predictions.exists():
+        return Section(f"The folder has no {validation.predictions.name}.")
+    if "classification" in validation.scores:
+        return _classifier_section(validation.predictions)
+    if "bbox" not in validation.scores:
+        return Section("gn-plugins predict draws this model's segments.")
+    try:
+        return _detector_section(find_errors(run, validation))
+    except InputError as error:
+        return Section(f"No pictures. {error}")
+
+
+def _classifier_section(path: Path) -> Section:
+    with expecting_our_format(path):
+        answers = [
+            (str(entry["label"]), str(entry["top"][0]["class"]), str(entry["file_name"]))
+            for entry in read_json(path)
+            if entry.keys() >= {"label", "top"}
+        ]
+    if not answers:
+        return Section("No file was scored.")
+    return Section(confusion=_confusion(answers, "files"))
+
+
+def _detector_section(errors: DetectorErrors) -> Section:
+    precisions = errors.precisions
+    charts = []
+    if precisions:
+        mean = np.mean(list(precisions.values()), axis=0)
+        charts.append(_precision_chart("Precision", [("mean of the classes", mean)]))
+        weakest = sorted(precisions.items(), key=lambda item: item[1].mean())
+        title = "Precision by class"
+        if len(weakest) > _MOST_CURVES:
+            title = "Precision of the weakest classes"
+        charts.append(_precision_chart(title, weakest[:_MOST_CURVES]))
+    rows = [[kind, *details] for kind, details in errors.kinds.items()]
+    columns = ["error", "meaning", "count", "AP50 lost"]
+    return Section(
+        confusion=_confusion(errors.answers, "boxes"),
+        threshold=errors.threshold,
+        errors=Table("AP50 lost, by kind of error", columns, rows),
+        charts=charts,
+        examples=[
+            (name, caption, picture_uri(picture, "jpeg")) for name, caption, picture in errors.worst
+        ],
+    )
+
+
+def _precision_chart(title: str, curves: list[tuple[str, np.ndarray]]) -> Chart:
+    lines = [
+        Line(name, colour, np.linspace(0, 100, len(curve)), 100 * curve)
+        for (name, curve), colour in zip(curves, colours(len(curves)), strict=True)
+    ]
+    return line_chart(title, lines, "recall", y_range=(0, 102), counts=False)
+
+
+def _confusion(answers: list[tuple[str, str, str]], counted: str) -> Confusion | None:
+    """From each true class, predicted class and file name."""
+    if not answers:
+        return None
+    counts = Counter(answer[:2] for answer in answers)
+    totals = Counter(answer[0] for answer in answers)
+    examples = {answer[:2]: answer[2] for answer in answers}
+    # Shorter numerals first, so that 2 comes before 10.
+    classes = sorted(set(chain(*counts)), key=lambda name: (name.isdigit() and len(name), name))
+    rows = [
+        [true, predicted, count, totals[true], examples[true, predicted]]
+        for (true, predicted), count in counts.most_common()
+        if true != predicted
+    ]
+    columns = ["true class", "predicted", counted, "of", "example"]
+    mistakes = Table("Most frequent mistakes", columns, rows[:_MISTAKES_SHOWN])
+    if len(classes) > _MOST_IN_TABLE:
+        return Confusion(classes, mistakes, picture=_picture(classes, counts))
+    cells = []
+    for true in classes:
+        row = [counts[true, predicted] for predicted in classes]
+        cells.append([(count, count / max(totals[true], 1)) for count in row])
+    return Confusion(classes, mistakes, cells)
+
+
+def _picture(classes: list[str], counts: Counter[tuple[str, str]]) -> str:
+    """Where classes are very many, neighbours share a pixel, so that each pixel can be seen."""
+    side = min(len(classes), _MOST_PIXELS)
+    place = {name: index * side // len(classes) for index, name in enumerate(classes)}
+    matrix = np.zeros((side, side))
+    for (label, predicted), count in counts.items():
+        matrix[place[label], place[predicted]] += count
+    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    # The root keeps rare mistakes visible.
+    return picture_uri(Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)), "png")
