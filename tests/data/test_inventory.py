@@ -555,3 +555,18 @@ def test_a_list_of_frame_folders_with_class_names(delimiter, tmp_path):
         ["Nod Twice", "Point Up"],
         2,
     )
+
+
+@pytest.mark.parametrize("folder", ["", "monday/"])
+def test_a_listed_image_elsewhere_is_not_taken_for_its_namesake(tmp_path, folder):
+    files = {
+        f"set/{folder}images/a.jpg": PICTURE,
+        f"set/{folder}labels/a.txt": LINE(0),
+        "more/images/a.jpg": PICTURE,
+        "more/labels/a.txt": LINE(1),
+        "set/train.txt": f"{folder}images/a.jpg\n{tmp_path}/more/images/a.jpg\n",
+        "set/data.yaml": "train: train.txt\nnames: [bolt, nut]\n",
+    }
+    write(tmp_path, files)
+    dataset = read(tmp_path / "set/data.yaml")
+    assert [item["category_id"] for item in dataset.objects()] == [0, 1]

@@ -35,7 +35,7 @@ class Pair:
 Splits = dict[str, list[Pair]]
 
 
-class _FileIndex:
+class FileIndex:
     """Finds the file that a path in another folder, or on another machine, stands for.
 
     Paths are compared without their extensions, their letter case and folders such as images/ and
@@ -103,7 +103,7 @@ def _pair_files(inventory: Inventory, images: Sequence[Path], labels: Sequence[P
     Of two annotation files for one image, the one in the image's own place is taken. The other is
     in no pair, and so stays unused.
     """
-    index = _FileIndex(images, inventory)
+    index = FileIndex(images, inventory)
     image_folders = {image.parent for image in images}
     pairs = {image: Pair(image, None) for image in images}
     without_image = []
@@ -245,7 +245,7 @@ class _PairFinder:
     def __init__(self, inventory: Inventory, pairs: Sequence[Pair]) -> None:
         self._inventory = inventory
         self._pairs = {pair.files[0]: pair for pair in pairs}
-        self._index = _FileIndex(self._pairs, inventory)
+        self._index = FileIndex(self._pairs, inventory)
 
     def pairs_in(self, places: Sequence[Path]) -> list[Pair]:
         found = []

@@ -16,10 +16,25 @@ from ...errors import InputError, capped
 from ...files import read_yaml
 from ..dataset import Dataset
 from ..inventory import FileKind, Inventory, register_file_kind
-from ..media import forward_slashes, is_media_name, normalized, starts_like, visible_files
+from ..media import (
+    IMAGE_SUFFIXES,
+    forward_slashes,
+    is_media_name,
+    normalized,
+    starts_like,
+    visible_files,
+)
 from .labelled.labels import MAX_CLASSES, numerals, whole_number
 from .objects import ObjectCollector
-from .pairs import Splits, annotation_files, images_of, listed_paths, split_pairs, take_split
+from .pairs import (
+    FileIndex,
+    Splits,
+    annotation_files,
+    images_of,
+    listed_paths,
+    split_pairs,
+    take_split,
+)
 from .source import Source, register_format, stripped_lines, text_lines
 from .splits import SPLITS
 
@@ -101,12 +116,18 @@ class _Description:
                 inventory.add(self.path.parent)
             else:
                 inventory.add(_export_folder(place))
-        names = {name.rpartition("/")[2] for name in inventory.files}
-        for place in places:
-            if place.suffix.lower() == ".txt":
-                for image in listed_paths(place):
-                    if image.name not in names and image.is_file():
-                        inventory.add(_export_folder(image))
+        lists = [place for place in places if place.suffix.lower() == ".txt"]
+        listed = set(chain(*map(listed_paths, lists)))
+        if not listed:
+            return
+        # A copied dataset's lists still name the originals. An image that is listed itself is
+        # no copy of another.
+        images = set(inventory.with_suffix(IMAGE_SUFFIXES))
+        copies = FileIndex(images - listed, inventory)
+        for image in sorted(listed - images):
+            copy = copies.find(image)
+            if (copy is None or copy.name != image.name) and image.is_file():
+                inventory.add(_export_folder(image))
 
     def _read_names(self) -> list[str]:
         names = self.settings.get("names", [])
