@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..files import OUTPUT_MARKS
 from .dataset import Dataset
-from .media import head_of, is_folder, is_media_name, suffix_of, visible_entries
+from .media import enclosing_folders, head_of, is_folder, is_media_name, suffix_of, visible_entries
 
 # What predict writes beside its sources.json.
 _PREDICTED = ("_pred.png", "_pred.mp4", "_timeline.png")
@@ -72,7 +72,7 @@ class Inventory:
     """
 
     def __init__(self, top: Path) -> None:
-        self.tops: list[str] = []
+        self.tops: set[str] = set()
         self.files: list[str] = []
         self.folders: list[str] = []
         self.outputs: list[str] = []
@@ -83,26 +83,28 @@ class Inventory:
 
     def add(self, top: Path) -> None:
         """Walks a further folder, unless it is part of one that was walked."""
-        if not top.is_dir() or any(map(top.is_relative_to, self.tops)):
+        if not top.is_dir() or self.tops.intersection(enclosing_folders(f"{top}/")):
             return
         first_new = len(self.files)
         self._walk(str(top), ancestors=())
-        self.tops.append(str(top))
+        self.tops.add(str(top))
+        copies = []
         for path in map(Path, itertools.filterfalse(is_media_name, self.files[first_new:])):
             kind = kind_of(path)
             if kind:
                 self.annotations[path] = kind
-        copies = [path for path in self.annotations if _is_coco_copy(path)]
+                if path.suffix == ".json" and COCO_COPY in head_of(path, 100):
+                    copies.append(path)
         if len(copies) < len(self.annotations):  # Alone, they are what the user means.
-            self.outputs += map(str, copies)
             for path in copies:
+                self.outputs.append(str(path))
                 del self.annotations[path]
 
     def below(self, folder: Path) -> "Inventory":
         """Returns the part within one folder. What its reader reports counts for the whole."""
         prefix = f"{folder}/"
         part = copy.copy(self)
-        part.tops = [str(folder)]
+        part.tops = {str(folder)}
         part.files = [name for name in self.files if name.startswith(prefix)]
         part.folders = [name for name in self.folders if name.startswith(prefix)]
         part.annotations = {
@@ -126,9 +128,11 @@ class Inventory:
 
     def name_of(self, path: str | Path) -> str:
         """Returns the path from the innermost folder that was walked, or else the whole path."""
-        return min(
-            (str(path).removeprefix(f"{top}/") for top in self.tops), key=len, default=str(path)
-        )
+        path = str(path)
+        for folder in enclosing_folders(path):
+            if folder in self.tops:
+                return path[len(folder) + 1 :]
+        return path
 
     def use(self, paths: Iterable[str | Path]) -> None:
         self._used.update(map(str, paths))
@@ -185,10 +189,6 @@ class Inventory:
 
 def _lists_predictions(entry: os.DirEntry[str]) -> bool:
     return entry.name == "sources.json" and '"weights"' in head_of(Path(entry.path), 100)
-
-
-def _is_coco_copy(path: Path) -> bool:
-    return path.suffix == ".json" and COCO_COPY in head_of(path, 100)
 
 
 def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:

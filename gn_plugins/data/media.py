@@ -51,6 +51,12 @@ def normalized(path: Path) -> Path:
     return Path(os.path.normpath(path))
 
 
+def enclosing_folders(path: str) -> Iterator[str]:
+    """Yields the folders above a path, from the innermost outwards."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
 def forward_slashes(name: str) -> str:
     """Returns a path that may have been written on Windows with this system's separators."""
     return name.replace("\\", "/")

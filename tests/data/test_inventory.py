@@ -1,6 +1,7 @@
 """Every file of a folder is used, belongs to a split, or is counted. Nothing is read in part."""
 
 import base64
+import cProfile
 import json
 import random
 import shutil
@@ -570,3 +571,19 @@ def test_a_listed_image_elsewhere_is_not_taken_for_its_namesake(tmp_path, folder
     write(tmp_path, files)
     dataset = read(tmp_path / "set/data.yaml")
     assert [item["category_id"] for item in dataset.objects()] == [0, 1]
+
+
+def test_many_listed_folders_take_linear_work(tmp_path):
+    def count_calls(folders):
+        top = tmp_path / str(folders)
+        files = {}
+        for video in range(folders):
+            files |= labelled("yolo", *"abc", images=f"{video}/images/", labels=f"{video}/labels/")
+        places = [str(top / f"{video}/images") for video in range(folders)]
+        write(top, files | {"set/data.yaml": f"train: {places}\nnames: [bolt, nut]\n"})
+        with cProfile.Profile() as profile:
+            assert len(read(top / "set/data.yaml").objects()) == 3 * folders
+        return sum(entry.callcount for entry in profile.getstats())
+
+    count_calls(1)  # Pillow loads its plugins on first use.
+    assert count_calls(100) < 6 * count_calls(20)

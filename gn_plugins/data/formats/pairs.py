@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...errors import InputError, capped
 from ..inventory import FileKind, Inventory
-from ..media import IMAGE_SUFFIXES, forward_slashes, is_media_name, normalized
+from ..media import IMAGE_SUFFIXES, enclosing_folders, forward_slashes, is_media_name, normalized
 from .source import Source, text_lines
 from .splits import CONTENT_WORDS, SPLIT_LIST, TRAINVAL, split_named, split_of_folders
 
@@ -49,6 +49,7 @@ class FileIndex:
         for path in paths:
             key = self.key(path)
             self._by_key[key].append(path)
+            self._by_key[(self._top(path), *key)].append(path)
             for start in range(1, len(key)):
                 self._by_ending[key[start:]].append(path)
 
@@ -60,7 +61,8 @@ class FileIndex:
     def find(self, path: Path, exact: bool = False) -> Path | None:
         """With ``exact``, neither path may have folders that the other lacks."""
         key = self.key(path)
-        found = self._by_key.get(key)
+        # Each of many walked folders may have a file of this name.
+        found = self._by_key.get((self._top(path), *key)) or self._by_key.get(key)
         if not found and not exact:
             shorter = (self._by_key.get(key[start:]) for start in range(1, len(key)))
             found = next(filter(None, shorter), None) or self._by_ending.get(key)
@@ -69,6 +71,9 @@ class FileIndex:
         if len(found) == 1:
             return found[0]
         return _nearest(found, path)
+
+    def _top(self, path: Path) -> str:
+        return str(path).removesuffix(self._inventory.name_of(path))
 
 
 def _nearest(candidates: list[Path], path: Path) -> Path:
@@ -93,7 +98,7 @@ def images_of(source: Source) -> list[Path]:
     """Returns the images below the source's folder, or below its root if it has one."""
     if source.root is None:
         return source.inventory.with_suffix(IMAGE_SUFFIXES)
-    source.inventory.tops.append(str(source.root))  # Their paths count from there.
+    source.inventory.tops.add(str(source.root))  # Their paths count from there.
     return Inventory(source.root).with_suffix(IMAGE_SUFFIXES)
 
 
@@ -246,6 +251,10 @@ class _PairFinder:
         self._inventory = inventory
         self._pairs = {pair.files[0]: pair for pair in pairs}
         self._index = FileIndex(self._pairs, inventory)
+        self._below: dict[str, list[Pair]] = defaultdict(list)
+        for path, pair in self._pairs.items():
+            for folder in enclosing_folders(str(path)):
+                self._below[folder].append(pair)
 
     def pairs_in(self, places: Sequence[Path]) -> list[Pair]:
         found = []
@@ -260,14 +269,12 @@ class _PairFinder:
 
     def _in_folder(self, folder: Path) -> list[Pair]:
         """An annotation file without an image goes with the others in its folder."""
-        prefix = f"{folder}/"
-        inside = [pair for path, pair in self._pairs.items() if str(path).startswith(prefix)]
-        label_folders = {pair.labels.parent for pair in inside if pair.labels is not None}
-        return inside + [
-            pair
-            for path, pair in self._pairs.items()
-            if pair.image is None and path.parent in label_folders
-        ]
+        pairs = list(self._below[str(folder)])
+        for labels in dict.fromkeys(pair.labels.parent for pair in pairs if pair.labels):
+            for pair in self._below[str(labels)]:
+                if pair.image is None and pair.files[0].parent == labels:
+                    pairs.append(pair)
+        return pairs
 
     def _in_list(self, listing: Path) -> list[Pair]:
         self._inventory.use([listing])
