@@ -10,7 +10,7 @@ from statistics import fmean
 import torch
 from tabulate import tabulate
 
-from gn_plugins.engine.distributed import World
+from gn_plugins.engine.distributed import Comm
 from gn_plugins.files import read_json
 from gn_plugins.studies.workers import side_by_side
 from gn_plugins.workflows.request import Request
@@ -55,8 +55,8 @@ _VARIANTS = {
 }
 
 
-def _train(request: Request, world: World) -> None:
-    train(request, world)
+def _train(request: Request, comm: Comm) -> None:
+    train(request, comm)
 
 
 def main() -> None:

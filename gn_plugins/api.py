@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,9 @@ from .engine.distributed import Cluster, launch
 from .messages import showing_messages
 from .tasks import Results
 from .workflows import train as training
-from .workflows.predictor import Predictor
+from .workflows.predictor import Predictor, TrainedModel
 from .workflows.request import Request
 from .workflows.show import show_evaluations
-from .workflows.trained_weights import TrainedWeights
 
 __all__ = ["Predictor", "load", "train"]
 
@@ -35,15 +35,12 @@ def load(
         config: Needed only for weights from other projects, and for a run that was built by a Python config.
         opts: Config keys and their values in turn, such as ``["TEST.AUG.ENABLED", True]``.
     """
-    options = [*map(str, opts), *([] if device is None else ["MODEL.DEVICE", str(device)])]
-    source = os.fspath(run_or_checkpoint)
-    request = (
-        Request(source, options)
-        if config is None
-        else Request(str(config), options, weights=source)
-    )
-    trained = TrainedWeights.open(request)
-    predictor = Predictor(trained.settings, trained.weights, trained.classes_for(None))
+    name = os.fspath(run_or_checkpoint)
+    overrides = {} if device is None else {"MODEL.DEVICE": str(device)}
+    request = Request(name, [*map(str, opts)], overrides=overrides)
+    if config is not None:
+        request = replace(request, config=str(config), weights=name)
+    predictor = TrainedModel.open(request).predictor()
     predictor.model.to(predictor.cfg.MODEL.DEVICE)
     return predictor
 

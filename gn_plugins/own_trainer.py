@@ -20,7 +20,7 @@ from .errors import InputError
 from .modeling.norm_table import GROUP_NORMS
 from .weights.contents import ADOPTED_KEYS, RESNET, STRIDE_IN_1X1, Weights, backbone_kind
 from .weights.load import load_weights
-from .weights.read import read_weights
+from .workflows.inputs import read_weights
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """Data that a tiny model learns in seconds."""
 
 import json
+import shutil
 
 import numpy as np
 from PIL import Image
@@ -101,7 +102,14 @@ def add_keypoints(path):
 
 
 def write_segments(folder, count, seed):
-    """Tiles on a dark ground, as a folder of masks. panoptic.json in it has the same in COCO's format."""
+    """Tiles on a dark ground, as a folder of masks."""
+    write_panoptic(folder, count, seed).unlink()
+    shutil.rmtree(folder / "panoptic")
+    return folder
+
+
+def write_panoptic(folder, count, seed):
+    """The same, and in COCO's panoptic format too. Returns that file."""
     content = json.loads(
         write_tiles(folder / "images/tiles.json", count, seed, COLOURS).read_text()
     )
@@ -124,7 +132,7 @@ def write_segments(folder, count, seed):
         {"id": i, "name": name, "isthing": i > 0} for i, name in enumerate(["ground", *COLOURS])
     ]
     (folder / "panoptic.json").write_text(json.dumps(content | {"annotations": entries}))
-    return folder
+    return folder / "panoptic.json"
 
 
 def shapeset_example(seed, index):

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 
-from gn_plugins.config import Settings, load_settings
-from gn_plugins.tasks import check_settings
+from gn_plugins.workflows.request import Request, check_settings
+from gn_plugins.workflows.resolve import Settings, resolve
 
 _SCORES = ("bbox", "segm", "keypoints", "sem_seg", "panoptic_seg", "classification", "median")
 ROOT = Path(__file__).parent.parent
@@ -47,6 +47,10 @@ SLIM = [
     *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", "8", "MODEL.RPN.POST_NMS_TOPK_TEST", "8"),
     *("MODEL.ROI_HEADS.SCORE_THRESH_TEST", "0.0", "TEST.DETECTIONS_PER_IMAGE", "5"),
 ]
+
+
+def load_settings(name, options=()):
+    return resolve(Request(str(name), options).sources())
 
 
 def config(name, *options):

@@ -14,11 +14,11 @@ from gn_plugins.cli.main import run_guarded
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from gn_plugins.config import load_settings
     from gn_plugins.engine.distributed import Cluster, launch
     from gn_plugins.engine.run_folder import RunFolder
     from gn_plugins.workflows.evaluate import evaluate
     from gn_plugins.workflows.request import Request
+    from gn_plugins.workflows.resolve import resolve
     from gn_plugins.workflows.show import show_evaluations
     from gn_plugins.workflows.train import train
 
@@ -26,9 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.config_file, arguments.opts, resume=arguments.resume, imports=arguments.imports
     )
     if arguments.eval_only and arguments.resume:
-        checkpoints = RunFolder(
-            load_settings(arguments.config_file, request.options)["OUTPUT_DIR"]
-        ).checkpoints()
+        checkpoints = RunFolder(resolve(request.sources())["OUTPUT_DIR"]).checkpoints()
         request = replace(request, weights=str(checkpoints[0]) if checkpoints else None)
     cluster = Cluster(
         arguments.num_gpus, arguments.num_machines, arguments.machine_rank, arguments.dist_url

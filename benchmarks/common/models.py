@@ -8,10 +8,12 @@ from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances, PolygonMasks
 from torch import nn
 
-from gn_plugins.config import flatten, load_settings, set_value
+from gn_plugins.config import flatten, set_value
 from gn_plugins.layers import FrozenBatchNorm
 from gn_plugins.modeling.heads import pool_in_full_precision
 from gn_plugins.modeling.norm_settings import OURS_FOR_STOCK
+from gn_plugins.workflows.request import Request
+from gn_plugins.workflows.resolve import resolve
 
 CONFIGS = {
     "FPN": "coco/mask_rcnn_R_50_FPN_gn_2x.yaml",
@@ -56,7 +58,7 @@ def tame_frozen_bn(model: Any) -> Any:
 
 def build(name: str, variant: str, share: float, device: str, together: bool = False) -> nn.Module:
     """With random weights and the same heads in every variant. ``share`` scales the RoIs."""
-    cfg = load_settings(CONFIGS[name], ["MODEL.DEVICE", device]).cfg
+    cfg = resolve(Request(CONFIGS[name], ["MODEL.DEVICE", device]).sources()).cfg
     cfg.defrost()
     cfg.MODEL.PIXEL_STD = [57.0] * 3
     cfg.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = round(512 * share)

@@ -3,6 +3,7 @@
 import gc
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from detectron2.engine import DefaultTrainer, HookBase, hooks
 from detectron2.utils.env import seed_all_rng
 from torch import nn
 
-from gn_plugins.engine.distributed import World
+from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.job import Job
 from gn_plugins.engine.run_folder import RunFolder
 from gn_plugins.engine.trainer import Trainer
 from gn_plugins.tasks.detection.mapper import DetectionMapper
-from gn_plugins.workflows.prepare import prepare_job
-from gn_plugins.workflows.request import Request, configure
+from gn_plugins.workflows.request import Request
+from gn_plugins.workflows.train import prepare_job
 
 from .models import FROZEN, STOCK, as_stock, tame_frozen_bn
 
@@ -98,7 +99,7 @@ def measure(variant: str, setting: Setting) -> Figures:
             if variant in (FROZEN, STOCK):
                 trainer = _stock_trainer(job, variant == FROZEN, setting.bf16)
             else:
-                trainer = Trainer(job, RunFolder(folder), World())
+                trainer = Trainer(job, RunFolder(folder), Comm())
             trainer.register_hooks([clock])
             trainer.run() if isinstance(trainer, Trainer) else trainer.train()
     assert trainer is not None and job is not None
@@ -115,7 +116,8 @@ def _job(setting: Setting, folder: Path) -> Job:
     options += [f"SOLVER.{key}={setting.batch}" for key in ("IMS_PER_BATCH", "MICRO_BATCH")]
     options += [f"SOLVER.AMP.ENABLED={setting.bf16}", "SOLVER.AMP.DTYPE=bfloat16"]
     request = Request(CONFIG, options, train=setting.photos, out=str(folder))
-    return prepare_job(configure(request, training=True), request, RunFolder(folder), 1)
+    with ExitStack() as claims:
+        return prepare_job(request, Comm(), claims)
 
 
 def _stock_trainer(job: Job, frozen: bool, bf16: bool) -> DefaultTrainer:

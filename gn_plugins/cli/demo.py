@@ -48,7 +48,7 @@ def _train_and_predict(
     config: str, data: Path, val: Path, examples: list[Path], folder: Path, options: list[str]
 ) -> None:
     from ..config import SHIPPED_CONFIGS
-    from ..engine.distributed import World
+    from ..engine.distributed import Comm
     from ..workflows.predict import predict
     from ..workflows.request import Request
     from ..workflows.show import show_evaluations
@@ -57,7 +57,7 @@ def _train_and_predict(
     request = Request(
         str(SHIPPED_CONFIGS / config), options, train=str(data), val=str(val), out=str(folder)
     )
-    evaluations = train(request, World())
+    evaluations = train(request, Comm())
     print("\nScores on data that the model has not seen:", flush=True)
     show_evaluations(evaluations)
     predict(Request(str(folder)), list(map(str, examples)), folder / "predictions", threshold=0.5)

@@ -1,18 +1,22 @@
-"""Our config keys, and loading and checking of config files."""
+"""Our config keys, and the reading and checking of config files."""
 
-from .keys import add_gn_config, as_lists, flatten, get_value, set_value
-from .load import SHIPPED_CONFIGS, load_settings
-from .settings import Changes, Settings, changed
+from .keys import Values, add_gn_config, as_lists, changed, flatten, get_value, set_value
+from .load import SHIPPED_CONFIGS, default_config, read_config
+from .sources import ConfigSource, Origin, Proposal, Rule
 
 __all__ = [
     "SHIPPED_CONFIGS",
-    "Changes",
-    "Settings",
+    "ConfigSource",
+    "Origin",
+    "Proposal",
+    "Rule",
+    "Values",
     "add_gn_config",
     "as_lists",
     "changed",
+    "default_config",
     "flatten",
     "get_value",
-    "load_settings",
+    "read_config",
     "set_value",
 ]

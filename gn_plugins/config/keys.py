@@ -10,9 +10,15 @@ from detectron2.config import CfgNode
 from ..modeling.backbones.mlp import MLP_DEFAULTS  # Importing the package registers the builders.
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, VGG_DEFAULTS
 
+# Config values by dotted key, such as SOLVER.BASE_LR.
+Values = dict[str, Any]
+
 
 def add_gn_config(cfg: CfgNode) -> None:
-    """Adds the plugin's keys to a detectron2 config and registers its models. A second call does nothing."""
+    """Adds the plugin's keys to a detectron2 config, and registers its models.
+
+    A second call does nothing.
+    """
     if "GN" in cfg.MODEL:
         return
     cfg.MODEL.GN = CfgNode(dict(GN_DEFAULTS))
@@ -29,14 +35,17 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True})
     cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2})
     cfg.MODEL.PYTHON_CONFIG = ""
-    cfg.MODEL.CLASSIFIER = CfgNode({"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"})
+    cfg.MODEL.CLASSIFIER = CfgNode(
+        {"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"}
+    )
     cfg.MODEL.MLP = CfgNode(dict(MLP_DEFAULTS))
     # These are filled in from the training data.
     cfg.MODEL.CLASS_NAMES = []
     cfg.MODEL.CATEGORY_IDS = []
     cfg.MODEL.KEYPOINT_NAMES = []
     cfg.INPUT.TRAINED_SIDE = 0
-    # A run's config.yaml says with these which weights it began and ended with.
+    # A run's config.yaml states its format, and the weights that the run began and ended with.
+    cfg.FORMAT_VERSION = 0
     cfg.MODEL.INITIAL_WEIGHTS = ""
     cfg.MODEL.TRAINED_WEIGHTS = ""
 
@@ -73,7 +82,7 @@ def add_gn_config(cfg: CfgNode) -> None:
 
 
 def get_value(cfg: CfgNode, key: str) -> Any:
-    """The value of a dotted key such as ``SOLVER.BASE_LR``."""
+    """Returns the value of a dotted key such as ``SOLVER.BASE_LR``."""
     return reduce(getitem, key.split("."), cfg)
 
 
@@ -82,8 +91,16 @@ def set_value(cfg: CfgNode, key: str, value: Any) -> None:
     reduce(getitem, parents, cfg)[name] = value
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Every value of a nested config by its dotted key."""
+def changed(cfg: CfgNode, values: Mapping[str, Any]) -> CfgNode:
+    """Returns a copy of ``cfg`` with these values. It is frozen if ``cfg`` is."""
+    copy = cfg.clone()
+    for key, value in values.items():
+        set_value(copy, key, value)
+    return copy
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Values:
+    """Returns every value of a nested config by its dotted key."""
     flat = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -94,5 +111,5 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def as_lists(value: Any) -> Any:
-    """So that a setting equals its saved self, whether either is a tuple or a list."""
+    """Returns ``value`` with its tuples as lists, so that it equals a saved copy of itself."""
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value

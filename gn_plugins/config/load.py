@@ -1,4 +1,4 @@
-"""From a config file and KEY VALUE pairs to Settings."""
+"""Reads config files and KEY VALUE pairs, and checks their keys and types."""
 
 import ast
 import difflib
@@ -11,21 +11,22 @@ from detectron2.config import CfgNode, get_cfg
 
 from ..errors import InputError
 from ..extensions import CONFIG_KEYS, IMPORT_HINT
-from .keys import add_gn_config, flatten, set_value
+from .keys import Values, add_gn_config, flatten
 from .lazy import read_lazy, require_no_replaced_key
-from .schedule import follow_command_line
-from .settings import COMMAND_LINE, Changes, Settings
+from .sources import ConfigSource, Origin
 from .yaml_file import read_settings
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the configs inside the package; a clone has them beside it.
-SHIPPED_CONFIGS = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-)
+SHIPPED_CONFIGS = _PACKAGE / "configs"
+if not SHIPPED_CONFIGS.is_dir():
+    SHIPPED_CONFIGS = _PACKAGE.parent / "configs"
+# Such as train.max_iter=100.
+_LAZY_OVERRIDE = re.compile(r"[a-z_][\w.\[\]]*=")
 
 
 def default_config() -> CfgNode:
-    """detectron2's keys, ours, and those that the user has registered."""
+    """Returns the defaults of detectron2's keys, of ours, and of those that the user has registered."""
     cfg = get_cfg()
     for add_keys in (add_gn_config, *CONFIG_KEYS):
         add_keys(cfg)
@@ -33,46 +34,62 @@ def default_config() -> CfgNode:
     return cfg
 
 
-def load_settings(
-    name: str | Path,
-    options: Sequence[str] = (),
-    saved: dict[str, Any] | None = None,
-    chosen: Changes | None = None,
-) -> Settings:
-    """``saved`` are the values that the checkpoint ``name`` holds, in place of a config file's.
+def read_config(name: str | Path, options: Sequence[str] = ()) -> list[ConfigSource]:
+    """Reads a config file.
 
-    ``chosen`` goes on top of the file. Like a shipped config, it does not count as set by the user.
+    Args:
+        name: The path of a YAML or Python config, or the name of a shipped one.
+        options: The words of the command line, among which a Python config finds its overrides.
+
+    Returns:
+        The file's bases, oldest first, and then the file itself.
     """
-    cfg, lazy = default_config(), None
-    defaults, explicit = flatten(cfg), {}
-    file = _find(str(name), Path())
-    if saved is None and file.suffix == ".py":
-        overrides = [word for word in options if re.match(r"[a-z_][\w.\[\]]*=", word)]
-        options = [word for word in options if word not in overrides]
-        require_no_replaced_key([key for key, _ in _pairs(options, defaults)])
-        lazy, saved = read_lazy(file, overrides)
-    for path, settings in _inheritance(file, ()) if saved is None else [(file, saved)]:
-        for key, value in settings.items():
-            if (
-                value is None
-                and key not in defaults
-                and any(k.startswith(f"{key}.") for k in defaults)
-            ):
-                continue  # A section whose lines are all commented out.
-            set_value(cfg, key, _checked(key, value, defaults, str(path)))
-            if not path.is_relative_to(SHIPPED_CONFIGS):
-                explicit[key] = str(path)
-    for key, value in (chosen or {}).items():
-        set_value(cfg, key, _checked(key, value, defaults, str(name)))
+    path = _find(str(name), Path())
+    if path.suffix != ".py":
+        return _with_bases(path, heirs=())
+    lazy, values = read_lazy(path, [word for word in options if _LAZY_OVERRIDE.match(word)])
+    return [ConfigSource(_origin_of(path), str(path), values, lazy)]
 
-    given = {
-        key: _checked(key, value, defaults, COMMAND_LINE)
-        for key, value in _pairs(options, defaults)
-    }
-    follow_command_line(cfg, given)
-    for key, value in given.items():
-        set_value(cfg, key, value)
-    return Settings(cfg, explicit | dict.fromkeys(given, COMMAND_LINE), lazy)
+
+def read_options(options: Sequence[str], config: str | None = None) -> Values:
+    """Returns the values of ``KEY VALUE`` and ``KEY=VALUE`` words, as text.
+
+    The overrides of a Python config, if ``config`` names one, are left to ``read_config``.
+    """
+    is_lazy = config is not None and config.endswith(".py")
+    words = [word for word in options if not (is_lazy and _LAZY_OVERRIDE.match(word))]
+    defaults = flatten(default_config())
+    values = {}
+    while words:
+        key, equals, value = words.pop(0).partition("=")
+        if not equals:
+            _require_known(key, defaults, "the command line")
+            if not words or words[0] in defaults:
+                raise InputError(f"{key} has no value. Settings come in KEY VALUE pairs.")
+            value = words.pop(0)
+        values[key] = value
+    if is_lazy:
+        require_no_replaced_key(list(values))
+    return values
+
+
+def checked_values(source: ConfigSource) -> Values:
+    """Returns the values of ``source`` in their keys' types. An unknown key is an ``InputError``."""
+    defaults = flatten(default_config())
+    values = {}
+    for key, value in source.values.items():
+        if value is None and any(known.startswith(f"{key}.") for known in defaults):
+            continue  # A section whose lines are all commented out.
+        _require_known(key, defaults, source.name)
+        try:
+            values[key] = _like(defaults[key], value)
+        except TypeError as error:
+            raise InputError(f"{source.name}: {key} must be {error}, not {value!r:.200}.") from None
+    return values
+
+
+def _origin_of(path: Path) -> Origin:
+    return Origin.PLUGIN if path.is_relative_to(SHIPPED_CONFIGS) else Origin.USER_FILE
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -83,37 +100,25 @@ def _find(name: str, folder: Path) -> Path:
     raise InputError(f"There is no config file {folder / name}.{_suggest(name, shipped)}")
 
 
-def _inheritance(path: Path, heirs: tuple[Path, ...]) -> list[tuple[Path, dict[str, Any]]]:
-    """The file's bases, oldest first, and then the file."""
+def _with_bases(path: Path, heirs: tuple[Path, ...]) -> list[ConfigSource]:
     if path in heirs:
         raise InputError(f"{path} inherits from itself through _BASE_.")
     if path.suffix == ".py":
         raise InputError(
             f"{path} is a Python config, which a YAML file cannot inherit from. Give it directly."
         )
-    settings = read_settings(path)
-    bases = settings.pop("_BASE_", [])
-    chain = []
-    for base in bases if isinstance(bases, list) else [bases]:
-        chain += _inheritance(_find(str(base).replace("\\", "/"), path.parent), (*heirs, path))
-    return [*chain, (path, settings)]
+    values = read_settings(path)
+    bases = values.pop("_BASE_", [])
+    if not isinstance(bases, list):
+        bases = [bases]
+    sources = []
+    for base in bases:
+        base_path = _find(str(base).replace("\\", "/"), path.parent)
+        sources += _with_bases(base_path, (*heirs, path))
+    return [*sources, ConfigSource(_origin_of(path), str(path), values)]
 
 
-def _pairs(options: Sequence[str], defaults: dict[str, Any]) -> list[tuple[str, str]]:
-    pairs = []
-    words = list(options)
-    while words:
-        key, equals, value = words.pop(0).partition("=")
-        if not equals:
-            _require_known(key, defaults, COMMAND_LINE)
-            if not words or words[0] in defaults:
-                raise InputError(f"{key} has no value. Settings come in KEY VALUE pairs.")
-            value = words.pop(0)
-        pairs.append((key, value))
-    return pairs
-
-
-def _require_known(key: str, defaults: dict[str, Any], source: str) -> None:
+def _require_known(key: str, defaults: Values, source: str) -> None:
     if key not in defaults:
         same_name = [known for known in defaults if known.endswith(f".{key.upper()}")]
         nearest = _suggest(key.upper(), same_name, cutoff=0) or _suggest(key.upper(), [*defaults])
@@ -125,16 +130,8 @@ def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def _checked(key: str, value: Any, defaults: dict[str, Any], source: str) -> Any:
-    _require_known(key, defaults, source)
-    try:
-        return _like(defaults[key], value)
-    except TypeError as error:
-        raise InputError(f"{source}: {key} must be {error}, not {value!r:.200}.") from None
-
-
 def _like(default: Any, value: Any) -> Any:
-    """``value`` as the type of ``default``. Raises TypeError with what was expected."""
+    """Returns ``value`` as the type of ``default``. Raises TypeError with what was expected."""
     if isinstance(default, str):
         if isinstance(value, dict | list | tuple | bool):
             raise TypeError("text")

@@ -1,57 +1,62 @@
-"""Keeps a recipe's schedule in proportion when its length or batch changes."""
+"""Keeps a recipe's schedule in proportion when its length or its batch size changes."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from detectron2.config import CfgNode
 
 from ..errors import InputError
-from .keys import set_value
+from .keys import Values, changed
+
+MAX_ITER = "SOLVER.MAX_ITER"
+_BATCH = "SOLVER.IMS_PER_BATCH"
 
 
-def follow_command_line(cfg: CfgNode, given: Mapping[str, Any]) -> None:
-    """Rescale the recipe in ``cfg`` for a batch or length in ``given``, whose own values win afterwards."""
-    solver = cfg.SOLVER
-    for key in ("IMS_PER_BATCH", "MAX_ITER"):
-        if min(solver[key], given.get(f"SOLVER.{key}", 1)) < 1:
-            raise InputError(f"SOLVER.{key} must be at least 1.")
-    if "SOLVER.IMS_PER_BATCH" in given:
-        # The linear scaling rule: the same samples in all, and the same rate for each.
-        ratio = given["SOLVER.IMS_PER_BATCH"] / solver.IMS_PER_BATCH
-        solver.MICRO_BATCH = recipe_micro_batch(cfg)
-        # Adam turns unstable if its rate grows faster than the root of the batch.
-        solver.BASE_LR *= ratio if solver.OPTIMIZER == "SGD" else min(ratio, ratio**0.5)
-        _set_length(cfg, max(1, round(solver.MAX_ITER / ratio)))
-    if "SOLVER.MAX_ITER" in given:
-        _set_length(cfg, given["SOLVER.MAX_ITER"])
+def rescaled_for(cfg: CfgNode, values: Values) -> CfgNode:
+    """Returns ``cfg`` with its schedule rescaled for the batch size or length among ``values``."""
+    for key, current in ((_BATCH, cfg.SOLVER.IMS_PER_BATCH), (MAX_ITER, cfg.SOLVER.MAX_ITER)):
+        if min(current, values.get(key, 1)) < 1:
+            raise InputError(f"{key} must be at least 1.")
+    if _BATCH in values:
+        cfg = changed(cfg, _at_batch_size(cfg, values[_BATCH]))
+    if MAX_ITER in values:
+        cfg = changed(cfg, at_length(cfg, values[MAX_ITER]))
+    return cfg
 
 
-def at_length(cfg: CfgNode, max_iter: int) -> dict[str, Any]:
-    """MAX_ITER, with the rate's drops and the warm-up moved in proportion."""
-    solver, ratio = cfg.SOLVER, max_iter / cfg.SOLVER.MAX_ITER
-    steps = {round(step * ratio) for step in solver.STEPS}
-    # A run that hands back its best model keeps its number of candidates.
-    candidates = (
-        {"TEST.EVAL_PERIOD": math.ceil(cfg.TEST.EVAL_PERIOD * ratio)} if cfg.TEST.KEEP_BEST else {}
-    )
-    return candidates | {
+def at_length(cfg: CfgNode, max_iter: int) -> Values:
+    """Returns the schedule for ``max_iter`` steps, with the decay and the warm-up in proportion."""
+    ratio = max_iter / cfg.SOLVER.MAX_ITER
+    steps = {round(step * ratio) for step in cfg.SOLVER.STEPS}
+    values = {
         "SOLVER.STEPS": tuple(sorted(step for step in steps if 0 < step < max_iter)),
-        "SOLVER.WARMUP_ITERS": round(solver.WARMUP_ITERS * ratio),
-        "SOLVER.MAX_ITER": max_iter,
+        "SOLVER.WARMUP_ITERS": round(cfg.SOLVER.WARMUP_ITERS * ratio),
+        MAX_ITER: max_iter,
+    }
+    if cfg.TEST.KEEP_BEST:  # It keeps the number of models that it chooses from.
+        values["TEST.EVAL_PERIOD"] = math.ceil(cfg.TEST.EVAL_PERIOD * ratio)
+    return values
+
+
+def _at_batch_size(cfg: CfgNode, batch: int) -> Values:
+    """The linear scaling rule: the same samples in all, and the same rate for each."""
+    solver = cfg.SOLVER
+    ratio = batch / solver.IMS_PER_BATCH
+    rate_factor = ratio
+    if solver.OPTIMIZER != "SGD":
+        # Adam turns unstable if its rate grows faster than the root of the batch size.
+        rate_factor = min(ratio, ratio**0.5)
+    return {
+        "SOLVER.MICRO_BATCH": recipe_micro_batch(cfg),
+        "SOLVER.BASE_LR": solver.BASE_LR * rate_factor,
+        **at_length(cfg, max(1, round(solver.MAX_ITER / ratio))),
     }
 
 
-def _set_length(cfg: CfgNode, max_iter: int) -> None:
-    for key, value in at_length(cfg, max_iter).items():
-        set_value(cfg, key, value)
-
-
 def recipe_micro_batch(cfg: CfgNode) -> int:
-    """MICRO_BATCH, or else what each device takes in the recipe; detectron2's recipes assume eight."""
+    """Returns SOLVER.MICRO_BATCH, or else what each GPU takes in the recipe."""
     solver = cfg.SOLVER
     if solver.MICRO_BATCH:
         return solver.MICRO_BATCH
     if solver.REFERENCE_WORLD_SIZE:
         return max(solver.IMS_PER_BATCH // solver.REFERENCE_WORLD_SIZE, 1)
-    return max(solver.IMS_PER_BATCH // 8, 2)
+    return max(solver.IMS_PER_BATCH // 8, 2)  # detectron2's recipes assume eight GPUs.

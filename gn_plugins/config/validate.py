@@ -16,10 +16,9 @@ from ..modeling.batching import BATCHING_MODES
 from ..modeling.builders import OURS_FOR_STOCK
 from ..modeling.memory_policy import RECOMPUTE_LEVELS
 from ..modeling.meta_arch.classifier import LOSSES
-from .keys import as_lists, flatten, get_value
+from .keys import flatten, get_value
 from .load import default_config
-from .run_config import lies_in_a_run, runs_config
-from .settings import Settings
+from .sources import Proposal, Rule
 
 _CHOICES = {
     "INPUT.FORMAT": ("BGR", "RGB"),
@@ -28,7 +27,11 @@ _CHOICES = {
     "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler", "RepeatFactorTrainingSampler"),
     "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
     "INPUT.CROP.TYPE": ("relative_range", "relative", "absolute", "absolute_range"),
-    "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR"),
+    "SOLVER.LR_SCHEDULER_NAME": (
+        "WarmupMultiStepLR",
+        "WarmupCosineLR",
+        "WarmupStepWithFixedGammaLR",
+    ),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),
     "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
@@ -71,9 +74,12 @@ _AT_LEAST = {
 }
 
 
-def validate(settings: Settings) -> None:
-    """The checks that hold for every task."""
-    cfg = settings.cfg
+def validate(cfg: CfgNode) -> list[Proposal]:
+    """Makes the checks that hold for every task, and raises ``InputError`` if one fails.
+
+    Returns:
+        The keys that nothing reads with this config, for ``resolve`` to refuse.
+    """
     for key, choices in _CHOICES.items():
         _require_one_of(cfg, key, choices)
     for key, least in _AT_LEAST.items():
@@ -84,7 +90,9 @@ def validate(settings: Settings) -> None:
             "MODEL.LOAD_PROPOSALS is set, but gn-plugins' commands do not handle precomputed proposals."
         )
     if cfg.INPUT.STRETCH and not min(cfg.INPUT.MIN_SIZE_TEST, *cfg.INPUT.MIN_SIZE_TRAIN):
-        raise InputError("INPUT.STRETCH needs INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST above 0.")
+        raise InputError(
+            "INPUT.STRETCH needs INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST above 0."
+        )
     if cfg.TEST.BOTH_SHAPES and not cfg.INPUT.MIN_SIZE_TEST:
         raise InputError("TEST.BOTH_SHAPES needs INPUT.MIN_SIZE_TEST above 0.")
     if cfg.INPUT.TILE and cfg.INPUT.TILE < 32:
@@ -97,8 +105,14 @@ def validate(settings: Settings) -> None:
     if any(earlier >= later for earlier, later in pairwise((0, *cfg.SOLVER.STEPS))):
         raise InputError(f"SOLVER.STEPS must be rising steps above 0, not {cfg.SOLVER.STEPS}.")
     if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" and len(cfg.INPUT.MIN_SIZE_TRAIN) != 2:
-        raise InputError('With MIN_SIZE_TRAIN_SAMPLING "range", INPUT.MIN_SIZE_TRAIN must be two sizes.')
-    if len(cfg.MODEL.PIXEL_MEAN) != 3 or len(cfg.MODEL.PIXEL_STD) != 3 or min(cfg.MODEL.PIXEL_STD) <= 0:
+        raise InputError(
+            'With MIN_SIZE_TRAIN_SAMPLING "range", INPUT.MIN_SIZE_TRAIN must be two sizes.'
+        )
+    if (
+        len(cfg.MODEL.PIXEL_MEAN) != 3
+        or len(cfg.MODEL.PIXEL_STD) != 3
+        or min(cfg.MODEL.PIXEL_STD) <= 0
+    ):
         raise InputError(
             "MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each be three numbers, the latter above 0."
         )
@@ -106,31 +120,29 @@ def validate(settings: Settings) -> None:
     _check_newer_keys(cfg)
     require_registered(cfg, "MODEL.META_ARCHITECTURE", modeling.META_ARCH_REGISTRY)
     require_registered(cfg, "MODEL.BACKBONE.NAME", modeling.BACKBONE_REGISTRY)
-    _check_unread_keys(settings)
+    return _unread_keys(cfg)
 
 
-def refuse_ignored(settings: Settings, reader: str, keys: tuple[str, ...]) -> None:
-    """Refuses those of ``keys`` that the user has changed. Each is a key, or the start of several."""
-    given = {key: source for key, source in settings.sources.items() if key.startswith(keys)}
-    defaults, of_a_run = flatten(default_config()) if given else {}, runs_config(settings)
-    exempt = of_a_run if of_a_run and lies_in_a_run(of_a_run) else None  # A run must always open.
-    for key, source in given.items():
-        if source != exempt and as_lists(settings[key]) != as_lists(defaults[key]):
-            raise InputError(f"{key} would be ignored by {reader}. Set it to {defaults[key]!r}.")
+def ignored_by(reader: str, *prefixes: str) -> Proposal:
+    """Returns the proposal that the user leaves alone all keys that start with these prefixes."""
+    defaults = flatten(default_config())
+    values = {key: value for key, value in defaults.items() if key.startswith(prefixes)}
+    return Proposal(Rule.IGNORED, values, reader)
 
 
-def _check_unread_keys(settings: Settings) -> None:
+def _unread_keys(cfg: CfgNode) -> list[Proposal]:
     """Keys of a part that is not built are passed over, as in detectron2."""
-    cfg = settings.cfg
-    refuse_ignored(settings, "gn-plugins", ("VERSION", "GLOBAL.", "DATASETS.PROPOSAL_FILES_"))
+    proposals = [ignored_by("gn-plugins", "VERSION", "GLOBAL.", "DATASETS.PROPOSAL_FILES_")]
     if cfg.MODEL.BACKBONE.NAME in OURS_FOR_STOCK:
-        refuse_ignored(settings, cfg.MODEL.BACKBONE.NAME, ("MODEL.RESNETS.ZERO_LAST_GAMMA",))
+        proposals.append(ignored_by(cfg.MODEL.BACKBONE.NAME, "MODEL.RESNETS.ZERO_LAST_GAMMA"))
     if cfg.SOLVER.OPTIMIZER == "SGD":
-        refuse_ignored(settings, "SGD", ("SOLVER.BETAS",))
-    elif settings.typed("SOLVER.NESTEROV"):  # Files inherit it.
-        refuse_ignored(settings, cfg.SOLVER.OPTIMIZER, ("SOLVER.NESTEROV",))
+        proposals.append(ignored_by("SGD", "SOLVER.BETAS"))
+    else:  # A file may have inherited it.
+        proposals.append(Proposal(Rule.DERIVED, {"SOLVER.NESTEROV": False}, cfg.SOLVER.OPTIMIZER))
     if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
-        refuse_ignored(settings, "DATALOADER.SAMPLER_TRAIN TrainingSampler", ("DATALOADER.REPEAT_",))
+        reader = "DATALOADER.SAMPLER_TRAIN TrainingSampler"
+        proposals.append(ignored_by(reader, "DATALOADER.REPEAT_"))
+    return proposals
 
 
 def _check_lists(cfg: CfgNode) -> None:
@@ -140,7 +152,9 @@ def _check_lists(cfg: CfgNode) -> None:
         case [int() | float() as low, int() | float() as high] if -math.inf < low < high < math.inf:
             pass
         case _:
-            raise InputError("INPUT.VALUE_RANGE must be the value of black and a higher one, as in 0,4095.")
+            raise InputError(
+                "INPUT.VALUE_RANGE must be the value of black and a higher one, as in 0,4095."
+            )
     for entry in cfg.TEST.EXPECTED_RESULTS:
         match entry:
             case [str(), str(), int() | float(), int() | float()]:
@@ -153,7 +167,10 @@ def _check_lists(cfg: CfgNode) -> None:
 
 def _check_newer_keys(cfg: CfgNode) -> None:
     """detectron2 has these since 0.6."""
-    if cfg.SOLVER.LR_SCHEDULER_NAME == "WarmupStepWithFixedGammaLR" and "NUM_DECAYS" not in cfg.SOLVER:
+    if (
+        cfg.SOLVER.LR_SCHEDULER_NAME == "WarmupStepWithFixedGammaLR"
+        and "NUM_DECAYS" not in cfg.SOLVER
+    ):
         raise InputError(
             "detectron2 0.6 has no WarmupStepWithFixedGammaLR. To drop the rate at SOLVER.STEPS, add: "
             "SOLVER.LR_SCHEDULER_NAME WarmupMultiStepLR"
@@ -161,7 +178,9 @@ def _check_newer_keys(cfg: CfgNode) -> None:
     if "FLOAT32_PRECISION" in cfg:
         _require_one_of(cfg, "FLOAT32_PRECISION", ("", "highest", "high", "medium"))
     if cfg.MODEL.ROI_BOX_HEAD.get("USE_FED_LOSS"):
-        raise InputError("MODEL.ROI_BOX_HEAD.USE_FED_LOSS is set, but gn-plugins' commands do not handle it.")
+        raise InputError(
+            "MODEL.ROI_BOX_HEAD.USE_FED_LOSS is set, but gn-plugins' commands do not handle it."
+        )
 
 
 def require_unset(cfg: CfgNode, neutral: Mapping[str, object], model: str) -> None:
@@ -178,4 +197,6 @@ def require_registered(cfg: CfgNode, key: str, registry: Registry) -> None:
 
 def _require_one_of(cfg: CfgNode, key: str, choices: Sequence[object]) -> None:
     if get_value(cfg, key) not in choices:
-        raise InputError(f"{key} is {get_value(cfg, key)!r}; use one of {', '.join(map(str, choices))}.")
+        raise InputError(
+            f"{key} is {get_value(cfg, key)!r}; use one of {', '.join(map(str, choices))}."
+        )

@@ -46,6 +46,8 @@ class Dataset:
     numbered: bool = False
     # (name, reason) of each file that was listed but is not among the records.
     skipped: list[tuple[str, str]] = field(default_factory=list)
+    # What to give for the "val" and the "test" split, if this is an export's train split.
+    other_splits: dict[str, str] = field(default_factory=dict)
     # The annotation files in the given folder that no reader used.
     unused: list[str] = field(default_factory=list)
     # Images that nobody has labelled. They can be predicted, but not trained on or scored.

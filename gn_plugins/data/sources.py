@@ -31,38 +31,45 @@ def locate(source: str) -> str:
     return str(path.absolute())
 
 
-def read_dataset(name: str, root: str = "", classes: Sequence[str] | None = None) -> Dataset:
-    """Labels are matched to ``classes``, a model's own list, where it is given. No image is decoded."""
+def read_dataset(
+    name: str, root: str = "", classes: Sequence[str] | None = None, for_validation: bool = False
+) -> Dataset:
+    """Reads a dataset in any known format. No image is decoded.
+
+    Args:
+        name: A file, a folder or a registered dataset. ``EXPORT#test`` names one split.
+        root: The folder of the images or videos, or "" if they are near the annotations.
+        classes: A model's classes, to which the labels are then matched by name.
+        for_validation: Whether an export stands for its val or test split, and not its train split.
+    """
     source = _source(name, root, classes)
     if source.root is not None and not source.root.is_dir():
         raise InputError(f"--root {root} is not a folder.")
-    # The collector would walk millions of new objects again and again, and none of them is garbage.
+    # The collector would walk millions of new objects again and again, and none is garbage.
     collecting = gc.isenabled()
     gc.disable()
     try:
+        others = _other_splits(source)
+        if for_validation and others:
+            source.split, name = next(iter(others.items()))
+            others = {}
         dataset = read_source(source)
-        dataset.source = locate(name)
         source.inventory.account_for(dataset, whole=source.path.is_dir())
-        return dataset
     finally:
         if collecting:
             gc.enable()
+    dataset.source = locate(name)
+    dataset.other_splits = others
+    return dataset
 
 
-def other_splits(name: str, root: str = "") -> dict[str, str]:
-    """The DATA argument of the val and the test split, for an export that has them beside a train split."""
-    source = _source(name, root)
-    # Recognising a JSON file would parse it, and none has splits.
-    splits = (
-        ()
-        if source.split or source.path.suffix.lower() == ".json"
-        else format_of(source).splits(source)
-    )
-    return {
-        split: f"{source.name}#{split}"
-        for split in ("val", "test")
-        if split in splits and "train" in splits
-    }
+def _other_splits(source: Source) -> dict[str, str]:
+    if source.split:
+        return {}
+    splits = format_of(source).splits(source)
+    if "train" not in splits:
+        return {}
+    return {split: f"{source.name}#{split}" for split in ("val", "test") if split in splits}
 
 
 def _source(name: str, root: str, classes: Sequence[str] | None = None) -> Source:

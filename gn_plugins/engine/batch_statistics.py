@@ -28,6 +28,15 @@ def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
         )
 
 
+def require_even_sync(cfg: CfgNode, model: nn.Module, micro_batch: int, processes: int) -> None:
+    """Raises ``InputError`` unless SyncBN meets equally many micro-batches in every process."""
+    is_synchronised = any("SyncBatchNorm" in type(module).__name__ for module in model.modules())
+    if is_synchronised and processes > 1 and cfg.SOLVER.IMS_PER_BATCH % (micro_batch * processes):
+        raise InputError(
+            f"SyncBN needs SOLVER.IMS_PER_BATCH to be a multiple of {micro_batch * processes}."
+        )
+
+
 def has_precise_bn(cfg: CfgNode, model: nn.Module) -> bool:
     return cfg.TEST.PRECISE_BN.ENABLED and bool(get_bn_modules(model))
 

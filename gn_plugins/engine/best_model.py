@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
 
 from detectron2.config import CfgNode
 from torch import nn
@@ -11,8 +10,8 @@ from torch import nn
 from ..data.dataset import Dataset
 from ..errors import DamagedFile
 from ..tasks import Results, task_of
-from ..weights.read import read_checkpoint
-from .distributed import World
+from .checkpoint import Checkpoint, StateDict
+from .distributed import Comm
 from .inference import evaluate_model
 from .run_folder import RunFolder
 
@@ -21,23 +20,21 @@ logger = logging.getLogger(__name__)
 
 class BestModel:
     def __init__(
-        self, cfg: CfgNode, folder: RunFolder, world: World, validation: list[Dataset]
+        self, cfg: CfgNode, folder: RunFolder, comm: Comm, validation: list[Dataset]
     ) -> None:
-        self.cfg, self.folder, self.world, self.validation = cfg, folder, world, validation
+        self.cfg, self.folder, self.comm, self.validation = cfg, folder, comm, validation
         self.score: float | None = None
 
     def exists(self) -> bool:
-        return self.world.from_main(self.folder.best.exists)
+        return self.comm.run_on_main(self.folder.best.exists)
 
-    def offer(
-        self, model: nn.Module, results: Results, weights: Callable[[], dict[str, Any]]
-    ) -> None:
+    def offer(self, model: nn.Module, results: Results, weights: Callable[[], Checkpoint]) -> None:
         if self.score is None and self.exists():
             self.score = self._score_saved(model)
         score = task_of(self.cfg).headline(results)
         if score is not None and (self.score is None or score > self.score):
             self.score = score
-            self.world.from_main(lambda: self.folder.save(self.folder.best, weights()))
+            self.comm.run_on_main(lambda: self.folder.save(self.folder.best, weights()))
 
     def hand_back(self, model: nn.Module, results: Results) -> bool:
         """Puts the best weights into ``model`` and model_final.pth, if they beat the last ones."""
@@ -45,18 +42,16 @@ class BestModel:
         if self.score is None or last is None or self.score <= last:
             return False
 
-        def exchange() -> dict[str, Any]:
-            final, best = (
-                read_checkpoint(self.folder.final),
-                read_checkpoint(self.folder.best)["model"],
-            )
-            final["trainer"].setdefault(
-                "last_model", final["model"]
-            )  # A longer run goes on from these.
-            self.folder.save(self.folder.final, final | {"model": best})
-            return best
+        def exchange() -> StateDict:
+            final = Checkpoint.load(self.folder.final)
+            assert final.trainer is not None
+            # A longer run goes on from the last weights.
+            final.trainer.last_model = final.trainer.last_model or final.model
+            final.model = Checkpoint.load(self.folder.best).model
+            self.folder.save(self.folder.final, final)
+            return final.model
 
-        model.load_state_dict(self.world.from_main(exchange))
+        model.load_state_dict(self.comm.run_on_main(exchange))
         logger.info(
             f"An earlier step scored {self.score:.1f} and the last {last:.1f}, so the earlier model is kept."
         )
@@ -65,7 +60,7 @@ class BestModel:
     def _score_saved(self, model: nn.Module) -> float | None:
         """After a resume it is scored again, since the data or the test settings may have changed."""
         try:
-            saved = self.world.from_main(lambda: read_checkpoint(self.folder.best)["model"])
+            saved = self.comm.run_on_main(lambda: Checkpoint.load(self.folder.best).model)
         except DamagedFile:
             logger.warning(f"{self.folder.best.name} is damaged, so it is replaced.")
             return None
@@ -73,7 +68,7 @@ class BestModel:
         try:
             model.load_state_dict(saved)
             return task_of(self.cfg).headline(
-                evaluate_model(self.cfg, model, self.validation, self.world)[0].results
+                evaluate_model(self.cfg, model, self.validation, self.comm)[0].results
             )
         finally:
             model.load_state_dict(current)

@@ -1,13 +1,14 @@
 """Which device and precision a run uses, and what to say when memory runs out."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from detectron2.config import CfgNode
 
-from ..config import Settings
+from ..config import Proposal, Rule
 from ..errors import InputError
 from ..ops.backends import cpu_has_bf16, obstacle_to_kernels
 from .gpu_check import gpu_problem
@@ -15,28 +16,35 @@ from .gpu_check import gpu_problem
 logger = logging.getLogger(__name__)
 
 
-def choose_device(settings: Settings, training: bool) -> str:
-    """The value for MODEL.DEVICE. Without a GPU, a file's "cuda" gives way and a typed one does not."""
-    name = settings["MODEL.DEVICE"]
+def choose_device(name: str, training: bool) -> Proposal:
+    """Proposes a MODEL.DEVICE that works on this machine.
+
+    Args:
+        name: The configured device: auto, cpu, cuda or cuda:N.
+        training: Whether a GPU that torch cannot use is an error, and not only a warning.
+    """
     kind = name.partition(":")[0]
     if kind not in ("auto", "cpu", "cuda"):
         raise InputError(f"MODEL.DEVICE is {name!r}; use auto, cpu or cuda.")
     if kind == "cpu":
-        return name
+        return Proposal(Rule.DERIVED, {"MODEL.DEVICE": name})
     gpu = "cuda" if kind == "auto" else name
-    insists = kind == "cuda" and settings.typed("MODEL.DEVICE")
     if problem := gpu_problem(gpu):
         message = f"This machine has a GPU that torch cannot use: {problem}"
-        if training or insists:
+        if training:
             raise InputError(f"{message} To use the CPU instead, add MODEL.DEVICE cpu.")
         logger.warning(f"{message} Using the CPU.")
     elif torch.cuda.is_available():
-        return gpu
-    elif insists:
-        raise InputError("MODEL.DEVICE is cuda, but torch finds no GPU here.")
-    elif kind == "cuda":
-        logger.info("There is no GPU here: using the CPU.")
-    return "cpu"
+        return Proposal(Rule.DERIVED, {"MODEL.DEVICE": gpu})
+    subject = "This machine, on which torch finds no GPU,"
+    return Proposal(Rule.DERIVED, {"MODEL.DEVICE": "cpu"}, subject, "There is no GPU here, so")
+
+
+def usable_cores() -> int:
+    """Returns how many CPU cores this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @contextmanager

@@ -36,37 +36,37 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class World:
+class Comm:
     """This process's place among those of the run. Objects travel over Gloo, gradients over NCCL on GPUs."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     local_rank: int = 0
 
     @property
-    def is_main(self) -> bool:
+    def is_main_process(self) -> bool:
         return self.rank == 0
 
     def all_gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def from_main(self, work: Callable[[], T]) -> T:
+    def run_on_main(self, work: Callable[[], T]) -> T:
         """Do ``work`` in the first process alone. All get its result, or its InputError."""
-        if self.size == 1:
+        if self.world_size == 1:
             return work()
         outcome: Any = None
-        if self.is_main:
+        if self.is_main_process:
             try:
                 outcome = work()
             except InputError as error:
                 outcome = error
         # Plain pickle cannot send a class that a Python config or a notebook has defined.
-        message = [cloudpickle.dumps(outcome) if self.is_main else b""]
+        message = [cloudpickle.dumps(outcome) if self.is_main_process else b""]
         dist.broadcast_object_list(message, src=0, device=torch.device("cpu"))
-        outcome = outcome if self.is_main else cloudpickle.loads(message[0])
+        outcome = outcome if self.is_main_process else cloudpickle.loads(message[0])
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
@@ -85,7 +85,7 @@ class World:
         return torch.device("cuda", self.local_rank)
 
 
-def launch(work: Callable[[World], T], cluster: Cluster) -> T | None:
+def launch(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
     """Run ``work`` in every process and return its result, on the first process's machine."""
     if min(cluster.processes, cluster.machines) < 1:
         raise InputError("--num-gpus and --num-machines must be at least 1.")
@@ -93,25 +93,25 @@ def launch(work: Callable[[World], T], cluster: Cluster) -> T | None:
         if cluster.processes > 1:
             raise InputError("torchrun starts the processes: leave out --num-gpus.")
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        return _join(work, World(rank, size, int(os.environ.get("LOCAL_RANK", 0))), "env://")
+        return _join(work, Comm(rank, size, int(os.environ.get("LOCAL_RANK", 0))), "env://")
     if cluster.processes * cluster.machines == 1:
-        return work(World())
+        return work(Comm())
     return _spawn(work, cluster)
 
 
-def _join(work: Callable[[World], T], world: World, url: str) -> T | None:
+def _join(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:
     dist.init_process_group(
-        "gloo", init_method=url, timeout=_PATIENCE, world_size=world.size, rank=world.rank
+        "gloo", init_method=url, timeout=_PATIENCE, world_size=comm.world_size, rank=comm.rank
     )
-    if not world.is_main:
+    if not comm.is_main_process:
         logging.getLogger("gn_plugins").setLevel(logging.ERROR)
-    result = work(world)
+    result = work(comm)
     dist.barrier()
     dist.destroy_process_group()
-    return result if world.is_main else None
+    return result if comm.is_main_process else None
 
 
-def _spawn(work: Callable[[World], T], cluster: Cluster) -> T | None:
+def _spawn(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
     if cluster.url == "auto" and cluster.machines > 1:
         raise InputError("Several machines need --dist-url tcp://HOST:PORT of the first one.")
     url = _free_local_url() if cluster.url == "auto" else cluster.url
@@ -154,7 +154,7 @@ def _child(local_rank: int, pickled_work: bytes, cluster: Cluster, url: str, out
     torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
     rank = cluster.machine_rank * cluster.processes + local_rank
     try:
-        result = _join(work, World(rank, cluster.processes * cluster.machines, local_rank), url)
+        result = _join(work, Comm(rank, cluster.processes * cluster.machines, local_rank), url)
     except (InputError, OSError, KeyboardInterrupt) as error:
         outcomes.put(error)
         sys.exit(1)

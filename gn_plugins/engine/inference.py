@@ -19,12 +19,10 @@ from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
 from ..tasks.results import scores_in
+from .checkpoint import Scores
 from .devices import naming_memory_setting, torch_settings
-from .distributed import World
+from .distributed import Comm
 from .results_folder import RESULTS, Origin
-
-# By kind and name, as in results.json.
-Scores = dict[str, dict[str, float]]
 
 
 @dataclasses.dataclass
@@ -50,17 +48,22 @@ class Evaluation:
         }
 
 
+def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
+    """Returns how many files the model takes at a time."""
+    return recipe_micro_batch(cfg) if task_of(cfg).inference.takes_batches(model) else 1
+
+
 def predict_dataset(
-    cfg: CfgNode, model: nn.Module, dataset: Dataset, world: World
+    cfg: CfgNode, model: nn.Module, dataset: Dataset, comm: Comm
 ) -> tuple[Dataset, list[Any]]:
     """The dataset with its unreadable files set aside, and a prediction for each remaining record."""
     task = task_of(cfg)
     # Like shapes meet, so that padding is least.
     ratios = [record.get("width", 1) / record.get("height", 1) for record in dataset.records]
-    share = sorted(range(len(ratios)), key=ratios.__getitem__)[world.rank :: world.size]
-    size = recipe_micro_batch(cfg) if task.batches_in_testing(model) else 1
+    share = sorted(range(len(ratios)), key=ratios.__getitem__)[comm.rank :: comm.world_size]
+    size = inference_batch_size(cfg, model)
     batches = [share[start : start + size] for start in range(0, len(share), size)]
-    samples = InferenceSamples(dataset.records, task.mapper(cfg, False))
+    samples = InferenceSamples(dataset.records, task.data.mapper(cfg, False))
     workers = min(cfg.DATALOADER.NUM_WORKERS, max(len(batches) - 1, 0))
     loader = build_loader(samples, batches, workers, next(model.parameters()).device)
 
@@ -72,16 +75,16 @@ def predict_dataset(
         torch.no_grad(),
         naming_memory_setting(remedy),
     ):
-        for batch in progress(loader, "Predicting", disable=not world.is_main):
+        for batch in progress(loader, "Predicting", disable=not comm.is_main_process):
             failures.update(
                 {sample["index"]: sample["error"] for sample in batch if "error" in sample}
             )
             if readable := [sample for sample in batch if "error" not in sample]:
-                outputs = task.predict(cfg, model, readable)
+                outputs = task.inference.predict(cfg, model, readable)
                 predictions.update(
                     {s["index"]: output for s, output in zip(readable, outputs, strict=True)}
                 )
-    for theirs, their_failures in world.all_gather((predictions, failures)):
+    for theirs, their_failures in comm.all_gather((predictions, failures)):
         predictions, failures = predictions | theirs, failures | their_failures
 
     scored = dataclasses.replace(dataset, skipped=list(dataset.skipped))
@@ -90,17 +93,17 @@ def predict_dataset(
 
 
 def evaluate_model(
-    cfg: CfgNode, model: nn.Module, datasets: list[Dataset], world: World
+    cfg: CfgNode, model: nn.Module, datasets: list[Dataset], comm: Comm
 ) -> list[Evaluation]:
     task, evaluations = task_of(cfg), []
     for dataset in datasets:
-        scored, predictions = predict_dataset(cfg, model, dataset, world)
-        results = world.from_main(partial(task.score, cfg, scored, predictions))
-        if scored.skipped and "classification" not in results:  # Those scores list them already.
+        scored, predictions = predict_dataset(cfg, model, dataset, comm)
+        results = comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
+        if scored.skipped:
             results["failed"] = [name for name, _ in scored.skipped]
         if seen := sum(record.get("seen", False) for record in scored.records):
             results["seen_in_training"] = seen
-        entries = partial(task.entries, scored, predictions)
+        entries = partial(task.evaluator.entries, scored, predictions)
         evaluations.append(
             Evaluation(
                 task,
@@ -128,7 +131,7 @@ def write_results(
     )
     for number, evaluation in enumerate(evaluations, 1):
         prefix = f"{number}_" * (len(evaluations) > 1)
-        write_json(out / f"{prefix}{task_of(cfg).predictions_file}", evaluation.entries())
+        write_json(out / f"{prefix}{task_of(cfg).evaluator.predictions_file}", evaluation.entries())
         evaluation.entries = list  # They need not travel to the launcher.
 
 

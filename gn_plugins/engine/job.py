@@ -8,7 +8,9 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from ..data.dataset import Dataset
+from ..data.training_files import TrainingFiles
 from ..tasks import Task, task_of
+from .checkpoint import TrainerState
 
 
 @dataclass
@@ -21,9 +23,9 @@ class Job:
     repeats: list[float]
     micro_batch: int
     # What every checkpoint remembers of the training files.
-    files: dict[str, Any]
+    files: TrainingFiles
     # The trainer's state from a checkpoint. None for a new run.
-    state: dict[str, Any] | None = None
+    state: TrainerState | None = None
     extra_augmentations: Sequence[Any] = ()
     # A Python config brings these two. With None they follow from the keys.
     augmentations: Sequence[Any] | None = None

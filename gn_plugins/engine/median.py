@@ -9,7 +9,8 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from ..config import as_lists, flatten
-from .inference import Evaluation, Scores
+from .checkpoint import Scores, TrainerState
+from .inference import Evaluation
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +29,15 @@ def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> l
 class EpochScores:
     """The scores so far, which travel in the run's checkpoints."""
 
-    def __init__(self, cfg: CfgNode, epoch_size: int, state: Mapping[str, Any] | None) -> None:
+    def __init__(self, cfg: CfgNode, epoch_size: int, state: TrainerState | None) -> None:
         solver = cfg.SOLVER
         self.steps = last_epoch_ends(
             cfg.TEST.MEDIAN_EPOCHS, epoch_size, solver.IMS_PER_BATCH, solver.MAX_ITER
         )
         # For each step, those of each validation set.
         self.by_step: dict[int, list[Scores]] = {}
-        if state is not None and _tested_alike(flatten(cfg), state["settings"]):
-            self.by_step = dict(state.get("epoch_scores", {}))
+        if state is not None and _tested_alike(flatten(cfg), state.settings):
+            self.by_step = dict(state.epoch_scores)
 
     def lacks(self, step: int) -> bool:
         return step in self.steps and step not in self.by_step

@@ -10,7 +10,7 @@ from ..data.dataset import Dataset
 from ..data.digests import content_digests, digest, file_digest
 from ..errors import InputError
 from ..files import read_json
-from ..tasks.base import predictions_files
+from ..tasks import TASKS
 
 RESULTS = "results.json"
 SOURCES = "sources.json"  # Beside what predict writes.
@@ -33,10 +33,11 @@ def describe_data(dataset: Dataset, decoded: bool = True) -> dict[str, str]:
 
 
 def result_files(folder: Path) -> list[Path]:
+    names = sorted({task.evaluator.predictions_file for task in TASKS})
     # With several validation sets, each one's predictions have its number in front.
     patterns = [
         RESULTS,
-        *(f"{number}{name}" for number in ("", "[0-9]*_") for name in predictions_files()),
+        *(f"{number}{name}" for number in ("", "[0-9]*_") for name in names),
     ]
     return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 

@@ -9,16 +9,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 
 from ..analysis.monitor_file import FILE_NAME as MONITOR_FILE
-from ..config.run_config import WRITTEN_BY_A_RUN
 from ..config.yaml_file import read_settings
 from ..errors import DamagedFile, InputError
 from ..files import replacing, require_folder
-from ..weights.read import read_checkpoint
+from .checkpoint import Checkpoint, dump_run_config, upgrade_run_config
 from .results_folder import result_files
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
         """Hold the folder for one training run, with its log open. The lock ends with the process."""
-        created = not self.path.exists()
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         require_folder(self.path)
         lock_file = self.path / ".lock"
         with lock_file.open("a") as lock:
@@ -90,11 +89,14 @@ class RunFolder:
                     with suppress(OSError):
                         self.log.unlink(missing_ok=True)
                         lock_file.unlink()
-                        self.path.rmdir()
+                        for path in created:
+                            path.rmdir()
 
     def _require_nothing_to_lose(self) -> None:
         """Without a checkpoint a run starts over, which may replace only what its own first steps wrote."""
-        ours = self.config.is_file() and WRITTEN_BY_A_RUN in read_settings(self.config)
+        ours = self.config.is_file() and "FORMAT_VERSION" in upgrade_run_config(
+            read_settings(self.config)
+        )
         if self.best.exists() and not any(self.path.glob("*.diverged")):
             raise InputError(
                 f"{self.path} has no checkpoint to resume from, and a new start would replace "
@@ -110,34 +112,38 @@ class RunFolder:
                 f"A new run in {self.path} would replace its {taken[0].name}. Choose another --out."
             )
 
-    def newest_whole_checkpoint(self) -> tuple[Path, dict[str, Any]] | None:
+    def newest_whole_checkpoint(self) -> tuple[Path, Checkpoint] | None:
         candidates = self.checkpoints()
         damaged = []
         for path in candidates:
             try:
-                content = read_checkpoint(path)
+                checkpoint = Checkpoint.load(path)
             except DamagedFile:
                 logger.warning(f"{path.name} is damaged, so the checkpoint before it is used.")
                 damaged.append(path)
                 continue
-            if "gn_plugins" not in content or "trainer" not in content:
+            if checkpoint.trainer is None:
                 raise InputError(
                     f"{path} has no gn-plugins training state. Give it as --weights, with another --out."
                 )
             for bad in damaged:  # Out of the way, so that it never counts as the newest again.
                 bad.replace(bad.with_suffix(".damaged"))
-            return path, content
+            return path, checkpoint
         if candidates:
             raise InputError(
                 f"Every checkpoint in {self.path} is damaged, so the run cannot be resumed."
             )
         return None
 
-    def save(self, path: Path, content: dict[str, Any]) -> None:
+    def save_config(self, cfg: CfgNode) -> None:
+        with replacing(self.config) as file:
+            file.write(dump_run_config(cfg, self.final).encode())
+
+    def save(self, path: Path, checkpoint: Checkpoint) -> None:
         buffer = (
             io.BytesIO()
         )  # torch.save would turn a full disk's OSError into an obscure one of its own.
-        torch.save(content, buffer)
+        torch.save(checkpoint.to_dict(), buffer)
         try:
             with replacing(path) as file:
                 file.write(buffer.getbuffer())

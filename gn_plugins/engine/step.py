@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..config import changed
 from ..config.optimizer import build_optimizer
-from ..data.records import Sample
+from ..data.records import Json, Sample
 from ..errors import InputError
 from ..seeding import seeded
+from .checkpoint import StateDict
 from .devices import autocast_dtype, naming_memory_setting
-from .distributed import World
+from .distributed import Comm
 from .step_log import NonFiniteLoss
 
 
@@ -32,16 +33,16 @@ class TrainStep:
         cfg: CfgNode,
         model: nn.Module,
         device: torch.device,
-        world: World,
+        comm: Comm,
         lr_multiplier: Any = None,
     ) -> None:
-        self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, world.size, device
+        self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, comm.world_size, device
         self.optimizer = build_optimizer(cfg, model)
         self.scheduler = _build_scheduler(cfg, self.optimizer, lr_multiplier)
         self.dtype = autocast_dtype(cfg, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.model: Any = model if world.size == 1 else _replicated(model, device)
-        self.gradient_group: Any = None if world.size == 1 else self.model.process_group
+        self.model: Any = model if comm.world_size == 1 else _replicated(model, device)
+        self.gradient_group: Any = None if comm.world_size == 1 else self.model.process_group
         self.diverged = torch.zeros((), device=device)
         _start_momentum(self.optimizer)
 
@@ -88,26 +89,23 @@ class TrainStep:
     def rate(self) -> float:
         return self.optimizer.param_groups[0]["lr"]
 
-    def state_dict(self) -> dict[str, Any]:
+    def optimizer_state(self) -> dict[int, StateDict]:
         # By position in the model and not in the optimizer, whose groups follow the config's rates and decay.
         state = self.optimizer.state
-        moments = {
+        return {
             index: {name: value.cpu() for name, value in state[p].items()}
             for index, p in enumerate(self.model.parameters())
             if p in state
         }
-        return {"optimizer": moments, "scaler": self.scaler.state_dict()}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        moments = {
-            p: saved["optimizer"].get(index) for index, p in enumerate(self.model.parameters())
-        }
+    def load_state(self, optimizer: dict[int, StateDict], scaler: Json) -> None:
+        moments = {p: optimizer.get(index) for index, p in enumerate(self.model.parameters())}
         grouped = [moments[p] for group in self.optimizer.param_groups for p in group["params"]]
         state = {index: entry for index, entry in enumerate(grouped) if entry is not None}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         _start_momentum(self.optimizer)
-        if saved["scaler"]:
-            self.scaler.load_state_dict(saved["scaler"])
+        if scaler:
+            self.scaler.load_state_dict(scaler)
 
     def _losses(self, step: int, samples: list[Sample]) -> dict[str, Tensor]:
         # Our models draw from generators of their own. The seed is for parts that use torch's.

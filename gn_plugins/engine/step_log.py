@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..data.records import Sample
 from ..errors import Diverged, capped
-from .distributed import World
+from .distributed import Comm
 
 # However slow the steps are, they are logged about this often.
 _MOST_SECONDS = 10
@@ -56,7 +56,7 @@ class StepLog:
     def overdue(self) -> bool:
         return time.monotonic() - self._last_read > _MOST_SECONDS
 
-    def read(self, world: World) -> Iterator[tuple[int, dict[str, float]]]:
+    def read(self, comm: Comm) -> Iterator[tuple[int, dict[str, float]]]:
         """The steps since the last call, summed over processes. Raises at the first that is not finite."""
         entries, self._entries, self._last_read = self._entries, [], time.monotonic()
         if not entries:
@@ -68,7 +68,7 @@ class StepLog:
         for entry in entries:
             losses = {name: [next(numbers) for _ in entry.samples] for name in entry.losses}
             own.append((losses, entry.samples))
-        for entry, *reports in zip(entries, *world.all_gather(own), strict=True):
+        for entry, *reports in zip(entries, *comm.all_gather(own), strict=True):
             for losses, samples in reports:
                 for index, names in enumerate(samples):
                     if broken := [

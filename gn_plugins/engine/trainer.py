@@ -13,7 +13,7 @@ from ..errors import Diverged, InputError, capped
 from ..signals import handling_signals
 from .batch_statistics import renorm_layers, require_whole_sub_batches, share_statistics
 from .devices import torch_settings
-from .distributed import World
+from .distributed import Comm
 from .divergence import with_remedy
 from .hooks.checkpoints import Checkpoints, FinalModel
 from .hooks.interruptions import Interruptions
@@ -30,29 +30,31 @@ class Trainer(TrainerBase):
     """Takes a Job from its first step to model_final.pth. ``hooks`` run before a step is saved or scored."""
 
     def __init__(
-        self, job: Job, folder: RunFolder, world: World, hooks: Sequence[HookBase] = ()
+        self, job: Job, folder: RunFolder, comm: Comm, hooks: Sequence[HookBase] = ()
     ) -> None:
         super().__init__()
-        self.job, self.cfg, self.folder, self.world = job, job.cfg, folder, world
+        self.job, self.cfg, self.folder, self.comm = job, job.cfg, folder, comm
         require_whole_sub_batches(self.cfg, job.micro_batch)
-        device = world.device(self.cfg.MODEL.DEVICE)
+        device = comm.device(self.cfg.MODEL.DEVICE)
         self.model = job.model.to(device).train()
-        self.train_step = TrainStep(self.cfg, self.model, device, world, job.lr_multiplier)
+        self.train_step = TrainStep(self.cfg, self.model, device, comm, job.lr_multiplier)
         self.optimizer = self.train_step.optimizer
-        self.split = Split(self.cfg.SOLVER.IMS_PER_BATCH, job.micro_batch, world.rank, world.size)
-        mapper = job.task.mapper(self.cfg, True, job.extra_augmentations, job.augmentations)
+        self.split = Split(
+            self.cfg.SOLVER.IMS_PER_BATCH, job.micro_batch, comm.rank, comm.world_size
+        )
+        mapper = job.task.data.mapper(self.cfg, True, job.extra_augmentations, job.augmentations)
         self.samples = TrainingSamples(job.train.records, mapper)
         self.stream = SampleStream(job.repeats, self.cfg.SEED)
         self.renorm_layers = renorm_layers(self.model)
         self.step_log = StepLog()
         self.latest_batches: list[list[Sample]] = []
-        self.steps_done: int = job.state["steps_done"] if job.state else 0
+        self.steps_done: int = job.state.steps_done if job.state else 0
         if job.state is not None:
-            self.train_step.load_state_dict(job.state)
+            self.train_step.load_state(job.state.optimizer, job.state.scaler)
 
         self.metrics, self.interruptions = Metrics(), Interruptions(job)
         self.checkpoints = Checkpoints(hooks)
-        self.validation = Validation(job, folder, world, self.stream.epoch_size)
+        self.validation = Validation(job, folder, comm, self.stream.epoch_size)
         later = [
             Monitor(self.cfg.MONITOR.PERIOD),
             self.interruptions,
@@ -64,7 +66,7 @@ class Trainer(TrainerBase):
     def run(self) -> None:
         """Raises Stopped, after saving, on Ctrl-C or SIGTERM."""
         end = self.cfg.SOLVER.MAX_ITER
-        if self.steps_done == end and self.world.from_main(self.folder.final.exists):
+        if self.steps_done == end and self.comm.run_on_main(self.folder.final.exists):
             return
         self.batches = self.micro_batches(self.split, range(self.steps_done, end))
         try:
@@ -75,7 +77,9 @@ class Trainer(TrainerBase):
             ):
                 self.train(self.steps_done, end)
         except Diverged as error:
-            raise (with_remedy(error, self.folder) if self.world.is_main else error) from None
+            raise (
+                with_remedy(error, self.folder) if self.comm.is_main_process else error
+            ) from None
         finally:
             del self.batches  # Ends the loader's workers.
 
@@ -87,10 +91,10 @@ class Trainer(TrainerBase):
             losses = self.train_step(self.iter, self.latest_batches)
         except NonFiniteLoss as error:
             if (
-                not self.world.is_main
+                not self.comm.is_main_process
             ):  # The first process is in the middle of the step, and will be ended.
                 raise with_remedy(error, self.folder) from None
-            if self.world.size == 1:  # An earlier step may be the first that went wrong.
+            if self.comm.world_size == 1:  # An earlier step may be the first that went wrong.
                 self.metrics.read_losses()
             raise
         self.steps_done = self.iter + 1
@@ -109,7 +113,7 @@ class Trainer(TrainerBase):
 
     def micro_batches(self, split: Split, steps: range) -> Iterator[list[Sample]]:
         loading, records = self.cfg.DATALOADER, self.job.train.records
-        grouped = self.job.task.sizes_vary and loading.ASPECT_RATIO_GROUPING
+        grouped = self.job.task.data.sizes_vary and loading.ASPECT_RATIO_GROUPING
         ratios = [record["width"] / record["height"] for record in records] if grouped else None
         sampler = MicroBatches(self.stream, split, steps, ratios)
         for batch in build_loader(

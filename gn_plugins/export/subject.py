@@ -52,7 +52,7 @@ class Subject:
         """Returns what a caller needs to know beside the graph, such as the class names."""
         cfg = self.cfg
         facts: Json = {"class_names": list(cfg.MODEL.CLASS_NAMES)}
-        keys = task_of(cfg).threshold_keys(cfg)
+        keys = task_of(cfg).inference.threshold_keys(cfg)
         if keys:
             threshold = get_value(cfg, keys[0])
             facts["score_threshold"] = threshold

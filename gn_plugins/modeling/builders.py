@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
 from detectron2.modeling import (
+    BACKBONE_REGISTRY,
     META_ARCH_REGISTRY,
+    Backbone,
     GeneralizedRCNN,
     PanopticFPN,
     RetinaNet,
     SemanticSegmentor,
 )
+from detectron2.modeling.backbone.fpn import build_retinanet_resnet_fpn_backbone
 
 from .backbones.traits import traits_of
 from .norm_table import WIDE_GN
@@ -31,8 +35,13 @@ OURS_FOR_STOCK = {
         for name in ("GeneralizedRCNN", "RetinaNet", "SemanticSegmentor", "PanopticFPN")
     },
 }
-# R-CNNs of 0.2.0 kept this one's 32 groups whatever MODEL.GN said, and their run folders must still open.
-FIXED_GROUPS_BACKBONE = "build_retinanet_resnet_fpn_backbone"
+FIXED_GROUPS_BACKBONE = "build_32_groups_retinanet_fpn_backbone"
+
+
+@BACKBONE_REGISTRY.register()
+def build_32_groups_retinanet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    """detectron2's own builder, for runs before format 3 whose MODEL.GN applied only to the heads."""
+    return build_retinanet_resnet_fpn_backbone(cfg, input_shape)
 
 
 @dataclass(frozen=True)

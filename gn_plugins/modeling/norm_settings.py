@@ -5,7 +5,7 @@ from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, Generaliz
 
 from ..errors import InputError
 from .backbones.traits import traits_of
-from .builders import FIXED_GROUPS_BACKBONE, META_ARCH, OURS_FOR_STOCK, Part, is_a, parts_of
+from .builders import META_ARCH, OURS_FOR_STOCK, Part, is_a, parts_of
 from .norm_table import DETECTRON2_NORMS, GROUP_NORMS, NORMS
 
 GN_DEFAULTS = {"NUM_GROUPS": 32, "CHANNELS_PER_GROUP": 0, "EPS": 1e-5, "IGNORE_PADDING": True}
@@ -88,8 +88,7 @@ def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
         if not readers and not _has_users_parts(cfg):
             raise InputError(f"MODEL.GN.{key} would be ignored: no part of this model has NORM GN.")
         for part in readers:
-            if part.builder != FIXED_GROUPS_BACKBONE or not is_a(cfg, GeneralizedRCNN):
-                _require_our_builder(part, f"MODEL.GN.{key}")
+            _require_our_builder(part, f"MODEL.GN.{key}")
 
 
 def _check_batch_statistics(cfg: CfgNode, parts: list[Part]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from ..config import Changes
+from ..config import Values
 from ..errors import InputError
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, backbone_norm_key
 from . import monitors
@@ -46,7 +46,7 @@ class Arm:
     """
 
     place: str
-    settings: Changes
+    settings: Values
     published: float | None
     series: str = ""
     shared_run: str = ""
@@ -77,9 +77,9 @@ class Study:
     monitored: monitors.Monitored | None = None
 
 
-def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> Changes:
+def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> Values:
     """Resets the other norms' settings too, or they would be refused as ignored."""
-    settings: Changes = {backbone_norm_key(cfg): norm}
+    settings: Values = {backbone_norm_key(cfg): norm}
     settings["MODEL.BN.BATCH"] = batch if norm in ("BN", "BR") else 0
     if norm != "GN":
         unused = ["NUM_GROUPS", "CHANNELS_PER_GROUP"]

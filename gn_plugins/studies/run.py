@@ -10,15 +10,15 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import flatten, load_settings
+from ..config import flatten
 from ..data.synthetic.stream import SHAPESET, drawn
-from ..engine.distributed import World
+from ..engine.distributed import Comm
 from ..errors import Diverged, InputError, capped
 from ..files import STUDY_MARK, read_json, require_folder, write_json
-from ..tasks import task_of
-from ..workflows.datasets import check_files, open_run_data
+from ..workflows.inputs import RunData, open_run_data, read_training_sets
 from ..workflows.models import build_on_cpu
 from ..workflows.request import Request, configure
+from ..workflows.resolve import resolve
 from ..workflows.train import train
 from .catalog import STUDIES, Arm, Study
 from .results import FILES, Outcome, Results, Row
@@ -96,42 +96,42 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
 
 def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]]:
     """The request with a part held out if need be, its config, and the fingerprints of its checked data."""
-    loaded = load_settings(study.config, request.options)
-    if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in loaded.sources]:
+    given = request.command_line().values
+    if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in given]:
         raise InputError(f"The study itself sets {' and '.join(taken)}. Leave that out.")
-    if not request.train and not loaded.cfg.DATASETS.TRAIN:
+    cfg = resolve(request.sources()).cfg
+    if not cfg.DATASETS.TRAIN:
         raise InputError(
             "This study needs real images. Give --train a folder of classes, such as CIFAR-10's."
         )
-    settings = configure(request, training=True)
-    cfg = settings.cfg
     if study.monitored and not cfg.MONITOR.PERIOD:
         raise InputError("This study reads the monitors, so MONITOR.PERIOD must be above 0.")
-    if not cfg.DATASETS.TEST:
+    cfg, data = _open_data(request)
+    if not data.validation:
         if list(cfg.DATASETS.TRAIN) == [SHAPESET]:
             request = replace(request, val=SHAPESET)
         else:
             request = _with_settings(request, {"DATASETS.HOLD_OUT": _HOLD_OUT})
-        settings = configure(request)
-    cfg, data = settings.cfg, open_run_data(settings)
-    training, validation = data.training, data.validation
-    for dataset in (*training, *validation):
-        check_files(task_of(cfg), dataset, cfg.DATALOADER.SKIP_BAD)
+        cfg, data = _open_data(request)
+    data.check_files()
     if cfg.DATASETS.HOLD_OUT and cfg.DATASETS.TEST == cfg.DATASETS.TRAIN:
-        logger.info(
-            f"Holding out {len(validation[0].records)} samples, in equal shares of each class."
-        )
-    return request, cfg, [dataset.fingerprint() for dataset in (*training, *validation)]
+        count = len(data.validation[0].records)
+        logger.info(f"Holding out {count} samples, in equal shares of each class.")
+    return request, cfg, [dataset.fingerprint() for dataset in (*data.training, *data.validation)]
 
 
-def _with_settings(request: Request, settings: Mapping[str, Any]) -> Request:
-    return replace(
-        request, options=[*request.options, *(f"{key}={value}" for key, value in settings.items())]
-    )
+def _open_data(request: Request) -> tuple[CfgNode, RunData]:
+    settings = configure(request.sources(), training=True)
+    settings, data = open_run_data(request, settings, read_training_sets(settings))
+    return settings.cfg, data
+
+
+def _with_settings(request: Request, values: Mapping[str, Any]) -> Request:
+    return replace(request, overrides={**request.overrides, **values})
 
 
 def _checked_settings(request: Request) -> dict[str, Any]:
-    settings = configure(request)
+    settings = configure(request.sources())
     build_on_cpu(
         settings
     )  # So that an arm that cannot be built is refused before any other has run.
@@ -175,17 +175,17 @@ def _plan(request: Request, arm: Arm, seed: int, out: Path) -> _Run:
     return _Run(f"{name}, seed {seed}", request, folder)
 
 
-def _complete(run: _Run, world: World) -> None:
+def _complete(run: _Run, comm: Comm) -> None:
     drawn.capacity = _SHARED_EXAMPLES  # The arms of one seed see the same Shapeset stream.
     began, error, message = sum(os.times()[:4]), None, ""
     try:
-        evaluation = train(run.request, world)[0]
+        evaluation = train(run.request, comm)[0]
     except Diverged as failure:
         message = failure.finding
     except InputError as failure:
         raise InputError(f"{run.name}: {failure}") from None
     else:
-        top1 = evaluation.results["classification"]["top1"]
+        top1 = evaluation.task.headline(evaluation.results)
         if top1 is None or (evaluation.failed and not evaluation.skip_bad):
             failed = capped([f"{name} ({why})" for name, why in evaluation.failed])
             raise InputError(

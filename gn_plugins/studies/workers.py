@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
-from ..engine.distributed import World
+from ..engine.devices import usable_cores
+from ..engine.distributed import Comm
 from ..errors import InputError, Stopped
 from ..signals import handling_signals
 
@@ -30,15 +31,15 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
-_world = World()
+_comm = Comm()
 
 
 def side_by_side(
-    work: Callable[[T, World], None], tasks: Sequence[T], jobs: int | None, device: str
+    work: Callable[[T, Comm], None], tasks: Sequence[T], jobs: int | None, device: str
 ) -> Iterator[T]:
     """Yields each task when it is done. On an error or a signal, the other runs save and stop."""
     gpus = torch.cuda.device_count() if device == "cuda" else 0
-    jobs = jobs or gpus or min(_cores(), _MOST_BY_DEFAULT)
+    jobs = jobs or gpus or min(usable_cores(), _MOST_BY_DEFAULT)
     context = multiprocessing.get_context("spawn")
     lifeline, held = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(jobs, context, _enter, (context.Value("i"), max(gpus, 1), lifeline))
@@ -63,10 +64,6 @@ def side_by_side(
         pool.shutdown()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
@@ -85,9 +82,9 @@ def _inherited_by_workers() -> Iterator[None]:
 
 
 def _enter(started: Any, devices: int, lifeline: Connection) -> None:
-    global _world
+    global _comm
     with started.get_lock():
-        _world, started.value = World(local_rank=started.value % devices), started.value + 1
+        _comm, started.value = Comm(local_rank=started.value % devices), started.value + 1
     torch.set_num_threads(1)
     tqdm.set_lock(
         threading.RLock()
@@ -99,8 +96,8 @@ def _enter(started: Any, devices: int, lifeline: Connection) -> None:
     threading.Thread(target=_stop_when_cut, args=[lifeline], daemon=True).start()
 
 
-def _do(work: Callable[[T, World], None], task: T) -> None:
-    work(task, _world)
+def _do(work: Callable[[T, Comm], None], task: T) -> None:
+    work(task, _comm)
 
 
 def _stop_when_cut(lifeline: Connection) -> None:

@@ -1,7 +1,19 @@
-"""The tasks. Each is one class that registers itself, and nothing outside this package branches on one."""
+"""The tasks. Each registers itself, and nothing outside this package branches on one."""
 
-from .base import Table, Task, check_settings, register_task, task_for, task_of
-from .results import Results
+from .base import (
+    TASKS,
+    Task,
+    TaskConfig,
+    TaskData,
+    TaskEvaluator,
+    TaskInference,
+    TaskVisualizer,
+    VideoAnnotator,
+    register_task,
+    task_for,
+    task_of,
+)
+from .results import Results, Table
 
 # A later one is asked first, so the task that takes any model comes first.
 # isort: off
@@ -9,9 +21,12 @@ from .detection.task import Detection
 from .detection.keypoints import Keypoints
 from .segmentation.semantic import SemanticSegmentation
 from .segmentation.panoptic import PanopticSegmentation
-from .classification.task import ImageClassification, VectorClassification, VideoClassification
+from .classification.images import ImageClassification
+from .classification.videos import VideoClassification
+from .classification.vectors import VectorClassification
 
 __all__ = [
+    "TASKS",
     "Detection",
     "ImageClassification",
     "Keypoints",
@@ -20,9 +35,14 @@ __all__ = [
     "SemanticSegmentation",
     "Table",
     "Task",
+    "TaskConfig",
+    "TaskData",
+    "TaskEvaluator",
+    "TaskInference",
+    "TaskVisualizer",
     "VectorClassification",
+    "VideoAnnotator",
     "VideoClassification",
-    "check_settings",
     "register_task",
     "task_for",
     "task_of",

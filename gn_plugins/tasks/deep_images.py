@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
+from detectron2.config import CfgNode
 
-from ..config import Changes, Settings
+from ..config import Proposal, Rule
 from ..data.dataset import Dataset
 from ..data.image import read_deep_values
 from ..data.media import suffix_of
@@ -20,19 +21,22 @@ _SAMPLES = 200
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp")
 
 
-def follow_values(
-    settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
-) -> Changes:
-    value_range = settings[_KEY]
+def propose_value_range(
+    cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
+) -> Proposal:
+    """Proposes the training images' range if none is set, and warns of ``tested`` on another."""
+    value_range = cfg.INPUT.VALUE_RANGE
     if not value_range and training is not None and (span := _span(training)):
-        value_range = low, high = list(fitting_range(*span))
+        value_range = list(fitting_range(*span))
+        low, high = value_range
         if (low, high) != FULL_RANGE:
             logger.info(
                 f"In images of more than 8 bits, {low:g} is black and {high:g} is white ({_KEY})."
             )
-    for dataset in tested if value_range else ():
-        _warn_of_other_values(value_range, dataset)
-    return {_KEY: value_range}
+    if value_range:
+        for dataset in tested:
+            _warn_of_other_values(value_range, dataset)
+    return Proposal(Rule.DERIVED, {_KEY: value_range})
 
 
 def _warn_of_other_values(value_range: Sequence[float], dataset: Dataset) -> None:

@@ -4,7 +4,9 @@ import logging
 import re
 from collections.abc import Sequence
 
-from ..config import Changes, Settings
+from detectron2.config import CfgNode
+
+from ..config import Proposal, Rule
 from ..errors import capped
 
 logger = logging.getLogger(__name__)
@@ -58,27 +60,24 @@ def obstacles_to_flipping(classes: Sequence[str], direction: str) -> list[str]:
     ]
 
 
-def follow_sides(settings: Settings, lists: Sequence[Sequence[str]]) -> Changes:
-    """Turns the flip off where it would mislabel one of these names, unless the command line asks for it."""
-    direction = settings["INPUT.RANDOM_FLIP"]
-    if direction == "none":
-        return {}
-    obstacles = [name for names in lists for name in obstacles_to_flipping(names, direction)]
-    if obstacles and not settings.typed("INPUT.RANDOM_FLIP"):
-        logger.info(
+def propose_flip(cfg: CfgNode, name_lists: Sequence[Sequence[str]]) -> Proposal:
+    """Proposes not to flip if that would mislabel one of these names of classes or keypoints."""
+    direction = cfg.INPUT.RANDOM_FLIP
+    obstacles = [name for names in name_lists for name in obstacles_to_flipping(names, direction)]
+    if obstacles:
+        note = (
             "Not flipping, since these seem to name a side and have no clear opposite: "
-            f"{capped(obstacles)}. If they name none, add: INPUT.RANDOM_FLIP {direction}"
+            f"{capped(obstacles)}. If they name none, add INPUT.RANDOM_FLIP {direction} in place of"
         )
-        return {"INPUT.RANDOM_FLIP": "none"}
-    pairs = [
-        f"{names[a]}/{names[b]}"
-        for names in lists
-        for a, b in enumerate(mirrored_labels(names))
-        if a < b
-    ]
+        return Proposal(Rule.ADAPTED, {"INPUT.RANDOM_FLIP": "none"}, note=note)
+    pairs = []
+    for names in name_lists:
+        for label, partner in enumerate(mirrored_labels(names)):
+            if label < partner:
+                pairs.append(f"{names[label]}/{names[partner]}")
     if pairs and direction == "horizontal":
         logger.info(f"A flip swaps these labels: {capped(pairs)}.")
-    return {}
+    return Proposal(Rule.ADAPTED, {})
 
 
 def _words(name: str) -> list[str]:

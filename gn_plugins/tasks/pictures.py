@@ -10,11 +10,10 @@ from torch.nn import functional as F
 from ..data.image import read_resized
 from ..data.records import Record
 from ..data.video.clips import read_clips
-from .base import Table
 from .fonts import drawable, lettering
 from .image_mapper import annotated_size
 from .recipe import clamp
-from .results import Results, scores_in
+from .results import Results, Table, scores_in
 
 MOST_CLASSES_SHOWN = 20
 _LONG_SIDE_RANGE = (640, 1600)

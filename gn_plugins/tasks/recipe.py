@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..config import Changes
+from ..config import Values
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Hardware:
 @dataclass
 class Recipe:
     config: str
-    changes: Changes = field(default_factory=dict)
+    changes: Values = field(default_factory=dict)
     # One sentence for each choice.
     reasons: list[str] = field(default_factory=list)
     # How many samples to train on, if not as many as the config does.
     samples: int = 0
     # Changes for when the config's pre-trained weights are not to be had.
-    from_scratch: Changes = field(default_factory=dict)
+    from_scratch: Values = field(default_factory=dict)
     # Whether DATASETS.HOLD_OUT can stand in for validation data.
     holds_out: bool = False
 

@@ -1,9 +1,16 @@
 """What results.json holds."""
 
-from typing import Any, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 # In percent, by name. None where there was nothing to score.
 Scores = dict[str, float | None]
+
+
+class Table(NamedTuple):
+    """Scores or counts to print."""
+
+    headers: list[str]
+    rows: list[list[Any]]
 
 
 class ClassificationScores(TypedDict):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..data.training_files import TrainingFiles
 from ..errors import InputError
 
 FORMAT = "INPUT.FORMAT"
@@ -74,12 +75,10 @@ class Weights:
     # The score above which a published detector had its best F1.
     threshold: float | None = None
     path: Path = Path()
-    # Of our own checkpoints: the tensors by their own names, the training files, the config's values and the
-    # trainer's state.
+    # Of our own checkpoints: the tensors by their own names, the training files and the config.
     exact: dict[str, Tensor] = field(default_factory=dict, repr=False)
-    files: dict[str, Any] | None = field(default=None, repr=False)
+    files: TrainingFiles | None = field(default=None, repr=False)
     config: dict[str, Any] | None = field(default=None, repr=False)
-    state: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def num_classes(self) -> int | None:

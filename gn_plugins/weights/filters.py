@@ -3,7 +3,6 @@
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from ..config import Settings
 from ..errors import InputError
 from ..layers import WeightNormGain
 from ..modeling.backbones.traits import traits_of
@@ -19,20 +18,6 @@ def weight_norms(model: nn.Module) -> list[str]:
         for name, layer in model.named_modules()
         if isinstance(layer, WeightNormGain)
     ]
-
-
-def require_stated_standardization(weights: Weights, settings: Settings) -> None:
-    """Published GN ResNets with and without it have the same names, and the wrong choice gives no error."""
-    if (
-        weights.standardized is None
-        and weights.may_be_standardized
-        and not settings.given(STANDARDIZATION)
-    ):
-        raise InputError(
-            f"{weights.source} does not say whether it was trained with weight standardization, as "
-            f"files named gn_ws are. If it was, add {STANDARDIZATION} True. "
-            f"If not, add: {STANDARDIZATION} False"
-        )
 
 
 def require_same_standardization(weights: Weights, cfg: CfgNode) -> None:

@@ -7,7 +7,6 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..config import get_value
-from ..data.value_range import FULL_RANGE
 from ..errors import InputError
 from ..modeling.builders import parts_of
 from ..modeling.norm_settings import backbone_norm
@@ -16,7 +15,7 @@ from .contents import ADOPTED_KEYS, Weights, norm_kind
 from .filters import weight_norms
 from .rename import canonical_layer, canonical_tensors
 
-# 2 added weight standardization and WN, and 3 the range of deep images and the training files.
+# engine/checkpoint.py has the migrations from the earlier versions.
 FORMAT_VERSION = 3
 
 # These change a trained model's results without changing the shape of a tensor.
@@ -82,29 +81,6 @@ def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:
     }
 
 
-def require_known_version(source: object, record: Any) -> None:
-    version = record.get("version") if isinstance(record, dict) else None
-    if not isinstance(version, int):
-        raise InputError(f"{source} has a damaged gn_plugins record. Use another checkpoint.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{source} has format version {version}, and this gn-plugins reads up to {FORMAT_VERSION}. "
-            "Upgrade gn-plugins."
-        )
-
-
-def upgrade(checkpoint: dict[str, Any]) -> None:
-    """Fill in what earlier releases did not record: they took every deep image at its type's full range."""
-    settings = checkpoint["gn_plugins"].get("settings")
-    if (
-        checkpoint["gn_plugins"]["version"] < 3
-        and isinstance(settings, dict)
-        and VIDEO_KEYS[0] not in settings
-    ):
-        settings[_VALUE_RANGE] = list(FULL_RANGE)
-        checkpoint.get("trainer", {}).get("settings", {})[_VALUE_RANGE] = list(FULL_RANGE)
-
-
 def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any]) -> Weights:
     try:
         return Weights(
@@ -115,8 +91,8 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
             class_names=list(record["class_names"]),
             category_ids=list(record["category_ids"]),
             group_norms=dict(record["group_norms"]),
-            weight_norms=[str(name) for name in record.get("weight_norms", [])],
-            standardized=bool(record.get("weight_standardization", False)),
+            weight_norms=[str(name) for name in record["weight_norms"]],
+            standardized=bool(record["weight_standardization"]),
             threshold=None if record.get("threshold") is None else float(record["threshold"]),
         )
     except (KeyError, TypeError, ValueError):

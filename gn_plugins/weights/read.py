@@ -1,4 +1,4 @@
-"""From a name for weights to their tensors and what they need."""
+"""From the contents of a weights file to its tensors, and what they need of a config."""
 
 from pathlib import Path
 from typing import Any
@@ -10,57 +10,45 @@ from torch import Tensor
 from ..errors import InputError, capped
 from .contents import Weights
 from .decode import decode
-from .fetch import fetch
 from .formats import caffe2, detectron2, mmdetection, pytorchvideo, torchvision
-from .provenance import from_record, require_known_version, upgrade
+from .provenance import from_record
 from .rename import any_match, canonical_name, canonical_tensors
-
-__all__ = ["Weights", "read_checkpoint", "read_weights"]
 
 # The keys under which trainers keep the tensors.
 _CONTAINERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """A file's contents, checked for damage and read without running code from it."""
+def read_tensor_file(path: Path) -> dict[str, Any]:
+    """Returns a file's contents, checked for damage and read without running code from it."""
     contents = decode(path)
     if not isinstance(contents, dict):
         raise InputError(
             f"{path} holds a {type(contents).__name__}, not named tensors. Give a state dict."
         )
-    if "gn_plugins" in contents:
-        require_known_version(path, contents["gn_plugins"])
-        upgrade(contents)
     return contents
 
 
-def read_weights(source: str) -> Weights:
-    """Read a path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name."""
-    path = fetch(source)
-    checkpoint = read_checkpoint(path)
-    weights = _interpreted(source, path, checkpoint)
-    weights.path = path
-    if "gn_plugins" in checkpoint:
-        weights.exact = _stored_tensors(checkpoint)
-        weights.files, weights.state = checkpoint.get("files"), checkpoint.get("trainer")
-        if (
-            "trained_on" in checkpoint
-        ):  # A hub export keeps the files' digests, and not their names.
-            lists = {"trained": [], "left_out": [], "contents": checkpoint["trained_on"]}
-            weights.files = {name: torch.tensor(own).long() for name, own in lists.items()}
-            weights.files["held_out"] = {}
-        weights.config = checkpoint.get("config") or (weights.state or {}).get("settings")
+def own_weights(source: str, model: dict[str, Tensor], record: dict[str, Any]) -> Weights:
+    """Returns the weights of one of our checkpoints, from its state dict and its record."""
+    stored = _stored_tensors({"model": model})
+    weights = from_record(source, canonical_tensors(stored), record)
+    weights.exact = stored
     return weights
 
 
-def _interpreted(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
+def published_weights(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
+    """Recognises the format of another project's file, and translates it.
+
+    Args:
+        source: The name that the user gave, for messages.
+        path: The file, beside which a config may lie.
+        checkpoint: The file's contents.
+    """
     stored = _stored_tensors(checkpoint)
     if "conv1_w" in stored:
         return caffe2.read(source, stored, checkpoint.get("cfg"))
 
     tensors = canonical_tensors(stored)
-    if "gn_plugins" in checkpoint:
-        return from_record(source, tensors, checkpoint["gn_plugins"])
     stem = next((name for name in stored if canonical_name(name) == "stem.conv1.weight"), None)
     if (
         stem is None and "model" in checkpoint and any_match(r"^backbone\.", stored)

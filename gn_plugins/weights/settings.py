@@ -1,13 +1,12 @@
-"""Makes a config agree with the weights that it will load."""
+"""Proposes the config values that weights need."""
 
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 from detectron2.config import CfgNode
 
-from ..config import Changes, Settings, get_value
+from ..config import Proposal, Rule, Values, get_value
 from ..errors import InputError
 from ..modeling.backbones.resnet import BLOCKS_PER_STAGE
 from ..modeling.backbones.traits import traits_of
@@ -24,7 +23,7 @@ from .contents import (
     Weights,
     backbone_kind,
 )
-from .filters import require_stated_standardization
+from .filters import STANDARDIZATION
 from .provenance import IMAGE_KEYS, VIDEO_KEYS
 
 logger = logging.getLogger(__name__)
@@ -34,176 +33,187 @@ SHAPE_KEYS = tuple(
     for name in ("DEPTH", "STEM_OUT_CHANNELS", "RES2_OUT_CHANNELS", "NUM_GROUPS", "WIDTH_PER_GROUP")
 )
 _CONVERTIBLE = (
-    *(
-        "build_gn_resnet_backbone",
-        "build_gn_resnet_fpn_backbone",
-        "build_gn_retinanet_resnet_fpn_backbone",
-    ),
+    "build_gn_resnet_backbone",
+    "build_gn_resnet_fpn_backbone",
+    "build_gn_retinanet_resnet_fpn_backbone",
     "build_i3d_backbone",
 )
-_CAFFE_SETTINGS = dict(
-    zip(ADOPTED_KEYS, ("BGR", "103.53,116.28,123.675", "1,1,1", "True"), strict=True)
-)
+_CAFFE_SETTINGS = {
+    "INPUT.FORMAT": "BGR",
+    MEAN: "103.53,116.28,123.675",
+    "MODEL.PIXEL_STD": "1,1,1",
+    STRIDE_IN_1X1: "True",
+}
 
 
-def needed_settings(
-    settings: Settings, weights: Weights, recorded: tuple[str, ...] | None
-) -> Changes:
-    """What the weights need changed. ``recorded`` are the task's keys in testing, and None in training."""
-    cfg, explicit, evaluating = settings.cfg, settings.sources, recorded is not None
-    keys = [key for key in ADOPTED_KEYS if key != STRIDE_IN_1X1 or weights.has_bottlenecks]
-    unknown = [key for key in keys if key not in weights.settings and key not in explicit]
-    if unknown and weights.needs_explicit_settings:
+def propose_for_training(cfg: CfgNode, weights: Weights) -> list[Proposal]:
+    """Returns what ``weights`` need of a config that trains from them."""
+    backbone = _differences(cfg, weights, traits_of(cfg).shape_keys)
+    if backbone:
+        listed = ", ".join(f"{key} {value}" for key, value in backbone.items())
         raise InputError(
-            f"{weights.source} does not say how its input was prepared. Set {', '.join(unknown)} "
-            f"to the values that it was trained with. For ResNets from Caffe, as in detectron2's configs, "
-            f"they are: {' '.join(f'{key} {_CAFFE_SETTINGS[key]}' for key in unknown)}"
+            f"{weights.source} was trained with {listed}. Set that, or use other weights."
         )
-    if recorded is not None:
-        for key in weights.unstated.keys() - explicit.keys():
-            raise InputError(
-                f"{weights.source} does not record {key}. Set it: it is {weights.unstated[key]}."
-            )
-        # Testing on other clips or sizes than the training's is a choice that the user may make.
-        keys += [
-            key for key in recorded if not (key in VIDEO_KEYS + IMAGE_KEYS and key in explicit)
-        ]
-    else:
-        _require_same_backbone(cfg, weights)
+    required = _differences(cfg, weights, _input_keys(weights))
+    if _has_other_caffe_mean(cfg, required):
+        del required[MEAN]
+    return [
+        *_unknown_settings(cfg, weights),
+        _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
+        _taken_from(weights, Rule.REQUIRED, required),
+    ]
 
-    require_stated_standardization(weights, settings)
 
-    changes = wide_norms(settings, weights.settings)
-    for key in keys:
-        current = get_value(cfg, key)
-        needed = weights.settings.get(key, current)
-        if _same(current, needed):
-            continue
-        # Either mean will do, but a run's own scores are only reproduced with its own.
-        reproducing = evaluating and key not in explicit
-        if key == MEAN and _is_caffe_mean(current) and _is_caffe_mean(needed) and not reproducing:
-            continue
-        if key in explicit:
-            raise InputError(
-                f"{weights.source} needs {key} {needed}, but {explicit[key]} sets {current}. "
-                "Remove that setting, or use other weights."
-            )
-        changes[key] = type(current)(needed) if isinstance(current, list | tuple) else needed
-    if changes:
-        logger.info(f"Settings taken from {weights.source}: {_listed(changes)}.")
-    if unknown:
-        assumed = {key: get_value(cfg, key) for key in unknown}
-        logger.info(f"{weights.source} does not record its settings; assuming {_listed(assumed)}.")
-    return changes
+def propose_for_inference(
+    cfg: CfgNode, weights: Weights, recorded: Sequence[str]
+) -> list[Proposal]:
+    """Returns what ``weights`` need of a config that runs them as they are.
+
+    Args:
+        cfg: The config so far.
+        weights: A whole model.
+        recorded: The task's keys that change a trained model's results.
+    """
+    proposals = _unknown_settings(cfg, weights)
+    for key, advice in weights.unstated.items():
+        note = f"{weights.source} does not record {key}. Set it"
+        proposals.append(Proposal(Rule.UNKNOWN, {key: f"is {advice}."}, note=note))
+    required = _differences(cfg, weights, [*_input_keys(weights), *recorded])
+    # The user may choose to test on other clips or sizes than those of the training.
+    optional = [key for key in required if key in VIDEO_KEYS + IMAGE_KEYS]
+    if _has_other_caffe_mean(cfg, required):
+        optional.append(MEAN)  # Either will do, but only its own reproduces a run's scores.
+    suggested = {key: required.pop(key) for key in optional}
+    return [
+        *proposals,
+        _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
+        _taken_from(weights, Rule.REQUIRED, required),
+        _taken_from(weights, Rule.SUGGESTED, suggested),
+    ]
+
+
+def propose_conversion(cfg: CfgNode, weights: Weights) -> list[Proposal]:
+    """Returns the depth, the widths and the norm for BN weights that will be converted."""
+    if not needs_conversion(cfg, weights):
+        return []
+    note = f"Settings for converting {weights.source}"
+    return [
+        Proposal(Rule.DERIVED, resnet_settings(weights), weights.source, note),
+        Proposal(Rule.ADAPTED, wide_norms(cfg, {"MODEL.RESNETS.NORM": WIDE_GN}), note=note),
+    ]
 
 
 def is_2d_resnet(weights: Weights) -> bool:
-    return (
-        backbone_kind(weights.tensors) == RESNET and weights.tensors["stem.conv1.weight"].dim() == 4
-    )
+    is_resnet = backbone_kind(weights.tensors) == RESNET
+    return is_resnet and weights.tensors["stem.conv1.weight"].dim() == 4
 
 
-def needs_conversion(settings: Settings, weights: Weights) -> bool:
-    """Whether these are a BN ResNet's weights, which can be converted for the config's GN backbone."""
-    model = settings["MODEL"]
+def needs_conversion(cfg: CfgNode, weights: Weights) -> bool:
+    """Whether these are a BN ResNet's weights, which can be converted for the config's GN."""
+    model = cfg.MODEL
     return (
         weights.norm in ("BN", "BR")
         and is_2d_resnet(weights)
         and model.RESNETS.NORM in ("GN", WIDE_GN)
         and model.BACKBONE.NAME in _CONVERTIBLE
-        and settings.lazy is None
-        and not (
-            weights.standardized or model.WEIGHT_STANDARDIZATION or model.GN.CHANNELS_PER_GROUP
-        )
+        and not model.PYTHON_CONFIG
+        and not weights.standardized
+        and not model.WEIGHT_STANDARDIZATION
+        and not model.GN.CHANNELS_PER_GROUP
         and not any(model.RESNETS.DEFORM_ON_PER_STAGE)
     )
 
 
-def settings_for_conversion(settings: Settings, weights: Weights) -> Changes:
-    """The depth and widths of the file, and the GN that keeps most of it, unless others are typed."""
-    if not needs_conversion(settings, weights):
-        return {}
-    shape = {
-        key: value for key, value in resnet_settings(weights).items() if settings[key] != value
-    }
-    for key in filter(settings.typed, shape):
-        raise InputError(
-            f"{weights.source} has {key} {shape[key]}. Leave out that setting, or use other weights."
-        )
-    changes = shape | wide_norms(settings, {"MODEL.RESNETS.NORM": WIDE_GN})
-    if changes:
-        logger.info(f"Settings for converting {weights.source}: {_listed(changes)}.")
-    return changes
-
-
-def wide_norms(settings: Settings, saved: Mapping[str, Any]) -> Changes:
-    """Each part that has WideGN in ``saved`` gets it in place of GN or BN, unless another is typed."""
-    changes: Changes = {
+def wide_norms(cfg: CfgNode, saved: Values) -> Values:
+    """Returns WideGN for each part that has it in ``saved``, and has GN or BN in ``cfg``."""
+    return {
         part.norm_key: WIDE_GN
-        for part in parts_of(settings.cfg)
-        if saved.get(part.norm_key) == WIDE_GN
-        and part.norm in ("GN", *BATCH_NORMS)
-        and not settings.typed(part.norm_key)
+        for part in parts_of(cfg)
+        if saved.get(part.norm_key) == WIDE_GN and part.norm in ("GN", *BATCH_NORMS)
     }
-    return with_norms(settings, changes) if changes else {}
 
 
-def with_norms(settings: Settings, norms: Changes) -> Changes:
-    """``norms``, the builders that they need, and the defaults of keys that no norm would read any more."""
-    cfg = settings.changed(norms).cfg
-    left, changes = {part.norm for part in parts_of(cfg)}, norms | our_builders(cfg)
-    if "GN" not in left:
-        changes |= {
-            f"MODEL.GN.{name}": GN_DEFAULTS[name] for name in ("NUM_GROUPS", "CHANNELS_PER_GROUP")
-        }
-    if left.isdisjoint(BATCH_NORMS):
-        changes |= {
-            f"MODEL.BN.{name}": value for name, value in {"BATCH": 0, **RENORM_DEFAULTS}.items()
-        }
-    return {key: value for key, value in changes.items() if settings[key] != value}
+def following_norms(cfg: CfgNode) -> Values:
+    """Returns the builders for a config's changed norms, and defaults for keys that none reads."""
+    norms = {part.norm for part in parts_of(cfg)}
+    values: Values = dict(our_builders(cfg))
+    if "GN" not in norms:
+        for name in ("NUM_GROUPS", "CHANNELS_PER_GROUP"):
+            values[f"MODEL.GN.{name}"] = GN_DEFAULTS[name]
+    if norms.isdisjoint(BATCH_NORMS):
+        for name, value in {"BATCH": 0, **RENORM_DEFAULTS}.items():
+            values[f"MODEL.BN.{name}"] = value
+    return values
 
 
-def resnet_settings(weights: Weights) -> dict[str, Any]:
-    """The depth, widths and ResNeXt groups of the ResNet that the tensors fill."""
+def resnet_settings(weights: Weights) -> Values:
+    """Returns the depth, widths and ResNeXt groups of the ResNet that the tensors fill."""
     tensors = weights.tensors
     blocks = tuple(
         len({name.split(".")[1] for name in tensors if name.startswith(f"res{stage}.")})
         for stage in range(2, 6)
     )
     depths = [
-        d
-        for d, b in BLOCKS_PER_STAGE.items()
-        if b == blocks and (d >= 50) == weights.has_bottlenecks
+        depth
+        for depth, own_blocks in BLOCKS_PER_STAGE.items()
+        if own_blocks == blocks and (depth >= 50) == weights.has_bottlenecks
     ]
     if not depths or "res2.0.conv2.weight" not in tensors:
         raise InputError(
-            f"{weights.source} is not a complete ResNet of a known depth: its stages have {blocks} blocks. "
-            f"Use one of depth {', '.join(map(str, BLOCKS_PER_STAGE))}."
+            f"{weights.source} is not a complete ResNet of a known depth: its stages have "
+            f"{blocks} blocks. Use one of depth {', '.join(map(str, BLOCKS_PER_STAGE))}."
         )
     width, group_width = tensors["res2.0.conv2.weight"].shape[:2]
     settings = {"DEPTH": depths[0], "STEM_OUT_CHANNELS": len(tensors["stem.conv1.weight"])}
     if weights.has_bottlenecks:
-        settings |= {
-            "RES2_OUT_CHANNELS": len(tensors["res2.0.conv3.weight"]),
-            "NUM_GROUPS": width // group_width,
-            "WIDTH_PER_GROUP": group_width,
-        }
+        settings["RES2_OUT_CHANNELS"] = len(tensors["res2.0.conv3.weight"])
+        settings["NUM_GROUPS"] = width // group_width
+        settings["WIDTH_PER_GROUP"] = group_width
     else:
-        settings |= {"RES2_OUT_CHANNELS": width, "NUM_GROUPS": 1}
+        settings["RES2_OUT_CHANNELS"] = width
+        settings["NUM_GROUPS"] = 1
     return {f"MODEL.RESNETS.{name}": value for name, value in settings.items()}
 
 
-def _require_same_backbone(cfg: CfgNode, weights: Weights) -> None:
-    recorded = {
-        key: weights.settings[key] for key in traits_of(cfg).shape_keys if key in weights.settings
-    }
-    if different := {key: value for key, value in recorded.items() if value != get_value(cfg, key)}:
-        raise InputError(
-            f"{weights.source} was trained with {_listed(different)}. Set that, or use other weights."
+def _input_keys(weights: Weights) -> list[str]:
+    return [key for key in ADOPTED_KEYS if key != STRIDE_IN_1X1 or weights.has_bottlenecks]
+
+
+def _unknown_settings(cfg: CfgNode, weights: Weights) -> list[Proposal]:
+    """Returns the keys that the file leaves open, and that have no convention to fall back on."""
+    proposals = []
+    unknown = [key for key in _input_keys(weights) if key not in weights.settings]
+    if weights.needs_explicit_settings:
+        note = (
+            f"{weights.source} does not say how its input was prepared. Set the values that it "
+            "was trained with. For ResNets from Caffe, as in detectron2's configs, they are"
         )
+        examples = {key: _CAFFE_SETTINGS[key] for key in unknown}
+        proposals.append(Proposal(Rule.UNKNOWN, examples, note=note))
+    elif unknown:
+        assumed = ", ".join(f"{key} {get_value(cfg, key)}" for key in unknown)
+        logger.info(f"{weights.source} does not record its settings; assuming {assumed}.")
+    # Published GN ResNets with and without it have the same names, and a wrong choice is no error.
+    if weights.standardized is None and weights.may_be_standardized:
+        note = (
+            f"{weights.source} does not say whether it was trained with weight standardization, "
+            f"as files named gn_ws are. If it was, add {STANDARDIZATION} True. If not, add"
+        )
+        proposals.append(Proposal(Rule.UNKNOWN, {STANDARDIZATION: False}, note=note))
+    return proposals
 
 
-def _same(first: Any, second: Any) -> bool:
+def _taken_from(weights: Weights, rule: Rule, values: Values) -> Proposal:
+    return Proposal(rule, values, weights.source, f"Settings taken from {weights.source}")
+
+
+def _differences(cfg: CfgNode, weights: Weights, keys: Sequence[str]) -> Values:
+    """Returns the weights' values for those of ``keys`` that have another one in ``cfg``."""
+    recorded = {key: weights.settings[key] for key in keys if key in weights.settings}
+    return {key: value for key, value in recorded.items() if not _same(value, get_value(cfg, key))}
+
+
+def _same(first: object, second: object) -> bool:
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(_same, first, second))
     if isinstance(first, int | float) and isinstance(second, int | float):
@@ -211,10 +221,7 @@ def _same(first: Any, second: Any) -> bool:
     return first == second
 
 
-def _is_caffe_mean(mean: Any) -> bool:
+def _has_other_caffe_mean(cfg: CfgNode, differences: Values) -> bool:
     """detectron2's own configs use its BGR mean with weights that were trained on Detectron's."""
-    return _same(mean, DETECTRON_MEAN) or _same(mean, IMAGENET_MEAN[::-1])
-
-
-def _listed(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in settings.items())
+    means = (differences.get(MEAN), get_value(cfg, MEAN))
+    return all(_same(mean, DETECTRON_MEAN) or _same(mean, IMAGENET_MEAN[::-1]) for mean in means)

@@ -11,7 +11,7 @@ from ..data.dataset import KIND_NAMES, Dataset
 from ..data.findings import describe
 from ..data.formats.coco.writer import write_coco
 from ..data.inventory import COCO_COPY, CONTACT_SHEET
-from ..data.sources import other_splits, read_dataset
+from ..data.sources import read_dataset
 from ..data.verify import report_skipped
 from ..errors import InputError
 from ..files import require_folder
@@ -32,18 +32,18 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
     dataset = read_dataset(data, root)
     dataset.require_all_used()
     task = task_for(dataset)
-    if as_coco is not None and dataset.kind != "coco":
+    if as_coco is not None and not all("annotations" in record for record in dataset.records):
         raise InputError(
             f"--as-coco is for boxes and masks, but {data} holds {KIND_NAMES[dataset.kind]}."
         )
-    task.verify(dataset)
+    task.data.verify(dataset)
     report_skipped(dataset)
-    noun = "vectors" if dataset.kind == "vector" else task.files_name
+    noun = "vectors" if dataset.in_memory else task.data.files_name
     logger.info(
         f"{len(dataset.records)} {noun} of {len(dataset.classes)} classes, "
         f"and {len(dataset.skipped)} bad files\n"
     )
-    for table in (*task.summary(dataset), _sizes(dataset)):
+    for table in (*task.visualizer.summary(dataset), _sizes(dataset)):
         show_table(table)
     if dataset.findings.notes:
         logger.info("\n".join(["Notes:", *describe(dataset.findings.notes)]))
@@ -56,11 +56,11 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
                 f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}"
             )
     dataset.findings.require_sound()
-    task.require_labels(dataset)
+    task.data.require_labels(dataset)
     if as_coco is not None:
         write_coco(dataset, as_coco, COCO_COPY)
         logger.info(f"Wrote {as_coco}")
-    for split, name in other_splits(data, root).items():
+    for split, name in dataset.other_splits.items():
         logger.info(f"This was its train split. For its {split} split, give: {name}")
     logger.info("The data is ready to use.")
 
@@ -86,7 +86,7 @@ def _write_contact_sheet(task: Task, dataset: Dataset, out: Path) -> Path:
         raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
     chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _PICTURES).round().astype(int))
     pictures, captions = zip(
-        *(task.draw_record(dataset, dataset.records[i]) for i in chosen), strict=True
+        *(task.visualizer.draw_record(dataset, dataset.records[i]) for i in chosen), strict=True
     )
     require_folder(path.parent)
     contact_sheet(pictures, captions).save(path)

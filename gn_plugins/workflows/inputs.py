@@ -1,86 +1,382 @@
-"""The files that a trained model is to be run on. They need no labels."""
+"""Reads the data and the weights of a command, once each."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
+from ..config import Proposal, Rule
 from ..data.dataset import Dataset
+from ..data.digests import assign_keys, identities
 from ..data.findings import Findings
-from ..data.media import VIDEO_SUFFIXES, files_with
+from ..data.inventory import Inventory
+from ..data.media import suffix_of
 from ..data.records import Record
 from ..data.sources import read_dataset
-from ..data.synthetic.stream import SHAPESET
+from ..data.synthetic.stream import SHAPESET, stream_start
+from ..data.training_files import contents_of
+from ..data.verify import report_skipped
+from ..engine.checkpoint import Checkpoint
 from ..errors import InputError, capped
-from ..tasks import Task
-from .prediction_folder import is_output
+from ..tasks import Task, task_of
+from ..weights.contents import Weights
+from ..weights.fetch import fetch
+from ..weights.read import own_weights, published_weights, read_tensor_file
+from .request import Request
+from .resolve import Settings
 
 logger = logging.getLogger(__name__)
 
-_LIST_SUFFIXES = (
-    ".json",
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".gz",
-    ".yaml",
-    ".yml",
-    "#train",
-    "#val",
-    "#test",
-)
+# Up to this many files are decoded to complete a refusal's list of bad ones.
+_QUICK_TO_DECODE = 200
+_DATASET_ENDINGS = (".json", ".csv", ".tsv", ".txt", ".gz", ".yaml", ".yml")
+_SPLIT_ENDINGS = ("#train", "#val", "#test")
 
 
-def gather_inputs(
-    inputs: Sequence[str], task: Task, root: str, out: Path, videos: bool = False
+def read_weights(name: str, path: Path | None = None) -> Weights:
+    """Reads weights in any known format, without running code from them.
+
+    Args:
+        name: A path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name.
+        path: The local file, if ``fetch`` has already been called.
+    """
+    path = path or fetch(name)
+    contents = read_tensor_file(path)
+    if "gn_plugins" in contents:
+        checkpoint = Checkpoint.from_dict(path, contents)
+        weights = own_weights(name, checkpoint.model, checkpoint.record)
+        weights.config = checkpoint.config
+        weights.files = checkpoint.files
+    else:
+        weights = published_weights(name, path, contents)
+    weights.path = path
+    return weights
+
+
+@dataclass
+class RunData:
+    """The data of a training run.
+
+    Attributes:
+        task: The task that has accepted it.
+        training: Each training set, without its held-out part.
+        validation: Each validation set.
+        held_out: The key and the name of each file that DATASETS.HOLD_OUT keeps from training.
+        listed: The keys of all training files, also of those that turn out to be bad.
+        skip_bad: Whether bad files are counted, and not refused.
+    """
+
+    task: Task
+    training: list[Dataset]
+    validation: list[Dataset]
+    held_out: dict[int, str]
+    listed: set[int]
+    skip_bad: bool
+    _is_checked: bool = False
+
+    def check_files(self) -> None:
+        """Decodes the files, unless that has been done. It is slow, so other checks come first."""
+        if not self._is_checked:
+            for dataset in (*self.training, *self.validation):
+                check_files(self.task, dataset, self.skip_bad)
+        self._is_checked = True
+
+    def joined(self) -> Dataset:
+        """Returns the training sets as one."""
+        records = [record for dataset in self.training for record in dataset.records]
+        unlabelled = [record for dataset in self.training for record in dataset.unlabelled]
+        return replace(self.training[0], records=records, unlabelled=unlabelled)
+
+    def without_validation_files(self) -> Dataset:
+        """Returns the training sets as one, without the files that are also validated on."""
+        train = self.joined()
+        for dataset in self.validation:
+            scored = contents_of(dataset)
+            places = {i for i, digests in enumerate(identities(train.records)) if digests & scored}
+            if not places:
+                continue
+            rest, copies = train.parted(places)
+            if not self.task.data.with_labels(rest.records):
+                logger.warning(
+                    f"{dataset.source} has all the training files, so its score is a training "
+                    "score."
+                )
+                continue
+            names = [record["name"] for record in copies.records]
+            logger.warning(
+                f"Leaving out {len(names)} training files that are also in the validation data: "
+                f"{capped(names)}"
+            )
+            train = rest
+        return train
+
+
+def read_training_sets(settings: Settings, classes: Sequence[str] = ()) -> list[Dataset]:
+    """Reads each set in DATASETS.TRAIN. No file is decoded.
+
+    Args:
+        settings: Only the command line's MODEL.CLASS_NAMES outranks ``classes``.
+        classes: The classes to match the labels to. By default they are the first set's own.
+    """
+    cfg = settings.adopt(Proposal(Rule.ADAPTED, {"MODEL.CLASS_NAMES": classes})).cfg
+    if not cfg.DATASETS.TRAIN:
+        raise InputError("There is no training data: give --train DATA.")
+    names = [str(name) for name in cfg.MODEL.CLASS_NAMES] or None
+    datasets = []
+    for name in cfg.DATASETS.TRAIN:
+        datasets.append(_read(cfg, name, names))
+        names = datasets[0].classes
+    return datasets
+
+
+def open_run_data(
+    request: Request,
+    settings: Settings,
+    training: list[Dataset],
+    held_out: Mapping[int, str] | None = None,
+) -> tuple[Settings, RunData]:
+    """Holds out a part of the training sets if the config says so, and reads the validation sets.
+
+    Args:
+        request: Says whether the data was given with --train and --val.
+        settings: The run's settings so far.
+        training: What ``read_training_sets`` returned.
+        held_out: The files that the run has held out before, if it is being resumed.
+
+    Returns:
+        The settings with the validation sets in DATASETS.TEST, and the data.
+    """
+    cfg = settings.cfg
+    task = task_of(cfg)
+    classes = _classes_of(settings, training[0])
+    if classes != training[0].classes:
+        training = read_training_sets(settings, classes)
+    training = [task.data.accept(cfg, dataset) for dataset in training]
+    if SHAPESET in cfg.DATASETS.TRAIN:
+        training = [_training_stream(cfg, training[0])]
+
+    if request.train is not None:  # The config's validation set belongs to its training set.
+        own = [name for split, name in training[0].other_splits.items() if split == "val"]
+        settings = settings.adopt(Proposal(Rule.ADAPTED, {"DATASETS.TEST": own}))
+    names = validation_names(settings.cfg)
+
+    held_parts = {}
+    all_held_out = dict(held_out or {})
+    for number, name in enumerate(cfg.DATASETS.TRAIN):
+        training[number], part = _hold_out(cfg, training[number], number, held_out)
+        all_held_out |= {record["key"]: record["name"] for record in part.records}
+        if cfg.DATASETS.HOLD_OUT and request.val is None:
+            held_parts[name] = part
+
+    validation = []
+    for name in names:
+        if name in held_parts:
+            validation.append(_require_held_out(cfg, held_parts[name]))
+        else:
+            validation.append(read_validation_set(request, cfg, name, classes, all_held_out))
+    if request.val is not None:
+        names = (validation[0].source,)
+
+    listed = {record["key"] for dataset in training for record in dataset.records}
+    data = RunData(task, training, validation, all_held_out, listed, cfg.DATALOADER.SKIP_BAD)
+    if data.skip_bad or any(dataset.skipped for dataset in (*training, *validation)):
+        data.check_files()  # It changes what is trained on, or ends the run.
+    return settings.changed({"DATASETS.TEST": names}), data
+
+
+def validation_names(cfg: CfgNode) -> tuple[str, ...]:
+    """Returns DATASETS.TEST, in which a training set stands for its held-out part."""
+    if cfg.DATASETS.HOLD_OUT and not cfg.DATASETS.TEST:
+        return cfg.DATASETS.TRAIN
+    return cfg.DATASETS.TEST
+
+
+def read_validation_set(
+    request: Request,
+    cfg: CfgNode,
+    name: str,
+    classes: Sequence[str] | None,
+    held_out: Mapping[int, str] | None = None,
 ) -> Dataset:
-    """Files and folders of files, or one dataset, whose image ids then carry over to the results."""
-    wanted, suffixes = task.files_name, task.suffixes | (VIDEO_SUFFIXES if videos else frozenset())
-    if any(
-        name == SHAPESET or name in DatasetCatalog or name.lower().endswith(_LIST_SUFFIXES)
-        for name in inputs
-    ):
+    """Reads one validation set. No file is decoded.
+
+    Args:
+        request: An export that was given with --val stands for its val or its test split.
+        cfg: With DATASETS.HOLD_OUT, one of DATASETS.TRAIN stands for its held-out part.
+        name: The dataset's path or name.
+        classes: The model's classes, if they are known.
+        held_out: The files that the run has held out.
+    """
+    is_flag = request.val is not None
+    dataset = task_of(cfg).data.accept(cfg, _read(cfg, name, classes, for_validation=is_flag))
+    if is_flag:
+        name = dataset.source
+    if not cfg.DATASETS.HOLD_OUT or name not in cfg.DATASETS.TRAIN:
+        return dataset
+    _, part = _hold_out(cfg, dataset, cfg.DATASETS.TRAIN.index(name), held_out)
+    return _require_held_out(cfg, part)
+
+
+def trainable(cfg: CfgNode, dataset: Dataset) -> Dataset:
+    """Returns the dataset with only the records that the config's task trains on."""
+    data = task_of(cfg).data
+    data.require_labels(dataset)
+    records = data.trainable(cfg, dataset.records)
+    if not records:
+        raise InputError(f"No file of {dataset.source} has enough labels to train on.")
+    known = {label for record in records for label in data.labels_of(record)}
+    absent = [name for label, name in enumerate(dataset.classes) if label not in known]
+    if absent and not dataset.in_memory:
+        logger.warning(
+            f"These classes have no training examples, so they cannot be learned: {capped(absent)}."
+        )
+    return replace(dataset, records=records)
+
+
+def check_files(task: Task, dataset: Dataset, skip_bad: bool, labelled: bool = True) -> None:
+    """Refuses a dataset's bad files, or with ``skip_bad`` counts them. Logs its notes.
+
+    The files only have to exist, unless they are ``labelled`` and the task decodes them first.
+    """
+    is_refused = dataset.skipped and not skip_bad
+    completes_refusal = is_refused and len(dataset.records) <= _QUICK_TO_DECODE
+    if (task.data.decodes_first and labelled) or completes_refusal:
+        task.data.verify(dataset)
+    if not skip_bad or not dataset.records:
+        report_skipped(dataset)
+        dataset.findings.require_sound()
+    for cause, places in dataset.findings.notes.items():
+        logger.info(f"{dataset.source}: {cause} ({len(places)})")
+    if dataset.skipped:
+        names = capped([f"{name} ({reason})" for name, reason in dataset.skipped])
+        logger.info(f"{dataset.source}: skipping {len(dataset.skipped)} bad files: {names}")
+
+
+def read_unlabelled(
+    inputs: Sequence[str], task: Task, root: str, more_suffixes: Collection[str] = ()
+) -> Dataset:
+    """Returns the files that a trained model is to be run on.
+
+    Args:
+        inputs: Files and folders, or one dataset, whose image ids then carry over to the results.
+        task: The model's task.
+        root: The folder of a dataset's files, or "".
+        more_suffixes: What to take from a folder beside the task's own kind of file.
+    """
+    wanted = task.data.files_name
+    if any(map(_names_a_dataset, inputs)):
         if len(inputs) > 1:
             raise InputError("Give one dataset, or any number of files and folders, but not both.")
         dataset = read_dataset(inputs[0], root)
         dataset.findings.require_sound()
         dataset.findings.notes.clear()  # They are about annotations, which are not used here.
         dataset.records += dataset.unlabelled
-        dataset = task.accept_unlabelled(dataset)
-        records = dataset.records
-    else:
-        paths = [
-            path
-            for name in inputs
-            for path in _expand(Path(name).expanduser(), suffixes, wanted, out)
-        ]
-        records = [
-            Record(file_name=str(path.absolute()), name=str(path)) for path in dict.fromkeys(paths)
-        ]
-        dataset = Dataset(f"The {wanted}", "files", records, [], Findings(f"The {wanted}"))
-    for record in records:
-        record.pop("label", None)
+        dataset = task.data.accept_unlabelled(dataset)
+        for record in dataset.records:
+            record.pop("label", None)
+        return dataset
+    suffixes = {*task.data.suffixes, *more_suffixes}
+    paths = []
+    for name in inputs:
+        paths += _files_in(Path(name).expanduser(), suffixes, wanted)
+    records = [Record(file_name=str(p.absolute()), name=str(p)) for p in dict.fromkeys(paths)]
+    return Dataset(f"The {wanted}", "files", records, [], Findings(f"The {wanted}"))
+
+
+def numerals(count: int) -> list[str]:
+    return [str(label) for label in range(count)]
+
+
+def _read(
+    cfg: CfgNode, name: str, classes: Sequence[str] | None, for_validation: bool = False
+) -> Dataset:
+    dataset = read_dataset(name, cfg.DATASETS.ROOT, classes, for_validation)
+    if not cfg.DATALOADER.SKIP_BAD:
+        dataset.require_all_used()
+    for file in dataset.unused:
+        dataset.findings.note("annotation files in another format or in no split: left out", file)
     return dataset
 
 
-def _expand(path: Path, suffixes: Any, wanted: str, out: Path) -> list[Path]:
+def _classes_of(settings: Settings, dataset: Dataset) -> list[str]:
+    """Labels that are only indexes may lack the last classes, so the config has a say then."""
+    if not dataset.numbered:
+        return dataset.classes
+    if settings["MODEL.CLASS_NAMES"]:
+        return [str(name) for name in settings["MODEL.CLASS_NAMES"]]
+    key, configured = task_of(settings.cfg).config.num_classes(settings.cfg)
+    found = len(dataset.classes)
+    # Labels from 1 to N, for a config of N classes, are off by one and not a class more.
+    if found == configured + 1 and all(record["label"] for record in dataset.records):
+        return numerals(configured)
+    if not key:
+        return dataset.classes
+    return numerals(settings.adopt(Proposal(Rule.SUGGESTED, {key: found}))[key])
+
+
+def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:
+    has_sampler = cfg.DATALOADER.SAMPLER_TRAIN != "TrainingSampler"
+    if len(cfg.DATASETS.TRAIN) > 1 or cfg.DATASETS.HOLD_OUT or has_sampler:
+        raise InputError(
+            f"{SHAPESET} is an endless stream, so it takes no other training set, no "
+            f"DATASETS.HOLD_OUT and no DATALOADER.SAMPLER_TRAIN. Its test set is --val {SHAPESET}."
+        )
+    return replace(test_set, records=stream_start(max(cfg.SEED, 0)))
+
+
+def _hold_out(
+    cfg: CfgNode, dataset: Dataset, number: int, held_out: Mapping[int, str] | None
+) -> tuple[Dataset, Dataset]:
+    """Splits training set ``number`` into its rest and its held-out part, as before or afresh."""
+    assign_keys([*dataset.records, *dataset.unlabelled], number)
+    if not cfg.DATASETS.HOLD_OUT:
+        return dataset, replace(dataset, records=[])
+    if held_out:
+        places = {i for i, record in enumerate(dataset.records) if record["key"] in held_out}
+        rest, part = dataset.parted(places)
+    else:
+        rest, part = task_of(cfg).data.hold_out(cfg, dataset)
+    part.findings = Findings(dataset.source)  # The training set's notes are logged once.
+    if held_out and len(cfg.DATASETS.TRAIN) == 1:
+        # Release 0.3.0 also held out images that have no labels.
+        found = {record["key"] for record in (*part.records, *dataset.unlabelled)}
+        for key, name in held_out.items():
+            if key not in found:
+                part.skipped.append((name, "gone, or in another class now"))
+    return rest, part
+
+
+def _require_held_out(cfg: CfgNode, part: Dataset) -> Dataset:
+    if not part.records and not part.skipped:
+        raise InputError(
+            f"{part.source} is too small to hold out {cfg.DATASETS.HOLD_OUT:g} of a class. "
+            "Give --val."
+        )
+    return part
+
+
+def _names_a_dataset(name: str) -> bool:
+    has_ending = name.lower().endswith(_DATASET_ENDINGS + _SPLIT_ENDINGS)
+    return has_ending or name == SHAPESET or name in DatasetCatalog
+
+
+def _files_in(path: Path, suffixes: Collection[str], wanted: str) -> list[Path]:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
     if not path.is_dir():
         return [path]
-    found, others = files_with(suffixes, path)
-    if out.resolve().is_relative_to(path.resolve()):  # What an earlier call wrote is no input.
-        found, others = (
-            [file for file in files if not is_output(file, out)] for files in (found, others)
-        )
+    inventory = Inventory(path)
+    found = inventory.with_suffix(suffixes)
+    others = [Path(name) for name in inventory.files if suffix_of(name) not in suffixes]
     if not found:
-        raise InputError(
-            f"There are no {wanted} in {path}{f', only {capped(others)}' if others else ''}."
-        )
+        only = f", only {capped(others)}" if others else ""
+        raise InputError(f"There are no {wanted} in {path}{only}.")
     if others:
         logger.warning(
-            f"Leaving out {len(others)} files that are not {wanted} by their extension: {capped(others)}"
+            f"Leaving out {len(others)} files that are not {wanted} by their extension: "
+            f"{capped(others)}"
         )
     return found

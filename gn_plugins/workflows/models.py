@@ -1,22 +1,68 @@
-"""Builds a run's model, on the CPU."""
+"""Fits a config to its data and its weights, and builds its model on the CPU."""
+
+from collections.abc import Sequence
 
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_model
 from torch import nn
 
-from ..config import Settings, changed
+from ..config import Proposal, Rule, changed
 from ..config.lazy import build_lazy_model
+from ..data.dataset import Dataset
+from ..data.loaders import seeded_everywhere
 from ..errors import InputError
 from ..layers import FrozenBatchNorm
 from ..modeling import GNGeneralizedRCNN
+from ..modeling.builders import parts_of
 from ..modeling.norm_settings import backbone_norm, backbone_norm_key
+from ..tasks import task_of
+from ..weights.settings import following_norms
+from .resolve import Settings
 
 
-def build_on_cpu(settings: Settings) -> nn.Module:
-    # Only under someone else's trainer does a model have to watch which optimizer it gets.
+def adopt_data(
+    settings: Settings,
+    classes: Sequence[str],
+    labelled: Dataset | None,
+    training: Dataset | None,
+    tested: Sequence[Dataset],
+) -> Settings:
+    """Returns the settings with what the data calls for.
+
+    Args:
+        settings: The settings so far.
+        classes: The model's classes.
+        labelled: The dataset that the classes were read from, if there is one.
+        training: The training data, or None for a model that is only run.
+        tested: The data that the model will be run on.
+    """
+    config = task_of(settings.cfg).config
+    counts = config.class_counts(settings.cfg, classes, labelled)
+    settings = settings.changed({"MODEL.CLASS_NAMES": list(classes)})
+    settings = settings.adopt(Proposal(Rule.DERIVED, counts, f"a model of {len(classes)} classes"))
+    if training is not None:
+        settings = settings.changed({"MODEL.CATEGORY_IDS": list(training.category_ids)})
+    return settings.adopt(*config.propose(settings.cfg, training, tested))
+
+
+def adopt_weights(settings: Settings, proposals: Sequence[Proposal]) -> Settings:
+    """Adopts the proposals of weights or of a checkpoint, which may change a part's norm."""
+    adopted = settings.adopt(*proposals)
+    if list(parts_of(adopted.cfg)) == list(parts_of(settings.cfg)):
+        return adopted
+    return adopted.changed(following_norms(adopted.cfg))
+
+
+def build_on_cpu(settings: Settings, seed: int = 0) -> nn.Module:
+    """Builds the config's model with random weights, and leaves the caller's generators alone."""
+    # Only under someone else's trainer does a model have to check which optimizer it gets.
     cfg = changed(settings.cfg, {"MODEL.DEVICE": "cpu", "SOLVER.OPTIMIZER": "SGD"})
     try:
-        model = build_model(cfg) if settings.lazy is None else build_lazy_model(settings.lazy, cfg)
+        with seeded_everywhere(seed):
+            if settings.lazy is None:
+                model = build_model(cfg)
+            else:
+                model = build_lazy_model(settings.lazy, cfg)
     except InputError:
         raise
     except (AssertionError, KeyError, ValueError) as error:
@@ -30,11 +76,11 @@ def build_on_cpu(settings: Settings) -> nn.Module:
 
 
 def require_nothing_frozen(settings: Settings, model: nn.Module) -> None:
-    """For a run without weights: what is frozen would stay random."""
-    cfg, remedy = settings.cfg, "Give --weights, or train from scratch with"
-    has_frozen_bn = any(
-        isinstance(layer, FrozenBatchNorm | FrozenBatchNorm2d) for layer in model.modules()
-    )
+    """Raises ``InputError`` if a model without weights has frozen layers, which would stay random."""
+    cfg = settings.cfg
+    remedy = "Give --weights, or train from scratch with"
+    frozen_types = (FrozenBatchNorm, FrozenBatchNorm2d)
+    has_frozen_bn = any(isinstance(layer, frozen_types) for layer in model.modules())
     if has_frozen_bn and backbone_norm(cfg) == "FrozenBN":
         if settings.lazy is not None:
             raise InputError(
@@ -45,10 +91,9 @@ def require_nothing_frozen(settings: Settings, model: nn.Module) -> None:
             f"MODEL.WEIGHTS is empty, so {key} FrozenBN would normalise nothing. "
             f"{remedy}: {key} GN MODEL.BACKBONE.FREEZE_AT 0"
         )
-    if cfg.MODEL.BACKBONE.FREEZE_AT and not all(
-        parameter.requires_grad for parameter in model.parameters()
-    ):
+    freeze_at = cfg.MODEL.BACKBONE.FREEZE_AT
+    if freeze_at and not all(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(
-            f"MODEL.WEIGHTS is empty, so MODEL.BACKBONE.FREEZE_AT {cfg.MODEL.BACKBONE.FREEZE_AT} would "
-            f"freeze random weights. {remedy}: MODEL.BACKBONE.FREEZE_AT 0"
+            f"MODEL.WEIGHTS is empty, so MODEL.BACKBONE.FREEZE_AT {freeze_at} would freeze random "
+            f"weights. {remedy}: MODEL.BACKBONE.FREEZE_AT 0"
         )

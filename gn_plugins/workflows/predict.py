@@ -3,30 +3,33 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from ..data.dataset import Dataset
 from ..data.image import read_picture
 from ..data.label_writers import write_labels
 from ..data.media import VIDEO_SUFFIXES, suffix_of
 from ..data.records import Record
-from ..engine.distributed import World
+from ..engine.devices import torch_settings
+from ..engine.distributed import Comm
 from ..engine.inference import predict_dataset
 from ..engine.results_folder import describe_file
-from ..errors import InputError
+from ..errors import InputError, UnreadableFile, capped
 from ..files import require_folder
 from ..tasks import Task, task_of
-from ..weights.read import Weights
-from .datasets import check_files
-from .inputs import gather_inputs
-from .prediction_folder import PredictionFolder, labels_folder
-from .predictor import Predictor
+from ..tasks.base import Prediction
+from ..weights.contents import Weights
+from .inputs import check_files, read_unlabelled
+from .prediction_folder import PredictionFolder
+from .predictor import Predictor, TrainedModel
 from .request import Request
-from .trained_weights import TrainedWeights
-from .watch import watch_videos
 
 logger = logging.getLogger(__name__)
+
+_LIMIT = "TEST.DETECTIONS_PER_IMAGE"
 
 
 def predict(
@@ -37,81 +40,87 @@ def predict(
     labels: str | None = None,
     timeline: bool = False,
 ) -> list[tuple[str, str]]:
-    """Writes the predictions and a picture of each file. Returns the files that failed, with reasons."""
-    trained = TrainedWeights.open(request)
-    task, weights, classes = (
-        task_of(trained.settings.cfg),
-        trained.weights,
-        trained.classes_for(None),
-    )
-    dataset = gather_inputs(inputs, task, request.root or "", out, videos=bool(task.video_outputs))
-    videos = [r for r in dataset.records if task.video_outputs and _is_video(r)]
-    if videos and task.suffixes.isdisjoint(VIDEO_SUFFIXES):  # They are taken frame by frame only.
-        dataset.records = [record for record in dataset.records if not _is_video(record)]
+    """Writes the predictions, a picture of each file, and an annotated copy of each video.
+
+    Args:
+        request: Names the model.
+        inputs: Files and folders, or one dataset.
+        out: The folder to write or to add to.
+        threshold: The lowest score to draw. By default it is the one with the best F1.
+        labels: The format in which to write the objects as annotations too.
+        timeline: Whether to annotate even a short video, or those of a dataset.
+
+    Returns:
+        The name of each file that failed, and the reason.
+    """
+    trained = TrainedModel.open(request)
+    weights = trained.weights
+    task = task_of(trained.settings.cfg)
+    classes = trained.classes_for(None)
+
+    video_suffixes = VIDEO_SUFFIXES if task.video.endings else frozenset()
+    dataset = read_unlabelled(inputs, task, request.root or "", video_suffixes)
+    is_dataset = dataset.kind != "files"
+    videos = [r for r in dataset.records if suffix_of(r["file_name"]) in video_suffixes]
+    only_annotated = video_suffixes - task.data.suffixes
+    dataset.records = [
+        r for r in dataset.records if suffix_of(r["file_name"]) not in only_annotated
+    ]
     if timeline and not videos:
         raise InputError("--timeline needs a video file, and a model that takes videos.")
+    labels_folder = out / f"{labels}_labels"
     if labels is not None:
-        _require_room_for_labels(task, dataset, out / labels_folder(labels))
-    of_a_dataset = dataset.kind != "files"  # Its videos each show one action.
+        _require_room_for_labels(task, dataset, labels_folder)
     has_files = bool(dataset.records or dataset.skipped)
     if has_files:
-        check_files(task, dataset, request.skip_bad, labelled=dataset.kind == task.kind)
-    _label_with(dataset, classes, weights.category_ids)
-    dataset = replace(dataset, kind=task.kind, keypoints=[], things=[])
-    folder = PredictionFolder(out, task.predictions_file, describe_file(weights.path), dataset)
+        check_files(task, dataset, request.skip_bad, labelled=dataset.kind == task.data.kind)
+    dataset = replace(
+        dataset,
+        kind=task.data.kind,
+        classes=classes,
+        category_ids=_category_ids(dataset, classes, weights),
+        keypoints=[],
+        things=[],
+    )
+
+    origin = describe_file(weights.path)
+    folder = PredictionFolder(out, task.evaluator.predictions_file, origin, dataset)
     predictor = Predictor(trained.settings, weights, classes, [dataset])
-    predictor.model.to(World().device(predictor.cfg.MODEL.DEVICE))
+    predictor.model.to(Comm().device(predictor.cfg.MODEL.DEVICE))
     require_folder(out)
-    task.warn_of(predictor.cfg, [*dataset.records, *videos])
-    threshold = _best_threshold(trained) if threshold is None else threshold
+    task.inference.warn_of_inputs(predictor.cfg, [*dataset.records, *videos])
+    if threshold is None:
+        threshold = _best_threshold(trained)
 
     if has_files:
         dataset, predictions = _predict_all(predictor, weights, dataset)
-        folder.write(task.entries(dataset, predictions))
+        folder.write(task.evaluator.entries(dataset, predictions))
         if labels is not None:
-            upright, found = _as_displayed(predictor, weights, dataset, predictions)
-            _write_labels(task, upright, found, threshold, labels, out / labels_folder(labels))
+            labelled = _as_labelled(predictor, weights, dataset, predictions, threshold)
+            write_labels(labelled, labels, labels_folder)
+            logger.info(
+                f"Wrote {labels_folder}, with copies of the images. "
+                "Check these labels before you train on them."
+            )
         _draw(task, dataset, predictions, threshold, folder)
+
     failed = dict(dataset.skipped)
-    videos = [
-        v
-        for v in videos
-        if v["name"] not in failed
-        and (
-            timeline or (not of_a_dataset and task.is_worth_watching(predictor.cfg, v["file_name"]))
-        )
-    ]
-    if keys := videos and task.threshold_keys(
-        predictor.cfg
-    ):  # Or it would make masks that are not drawn.
-        predictor = Predictor(
-            trained.settings.changed(dict.fromkeys(keys, threshold)), weights, classes
-        )
-        predictor.model.to(World().device(predictor.cfg.MODEL.DEVICE))
-    return dataset.skipped + watch_videos(predictor, videos, out, threshold)
-
-
-def _is_video(record: Record) -> bool:
-    return suffix_of(record["file_name"]) in VIDEO_SUFFIXES
-
-
-def _draw(
-    task: Task, dataset: Dataset, predictions: list[Any], threshold: float, folder: PredictionFolder
-) -> None:
-    if dataset.in_memory:  # Rows by the thousand, and no files to draw.
-        logger.info(f"Wrote {folder.predictions}.")
-        return
-    for record, prediction in zip(dataset.records, predictions, strict=True):
-        picture, summary = task.draw_prediction(dataset, record, prediction, threshold)
-        picture.save(folder.picture_of(record))
-        logger.info(f"{record['name']}: {summary}")
-    logger.info(
-        f"Wrote {folder.predictions} and {len(predictions)} picture{'s' * (len(predictions) != 1)}."
-    )
+    videos = [video for video in videos if video["name"] not in failed]
+    if is_dataset and not timeline:  # A dataset's videos each show one action.
+        videos = []
+    elif not timeline:
+        cfg = predictor.cfg
+        videos = [v for v in videos if task.video.annotates_by_default(cfg, v["file_name"])]
+    threshold_keys = task.inference.threshold_keys(predictor.cfg)
+    if videos and threshold_keys:  # Or the model would make masks that are not drawn.
+        settings = trained.settings.changed(dict.fromkeys(threshold_keys, threshold))
+        predictor = Predictor(settings, weights, classes)
+        predictor.model.to(Comm().device(predictor.cfg.MODEL.DEVICE))
+    return dataset.skipped + _annotate_videos(predictor, videos, out, threshold)
 
 
 def _require_room_for_labels(task: Task, dataset: Dataset, path: Path) -> None:
-    task.as_labels([], 0)  # Refuses a model that finds no objects.
+    task.evaluator.as_labels([], 0)  # Refuses a model that finds no objects.
     if not dataset.records:
         raise InputError(
             "--labels writes annotations of images, and there are none among the inputs."
@@ -122,72 +131,118 @@ def _require_room_for_labels(task: Task, dataset: Dataset, path: Path) -> None:
         )
 
 
-def _as_displayed(
-    predictor: Predictor, weights: Weights, dataset: Dataset, predictions: list[Any]
-) -> tuple[Dataset, list[Any]]:
-    """Returns the records and predictions of the upright images, which labelling tools show.
-
-    An image that the dataset records by its size before the EXIF rotation is predicted again.
-    """
-    records: list[Record] = []
-    found = list(predictions)
-    for index, record in enumerate(dataset.records):
-        width, height = read_picture(record["file_name"]).size
-        records.append({**record, "width": width, "height": height})
-        if record.get("width", width) != width:
-            _, again = _predict_all(predictor, weights, replace(dataset, records=records[-1:]))
-            found[index] = again[0]
-    return replace(dataset, records=records), found
+def _category_ids(dataset: Dataset, classes: list[str], weights: Weights) -> list[int | str]:
+    """Returns the input's own ids if it is a COCO file, or else those of the training data."""
+    ids = dict(zip(dataset.classes, dataset.category_ids, strict=False))
+    if any(name in ids for name in classes):
+        # A class that the input lacks gets an id that none of its own has.
+        spare = 1 + max((number for number in ids.values() if isinstance(number, int)), default=0)
+        return [ids.get(name, spare + label) for label, name in enumerate(classes)]
+    if weights.category_ids and None not in weights.category_ids:
+        return list(weights.category_ids)
+    return list(range(1, len(classes) + 1))
 
 
-def _write_labels(
-    task: Task, dataset: Dataset, predictions: list[Any], threshold: float, name: str, path: Path
-) -> None:
-    records: list[Record] = [
-        {**record, "annotations": task.as_labels(prediction, threshold)}
-        for record, prediction in zip(dataset.records, predictions, strict=True)
-    ]
-    write_labels(replace(dataset, records=records), name, path)
-    logger.info(
-        f"Wrote {path}, with copies of the images. Check these labels before you train on them."
-    )
-
-
-def _best_threshold(trained: TrainedWeights) -> float:
-    if (threshold := trained.best_threshold()) is None:
+def _best_threshold(trained: TrainedModel) -> float:
+    threshold = trained.best_threshold()
+    if threshold is None:
         return 0.5
     logger.info(
-        f"Drawing the detections that score {threshold:g} or more, which had the best F1 in validation."
+        f"Drawing the detections that score {threshold:g} or more, "
+        "which had the best F1 in validation."
     )
     return threshold
 
 
 def _predict_all(
     predictor: Predictor, weights: Weights, dataset: Dataset
-) -> tuple[Dataset, list[Any]]:
-    cfg, world = predictor.cfg, World()
-    dataset, predictions = predict_dataset(
-        cfg, predictor.model.to(world.device(cfg.MODEL.DEVICE)), dataset, world
-    )
-    places, changes = task_of(cfg).second_try(predictor.settings, dataset, predictions)
-    if places:
-        second = Predictor(predictor.settings.changed(changes), weights, dataset.classes)
-        _, again = _predict_all(
-            second, weights, replace(dataset, records=[dataset.records[i] for i in places])
-        )
-        for index, prediction in zip(places, again, strict=True):
-            predictions[index] = prediction
+) -> tuple[Dataset, list[Prediction]]:
+    """Like ``predict_dataset``, but takes files that reach the limit on detections again."""
+    cfg = predictor.cfg
+    inference = task_of(cfg).inference
+    model = predictor.model.to(Comm().device(cfg.MODEL.DEVICE))
+    dataset, predictions = predict_dataset(cfg, model, dataset, Comm())
+    truncated = inference.find_truncated(cfg, predictions)
+    if not truncated:
+        return dataset, predictions
+    _, crowded = dataset.parted(set(truncated))
+    names = capped([record["name"] for record in crowded.records])
+    raised = predictor.settings.adopt(inference.higher_limits(cfg))
+    limit = raised[_LIMIT]
+    if limit == predictor.settings[_LIMIT]:
+        logger.warning(f"{_LIMIT} is {limit}, and these may have more objects than that: {names}")
+        return dataset, predictions
+    logger.info(f"Predicting {names} again with {_LIMIT} {limit}.")
+    _, again = _predict_all(Predictor(raised, weights, dataset.classes), weights, crowded)
+    for index, prediction in zip(truncated, again, strict=True):
+        predictions[index] = prediction
     return dataset, predictions
 
 
-def _label_with(dataset: Dataset, classes: list[str], trained_ids: Sequence[Any]) -> None:
-    """Results use the input's own category ids where it is a COCO file, or else the training data's."""
-    ids = dict(zip(dataset.classes, dataset.category_ids, strict=False))
-    if any(name in ids for name in classes):
-        # A class that the input lacks gets an id that none of its own has.
-        spare = 1 + max((number for number in ids.values() if isinstance(number, int)), default=0)
-        dataset.category_ids = [ids.get(name, spare + label) for label, name in enumerate(classes)]
-    else:
-        known = trained_ids and None not in trained_ids
-        dataset.category_ids = list(trained_ids if known else range(1, len(classes) + 1))
-    dataset.classes = classes
+def _as_labelled(
+    predictor: Predictor,
+    weights: Weights,
+    dataset: Dataset,
+    predictions: list[Prediction],
+    threshold: float,
+) -> Dataset:
+    """Returns the dataset with its predictions as annotations of the upright images.
+
+    An image that the dataset records by its size before the EXIF rotation is predicted again.
+    """
+    evaluator = task_of(predictor.cfg).evaluator
+    records = []
+    for record, prediction in zip(dataset.records, predictions, strict=True):
+        width, height = read_picture(record["file_name"]).size
+        upright = record | {"width": width, "height": height}
+        if record.get("width", width) != width:
+            _, (prediction,) = _predict_all(predictor, weights, replace(dataset, records=[upright]))
+        records.append(upright | {"annotations": evaluator.as_labels(prediction, threshold)})
+    return replace(dataset, records=records)
+
+
+def _draw(
+    task: Task,
+    dataset: Dataset,
+    predictions: list[Prediction],
+    threshold: float,
+    folder: PredictionFolder,
+) -> None:
+    if dataset.in_memory:  # Rows by the thousand, and no files to draw.
+        logger.info(f"Wrote {folder.predictions}.")
+        return
+    for record, prediction in zip(dataset.records, predictions, strict=True):
+        picture, summary = task.visualizer.draw_prediction(dataset, record, prediction, threshold)
+        picture.save(folder.picture_of(record))
+        logger.info(f"{record['name']}: {summary}")
+    noun = "picture" if len(predictions) == 1 else "pictures"
+    logger.info(f"Wrote {folder.predictions} and {len(predictions)} {noun}.")
+
+
+def _annotate_videos(
+    predictor: Predictor, videos: Sequence[Record], out: Path, threshold: float
+) -> list[tuple[str, str]]:
+    """Returns the name of each video that failed, and the reason."""
+    cfg = predictor.cfg
+    annotator = task_of(cfg).video
+    failed = []
+    for video in videos:
+        path = video["file_name"]
+        outputs = _unused_paths(out, Path(path).stem, annotator.endings)
+        try:
+            with torch_settings(cfg), torch.no_grad():
+                summary = annotator.annotate(cfg, predictor.model, path, outputs, threshold)
+        except UnreadableFile as error:
+            failed.append((video["name"], error.reason))
+        else:
+            logger.info(f"{video['name']}: {summary}. Wrote {' and '.join(map(str, outputs))}.")
+    return failed
+
+
+def _unused_paths(folder: Path, stem: str, endings: Sequence[str]) -> list[Path]:
+    """Numbers the names if need be, so that no earlier output is replaced."""
+    numbers = count(2)
+    name = stem
+    while any((folder / f"{name}{ending}").exists() for ending in endings):
+        name = f"{stem}_{next(numbers)}"
+    return [folder / f"{name}{ending}" for ending in endings]

@@ -5,33 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from ..data.dataset import Dataset
-from ..data.label_writers import WRITERS
 from ..data.records import Json, Record
 from ..engine.results_folder import SOURCES, require_no_input_among, result_files
 from ..errors import InputError
 from ..files import read_json, write_json
-from ..tasks.base import predictions_files, video_endings
 
 _PICTURE_ENDING = "_pred.png"
-
-
-def labels_folder(format_name: str) -> str:
-    return f"{format_name}_labels"
-
-
-def is_output(file: Path, folder: Path) -> bool:
-    named_so = file.name.endswith((_PICTURE_ENDING, *video_endings())) or file.name in (
-        SOURCES,
-        *predictions_files(),
-    )
-    below = (
-        file.resolve().parts[len(folder.resolve().parts) :]
-        if file.resolve().is_relative_to(folder.resolve())
-        else ()
-    )
-    return (named_so and len(below) == 1) or (
-        len(below) > 1 and below[0] in map(labels_folder, WRITERS)
-    )
 
 
 class PredictionFolder:

@@ -1,22 +1,34 @@
-"""A trained model, ready to be called."""
+"""Opens a trained model: a run, a checkpoint, or a config with weights."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import inference_context
 
-from ..config import Settings
-from ..config.schedule import recipe_micro_batch
+from ..config import ConfigSource, Origin
 from ..data.dataset import Dataset
-from ..data.loaders import seeded_everywhere
+from ..data.records import Json
 from ..engine.devices import torch_settings
+from ..engine.inference import inference_batch_size
+from ..engine.results_folder import describe_file, saved_results
+from ..engine.run_folder import RunFolder
+from ..errors import InputError
+from ..extensions import import_parts
 from ..tasks import task_of
+from ..weights.contents import Weights
 from ..weights.load import load_weights
-from ..weights.read import Weights
-from .models import build_on_cpu
-from .resolve import resolve
+from ..weights.rename import is_resnet
+from ..weights.settings import propose_for_inference
+from .inputs import numerals, read_weights
+from .models import adopt_data, adopt_weights, build_on_cpu
+from .request import Request, configure
+from .resolve import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -37,31 +49,175 @@ class Predictor:
         classes: Sequence[str],
         tested: Sequence[Dataset] = (),
     ) -> None:
-        self.settings = resolve(settings, classes, tested=tested, weights=weights)
-        self.cfg, self.class_names = self.settings.cfg, list(classes)
-        self._has_warned = False
-        with seeded_everywhere(
-            0
-        ):  # Building draws random weights, and not from the caller's generators.
-            self.model = build_on_cpu(self.settings).eval()
+        task = task_of(settings.cfg)
+        recorded = task.config.recorded_keys(settings.cfg)
+        settings = settings.changed({"MODEL.CATEGORY_IDS": list(weights.category_ids)})
+        settings = adopt_weights(settings, propose_for_inference(settings.cfg, weights, recorded))
+        labelled = None
+        if not weights.class_names:  # The data must then say which classes are things.
+            labelled = next((dataset for dataset in tested if dataset.things), None)
+        self.settings = adopt_data(settings, classes, labelled, None, tested)
+        self.cfg = self.settings.cfg
+        for dataset in tested:
+            task.data.require_fit(self.cfg, dataset)
+        self.class_names = list(classes)
+        self.model = build_on_cpu(self.settings).eval()
         for line in load_weights(self.model, weights, self.cfg, evaluating=True):
             logger.info(line)
+        self._has_warned = False
 
     def __call__(self, images: Any) -> Any:
         """Runs the model on a path, a PIL image or an RGB uint8 array, or on a list of them.
 
-        A detector returns detectron2's ``Instances`` and a classifier a tensor of probabilities, on the CPU.
-        For a list, the result is a list.
+        A detector returns detectron2's ``Instances`` and a classifier a tensor of probabilities,
+        on the CPU. For a list, the result is a list.
         """
         if not isinstance(images, list | tuple):
             return self([images])[0]
-        task, answers = task_of(self.cfg), []
-        mapper, records = task.mapper(self.cfg, False), [task.record_of(image) for image in images]
-        self._has_warned = self._has_warned or task.warn_of(self.cfg, records)
-        size = recipe_micro_batch(self.cfg) if task.batches_in_testing(self.model) else 1
-        with torch_settings(self.cfg), inference_context(self.model), torch.no_grad():
+        cfg = self.cfg
+        task = task_of(cfg)
+        mapper = task.data.mapper(cfg, False)
+        records = [task.data.record_of(image) for image in images]
+        self._has_warned = self._has_warned or task.inference.warn_of_inputs(cfg, records)
+        size = inference_batch_size(cfg, self.model)
+        outputs = []
+        with torch_settings(cfg), inference_context(self.model), torch.no_grad():
             for start in range(0, len(records), size):
-                answers += task.answer(
-                    self.cfg, self.model, [*map(mapper, records[start : start + size])]
-                )
-        return answers
+                samples = [mapper(record) for record in records[start : start + size]]
+                outputs += task.inference.outputs(cfg, self.model, samples)
+        return outputs
+
+
+@dataclass
+class TrainedModel:
+    """The config and the weights of a trained model, before the model is built."""
+
+    settings: Settings
+    weights: Weights
+
+    @classmethod
+    def open(cls, request: Request) -> "TrainedModel":
+        """Finds the model that ``request.config`` and ``request.weights`` name."""
+        import_parts(request.imports)
+        name = str(request.config)
+        folder = RunFolder(name)
+        is_export = (folder.path / "model.safetensors").is_file() and not folder.config.exists()
+        is_file = folder.path.suffix in (".pth", ".safetensors") and not folder.path.is_dir()
+        if name.startswith("hf://") or is_export or is_file:
+            if request.weights is not None:
+                raise InputError(f"{name} holds weights already. Leave out --weights.")
+            home = folder.path.parent if is_file else Path("output")
+            return cls.of_checkpoint(request, read_weights(name), RunFolder(home))
+
+        if folder.path.is_dir():
+            settings = _configure_run(request, folder)
+        else:
+            files = request.config_files()
+            if _stands_for_its_run(files[-1]):
+                settings = _configure_run(request, RunFolder(folder.path.parent))
+            else:
+                settings = configure([*files, request.command_line()])
+        if not settings["MODEL.WEIGHTS"]:
+            raise InputError("There are no weights to run: give a run folder, or --weights.")
+        return cls(settings, read_weights(settings["MODEL.WEIGHTS"]))
+
+    @classmethod
+    def of_checkpoint(cls, request: Request, weights: Weights, home: RunFolder) -> "TrainedModel":
+        """Takes the config from ``weights``, or else from the run ``home`` in which they lie."""
+        request = replace(request, weights=str(weights.path))
+        if weights.config is not None:
+            saved = ConfigSource(Origin.RUN, str(weights.path), weights.config)
+            return cls(_configure_saved(request, [saved], home), weights)
+        if not weights.exact or not home.config.is_file():
+            raise InputError(
+                f"{weights.source} holds no config. Give one, and this file with --weights."
+            )
+        return cls(_configure_run(request, home), weights)
+
+    def predictor(self) -> Predictor:
+        return Predictor(self.settings, self.weights, self.classes_for(None))
+
+    def results(self) -> Json:
+        """Returns the results that lie beside these weights, if they are of them."""
+        digest = describe_file(self.weights.path)["digest"]
+        for results in saved_results(self.weights.path.parent)[:1]:
+            if results.get("weights", {}).get("digest") == digest:
+                return results
+        return {}
+
+    def best_threshold(self) -> float | None:
+        """Returns the score with the best F1 on files that the model was not trained on."""
+        results = self.results()
+        if "best_f1" in results and "seen_in_training" not in results:
+            return math.floor(1000 * results["best_f1"]["threshold"]) / 1000
+        return self.weights.threshold
+
+    @property
+    def class_names(self) -> list[str]:
+        """Empty if neither the weights nor the config name the classes."""
+        configured = [str(name) for name in self.settings["MODEL.CLASS_NAMES"]]
+        return self.weights.class_names or configured
+
+    def classes_for(self, dataset: Dataset | None) -> list[str]:
+        """Returns the model's classes. Unnamed ones take the names in ``dataset``, if they fit."""
+        if self.class_names:
+            return self.class_names
+        cfg = self.settings.cfg
+        source = self.weights.source
+        if all(is_resnet(name) or name.startswith("backbone.") for name in self.weights.tensors):
+            raise InputError(f"{source} is only a backbone. Train a model from it first.")
+        key, count = task_of(cfg).config.num_classes(cfg)
+        if key and self.weights.num_classes:
+            count = self.weights.num_classes
+        if dataset is None:  # The config's registered dataset may know the names.
+            for name in filter(DatasetCatalog.__contains__, cfg.DATASETS.TRAIN):
+                names = MetadataCatalog.get(name).get("thing_classes", [])
+                if len(names) == count:
+                    return list(names)
+        if dataset is None or dataset.numbered:
+            return numerals(count)
+        if count != len(dataset.classes):
+            raise InputError(
+                f"{source} predicts {count} unnamed classes, but {dataset.source} has "
+                f"{len(dataset.classes)}. Name the weights' classes in order in MODEL.CLASS_NAMES."
+            )
+        return dataset.classes
+
+
+def _stands_for_its_run(file: ConfigSource) -> bool:
+    """Whether this is a run's own config, in which the user has not named other weights."""
+    trained = file.values.get("MODEL.TRAINED_WEIGHTS", "")
+    return file.origin is Origin.RUN and trained in ("", file.values.get("MODEL.WEIGHTS"))
+
+
+def _configure_run(request: Request, folder: RunFolder) -> Settings:
+    if not folder.config.is_file():
+        raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
+    files = replace(request, config=str(folder.config)).config_files()
+    settings = _configure_saved(request, files, folder)
+    if settings["MODEL.WEIGHTS"] != str(folder.final):
+        return settings
+    if not folder.final.exists():
+        message = f"{folder.path} has not finished training."
+        for newest in folder.checkpoints()[:1]:
+            message += f" To use its newest checkpoint, add --weights {newest}"
+        raise InputError(message)
+    if folder.best.exists() and not settings["TEST.KEEP_BEST"]:
+        logger.info(
+            f"Using the final weights. For the best on validation, add: --weights {folder.best}"
+        )
+    return settings
+
+
+def _configure_saved(request: Request, saved: list[ConfigSource], folder: RunFolder) -> Settings:
+    """Resets what describes the machine and the command that trained the model."""
+    values = {
+        "MODEL.DEVICE": "auto",
+        "MODEL.WEIGHTS": str(folder.final),
+        "DATALOADER.SKIP_BAD": False,
+        "OUTPUT_DIR": str(folder.path),
+    }
+    if request.val is not None:
+        values["DATASETS.ROOT"] = ""
+    reset = ConfigSource(Origin.PLUGIN, "the run's folder", values)
+    return configure([*saved, reset, request.command_line()])

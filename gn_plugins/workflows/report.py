@@ -10,7 +10,7 @@ from ..analysis.report.runs import Run, Validation, expecting_our_format, read_r
 from ..data.sources import locate, read_dataset
 from ..errors import InputError
 from ..files import read_json
-from ..tasks.detection.errors import explain_errors
+from ..tasks import task_for
 
 
 def write_report(folders: Sequence[Path], out: Path, val: str = "", root: str = "") -> None:
@@ -38,13 +38,11 @@ def _errors(run: Run, validation: Validation, val: str, root: str) -> DetectorEr
 
 def _explain(run: Run, validation: Validation, source: str, root: str) -> DetectorErrors:
     dataset = read_dataset(source, root, run.settings.get("MODEL.CLASS_NAMES") or None)
-    if dataset.kind != "coco":
-        raise InputError(f"{source} has no annotated objects.")
     failed = set(validation.failed)
     dataset.set_aside(
         {index: "" for index, record in enumerate(dataset.records) if record["name"] in failed}
     )
     with expecting_our_format(validation.predictions):
-        return explain_errors(
-            dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"]
+        return task_for(dataset).evaluator.explain_errors(
+            dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"] or 0
         )

@@ -1,25 +1,30 @@
-"""What the user asked for, and the config that follows from it."""
+"""What the user asked for, and the sources of the config that follow from it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..config import Changes, Settings, load_settings
-from ..config.run_config import for_training, runs_config
-from ..config.settings import COMMAND_LINE
-from ..data.sources import locate, other_splits
-from ..engine.devices import choose_device
-from ..errors import InputError
-from ..extensions import import_parts
-from ..modeling.builders import FIXED_GROUPS_BACKBONE, META_ARCH, our_builders
-from ..tasks import check_settings
+from detectron2.engine import HookBase
 
-_IGNORE_PADDING, _BACKBONE = "MODEL.GN.IGNORE_PADDING", "MODEL.BACKBONE.NAME"
+from ..config import ConfigSource, Origin, Proposal, Rule, Values, read_config
+from ..config.load import read_options
+from ..config.validate import validate
+from ..data.sources import locate
+from ..engine.checkpoint import upgrade_run_config
+from ..engine.devices import choose_device
+from ..engine.run_folder import RunFolder
+from ..errors import InputError
+from ..modeling.builders import META_ARCH, our_builders
+from ..modeling.norm_settings import check_norm_settings
+from ..tasks import task_of
+from .resolve import Settings, resolve
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of a command. ``gn_plugins.train`` documents them."""
+
     config: str | None
     options: Sequence[str] = ()
     train: str | None = None
@@ -32,68 +37,86 @@ class Request:
     resume: bool = False
     skip_bad: bool = False
     imports: Sequence[str] = ()
-    hooks: Sequence[Any] = ()
+    hooks: Sequence[HookBase] = ()
     augmentations: Sequence[Any] = ()
+    # Config values that a caller sets in code. They count as part of the command line.
+    overrides: Values = field(default_factory=dict)
+
+    def command_line(self) -> ConfigSource:
+        """Returns the KEY VALUE options, and over them the keys that the flags stand for."""
+        values = read_options(self.options, self.config) | self.overrides
+        if self.train is not None:
+            values["DATASETS.TRAIN"] = (locate(self.train),)
+        if self.val is not None:
+            values["DATASETS.TEST"] = (locate(self.val),)
+        if self.root is not None:
+            values["DATASETS.ROOT"] = str(Path(self.root).expanduser().absolute())
+        if self.out is not None:
+            values["OUTPUT_DIR"] = self.out
+        if self.weights is not None:
+            values["MODEL.WEIGHTS"] = self.weights
+        if self.skip_bad:
+            values["DATALOADER.SKIP_BAD"] = True
+        return ConfigSource(Origin.COMMAND_LINE, "the command line", values)
+
+    def config_files(self) -> list[ConfigSource]:
+        """Returns the config and its bases, oldest first, with a run's config in today's format."""
+        if self.config is None:
+            return []
+        files = []
+        for file in read_config(self.config, self.options):
+            file = replace(file, values=upgrade_run_config(file.values))
+            folder = RunFolder(Path(file.name).parent)
+            in_its_run = Path(file.name) == folder.config and folder.metrics.exists()
+            if in_its_run and "FORMAT_VERSION" in file.values:
+                file = replace(file, origin=Origin.RUN)
+            files.append(file)
+        return files
+
+    def sources(self) -> list[ConfigSource]:
+        return [*self.config_files(), self.command_line()]
 
 
-def configure(
-    request: Request,
-    training: bool = False,
-    saved: dict[str, Any] | None = None,
-    chosen: Changes | None = None,
-) -> Settings:
-    """The checked config with the request's flags applied. The rest is as for ``load_settings``."""
-    import_parts(request.imports)
-    settings = load_settings(request.config or "", request.options, saved, chosen)
-    if settings["MODEL.PYTHON_CONFIG"] and settings.lazy is None:
+def configure(sources: Sequence[ConfigSource], training: bool = False) -> Settings:
+    """Resolves and checks a config, before any data or weights have a say.
+
+    Args:
+        sources: The config's sources in order.
+        training: Whether a GPU that torch cannot use is an error, and not only a warning.
+
+    Returns:
+        The settings, with the plugin's models in place of detectron2's and the device chosen.
+    """
+    settings = resolve(sources)
+    if settings.lazy is None:
+        settings = _with_our_builders(settings)
+    return with_device(check_settings(settings), training)
+
+
+def check_settings(settings: Settings) -> Settings:
+    """Returns the settings, unless one is out of range or would be ignored by the model."""
+    settings = settings.adopt(*validate(settings.cfg))
+    settings = settings.adopt(*task_of(settings.cfg).config.check(settings.cfg))
+    check_norm_settings(settings.cfg)
+    return settings
+
+
+def with_device(settings: Settings, training: bool) -> Settings:
+    """Returns the settings with MODEL.DEVICE set to a device that works."""
+    proposal = choose_device(settings["MODEL.DEVICE"], training)
+    if settings["MODEL.DEVICE"] == "auto":
+        return settings.changed(proposal.values)
+    return settings.adopt(proposal)
+
+
+def _with_our_builders(settings: Settings) -> Settings:
+    if python_config := settings["MODEL.PYTHON_CONFIG"]:
         raise InputError(
-            "This model was built by a Python config. That is code, so it is run only when you name it. "
-            f"Give {settings['MODEL.PYTHON_CONFIG']} as the config, and the run with --weights or --resume."
+            "This model was built by a Python config. That is code, so it is run only when you "
+            f"name it. Give {python_config} as the config, and the run with --weights or --resume."
         )
-    if request.weights is not None:
-        sources = {**settings.sources, "MODEL.WEIGHTS": COMMAND_LINE}
-        settings = replace(settings.changed({"MODEL.WEIGHTS": request.weights}), sources=sources)
-    if training:
-        settings = for_training(settings, request.resume, other_data=request.train is not None)
-    settings = settings.changed(_flags(request, settings) | _builders(settings))
-    check_settings(settings)
-    return settings.changed({"MODEL.DEVICE": choose_device(settings, training)})
-
-
-def _flags(request: Request, settings: Settings) -> Changes:
-    train, test = settings["DATASETS.TRAIN"], settings["DATASETS.TEST"]
-    root = request.root or settings["DATASETS.ROOT"]
-    if request.train is not None:
-        own = other_splits(request.train, root).get("val")
-        # The config's validation set belongs to the config's training set.
-        train, test = (
-            (locate(request.train),),
-            test if settings.typed("DATASETS.TEST") else (own,) if own else (),
-        )
-    if request.val is not None:
-        test = (next(iter(other_splits(request.val, root).values()), locate(request.val)),)
-    changes: Changes = {
-        "DATASETS.TRAIN": train,
-        "DATASETS.TEST": train if settings["DATASETS.HOLD_OUT"] and not test else test,
-        "DATALOADER.SKIP_BAD": settings["DATALOADER.SKIP_BAD"] or request.skip_bad,
-    }
-    if request.root is not None:
-        changes["DATASETS.ROOT"] = str(Path(request.root).expanduser().absolute())
-    return changes | ({} if request.out is None else {"OUTPUT_DIR": request.out})
-
-
-def _builders(settings: Settings) -> Changes:
-    """Ours in place of detectron2's. Its model counts a batch's padding, so ours then does too."""
-    changes: Changes = {} if settings.lazy is not None else dict(our_builders(settings.cfg))
-    if (
-        runs_config(settings)
-        and not settings.given("HOOKS")
-        and settings[_BACKBONE] == FIXED_GROUPS_BACKBONE
-    ):
-        changes.pop(_BACKBONE, None)
-    if META_ARCH in changes and settings.sources.get(_IGNORE_PADDING) in (
-        None,
-        runs_config(settings),
-    ):
-        changes[_IGNORE_PADDING] = False
-    return changes
+    builders = our_builders(settings.cfg)
+    if META_ARCH in builders:
+        # detectron2's model counts a batch's padding, so ours then does too.
+        settings = settings.adopt(Proposal(Rule.SUGGESTED, {"MODEL.GN.IGNORE_PADDING": False}))
+    return settings.changed(builders)

@@ -1,63 +1,144 @@
-"""The one place where the data and the weights change the config. All that comes after only reads it."""
+"""Resolves a config from its sources. No other module asks where a value came from."""
 
-import math
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
-from ..config import Changes, Settings
-from ..config.schedule import at_length
-from ..data.dataset import Dataset
+from detectron2.config import CfgNode
+from omegaconf import DictConfig
+
+from ..config import (
+    ConfigSource,
+    Origin,
+    Proposal,
+    Rule,
+    Values,
+    as_lists,
+    changed,
+    default_config,
+    get_value,
+)
+from ..config.load import checked_values
+from ..config.schedule import rescaled_for
 from ..errors import InputError
-from ..tasks import task_of
-from ..weights.contents import Weights
-from ..weights.settings import needed_settings, settings_for_conversion
+
+logger = logging.getLogger(__name__)
 
 
-def resolve(
-    settings: Settings,
-    classes: Sequence[str],
-    *,
-    training: Dataset | None = None,
-    tested: Sequence[Dataset] = (),
-    weights: Weights | None = None,
-    settled: Changes | None = None,
-    samples: float | None = None,
-) -> Settings:
-    """Without ``training``, the config is for running the weights as they are.
+class _Action(Enum):
+    REPLACE = auto()
+    KEEP = auto()
+    REFUSE = auto()
 
-    ``settled`` outranks the data, and ``samples`` sets the length of the run.
+
+_REPLACE, _KEEP, _REFUSE = _Action
+# What each rule does with a value from the plugin, a run, the user's file and the command line.
+_ACTIONS = {
+    Rule.SUGGESTED: (_REPLACE, _KEEP, _KEEP, _KEEP),
+    Rule.ADAPTED: (_REPLACE, _REPLACE, _REPLACE, _KEEP),
+    Rule.DERIVED: (_REPLACE, _REPLACE, _REPLACE, _REFUSE),
+    Rule.REQUIRED: (_REPLACE, _REFUSE, _REFUSE, _REFUSE),
+    Rule.IGNORED: (_KEEP, _KEEP, _REFUSE, _REFUSE),
+    Rule.UNKNOWN: (_REFUSE, _KEEP, _KEEP, _KEEP),
+}
+_DEFAULTS = ConfigSource(Origin.PLUGIN, "the defaults", {})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A resolved config, which can take further proposals.
+
+    Attributes:
+        cfg: The frozen config.
+        lazy: The contents of a Python config, if the user gave one.
     """
-    task, settled = task_of(settings.cfg), settled or {}
-    ids: Sequence[Any] = (
-        training.category_ids if training else weights.category_ids if weights else []
-    )
-    settings = settings.changed(
-        {"MODEL.CLASS_NAMES": list(classes), "MODEL.CATEGORY_IDS": list(ids), **settled}
-    )
-    if weights is not None and training is None:
-        settings = settings.changed(
-            needed_settings(settings, weights, task.recorded_keys(settings.cfg))
-        )
-    labelled = training or next(
-        (dataset for dataset in tested if dataset.things and not (weights and weights.class_names)),
-        None,
-    )
-    settings = settings.changed(task.class_counts(settings, classes, labelled))
-    settings = settings.changed(task.follow(settings, training, tested) | settled)
-    if weights is not None and training is not None:  # Their input's scaling outranks the data's.
-        settings = settings.changed(settings_for_conversion(settings, weights))
-        settings = settings.changed(needed_settings(settings, weights, None))
-    if samples is not None:
-        settings = settings.changed(_length(settings, samples))
-    for dataset in tested:
-        task.require_fit(settings.cfg, dataset)
+
+    cfg: CfgNode
+    lazy: DictConfig | None = None
+    _sources: Mapping[str, ConfigSource] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.cfg.freeze()
+
+    def __getitem__(self, key: str) -> Any:
+        return get_value(self.cfg, key)
+
+    def adopt(self, *proposals: Proposal) -> "Settings":
+        """Returns the settings after these proposals. Raises ``InputError`` on a conflict."""
+        return resolve(proposals, self)
+
+    def changed(self, values: Values) -> "Settings":
+        """Returns a copy with values that are the plugin's own business, and so never conflict."""
+        sources = {key: source for key, source in self._sources.items() if key not in values}
+        return Settings(changed(self.cfg, values), self.lazy, sources)
+
+
+def resolve(sources: Iterable[ConfigSource | Proposal], start: Settings | None = None) -> Settings:
+    """Builds a config from an ordered list of sources.
+
+    Args:
+        sources: A ``ConfigSource`` overrides all that came before it. A ``Proposal`` acts on each
+            value as its rule says, which depends on where that value came from.
+        start: The settings to begin with, in place of the defaults.
+
+    Raises:
+        InputError: For an unknown key, a value of the wrong type, or a conflict.
+    """
+    settings = start or Settings(default_config())
+    for source in sources:
+        if isinstance(source, ConfigSource):
+            settings = _override(settings, source)
+        else:
+            settings = _propose(settings, source)
     return settings
 
 
-def _length(settings: Settings, samples: float) -> Changes:
-    if settings.typed("SOLVER.MAX_ITER"):
-        raise InputError("Give --epochs or SOLVER.MAX_ITER, not both.")
-    if not 0 < samples < math.inf:
-        raise InputError("--epochs must be above 0.")
-    changes = at_length(settings.cfg, math.ceil(samples / settings["SOLVER.IMS_PER_BATCH"]))
-    return {key: value for key, value in changes.items() if not settings.typed(key)}
+def _override(settings: Settings, source: ConfigSource) -> Settings:
+    cfg = settings.cfg
+    values = checked_values(source)
+    if source.origin is Origin.COMMAND_LINE:
+        cfg = rescaled_for(cfg, values)
+    if source.lazy is not None:
+        settings = replace(settings, lazy=source.lazy)
+    sources = {**settings._sources, **dict.fromkeys(values, source)}
+    return Settings(changed(cfg, values), settings.lazy, sources)
+
+
+def _propose(settings: Settings, proposal: Proposal) -> Settings:
+    accepted = {}
+    refused = {}
+    for key, value in proposal.values.items():
+        current = settings[key]
+        if as_lists(value) == as_lists(current) and proposal.rule is not Rule.UNKNOWN:
+            continue
+        origin = settings._sources.get(key, _DEFAULTS).origin
+        action = _ACTIONS[proposal.rule][origin]
+        if action is _REFUSE:
+            refused[key] = value
+        elif action is _REPLACE:
+            accepted[key] = type(current)(value) if isinstance(current, list | tuple) else value
+            if origin is not Origin.PLUGIN and proposal.subject and not proposal.note:
+                logger.info(f"{key} is {value}, from {proposal.subject}, and not {current}.")
+    if refused:
+        raise InputError(_describe_conflict(settings, proposal, refused))
+    if not accepted:
+        return settings
+    if proposal.note:
+        listed = ", ".join(f"{key} {value}" for key, value in accepted.items())
+        logger.info(f"{proposal.note}: {listed}.")
+    return settings.changed(accepted)
+
+
+def _describe_conflict(settings: Settings, proposal: Proposal, refused: Values) -> str:
+    if proposal.rule is Rule.UNKNOWN:
+        examples = " ".join(f"{key} {value}" for key, value in refused.items())
+        return f"{proposal.note}: {examples}"
+    key, value = next(iter(refused.items()))
+    if proposal.rule is Rule.IGNORED:
+        return f"{key} would be ignored by {proposal.subject}. Set it to {value!r}."
+    return (
+        f"{proposal.subject} needs {key} {value}, but {settings._sources[key].name} sets "
+        f"{settings[key]}. Remove that setting."
+    )

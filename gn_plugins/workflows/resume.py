@@ -1,26 +1,28 @@
-"""What may change between the parts of one run."""
+"""What a resumed run takes from its checkpoint, and what may change between its parts."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 
-from ..config import Changes, Settings, add_gn_config, as_lists, flatten, get_value
+from ..config import Proposal, Rule, Values, as_lists, flatten
+from ..data.dataset import Dataset
+from ..data.training_files import TrainingFiles
+from ..engine.checkpoint import TrainerState
 from ..engine.job import Job, names_of
 from ..engine.results_folder import result_files
 from ..engine.run_folder import RunFolder
 from ..errors import InputError, capped
-from ..modeling.builders import META_ARCH, OURS_FOR_STOCK
+from ..modeling.builders import OURS_FOR_STOCK
 from ..modeling.norm_table import WIDE_GN
 from ..weights.contents import ADOPTED_KEYS
 from ..weights.settings import SHAPE_KEYS, wide_norms
-from .training_files import NEW_RUN_REMEDY
+from .inputs import RunData
 
 logger = logging.getLogger(__name__)
 
-# Settled when the run began, by chance, by its data or by its first weights.
-_SETTLED = ("SEED", "MODEL.WEIGHTS", "INPUT.VALUE_RANGE", *ADOPTED_KEYS)
+_REMEDY = "Repeat the run's own command, or give its checkpoint as --weights and another --out."
+_SCHEDULE = ("SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS", "TEST.EVAL_PERIOD")
 _MAY_CHANGE = (
     "SOLVER.",
     "TEST.",
@@ -50,51 +52,84 @@ _MAY_CHANGE = (
     "INPUT.TRAINED_SIDE",
     "FLOAT32_PRECISION",
     "CUDNN_BENCHMARK",
-    "OUTPUT_DIR",
     "VIS_PERIOD",
 )
 _MAY_NOT_CHANGE = ("SOLVER.IMS_PER_BATCH", "SOLVER.OPTIMIZER")
 
 
-def settled_before(settings: Settings, saved: Mapping[str, Any]) -> Changes:
-    def holds(key: str) -> bool:
-        # A file's preprocessing was accepted when the run began, and may have been completed since.
-        unset = not settings.given(key) or (key == "SEED" and settings[key] < 0)
-        return unset or (key in ADOPTED_KEYS and not settings.typed(key))
+def propose_saved(cfg: CfgNode, saved: Values, with_schedule: bool) -> list[Proposal]:
+    """Proposes the values that a run's data, weights and timing gave it when it began.
 
-    settled = {key: saved[key] for key in _SETTLED if key in saved and holds(key)}
-    if saved.get("MODEL.WEIGHTS") and saved.get("MODEL.RESNETS.NORM") in ("GN", WIDE_GN):
-        # Converted weights brought their shape. What the user has typed since is still refused.
-        same_weights = settings["MODEL.WEIGHTS"] == saved["MODEL.WEIGHTS"]
-        settled |= {
-            key: saved[key] for key in SHAPE_KEYS if same_weights and not settings.typed(key)
-        }
-    return settled | wide_norms(settings, saved)
-
-
-def require_same_run(job: Job, state: Mapping[str, Any]) -> None:
-    """Say which changed settings apply from here on, and refuse the others by name."""
-    cfg, saved = job.cfg, _as_today(state["settings"], job.cfg)
-    changed = [
-        key
-        for key, value in flatten(cfg).items()
-        if key in saved and as_lists(value) != as_lists(saved[key])
+    Args:
+        cfg: The config as the user's command gives it.
+        saved: The run's config, from its checkpoint.
+        with_schedule: Whether the schedule was fitted to --minutes.
+    """
+    suggested = ("MODEL.WEIGHTS", "INPUT.VALUE_RANGE")
+    adapted = [*ADOPTED_KEYS, "MODEL.CLASS_NAMES"]
+    has_same_weights = cfg.MODEL.WEIGHTS and saved["MODEL.WEIGHTS"] == cfg.MODEL.WEIGHTS
+    if has_same_weights and saved["MODEL.RESNETS.NORM"] in ("GN", WIDE_GN):
+        adapted += SHAPE_KEYS  # Converted weights brought their shape.
+    if with_schedule:
+        adapted += _SCHEDULE
+    return [
+        Proposal(Rule.SUGGESTED, {key: saved[key] for key in suggested}),
+        Proposal(Rule.ADAPTED, {key: saved[key] for key in adapted} | wide_norms(cfg, saved)),
     ]
-    lines = {key: f"{key} ({saved[key]!r:.60} -> {get_value(cfg, key)!r:.60})" for key in changed}
-    refused = [
-        lines[key] for key in changed if key in _MAY_NOT_CHANGE or not key.startswith(_MAY_CHANGE)
-    ]
-    before, now = state.get("augmentations", []), names_of(job.extra_augmentations)
-    refused += [f"the augmentations ({before} -> {now})"] * (before != now)
-    if refused:
-        raise InputError(f"These cannot change on resume: {capped(refused)}. {NEW_RUN_REMEDY}")
-    if state["steps_done"] > cfg.SOLVER.MAX_ITER:
+
+
+def same_training_files(train: Dataset, data: RunData, files: TrainingFiles) -> Dataset:
+    """Returns ``train`` with the run's own files in their order, or refuses other data."""
+    if files.fingerprint is not None:
+        is_same = train.fingerprint() == files.fingerprint
+    else:
+        is_same = data.listed <= {*files.trained, *files.left_out}
+    if not is_same:
         raise InputError(
-            f"SOLVER.MAX_ITER is {cfg.SOLVER.MAX_ITER}, but {state['steps_done']} steps are done."
+            f"The training data (DATASETS.TRAIN) has other files or labels than before. {_REMEDY}"
         )
-    for key in changed:
-        if key != "OUTPUT_DIR":
-            logger.info(f"Changed for the rest of the run: {lines[key]}")
+    if files.fingerprint is not None:
+        return train
+    by_key = {record["key"]: record for record in train.records}
+    records = [by_key[key] for key in files.trained if key in by_key]
+    # Release 0.3.0 took images that have no labels for background.
+    unlabelled = {record["key"] for record in train.unlabelled}.intersection(files.trained)
+    lost = len(files.trained) - len(records) - len(unlabelled)
+    if lost:
+        message = f"{lost} of the run's {len(files.trained)} training files are gone or unreadable"
+        if not records:
+            raise InputError(f"{message}. Put them back.")
+        if not data.skip_bad:
+            raise InputError(f"{message}. Put them back, or add --skip-bad.")
+        logger.warning(f"{message}, so the run continues without them.")
+    return replace(train, records=records)
+
+
+def require_same_run(job: Job, state: TrainerState) -> None:
+    """Logs the changed settings that apply from here on, and refuses the others by name."""
+    allowed = []
+    refused = []
+    for key, value in flatten(job.cfg).items():
+        before = state.settings.get(key, value)
+        is_our_builder = isinstance(before, str) and OURS_FOR_STOCK.get(before) == value
+        if as_lists(value) == as_lists(before) or is_our_builder or key == "OUTPUT_DIR":
+            continue
+        change = f"{key} ({before!r:.60} -> {value!r:.60})"
+        if key.startswith(_MAY_CHANGE) and key not in _MAY_NOT_CHANGE:
+            allowed.append(change)
+        else:
+            refused.append(change)
+    augmentations = names_of(job.extra_augmentations)
+    if augmentations != state.augmentations:
+        refused.append(f"the augmentations ({state.augmentations} -> {augmentations})")
+    if refused:
+        raise InputError(f"These cannot change on resume: {capped(refused)}. {_REMEDY}")
+    if state.steps_done > job.cfg.SOLVER.MAX_ITER:
+        raise InputError(
+            f"SOLVER.MAX_ITER is {job.cfg.SOLVER.MAX_ITER}, but {state.steps_done} steps are done."
+        )
+    for change in allowed:
+        logger.info(f"Changed for the rest of the run: {change}")
 
 
 def require_same_minutes(job: Job, minutes: float, folder: RunFolder) -> None:
@@ -113,18 +148,3 @@ def require_same_minutes(job: Job, minutes: float, folder: RunFolder) -> None:
             f"This run's length was set to {steps} steps when it began, and --minutes {minutes:g} "
             f"cannot change it. {remedy} to finish the run."
         )
-
-
-def _as_today(settings: Mapping[str, Any], cfg: CfgNode) -> dict[str, Any]:
-    """A key that came after the run began was at its default, and older runs name detectron2's builders."""
-    defaults = get_cfg()
-    add_gn_config(defaults)
-    saved, present = flatten(defaults) | dict(settings), flatten(cfg)
-    if OURS_FOR_STOCK.get(saved[META_ARCH]) == present[META_ARCH]:
-        saved["MODEL.GN.IGNORE_PADDING"] = False
-    swapped = (
-        key
-        for key, value in saved.items()
-        if isinstance(value, str) and OURS_FOR_STOCK.get(value, ()) == present.get(key)
-    )
-    return saved | {key: present[key] for key in swapped}

@@ -19,7 +19,7 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
             logger.info(
                 f"This is a training score: {seen} of these files, or copies, were in the training data.\n"
             )
-        for table in evaluation.task.tables(evaluation.results):
+        for table in evaluation.task.evaluator.tables(evaluation.results):
             show_table(table)
         _show_median(evaluation)
     for evaluation in evaluations:

@@ -1,89 +1,335 @@
-"""A whole training run: claim the folder, prepare, train and evaluate."""
+"""A whole training run, from a request to its results."""
 
 import logging
 import math
+import secrets
+import time
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
-from ..config import Settings
-from ..config.schedule import recipe_micro_batch
-from ..engine.batch_statistics import require_whole_sub_batches
+from detectron2.config import CfgNode
+from detectron2.data.samplers import RepeatFactorTrainingSampler
+from torch import nn
+
+from ..config import ConfigSource, Proposal, Rule
+from ..config.lazy import lazy_part
+from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
+from ..data.dataset import Dataset
+from ..data.training_files import TrainingFiles, contents_of
+from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
+from ..engine.checkpoint import Checkpoint
 from ..engine.devices import log_hardware
-from ..engine.distributed import World
-from ..engine.inference import Evaluation, evaluate_model, write_results
+from ..engine.distributed import Comm
+from ..engine.inference import Evaluation, write_results
 from ..engine.job import Job
 from ..engine.results_folder import (
     describe_data,
     describe_file,
     holds_other_results,
     move_results_aside,
+    require_no_input_among,
+    result_files,
 )
 from ..engine.run_folder import RunFolder
 from ..engine.trainer import Trainer
 from ..errors import InputError, capped
-from ..extensions import HOOKS, import_parts, registered
-from .choose import choose_config
-from .prepare import prepare_job
+from ..extensions import AUGMENTATIONS, HOOKS, import_parts, registered
+from ..tasks import task_of
+from ..weights.load import load_weights
+from ..weights.settings import needs_conversion, propose_conversion, propose_for_training
+from .conversion import converted_backbone
+from .inputs import RunData, open_run_data, read_training_sets, read_weights, trainable
+from .models import adopt_data, adopt_weights, build_on_cpu, require_nothing_frozen
+from .recipe import choose_recipe
 from .request import Request, configure
+from .resolve import Settings, resolve
+from .resume import propose_saved, require_same_minutes, require_same_run, same_training_files
+from .timing import announce, fit_length, measure_pace
 
 logger = logging.getLogger(__name__)
 
 
-def train(request: Request, world: World) -> list[Evaluation]:
-    """Returns the final evaluation of each validation set."""
+def train(request: Request, comm: Comm) -> list[Evaluation]:
+    """Trains and evaluates a model. Every process of the run calls this.
+
+    Returns:
+        The final evaluation of each validation set.
+    """
     import_parts(request.imports)
-    with ExitStack() as held:
-
-        def prepare() -> Job:
-            settings = _settings(request, world.size)
-            cfg = settings.cfg
-            require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
-            folder = RunFolder(cfg.OUTPUT_DIR)
-            held.enter_context(folder.claimed(request.resume))
-            log_hardware(cfg, world.device(cfg.MODEL.DEVICE))
-            return prepare_job(settings, request, folder, world.size)
-
-        job = world.from_main(prepare)
-        cfg, folder = job.cfg, RunFolder(job.cfg.OUTPUT_DIR)
+    with ExitStack() as claims:
+        job = comm.run_on_main(lambda: prepare_job(request, comm, claims))
+        cfg = job.cfg
         logger.info(
             f"Training on {len(job.train.records)} files of {len(job.train.classes)} classes "
             f"({capped(job.train.classes)}): {cfg.SOLVER.MAX_ITER} steps, "
             f"batch size {cfg.SOLVER.IMS_PER_BATCH}, learning rate {cfg.SOLVER.BASE_LR:g}, "
-            f"micro-batch {job.micro_batch} on {world.size} x {cfg.MODEL.DEVICE}."
+            f"micro-batch {job.micro_batch} on {comm.world_size} x {cfg.MODEL.DEVICE}."
         )
-        hooks = [*(build(cfg) for build in registered(HOOKS, cfg.HOOKS)), *request.hooks]
-        trainer = Trainer(job, folder, world, hooks)
+        folder = RunFolder(cfg.OUTPUT_DIR)
+        hooks = [build(cfg) for build in registered(HOOKS, cfg.HOOKS)]
+        trainer = Trainer(job, folder, comm, [*hooks, *request.hooks])
         trainer.run()
         logger.info(f"Saved {folder.final}")
-        evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
-        if not evaluations:
-            return []
-        trainer.validation.record_last(evaluations[0])
-        best = trainer.validation.best
-        if cfg.TEST.EVAL_PERIOD or best.exists():
-            best.offer(trainer.model, evaluations[0].results, trainer.checkpoints.weights)
-        if cfg.TEST.KEEP_BEST and best.hand_back(trainer.model, evaluations[0].results):
-            evaluations = evaluate_model(cfg, trainer.model, job.validation, world)
-        if cfg.TEST.MEDIAN_EPOCHS:
-            trainer.validation.epoch_scores.add_medians(evaluations)
-        if world.is_main:
+        evaluations = trainer.validation.evaluate_final_model()
+        if evaluations and comm.is_main_process:
             weights = describe_file(folder.final)
-            origins = [
-                {"data": describe_data(dataset), "weights": weights} for dataset in job.validation
-            ]
+            origins = [{"data": describe_data(data), "weights": weights} for data in job.validation]
             if holds_other_results(folder.path, origins):
                 move_results_aside(folder.path)
             write_results(cfg, evaluations, origins, folder.path)
         return evaluations
 
 
-def _settings(request: Request, processes: int) -> Settings:
-    if request.minutes is not None and not 0 < request.minutes < math.inf:
-        raise InputError("--minutes must be above 0.")
-    if request.config is not None:
-        return configure(request, training=True)
-    own = RunFolder(request.out or "output").config
-    if request.resume and own.is_file():  # The choices are made once.
-        return configure(replace(request, config=str(own)), training=True)
-    config, chosen = choose_config(request, processes)
-    return configure(replace(request, config=config), training=True, chosen=chosen)
+def prepare_job(request: Request, comm: Comm, claims: ExitStack) -> Job:
+    """Claims the run's folder until ``claims`` is closed, and starts or resumes the run in it."""
+    own_config = RunFolder(request.out or "output").config
+    if request.config is None and request.resume and own_config.is_file():
+        request = replace(request, config=str(own_config))  # The recipe is chosen only once.
+    sources = training_sources(request)
+    folder = RunFolder(resolve(sources)["OUTPUT_DIR"])
+    claims.enter_context(folder.claimed(request.resume))
+    newest = folder.newest_whole_checkpoint()
+    if newest is None:
+        job = start_run(request, sources, folder, comm)
+    else:
+        job = resume_run(request, sources, folder, comm, *newest)
+    folder.save_config(job.cfg)
+    return job
+
+
+def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, comm: Comm) -> Job:
+    """Prepares a new run. Nothing but the log is written until every check has passed."""
+    # The config, the data and the weights are each read once.
+    if request.config is None:
+        datasets, seconds_used = _read_timed(resolve(sources))
+        recipe, weights = choose_recipe(sources[-1], datasets[0], comm.world_size)
+        settings = _configure([*recipe, *sources], folder, comm)
+    else:
+        settings = _configure(sources, folder, comm)
+        datasets, seconds_used = _read_timed(settings)
+        weights = read_weights(settings["MODEL.WEIGHTS"]) if settings["MODEL.WEIGHTS"] else None
+    began = time.monotonic() - seconds_used  # --minutes leaves the download out.
+    if settings["SEED"] < 0:
+        settings = settings.changed({"SEED": secrets.randbelow(2**31)})
+
+    settings, data = open_run_data(request, settings, datasets)
+    candidates = data.without_validation_files()
+    train = trainable(settings.cfg, candidates)
+    files = _training_files(data, train)
+    files.contents = contents_of(candidates)
+
+    # They propose values, and the weights have the last word on how the input is scaled.
+    settings = adopt_data(settings, train.classes, train, train, data.validation)
+    if weights is not None:
+        settings = adopt_weights(settings, propose_conversion(settings.cfg, weights))
+        settings = adopt_weights(settings, propose_for_training(settings.cfg, weights))
+    settings = _with_epochs(settings, request.epochs, train)
+    _require_fit(settings.cfg, data)
+
+    if weights is not None and needs_conversion(settings.cfg, weights):
+        data.check_files()
+        weights = converted_backbone(settings.cfg, weights, train)
+    model = build_on_cpu(settings, settings["SEED"])
+    if weights is None:
+        require_nothing_frozen(settings, model)
+    else:
+        for line in load_weights(model, weights, settings.cfg, evaluating=False):
+            logger.info(line)
+        if weights.files is not None:
+            files.contents |= weights.files.contents
+    job = _build_job(request, settings, model, train, data, files, comm)
+
+    if request.config is None or request.minutes is not None:
+        pace = measure_pace(settings, job, comm.world_size)
+        if request.minutes is not None:
+            settings = fit_length(settings, pace, began + 60 * request.minutes - time.monotonic())
+        announce(settings.cfg, pace)
+        logger.info(
+            f"The settings are in {folder.config}. "
+            "To change them, edit a copy and give it to train."
+        )
+    return replace(job, cfg=settings.cfg, minutes=request.minutes)
+
+
+def resume_run(
+    request: Request,
+    sources: list[ConfigSource],
+    folder: RunFolder,
+    comm: Comm,
+    path: Path,
+    checkpoint: Checkpoint,
+) -> Job:
+    """Prepares the rest of the run whose newest checkpoint, at ``path``, is ``checkpoint``."""
+    state = checkpoint.trainer
+    assert state is not None and checkpoint.files is not None
+    settings = _configure(sources, folder, comm)
+    if settings["SEED"] < 0:
+        settings = settings.changed({"SEED": state.settings["SEED"]})
+    saved = propose_saved(settings.cfg, state.settings, with_schedule=request.minutes is not None)
+    settings = adopt_weights(settings, saved)
+
+    datasets = read_training_sets(settings, state.settings["MODEL.CLASS_NAMES"])
+    settings, data = open_run_data(request, settings, datasets, checkpoint.files.held_out)
+    train = same_training_files(trainable(settings.cfg, data.joined()), data, checkpoint.files)
+    files = checkpoint.files
+    if files.fingerprint is not None:
+        files = _training_files(data, train)
+    files.contents |= contents_of(train)
+
+    # What the run has saved outranks what the data suggests now.
+    settings = adopt_data(settings, train.classes, train, train, data.validation).adopt(*saved)
+    settings = _with_epochs(settings, request.epochs, train)
+    _require_fit(settings.cfg, data)
+
+    model = build_on_cpu(settings, settings["SEED"])
+    job = _build_job(request, settings, model, train, data, files, comm)
+    job = replace(job, state=state, minutes=state.minutes)
+    require_same_run(job, state)
+    if request.minutes is not None:
+        require_same_minutes(job, request.minutes, folder)
+
+    steps = settings[MAX_ITER]
+    has_steps_left = state.steps_done < steps
+    tensors = checkpoint.model
+    if has_steps_left and state.last_model is not None:
+        tensors = state.last_model
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:  # The settings are the same, so the user's own code has changed.
+        raise InputError(
+            f"{path} is of another model than the one that is built now. {error!s:.400}"
+        ) from None
+    logger.info(f"Resuming from {path}, with {state.steps_done} of {steps} steps done.")
+    if path == folder.final and has_steps_left:
+        move_results_aside(folder.path)
+        kept = folder.reopen(state.steps_done)
+        logger.info(f"The run continues, and its final model so far is kept as {kept.name}.")
+    return job
+
+
+def training_sources(request: Request) -> list[ConfigSource]:
+    """Returns the sources of a training run's config, of which the last is the command line."""
+    if request.config is None and request.train is None:
+        raise InputError("Give --train DATA, a config, or both.")
+    command_line = request.command_line()
+    lengths = (request.minutes, request.epochs, command_line.values.get(MAX_ITER))
+    if sum(length is not None for length in lengths) > 1:
+        raise InputError("Give only one of --minutes, --epochs and SOLVER.MAX_ITER.")
+    for flag, length in (("--minutes", request.minutes), ("--epochs", request.epochs)):
+        if length is not None and not 0 < length < math.inf:
+            raise InputError(f"{flag} must be above 0.")
+    return [*(_for_training(file, request) for file in request.config_files()), command_line]
+
+
+def _for_training(file: ConfigSource, request: Request) -> ConfigSource:
+    """A run's config repeats that run from its first weights, or resumes it where it now lies."""
+    if "FORMAT_VERSION" not in file.values:
+        return file
+    values = dict(file.values)
+    trained = values.pop("MODEL.TRAINED_WEIGHTS", "")
+    initial = values.pop("MODEL.INITIAL_WEIGHTS", "")
+    if trained and values.get("MODEL.WEIGHTS") == trained:
+        values["MODEL.WEIGHTS"] = initial
+    names_own_folder = not trained or Path(trained).parent == Path(values.get("OUTPUT_DIR", ""))
+    if request.resume and names_own_folder and Path(file.name).name == "config.yaml":
+        values["OUTPUT_DIR"] = str(Path(file.name).parent)
+    if request.train is not None:
+        values.pop("INPUT.VALUE_RANGE", None)
+    return replace(file, values=values)
+
+
+def _configure(sources: list[ConfigSource], folder: RunFolder, comm: Comm) -> Settings:
+    """Also makes the checks of a training run that need neither data nor weights."""
+    settings = configure(sources, training=True)
+    cfg = settings.cfg
+    registered(HOOKS, cfg.HOOKS)
+    registered(AUGMENTATIONS, cfg.INPUT.AUGMENTATIONS)
+    if comm.world_size > cfg.SOLVER.IMS_PER_BATCH:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH {cfg.SOLVER.IMS_PER_BATCH} is too small for "
+            f"{comm.world_size} processes."
+        )
+    require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
+    require_no_input_among(result_files(folder.path), [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
+    log_hardware(cfg, comm.device(cfg.MODEL.DEVICE))
+    return settings
+
+
+def _read_timed(settings: Settings) -> tuple[list[Dataset], float]:
+    began = time.monotonic()
+    return read_training_sets(settings), time.monotonic() - began
+
+
+def _training_files(data: RunData, train: Dataset) -> TrainingFiles:
+    trained = [record["key"] for record in train.records]
+    return TrainingFiles(trained, sorted(data.listed.difference(trained)), data.held_out)
+
+
+def _with_epochs(settings: Settings, epochs: float | None, train: Dataset) -> Settings:
+    if epochs is None:
+        return settings
+    samples = epochs * sum(repeat_factors(settings.cfg, train))
+    steps = math.ceil(samples / settings["SOLVER.IMS_PER_BATCH"])
+    return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, steps)))
+
+
+def _require_fit(cfg: CfgNode, data: RunData) -> None:
+    for dataset in (*data.validation, *data.training):
+        data.task.data.require_fit(cfg, dataset)
+
+
+def _build_job(
+    request: Request,
+    settings: Settings,
+    model: nn.Module,
+    train: Dataset,
+    data: RunData,
+    files: TrainingFiles,
+    comm: Comm,
+) -> Job:
+    """Makes the last checks, of which the slowest is decoding the files."""
+    cfg = settings.cfg
+    micro_batch = _micro_batch(cfg, comm.world_size)
+    require_even_sync(cfg, model, micro_batch, comm.world_size)
+    data.check_files()
+    files.mark_seen(data.validation)
+    augmentations = [build(cfg) for build in registered(AUGMENTATIONS, cfg.INPUT.AUGMENTATIONS)]
+    return Job(
+        cfg,
+        model,
+        train,
+        data.validation,
+        repeat_factors(cfg, train),
+        micro_batch,
+        files,
+        extra_augmentations=[*augmentations, *request.augmentations],
+        augmentations=lazy_part(settings.lazy, "dataloader.train.mapper.augmentations"),
+        lr_multiplier=lazy_part(settings.lazy, "lr_multiplier"),
+    )
+
+
+def repeat_factors(cfg: CfgNode, train: Dataset) -> list[float]:
+    """Returns how often each record is drawn in an epoch, on average."""
+    if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
+        return [1.0] * len(train.records)
+    records = []
+    for labels in map(task_of(cfg).data.labels_of, train.records):
+        records.append({"annotations": [{"category_id": label} for label in labels]})
+    factors = RepeatFactorTrainingSampler.repeat_factors_from_category_frequency(
+        records, cfg.DATALOADER.REPEAT_THRESHOLD
+    )
+    if not cfg.DATALOADER.get("REPEAT_SQRT", True):  # detectron2 has this key since 0.6.
+        factors = factors**2
+    return factors.tolist()
+
+
+def _micro_batch(cfg: CfgNode, processes: int) -> int:
+    batch = cfg.SOLVER.IMS_PER_BATCH
+    micro_batch = min(recipe_micro_batch(cfg), batch)
+    if math.ceil(batch / micro_batch) < processes:
+        micro_batch = batch // processes
+        logger.info(
+            f"SOLVER.MICRO_BATCH is lowered to {micro_batch}, so that every process has work."
+        )
+    return micro_batch

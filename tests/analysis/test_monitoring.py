@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gn_plugins.analysis.monitor_file import read_monitor
 from gn_plugins.cli import main
-from gn_plugins.engine.distributed import World
+from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.hooks import monitor as monitoring
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import train
@@ -77,7 +77,7 @@ def train_on_and_off(rank, scenes, folder):
     for name, switch in (("on", ON), ("off", [])):
         train(
             Request(DETECTOR[0], options + switch, train=str(scenes), out=str(folder / name)),
-            World(rank, 2),
+            Comm(rank, 2),
         )
     dist.destroy_process_group()
 

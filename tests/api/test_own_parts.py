@@ -7,14 +7,25 @@ import torch
 from detectron2.config import LazyConfig, instantiate
 from detectron2.modeling import build_model
 
-from gn_plugins.config import SHIPPED_CONFIGS, load_settings
+from gn_plugins.config import SHIPPED_CONFIGS
 from gn_plugins.extensions import CONFIG_KEYS, import_parts
 from gn_plugins.layers import GroupNorm
 from gn_plugins.modeling.batching import follows_extents
 
 from ..config.test_shipped_configs import ZOO
 from ..easy_data import COLOURS, write_tiles
-from ..support import DETECTOR, ROOT, config, final_weights, finish, metrics, results, scores, start
+from ..support import (
+    DETECTOR,
+    ROOT,
+    config,
+    final_weights,
+    finish,
+    load_settings,
+    metrics,
+    results,
+    scores,
+    start,
+)
 
 PARTS = ["--import", Path(__file__).with_name("point_parts.py")]
 POINTS = [

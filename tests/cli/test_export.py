@@ -45,9 +45,15 @@ def test_resizing_is_pillows(size):
 
 
 def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes, tmp_path):
-    photos = [np.array(Image.open(path).convert("RGB")) for path in sorted(scenes.with_suffix("").iterdir())]
+    photos = [
+        np.array(Image.open(path).convert("RGB"))
+        for path in sorted(scenes.with_suffix("").iterdir())
+    ]
     images = {f"photo{n}": own for n, own in enumerate(photos)}
-    images |= {"blank": np.zeros((50, 300, 3), np.uint8), "large": photos[0].repeat(5, 0).repeat(4, 1)}
+    images |= {
+        "blank": np.zeros((50, 300, 3), np.uint8),
+        "large": photos[0].repeat(5, 0).repeat(4, 1),
+    }
     everything = gn_plugins.load(detection_run)
     scores = [[*everything(image).scores.tolist(), 0, 0] for image in images.values()]
     # Between two images' best scores, so that one finds nothing and another finds something.
@@ -58,7 +64,14 @@ def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes
     model = gn_plugins.load(detection_run, opts=options)
     for name in ("onnx", "torch"):
         said = cli(
-            "export", detection_run, "--format", name, "--out", tmp_path / name, "--threshold", threshold
+            "export",
+            detection_run,
+            "--format",
+            name,
+            "--out",
+            tmp_path / name,
+            "--threshold",
+            threshold,
         )
         assert "detections agree" in said
     np.savez(tmp_path / "images.npz", **images)
@@ -80,9 +93,16 @@ def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes
             assert len(boxes) == len(wanted)
             if len(boxes):  # Rounding may swap two scores that are nearly equal.
                 distances = np.abs(wanted.pred_boxes.tensor.numpy()[:, None] - boxes).max(axis=2)
-                order = (distances + (wanted.pred_classes.numpy()[:, None] != classes)).argmin(axis=1)
-                boxes, scores, classes, masks = (own[order] for own in (boxes, scores, classes, masks))
-            assert classes.tolist() == wanted.pred_classes.tolist() and masks.shape == wanted.pred_masks.shape
+                order = (distances + (wanted.pred_classes.numpy()[:, None] != classes)).argmin(
+                    axis=1
+                )
+                boxes, scores, classes, masks = (
+                    own[order] for own in (boxes, scores, classes, masks)
+                )
+            assert (
+                classes.tolist() == wanted.pred_classes.tolist()
+                and masks.shape == wanted.pred_masks.shape
+            )
             np.testing.assert_allclose(boxes, wanted.pred_boxes.tensor, atol=0.1)
             np.testing.assert_allclose(scores, wanted.scores, atol=2e-3)
             assert (masks != wanted.pred_masks.numpy()).sum() <= 0.01 * masks.sum()
@@ -96,7 +116,8 @@ def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monk
     assert "gn_plugins" not in (tmp_path / "stock/gn_model.py").read_text()
     cli("export", detection_run, "--format", "hub", "--out", tmp_path / "hub")
     assert all(
-        str(tmp_path.parent).encode() not in path.read_bytes() for path in (tmp_path / "hub").iterdir()
+        str(tmp_path.parent).encode() not in path.read_bytes()
+        for path in (tmp_path / "hub").iterdir()
     )
     assert "box AP" in (card := (tmp_path / "hub/README.md").read_text()) and "trained on" in card
     mixed = write_scenes(tmp_path / "mixed/val.json", 3, 5, [(96, 64)])
@@ -172,11 +193,23 @@ OTHERS = {
         "onnx",
     ),
     "RetinaNet": (
-        ["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3", "INPUT.STRETCH=True"],
+        [
+            "quick/retinanet_gn.yaml",
+            *COMMON,
+            *SIZE,
+            "MODEL.RETINANET.NUM_CLASSES=3",
+            "INPUT.STRETCH=True",
+        ],
         "onnx",
     ),
     "stock RetinaNet": (
-        ["quick/retinanet_gn.yaml", *COMMON, *SIZE, "MODEL.RETINANET.NUM_CLASSES=3", "INPUT.STRETCH=True"],
+        [
+            "quick/retinanet_gn.yaml",
+            *COMMON,
+            *SIZE,
+            "MODEL.RETINANET.NUM_CLASSES=3",
+            "INPUT.STRETCH=True",
+        ],
         "detectron2",
     ),
     "32 groups": (["coco/mask_rcnn_R_50_FPN_gn_ws_2x.yaml", *COMMON, *SLIM, *SIZE], "detectron2"),
@@ -188,7 +221,16 @@ def test_other_detectors_pass_their_own_check(name, cli, scenes, tmp_path):
     model, form = OTHERS[name]
     torch.manual_seed(0)
     weights = save_ours(tmp_path / "a.pth", cfg := config(*model), trained(cfg))
-    options = ["--weights", weights, "--check-on", scenes, "--threshold", 0, "--out", tmp_path / "out"]
+    options = [
+        "--weights",
+        weights,
+        "--check-on",
+        scenes,
+        "--threshold",
+        0,
+        "--out",
+        tmp_path / "out",
+    ]
     assert "detections agree" in cli("export", *model, "--format", form, *options)
     assert (tmp_path / "out/gn_model.py").exists() == (name == "stock RetinaNet")
 
@@ -209,7 +251,9 @@ def test_classifiers(cli, video_run, tmp_path):
         said = cli("export", run, "--format", "onnx", "--out", tmp_path / f"{run.name}_onnx")
         assert float(said.split("at most ")[1][:7]) < 1e-3
     cli("export", tmp_path / "run", "--format", "torch", "--out", tmp_path / "torch")
-    assert "R-CNNs" in cli("export", video_run, "--format", "detectron2", "--out", tmp_path / "a", status=1)
+    assert "R-CNNs" in cli(
+        "export", video_run, "--format", "detectron2", "--out", tmp_path / "a", status=1
+    )
 
 
 def test_nothing_is_kept_or_replaced_when_it_goes_wrong(cli, detection_run, tmp_path, monkeypatch):

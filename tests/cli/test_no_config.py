@@ -9,16 +9,19 @@ import torch
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
-from gn_plugins.config import load_settings
+from gn_plugins.config import ConfigSource, Origin, read_config
 from gn_plugins.data.dataset import Dataset
 from gn_plugins.data.findings import Findings
 from gn_plugins.data.loaders import seeded_everywhere
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
-from gn_plugins.tasks import check_settings, task_for, task_of
+from gn_plugins.tasks import task_for, task_of
 from gn_plugins.tasks.recipe import Hardware
-from gn_plugins.workflows import choose, prepare, starting_weights
-from gn_plugins.workflows.request import Request
+from gn_plugins.weights.fetch import fetch
+from gn_plugins.workflows import conversion, train
+from gn_plugins.workflows import recipe as choose
+from gn_plugins.workflows.request import Request, check_settings
+from gn_plugins.workflows.resolve import resolve
 from gn_plugins.workflows.timing import Pace
 
 from ..classifiers import RESNET, with_norm, write_tinted_noise
@@ -33,12 +36,19 @@ from ..easy_data import (
 )
 from ..support import COMMON, DETECTOR, config, final_weights, metrics, results
 
-SMALL = [*COMMON, "INPUT.MIN_SIZE_TRAIN=64,64", "INPUT.MIN_SIZE_TEST=64", "MODEL.RPN.POST_NMS_TOPK_TEST=10"]
+SMALL = [
+    *COMMON,
+    "INPUT.MIN_SIZE_TRAIN=64,64",
+    "INPUT.MIN_SIZE_TEST=64",
+    "MODEL.RPN.POST_NMS_TOPK_TEST=10",
+]
 
 
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     def fail(name):
+        if "://" not in name:
+            return fetch(name)
         raise InputError(f"Cannot download {name}.")
 
     monkeypatch.setattr(choose, "fetch", fail)
@@ -46,16 +56,17 @@ def offline(monkeypatch):
 
 def boxes_of(side, image=(1600, 1200)):
     objects = [{"category_id": 0, "bbox": [5, 5, side, side], "iscrowd": 0}]
-    records = [{"file_name": "a", "width": image[0], "height": image[1], "annotations": objects}] * 50
+    records = [
+        {"file_name": "a", "width": image[0], "height": image[1], "annotations": objects}
+    ] * 50
     return Dataset("data", "coco", records, ["a"], Findings("data"))
 
 
 def chosen_for(data, hardware):
-    recipe = task_for(data).recipe(data, hardware)
-    settings = load_settings(recipe.config, chosen=recipe.changes)
-    check_settings(settings)
-    check_settings(load_settings(recipe.config, chosen=recipe.changes | recipe.from_scratch))
-    return settings.cfg
+    recipe = task_for(data).config.recipe(data, hardware)
+    chosen = [*read_config(recipe.config), ConfigSource(Origin.PLUGIN, "recipe", recipe.changes)]
+    check_settings(resolve([*chosen, ConfigSource(Origin.PLUGIN, "recipe", recipe.from_scratch)]))
+    return check_settings(resolve(chosen)).cfg
 
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
@@ -100,7 +111,9 @@ def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
     assert "Training on 11 files" in said  # The image without objects is among them.
     assert "seen_in_training" not in results(run)
     cli("train", run / "config.yaml", "--out", tmp_path / "again")
-    torch.testing.assert_close(final_weights(tmp_path / "again"), final_weights(run), rtol=0, atol=0)
+    torch.testing.assert_close(
+        final_weights(tmp_path / "again"), final_weights(run), rtol=0, atol=0
+    )
     cli(*command, "--resume", "SOLVER.MAX_ITER=3")
     assert len(metrics(run)) == 3
     assert "training score" not in cli("eval", run)
@@ -124,9 +137,11 @@ def test_a_video_model(cli, motions, tmp_path):
 
 
 def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr(starting_weights, "_SAMPLES", 48)
+    monkeypatch.setattr(conversion, "_SAMPLES", 48)
     photos = write_tinted_noise(tmp_path / "photos", 6)
-    cli("train", *with_norm("BN"), "SOLVER.MAX_ITER=60", "--train", photos, "--out", tmp_path / "bn")
+    cli(
+        "train", *with_norm("BN"), "SOLVER.MAX_ITER=60", "--train", photos, "--out", tmp_path / "bn"
+    )
     command = ["train", "--train", photos, "--val", photos, "--weights", tmp_path / "bn", *COMMON]
     command += [
         "INPUT.CROP_SIZE=40",
@@ -144,8 +159,16 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
         > 60
     )
 
-    command = ["train", "quick/mask_rcnn_gn.yaml", "--train", scenes, "--weights", tmp_path / "bn", *SMALL]
-    assert "Leave out that setting" in cli(
+    command = [
+        "train",
+        "quick/mask_rcnn_gn.yaml",
+        "--train",
+        scenes,
+        "--weights",
+        tmp_path / "bn",
+        *SMALL,
+    ]
+    assert "Remove that setting" in cli(
         *command, "--out", tmp_path / "detector", "MODEL.RESNETS.DEPTH=34", status=1
     )
     cli(*command, "--out", tmp_path / "detector", "SOLVER.MAX_ITER=1")
@@ -159,7 +182,7 @@ def test_minutes_set_the_length_once(cli, scenes, tmp_path, monkeypatch):
     assert "above 0" in cli(*command, 0, status=1)
     assert "only one of" in cli(*command, 1, "--epochs", 2, status=1)
     assert "too short" in cli(*command, 1e-5, status=1)
-    monkeypatch.setattr(prepare, "measure_pace", lambda *_: Pace(step=3600, validation=7200))
+    monkeypatch.setattr(train, "measure_pace", lambda *_: Pace(step=3600, validation=7200))
     cli(*command, 8.5 * 60)
     assert len(metrics(tmp_path)) == config(tmp_path / "config.yaml").SOLVER.MAX_ITER == 5
     assert "has finished its 5 steps" in cli(*command, 8.5 * 60, "--resume", status=1)
@@ -192,8 +215,12 @@ def test_the_best_model_is_handed_back_and_a_longer_run_goes_on_from_the_last(tm
         "SOLVER.MAX_ITER",
     ]
     run = {"train": data, "val": unseen, "out": tmp_path / "run"}
-    top1 = gn_plugins.train(RESNET[0], opts=[*opts, 40], hooks=[Spoil()], **run)["classification"]["top1"]
-    assert top1 == max(line.get("classification/top1", 0) for line in metrics(tmp_path / "run")) > 50
+    top1 = gn_plugins.train(RESNET[0], opts=[*opts, 40], hooks=[Spoil()], **run)["classification"][
+        "top1"
+    ]
+    assert (
+        top1 == max(line.get("classification/top1", 0) for line in metrics(tmp_path / "run")) > 50
+    )
     best = torch.load(tmp_path / "run/model_best.pth")["model"]
     torch.testing.assert_close(gn_plugins.load(tmp_path / "run").model.state_dict(), best)
     gn_plugins.train(RESNET[0], opts=[*opts, 41], resume=True, **run)
@@ -220,8 +247,10 @@ def test_the_backbone_has_its_own_rate():
 
 def chosen_from(path, *options):
     """The config that train would start from, and the data."""
-    name, changes = choose.choose_config(Request(None, [*COMMON, *options], train=str(path)), 1)
-    return load_settings(name, options, chosen=changes).cfg, read_dataset(str(path))
+    command_line = Request(None, [*COMMON, *options], train=str(path)).command_line()
+    data = read_dataset(str(path))
+    sources, _ = choose.choose_recipe(command_line, data, 1)
+    return resolve([*sources, command_line]).cfg, data
 
 
 class ShapeDetector(torch.nn.Module):
@@ -246,8 +275,8 @@ class ShapeDetector(torch.nn.Module):
 
 def answers(cfg, model, *sizes):
     task = task_of(cfg)
-    records = [task.record_of(Image.new("RGB", size)) for size in sizes]
-    return task.answer(cfg, model, [*map(task.mapper(cfg, False), records)])
+    records = [task.data.record_of(Image.new("RGB", size)) for size in sizes]
+    return task.inference.outputs(cfg, model, [*map(task.data.mapper(cfg, False), records)])
 
 
 @pytest.mark.parametrize(
@@ -293,7 +322,7 @@ def test_a_detector_flips_only_a_single_class(classes, options, flipped, tmp_pat
     pixels = ramp(np.random.default_rng(0), 0, 48, 64)
     objects = [(label, 5, 5, 20, 20) for label in range(len(classes))]
     cfg, data = chosen_from(write_coco(tmp_path / "a.json", [(pixels, objects)], classes), *options)
-    mapper = task_for(data).mapper(cfg, True)
+    mapper = task_for(data).data.mapper(cfg, True)
     with seeded_everywhere(0):
         images = [mapper(data.records[0])["image"] for _ in range(12)]
     assert {bool(image[..., 0].sum() < image[..., -1].sum()) for image in images} == flipped

@@ -2,11 +2,11 @@ import sys
 
 import pytest
 
-from gn_plugins.config import load_settings
+from gn_plugins.config import Proposal, Rule
 from gn_plugins.errors import InputError
-from gn_plugins.tasks import check_settings
+from gn_plugins.workflows.request import check_settings
 
-from ..support import config, validate
+from ..support import config, load_settings, validate
 from .test_shipped_configs import ZOO
 
 PAPER = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml"
@@ -95,7 +95,7 @@ def test_values_are_taken_as_people_type_them(tmp_path):
     )
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     settings = load_settings(path, ["MODEL.MASK_ON=false"])
-    cfg, explicit = settings.cfg, settings.sources
+    cfg = settings.cfg
     assert (cfg.OUTPUT_DIR, cfg.INPUT.MIN_SIZE_TRAIN, cfg.DATASETS.TRAIN) == (
         "2026",
         (640,),
@@ -107,8 +107,10 @@ def test_values_are_taken_as_people_type_them(tmp_path):
         10_000,
     )
     assert cfg.MODEL.MASK_ON is False
-    assert explicit["SOLVER.BASE_LR"] == str(path)
-    assert "MODEL.PIXEL_MEAN" not in explicit
+    with pytest.raises(InputError, match=f"{path} sets 1.0"):
+        settings.adopt(Proposal(Rule.REQUIRED, {"SOLVER.BASE_LR": 2.0}))
+    required = Proposal(Rule.REQUIRED, {"MODEL.PIXEL_MEAN": [1, 2, 3]})
+    assert settings.adopt(required)["MODEL.PIXEL_MEAN"] == [1, 2, 3]
 
 
 def test_the_python_config_loads_without_pkg_resources(monkeypatch):

@@ -7,14 +7,13 @@ import torch
 from detectron2.config import CfgNode, get_cfg
 from torch.nn.utils import parameters_to_vector
 
-from gn_plugins.config import SHIPPED_CONFIGS, flatten, load_settings
+from gn_plugins.config import SHIPPED_CONFIGS, flatten
 from gn_plugins.data.sources import read_dataset
-from gn_plugins.tasks import check_settings
-from gn_plugins.workflows.prepare import _repeats
-from gn_plugins.workflows.request import Request, configure
+from gn_plugins.workflows.request import Request, check_settings, configure
+from gn_plugins.workflows.train import repeat_factors
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results
+from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, load_settings, results
 
 # These belong to the other models, whose constructors are detectron2's, and to what is refused as a whole.
 OF_OTHER_PARTS = (
@@ -53,7 +52,7 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
         )
         return get(node, name)
 
-    monkeypatch.setattr("gn_plugins.workflows.request.check_settings", lambda *_: None)
+    monkeypatch.setattr("gn_plugins.workflows.request.check_settings", lambda own: own)
     monkeypatch.setattr(CfgNode, "__getattr__", noting)
     monkeypatch.setattr(
         CfgNode,
@@ -89,7 +88,6 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
         (DETECTOR, "VERSION=1"),
         (DETECTOR, "GLOBAL.HACK=2"),
         (DETECTOR, "DATASETS.PROPOSAL_FILES_TEST=['a.pkl']"),
-        (DETECTOR, "SOLVER.NESTEROV=True"),
         (DETECTOR, "DATALOADER.REPEAT_THRESHOLD=0.1"),
         (RESNET, "INPUT.MIN_SIZE_TRAIN=[64]"),
         (RESNET, "INPUT.CROP.ENABLED=True"),
@@ -102,6 +100,11 @@ def test_a_key_that_would_be_ignored_is_refused(model, setting, cli):
     assert f"{setting.partition('=')[0]} would be ignored" in cli(
         "train", *model, setting, status=1
     )
+
+
+def test_nesterov_is_refused_with_adamw(cli):
+    message = cli("train", *DETECTOR, "SOLVER.NESTEROV=True", status=1)
+    assert "AdamW needs SOLVER.NESTEROV False" in message
 
 
 def test_a_copy_of_each_shipped_config_passes_as_the_users_own(tmp_path):
@@ -137,10 +140,10 @@ def test_rare_classes_are_repeated(root, factor, tmp_path):
         "DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler",
         "DATALOADER.REPEAT_THRESHOLD=0.5",
     ]
-    cfg = configure(Request(RESNET[0], [*RESNET[1:], *options])).cfg
+    cfg = configure(Request(RESNET[0], [*RESNET[1:], *options]).sources()).cfg
     cfg.defrost()
     cfg.DATALOADER.REPEAT_SQRT = root
-    assert _repeats(cfg, read_dataset(str(data))) == pytest.approx([1] * 7 + [factor])
+    assert repeat_factors(cfg, read_dataset(str(data))) == pytest.approx([1] * 7 + [factor])
 
 
 @pytest.mark.parametrize("kind", ["value", "norm"])

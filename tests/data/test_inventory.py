@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from gn_plugins.data.sources import other_splits, read_dataset
+from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
 from ..classifiers import RESNET, write_tinted_noise
@@ -41,6 +41,10 @@ def read(path, root=""):
     dataset.require_all_used()
     assert not dataset.skipped
     return dataset
+
+
+def other_splits(path):
+    return read_dataset(path).other_splits
 
 
 def stems(path, root=""):

@@ -9,6 +9,8 @@ import yaml
 from PIL import Image
 
 from gn_plugins.data.sources import read_dataset
+from gn_plugins.workflows.models import build_on_cpu
+from gn_plugins.workflows.request import Request, configure
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import config, results, scores
@@ -17,6 +19,7 @@ from ..support import config, results, scores
 def as_0_2_0_wrote_it(run, fingerprint):
     settings = yaml.safe_load((run / "config.yaml").read_text())
     del settings["MODEL"]["TRAINED_WEIGHTS"], settings["INPUT"]["VALUE_RANGE"]
+    del settings["FORMAT_VERSION"], settings["HOOKS"]
     settings["MODEL"]["WEIGHTS"] = settings["MODEL"].pop("INITIAL_WEIGHTS")
     (run / "config.yaml").write_text(yaml.safe_dump(settings))
     checkpoint = torch.load(run / "model_final.pth")
@@ -72,3 +75,20 @@ def test_its_held_out_part_is_not_guessed_once_the_data_has_changed(cli, run, tm
     Image.new("RGB", (40, 40)).save(tmp_path / "data/blue/00.png")
     assert "Give other data with --val" in cli("eval", run, status=1)
     cli("eval", run, "--val", write_tinted_noise(tmp_path / "other", 1, seed=1))
+
+
+def test_a_backbone_that_kept_its_32_groups_keeps_them(tmp_path):
+    """An R-CNN on detectron2's RetinaNet backbone took MODEL.GN only for its heads."""
+    values = {
+        "VERSION": 2,
+        "MODEL": {
+            "CATEGORY_IDS": [1],
+            "BACKBONE": {"NAME": "build_retinanet_resnet_fpn_backbone"},
+            "GN": {"NUM_GROUPS": 4},
+        },
+    }
+    base = {"_BASE_": "coco/mask_rcnn_R_50_FPN_gn_2x.yaml"}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(base | values))
+    model = build_on_cpu(configure(Request(str(tmp_path / "config.yaml")).sources()))
+    assert model.backbone.bottom_up.stem.conv1.norm.num_groups == 32
+    assert model.roi_heads.box_head.conv1.norm.num_groups == 4

@@ -146,11 +146,11 @@ def test_evaluating_with_precise_bn_leaves_training_alone(cli, command, unbroken
     assert not torch.equal(final_weights(tmp_path)[name], final_weights(unbroken)[name])
 
 
-def train_and_resume(request, resumed, world):
+def train_and_resume(request, resumed, comm):
     """In one launch, because starting processes is what takes time."""
-    train(request, world)
-    world.from_main(lambda: killed(Path(request.out), resumed, 7))
-    train(replace(request, out=str(resumed), resume=True), world)
+    train(request, comm)
+    comm.run_on_main(lambda: killed(Path(request.out), resumed, 7))
+    train(replace(request, out=str(resumed), resume=True), comm)
 
 
 def test_two_processes_score_what_they_save_and_resume_exactly(cli, command, data, tmp_path):

@@ -5,7 +5,7 @@ from detectron2.engine import HookBase
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gn_plugins
-from gn_plugins.workflows import prepare
+from gn_plugins.workflows import train
 from gn_plugins.workflows.timing import Pace
 
 from ..classifiers import RESNET, write_tinted_noise
@@ -21,7 +21,7 @@ def validated(run, score="bbox/AP"):
 @pytest.mark.parametrize(("hours", "steps"), [(1, [6, 12, 18]), (4, [17])])
 def test_slow_validation_is_spaced_out(hours, steps, cli, scenes, tmp_path, monkeypatch):
     """Of 25 hours, 21.75 are planned for, and 3.26 of those may go to validation."""
-    monkeypatch.setattr(prepare, "measure_pace", lambda *_: Pace(HOUR, hours * HOUR))
+    monkeypatch.setattr(train, "measure_pace", lambda *_: Pace(HOUR, hours * HOUR))
     recipe = ["auto/detection_cpu.yaml", *DETECTOR[1:], "MODEL.BACKBONE.FREEZE_AT", 0]
     data = ["--train", scenes, "--val", scenes, "--out", tmp_path]
     said = cli("train", *recipe, *data, "--weights", "", "--minutes", 25 * 60)
@@ -31,7 +31,7 @@ def test_slow_validation_is_spaced_out(hours, steps, cli, scenes, tmp_path, monk
 
 
 def test_minutes_only_repeat_an_interrupted_command(cli, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "measure_pace", lambda *_: Pace(HOUR, HOUR))
+    monkeypatch.setattr(train, "measure_pace", lambda *_: Pace(HOUR, HOUR))
     run = tmp_path / "run"
     command = ["train", *DETECTOR, "--train", scenes, "--val", scenes, "SOLVER.CHECKPOINT_PERIOD=2"]
     resume = [*command, "--out", run, "--resume"]

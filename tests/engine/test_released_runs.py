@@ -1,4 +1,4 @@
-"""Run folders as the releases wrote them: a detector of 0.1.0 and a classifier of 0.2.0, six steps each."""
+"""Run folders as the releases wrote them, six steps each: two detectors and a classifier."""
 
 import json
 import shutil
@@ -16,6 +16,7 @@ from ..support import final_weights, metrics, results
 RUNS = {
     1: ("coco_results.json", "tiles/val.json", "tiles/val_1.png"),
     2: ("predictions.json", "photos/val", "photos/val/red/0.png"),
+    3: ("coco_results.json", "tiles/val.json", "tiles/val_1.png"),
 }
 
 

@@ -1,17 +1,19 @@
 """The trainer reads losses back only on logging steps, and still stops at the one that is not finite."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from detectron2.engine import HookBase
 from torch.overrides import TorchFunctionMode
 
 from gn_plugins.engine import step_log
-from gn_plugins.engine.distributed import World
+from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.run_folder import RunFolder
 from gn_plugins.engine.trainer import Trainer
 from gn_plugins.errors import InputError
-from gn_plugins.workflows.prepare import prepare_job
-from gn_plugins.workflows.request import Request, configure
+from gn_plugins.workflows.request import Request
+from gn_plugins.workflows.train import prepare_job
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import metrics
@@ -35,8 +37,8 @@ def trainer_with(tmp_path, monkeypatch, device):
             Request(RESNET[0], settings, train=str(data), out=str(run)),
             RunFolder(run),
         )
-        run.mkdir()
-        return Trainer(prepare_job(configure(request), request, folder, 1), folder, World())
+        with ExitStack() as claims:
+            return Trainer(prepare_job(request, Comm(), claims), folder, Comm())
 
     return build
 

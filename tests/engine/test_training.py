@@ -11,7 +11,7 @@ from PIL import Image
 from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
 from gn_plugins.data.sources import read_dataset
-from gn_plugins.engine.distributed import World
+from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.step import TrainStep
 from gn_plugins.tasks import task_of
 
@@ -40,7 +40,7 @@ def test_steps_equal_detectron2s_own_optimizer_and_schedule():
     ours, stock = build_model(cfg), build_model(cfg)
     stock.load_state_dict(ours.state_dict())
     train_step, optimizer = (
-        TrainStep(cfg, ours, torch.device("cpu"), World()),
+        TrainStep(cfg, ours, torch.device("cpu"), Comm()),
         build_optimizer(cfg, stock),
     )
     schedule = build_lr_scheduler(cfg, optimizer)
@@ -70,7 +70,7 @@ def test_bf16_keeps_rois_exact_and_the_loss_close():
             lambda *args: seen.add(("conv", args[2].dtype))
         )
         with EventStorage():
-            train_step = TrainStep(cfg, model, torch.device("cpu"), World())
+            train_step = TrainStep(cfg, model, torch.device("cpu"), Comm())
             losses.append(
                 train_step(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item()
             )
@@ -181,7 +181,9 @@ def test_bn_statistics_are_recomputed_for_the_final_weights(cli, motions, tmp_pa
     cfg = config(tmp_path / "config.yaml")
     model = build_model(cfg)
     model.load_state_dict(final_weights(tmp_path))
-    samples = TrainingSamples(read_dataset(str(motions)).records, task_of(cfg).mapper(cfg, True))
+    samples = TrainingSamples(
+        read_dataset(str(motions)).records, task_of(cfg).data.mapper(cfg, True)
+    )
     clips = torch.stack(
         [samples[SampleStream([1.0] * 8, 1)[place]]["image"] for place in range(12)]
     )

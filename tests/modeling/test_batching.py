@@ -11,13 +11,13 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from gn_plugins.config import Settings
 from gn_plugins.errors import InputError
 from gn_plugins.modeling import batching
 from gn_plugins.modeling.batched import matching
 from gn_plugins.modeling.batching import has_known_heads
 from gn_plugins.modeling.heads import skip_unmasked_objects
 from gn_plugins.workflows.models import build_on_cpu
+from gn_plugins.workflows.resolve import Settings
 
 from ..support import DETECTOR, SLIM, config
 from .test_detectors import C4, FPN, detect, step, stock_twin

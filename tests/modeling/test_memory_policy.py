@@ -209,7 +209,7 @@ def test_the_commands_give_a_detectron2_config_our_builders_and_its_own_results(
     (tmp_path / "stock.yaml").write_text(
         cfg.dump().replace("    IGNORE_PADDING: true\n", "").replace("  CATEGORY_IDS: []\n", "")
     )
-    ours = build_on_cpu(configure(Request(str(tmp_path / "stock.yaml"))))
+    ours = build_on_cpu(configure(Request(str(tmp_path / "stock.yaml")).sources()))
     for model in (ours, build_model(cfg)):
         weights = weights or model.state_dict()
         model.load_state_dict(weights)

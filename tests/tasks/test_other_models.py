@@ -21,7 +21,7 @@ from gn_plugins.tasks import task_of
 from gn_plugins.tasks.segmentation.segments import as_prediction
 
 from ..config.test_shipped_configs import ZOO
-from ..easy_data import COLOURS, add_keypoints, write_segments, write_tiles
+from ..easy_data import COLOURS, add_keypoints, write_panoptic, write_segments, write_tiles
 from ..support import DETECTOR, config, detection_sample, results, scores
 
 TINY = [
@@ -122,7 +122,7 @@ def test_semantic_segmentation_scores_the_pixels_that_it_returns(through_every_c
 def test_panoptic_segmentation(through_every_command):
     found, (ids, segments) = through_every_command(
         "quick/panoptic_fpn_gn.yaml",
-        lambda *a: write_segments(*a) / "panoptic.json",
+        write_panoptic,
         150,
         "MODEL.ROI_BOX_HEAD.NUM_CONV=0",
         "MODEL.ROI_BOX_HEAD.FC_DIM=64",
@@ -132,7 +132,7 @@ def test_panoptic_segmentation(through_every_command):
 
 
 def test_panoptic_quality_of_a_worked_example(tmp_path):
-    dataset = read_dataset(str(write_segments(tmp_path, 1, 0) / "panoptic.json"))
+    dataset = read_dataset(str(write_panoptic(tmp_path, 1, 0)))
     dataset.records[0] |= {"height": 1, "width": 20}
     # Two red things, a crowd of green ones, the ground, and unlabelled pixels.
     true = [1] * 4 + [2] * 4 + [3] * 3 + [4] * 6 + [0] * 3
@@ -142,7 +142,7 @@ def test_panoptic_quality_of_a_worked_example(tmp_path):
         {"id": i, "category_id": c, "iscrowd": i == 3} for i, c in enumerate([0, 0, 1, 2], 1)
     ]
     cfg = config("quick/panoptic_fpn_gn.yaml", "MODEL.ROI_HEADS.NUM_CLASSES=2")
-    found = task_of(cfg).score(
+    found = task_of(cfg).evaluator.score(
         cfg, dataset, [as_prediction(np.array([said]), enumerate([0, 0, 1, 2, 1], 1))]
     )["panoptic_seg"]
     # One red thing matches at 3/4, one is missed and one is false. Neither green one counts.
@@ -173,11 +173,7 @@ def test_a_batch_has_the_mean_loss_of_its_images_alone(name):
     ["COCO-Detection/retinanet_R_50_FPN_1x", "COCO-PanopticSegmentation/panoptic_fpn_R_50_1x"],
 )
 def test_a_zoo_config_gets_our_builders_and_its_run_names_them(name, cli, tmp_path):
-    data = (
-        write_segments(tmp_path / "data", 2, 0) / "panoptic.json"
-        if "panoptic" in name
-        else tiles(tmp_path, 2, 0)
-    )
+    data = write_panoptic(tmp_path / "data", 2, 0) if "panoptic" in name else tiles(tmp_path, 2, 0)
     norms = [f"MODEL.{part}.NORM=GN" for part in ("RESNETS", "FPN", "RETINANET")]
     scratch = [
         "--weights",
@@ -229,7 +225,7 @@ def test_test_time_augmentation_is_detectron2s(cli, detection_run, scenes, tmp_p
     ("spoil", "message"),
     [
         (lambda d: (d / "classes.txt").unlink(), "needs a classes.txt"),
-        (lambda d: (d / "masks/tiles_1.png").unlink(), "its mask"),
+        (lambda d: (d / "images/tiles_1.png").unlink(), "no image has the name of this mask"),
         (lambda d: Image.new("L", (9, 9)).save(d / "masks/tiles_1.png"), "its mask is 9x9"),
         (
             lambda d: Image.new("L", (64, 64), 7).save(d / "masks/tiles_1.png"),

@@ -74,7 +74,7 @@ def test_targets_stay_on_their_objects(options, mask_format, tmp_path):
     cfg = config(
         *DETECTOR, *options, "INPUT.MASK_FORMAT", mask_format, "INPUT.MIN_SIZE_TRAIN", "128,128"
     )
-    mapper, seen = task_of(cfg).mapper(cfg, True), set()
+    mapper, seen = task_of(cfg).data.mapper(cfg, True), set()
     for seed in range(12):
         random.seed(seed), np.random.seed(seed)
         sample = mapper(record)

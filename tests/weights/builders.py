@@ -7,12 +7,15 @@ from importlib.resources import files
 import torch
 from detectron2.modeling import build_model
 
-from gn_plugins.config import Settings, load_settings, set_value
+from gn_plugins.config import ConfigSource, Origin, flatten, get_value, set_value
 from gn_plugins.tasks import task_of
 from gn_plugins.weights.load import load_weights
 from gn_plugins.weights.provenance import describe
-from gn_plugins.weights.read import read_weights
-from gn_plugins.weights.settings import needed_settings
+from gn_plugins.weights.settings import propose_for_inference, propose_for_training
+from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.workflows.models import adopt_weights
+from gn_plugins.workflows.request import Request
+from gn_plugins.workflows.resolve import Settings, resolve
 
 CLASSIFIER = "imagenet/resnet_50_gn.yaml"
 FPN = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml"
@@ -38,22 +41,32 @@ FROZEN_BN = {"MODEL.RESNETS.NORM": "FrozenBN"}
 
 
 def loaded(name, options=()):
-    """A config that a test may change, and where its keys were set."""
-    settings = load_settings(name, options)
-    settings.cfg.defrost()
-    return settings.cfg, settings.sources
+    """A config that a test may change, and where the user set each key."""
+    sources = Request(str(name), options).sources()
+    cfg = resolve(sources).cfg
+    cfg.defrost()
+    return cfg, {key: own.name for own in sources if own.origin for key in own.values}
 
 
-def adopt_settings(cfg, weights, sources, evaluating):
-    recorded = task_of(cfg).recorded_keys(cfg) if evaluating else None
-    changes = needed_settings(Settings(cfg.clone(), sources), weights, recorded)
+def adopt_settings(cfg, weights, explicit, evaluating):
+    """Values ``cfg`` as the weights need, and returns what changed."""
+    sources = [
+        ConfigSource(Origin.USER_FILE, name, {key: get_value(cfg, key)})
+        for key, name in explicit.items()
+    ]
+    if evaluating:
+        proposals = propose_for_inference(cfg, weights, task_of(cfg).config.recorded_keys(cfg))
+    else:
+        proposals = propose_for_training(cfg, weights)
+    adopted = adopt_weights(resolve(sources, Settings(cfg.clone())), proposals)
+    changes = {key: own for key, own in flatten(adopted.cfg).items() if own != get_value(cfg, key)}
     for key, value in changes.items():
         set_value(cfg, key, value)
     return changes
 
 
 def record_of(cfg, model):
-    return describe(cfg, model, task_of(cfg).recorded_keys(cfg))
+    return describe(cfg, model, task_of(cfg).config.recorded_keys(cfg))
 
 
 def config(name, settings=None):

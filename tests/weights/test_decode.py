@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 
 from gn_plugins.errors import InputError
-from gn_plugins.weights.read import read_checkpoint, read_weights
+from gn_plugins.weights.read import read_tensor_file
+from gn_plugins.workflows.inputs import read_weights
 
 WRITERS = {
     "torch": torch.save,
@@ -52,13 +53,13 @@ def path(tmp_path):
 def test_the_contents_tell_the_format_and_truncation_is_noticed(path, kind):
     tensor = torch.rand(1000)
     WRITERS[kind]({"x": tensor}, path)
-    np.testing.assert_array_equal(read_checkpoint(path)["x"], tensor)
+    np.testing.assert_array_equal(read_tensor_file(path)["x"], tensor)
 
     whole = path.read_bytes()
     for length in (0, 20, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="truncated"):
-            read_checkpoint(path)
+            read_tensor_file(path)
 
 
 def test_a_flipped_byte_is_noticed(path):
@@ -69,14 +70,14 @@ def test_a_flipped_byte_is_noticed(path):
     path.write_bytes(data)
     assert not torch.equal(torch.load(path)["x"], tensor)
     with pytest.raises(InputError, match="damaged"):
-        read_checkpoint(path)
+        read_tensor_file(path)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in WRITERS if kind != "safetensors"])
 def test_code_is_refused_and_not_run(path, tmp_path, kind):
     WRITERS[kind]({"x": MakesAFolder(tmp_path / "ran")}, path)
     with pytest.raises(InputError, match=r"mkdir.*could run code"):
-        read_checkpoint(path)
+        read_tensor_file(path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -90,7 +91,7 @@ def test_a_python_2_pickle_is_read(path):
         + array.tobytes()
         + b"tbs."
     )
-    np.testing.assert_array_equal(read_checkpoint(path)["x"], array)
+    np.testing.assert_array_equal(read_tensor_file(path)["x"], array)
 
 
 def test_what_trainers_save_beside_the_tensors_is_no_obstacle(path):
@@ -98,7 +99,7 @@ def test_what_trainers_save_beside_the_tensors_is_no_obstacle(path):
     extras = {"args": argparse.Namespace(lr=1), "best": np.float64(0.5), "log": np.arange(3)}
     extras |= {"torch": torch.__version__, "out": path, "saved": datetime.datetime(2020, 1, 1)}
     torch.save(extras | {"optimizer": optimizer.state_dict()}, path)
-    contents = read_checkpoint(path)
+    contents = read_tensor_file(path)
     assert contents["optimizer"] == optimizer.state_dict()
     assert contents["best"] == 0.5
     assert contents["torch"] == torch.__version__
@@ -108,7 +109,7 @@ def test_a_whole_archive_that_torch_cannot_read_is_not_called_damaged(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("model/version", "99")
     with pytest.raises(InputError, match="valid zip archive"):
-        read_checkpoint(path)
+        read_tensor_file(path)
 
 
 def empty_tar():

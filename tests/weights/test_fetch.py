@@ -9,7 +9,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 
 from gn_plugins.errors import InputError
 from gn_plugins.weights.fetch import fetch
-from gn_plugins.weights.read import read_weights
+from gn_plugins.workflows.inputs import read_weights
 
 BODY = bytes(range(256)) * 100
 

@@ -6,10 +6,11 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import build_model
 
+from gn_plugins.engine.checkpoint import Checkpoint
 from gn_plugins.errors import InputError
 from gn_plugins.weights.load import inflate, load_weights
 from gn_plugins.weights.provenance import FORMAT_VERSION
-from gn_plugins.weights.read import read_checkpoint, read_weights
+from gn_plugins.workflows.inputs import read_weights
 
 from .builders import (
     C4,
@@ -88,7 +89,7 @@ def test_a_newer_or_broken_record_is_refused(tmp_path, record, message):
 def test_resuming_refuses_a_newer_record_too(tmp_path):
     save(tmp_path / "a.pth", {"gn_plugins": {"version": FORMAT_VERSION + 1}})
     with pytest.raises(InputError, match="Upgrade"):
-        read_checkpoint(tmp_path / "a.pth")
+        Checkpoint.load(tmp_path / "a.pth")
 
 
 @pytest.mark.parametrize(

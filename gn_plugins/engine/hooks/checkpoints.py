@@ -14,6 +14,7 @@ from ...config import flatten
 from ...errors import Diverged
 from ...weights.provenance import describe
 from ..batch_statistics import has_precise_bn
+from ..checkpoint import Checkpoint, TrainerState
 from ..job import names_of
 
 logger = logging.getLogger(__name__)
@@ -30,9 +31,10 @@ class Checkpoints(HookBase):
 
     def before_train(self) -> None:
         self.saved_steps = self.trainer.steps_done
-        for name, state in (self.trainer.job.state or {}).get("hooks", {}).items():
-            if name in self.hooks:
-                self.hooks[name].load_state_dict(state)
+        state = self.trainer.job.state
+        for name, hook in self.hooks.items():
+            if state is not None and name in state.hooks:
+                hook.load_state_dict(state.hooks[name])
 
     def after_step(self) -> None:
         if not self.trainer.finished and self.trainer.ends(
@@ -51,26 +53,26 @@ class Checkpoints(HookBase):
 
         def write() -> None:
             trainer.metrics.sync()
-            state = trainer.train_step.state_dict() | {
-                "steps_done": trainer.steps_done,
-                "minutes": trainer.job.minutes,
-                "epoch_scores": trainer.validation.epoch_scores.by_step,
-                "failed": trainer.interruptions.failed,
-                "settings": flatten(trainer.cfg),
-                "augmentations": names_of(trainer.job.extra_augmentations),
-                "hooks": {
-                    name: state
-                    for name, hook in self.hooks.items()
-                    if (state := _plain_state(hook))
-                },
-            }
-            trainer.folder.save(path, self.weights() | {"trainer": state})
+            hook_states = {name: _plain_state(hook) for name, hook in self.hooks.items()}
+            checkpoint = self.without_state()
+            checkpoint.trainer = TrainerState(
+                steps_done=trainer.steps_done,
+                settings=flatten(trainer.cfg),
+                optimizer=trainer.train_step.optimizer_state(),
+                scaler=trainer.train_step.scaler.state_dict(),
+                failed=trainer.interruptions.failed,
+                epoch_scores=trainer.validation.epoch_scores.by_step,
+                augmentations=names_of(trainer.job.extra_augmentations),
+                hooks={name: state for name, state in hook_states.items() if state},
+                minutes=trainer.job.minutes,
+            )
+            trainer.folder.save(path, checkpoint)
             trainer.folder.prune(trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
 
-        trainer.world.from_main(write)  # The others wait, so that none exits and ends the save.
+        trainer.comm.run_on_main(write)  # The others wait, so that none exits and ends the save.
         self.saved_steps = trainer.steps_done
 
-    def weights(self) -> dict[str, Any]:
+    def without_state(self) -> Checkpoint:
         """A checkpoint without the trainer's state."""
         job, tensors = self.trainer.job, self.trainer.model.state_dict()
         for name, tensor in tensors.items():
@@ -80,13 +82,8 @@ class Checkpoints(HookBase):
                     f"{name} is not finite after step {self.trainer.steps_done - 1}",
                     ", so it was not saved.",
                 )
-        record = describe(job.cfg, job.model, job.task.recorded_keys(job.cfg))
-        return {
-            "model": tensors,
-            "gn_plugins": record,
-            "files": job.files,
-            "config": flatten(job.cfg),
-        }
+        record = describe(job.cfg, job.model, job.task.config.recorded_keys(job.cfg))
+        return Checkpoint(tensors, record, flatten(job.cfg), job.files)
 
 
 class FinalModel(HookBase):

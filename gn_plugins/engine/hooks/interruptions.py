@@ -19,7 +19,7 @@ class Interruptions(HookBase):
     def __init__(self, job: Job) -> None:
         self.job, self.signal, self._since = job, 0, 0.0
         # Each unreadable file so far, with the reason.
-        self.failed: dict[str, str] = job.state["failed"] if job.state else {}
+        self.failed: dict[str, str] = job.state.failed if job.state else {}
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -30,7 +30,7 @@ class Interruptions(HookBase):
             for name, why in s["failed"].items()
         }
         # The processes meet once a step, so the wish to log travels with the rest.
-        reports = trainer.world.all_gather((own, self.signal, trainer.step_log.overdue))
+        reports = trainer.comm.all_gather((own, self.signal, trainer.step_log.overdue))
         failures, signals, overdue = zip(*reports, strict=True)
         if any(overdue):
             trainer.metrics.read_losses()

@@ -26,7 +26,7 @@ class Metrics(HookBase):
         self.board_is_behind = False
 
     def before_train(self) -> None:
-        if self.trainer.world.is_main:
+        if self.trainer.comm.is_main_process:
             self.recorder = _Recorder(
                 self.trainer.folder, self.trainer.start_iter, self.trainer.max_iter
             )
@@ -54,7 +54,7 @@ class Metrics(HookBase):
         trainer.steps_done -= len(
             trainer.step_log
         )  # The weights stand still after a loss that is not finite.
-        for step, values in trainer.step_log.read(trainer.world):
+        for step, values in trainer.step_log.read(trainer.comm):
             trainer.storage.iter, trainer.steps_done = step, step + 1
             trainer.storage.put_scalars(**values)
             if self.recorder is not None:
@@ -68,7 +68,7 @@ class Metrics(HookBase):
     def add_last_scores(self, scores: dict[str, float]) -> None:
         """Opens the files of a finished run again, and adds ``scores`` to its last step."""
         end = self.trainer.steps_done
-        if self.trainer.world.is_main:
+        if self.trainer.comm.is_main_process:
             self.recorder = _Recorder(self.trainer.folder, end, end)
             with closing(self), EventStorage(end - 1) as storage:
                 storage.put_scalars(**scores, smoothing_hint=False)

@@ -41,7 +41,7 @@ class Monitor(HookBase):
 
     def before_train(self) -> None:
         trainer = self.trainer
-        if not trainer.world.is_main:
+        if not trainer.comm.is_main_process:
             return
         self.folder: Path = trainer.folder.path
         drop_probes_from(self.folder, trainer.start_iter)
@@ -103,10 +103,12 @@ def probe_batches(job: Job) -> list[list[Sample]]:
     # Bitmasks take any mask, and the validation set's may not be polygons.
     cfg, task = changed(job.cfg, {"INPUT.MASK_FORMAT": "bitmask"}), job.task
     # An image without objects would leave most heads idle.
-    choices = (task.learnable(dataset.records) for dataset in (*job.validation[:1], job.train))
+    choices = (
+        task.data.with_labels(dataset.records) for dataset in (*job.validation[:1], job.train)
+    )
     records = next(filter(None, choices), job.train.records)
     samples = TrainingSamples(
-        records, task.mapper(cfg, True, job.extra_augmentations, job.augmentations)
+        records, task.data.mapper(cfg, True, job.extra_augmentations, job.augmentations)
     )
     stream = SampleStream([1.0] * len(records), seed=0)
 
@@ -116,7 +118,7 @@ def probe_batches(job: Job) -> list[list[Sample]]:
     pixels = math.prod(first["image"].shape[1:])
     automatic = np.clip(_MOST_EXAMPLES * _SMALL_IMAGE // pixels, _FEWEST_EXAMPLES, _MOST_EXAMPLES)
     count = min(cfg.MONITOR.PROBE_SIZE or int(automatic), len(records))
-    size = 1 if task.sizes_vary else min(max(_PIXELS_AT_A_TIME // pixels, 1), _MOST_EXAMPLES)
+    size = 1 if task.data.sizes_vary else min(max(_PIXELS_AT_A_TIME // pixels, 1), _MOST_EXAMPLES)
     if has_batch_statistics(job.model):  # They must be as noisy as in training.
         size, count = job.micro_batch, math.ceil(count / job.micro_batch) * job.micro_batch
     drawn = [first, *(samples[stream[place]] for place in range(1, count))]

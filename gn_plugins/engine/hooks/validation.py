@@ -16,7 +16,7 @@ from ..batch_statistics import (
     share_statistics,
 )
 from ..best_model import BestModel
-from ..distributed import World
+from ..distributed import Comm
 from ..inference import Evaluation, evaluate_model
 from ..job import Job
 from ..median import EpochScores
@@ -29,10 +29,10 @@ _PRECISE_BN_PASSES = 4
 
 
 class Validation(HookBase):
-    def __init__(self, job: Job, folder: RunFolder, world: World, epoch_size: int) -> None:
+    def __init__(self, job: Job, folder: RunFolder, comm: Comm, epoch_size: int) -> None:
         self.job = job
         self.epoch_scores = EpochScores(job.cfg, epoch_size, job.state)
-        self.best = BestModel(job.cfg, folder, world, job.validation[:1])
+        self.best = BestModel(job.cfg, folder, comm, job.validation[:1])
 
     def before_train(self) -> None:
         # The checkpoint came before its step's validation, or is where a lengthened run had ended.
@@ -50,10 +50,10 @@ class Validation(HookBase):
         datasets = job.validation if for_median else job.validation[:1]
         with restoring_statistics(trainer.renorm_layers):
             self.settle_statistics()
-            evaluations = evaluate_model(job.cfg, job.model, datasets, trainer.world)
+            evaluations = evaluate_model(job.cfg, job.model, datasets, trainer.comm)
             results = evaluations[0].results
             if periodic:
-                self.best.offer(job.model, results, trainer.checkpoints.weights)
+                self.best.offer(job.model, results, trainer.checkpoints.without_state)
         if for_median:
             self.epoch_scores.add(step, evaluations)
         kind = "training" if "seen_in_training" in results else "validation"
@@ -62,12 +62,25 @@ class Validation(HookBase):
         get_event_storage().put_scalars(**scores, smoothing_hint=False)
         trainer.metrics.add_scores(step - 1, scores)
 
-    def record_last(self, evaluation: Evaluation) -> None:
-        """Ends the curves with ``evaluation``, which follows the training loop."""
-        state = self.job.state or {}
+    def evaluate_final_model(self) -> list[Evaluation]:
+        """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win."""
+        trainer = self.trainer
+        job = self.job
+        evaluations = evaluate_model(job.cfg, job.model, job.validation, trainer.comm)
+        if not evaluations:
+            return []
         # A finished run that is opened again may hold its best model in place of its last.
-        if "last_model" not in state or state["steps_done"] < self.trainer.steps_done:
-            self.trainer.metrics.add_last_scores(_curve_points(evaluation))
+        state = job.state
+        if state is None or state.last_model is None or state.steps_done < trainer.steps_done:
+            trainer.metrics.add_last_scores(_curve_points(evaluations[0]))
+        results = evaluations[0].results
+        if job.cfg.TEST.EVAL_PERIOD or self.best.exists():
+            self.best.offer(job.model, results, trainer.checkpoints.without_state)
+        if job.cfg.TEST.KEEP_BEST and self.best.hand_back(job.model, results):
+            evaluations = evaluate_model(job.cfg, job.model, job.validation, trainer.comm)
+        if job.cfg.TEST.MEDIAN_EPOCHS:
+            self.epoch_scores.add_medians(evaluations)
+        return evaluations
 
     def settle_statistics(self) -> None:
         """Running averages lag behind the weights. Every process takes the same batches, so all agree."""

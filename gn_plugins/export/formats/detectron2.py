@@ -12,15 +12,14 @@ import numpy as np
 import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
-from detectron2.modeling import GeneralizedRCNN, RetinaNet
+from detectron2.modeling import GeneralizedRCNN, PanopticFPN, RetinaNet
 from torch import nn
 
-from ...config import Changes, as_lists, flatten
+from ...config import Values, as_lists, flatten
 from ...errors import InputError
 from ...files import write_json
-from ...modeling.builders import FIXED_GROUPS_BACKBONE, OURS_FOR_STOCK, is_a, parts_of
+from ...modeling.builders import OURS_FOR_STOCK, is_a, parts_of
 from ...modeling.norm_table import DETECTRON2_NORMS, GROUP_NORMS
-from ...tasks import Detection, task_of
 from ..subject import Outputs, Runner, Subject
 
 _STOCK_FOR_OURS = {ours: stock for stock, ours in OURS_FOR_STOCK.items()}
@@ -88,9 +87,7 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
 
 
 def _require_stock_parts(cfg: CfgNode, model: nn.Module) -> None:
-    if not isinstance(task_of(cfg), Detection) or not isinstance(
-        model, GeneralizedRCNN | RetinaNet
-    ):
+    if isinstance(model, PanopticFPN) or not isinstance(model, GeneralizedRCNN | RetinaNet):
         raise InputError(
             "The detectron2 format is for R-CNNs and RetinaNet. Use --format onnx, torch or hub."
         )
@@ -100,7 +97,7 @@ def _require_stock_parts(cfg: CfgNode, model: nn.Module) -> None:
             raise InputError(f"detectron2 has no {part.norm_key} {part.norm}. Use --format hub.")
 
 
-def _stock_values(cfg: CfgNode) -> Changes:
+def _stock_values(cfg: CfgNode) -> Values:
     """Only what differs from detectron2's defaults, so that its other versions know every key."""
     defaults = flatten(get_cfg())
     values = {
@@ -113,7 +110,8 @@ def _stock_values(cfg: CfgNode) -> Changes:
         and is_a(cfg, RetinaNet)
         and "p7" in cfg.MODEL.RETINANET.IN_FEATURES
     ):
-        values["MODEL.BACKBONE.NAME"] = FIXED_GROUPS_BACKBONE  # Ours adds p6 and p7 by itself.
+        # Ours adds p6 and p7 by itself.
+        values["MODEL.BACKBONE.NAME"] = "build_retinanet_resnet_fpn_backbone"
     return {key: value for key, value in values.items() if value != as_lists(defaults[key])}
 
 
@@ -131,7 +129,7 @@ def _group_norms(model: nn.Module) -> dict[str, tuple[int, int, float, bool]]:
     }
 
 
-def _nested(values: Changes) -> dict[str, Any]:
+def _nested(values: Values) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *parents, name = key.split(".")

@@ -25,12 +25,6 @@ _PRIVATE = (
     "MODEL.DEVICE",
     "TEST.EXPECTED_RESULTS",
 )
-_PIPELINES = {
-    "coco": "object-detection",
-    "image": "image-classification",
-    "video": "video-classification",
-    "segments": "image-segmentation",
-}
 _CARD = """\
 ---
 library_name: gn-plugins
@@ -68,7 +62,7 @@ def write_hub(subject: Subject, folder: Path) -> None:
         for key, value in flatten(cfg).items()
         if key.startswith(_SECTIONS) and key not in _PRIVATE
     }
-    record = describe(cfg, subject.model, task_of(cfg).recorded_keys(cfg))
+    record = describe(cfg, subject.model, task_of(cfg).config.recorded_keys(cfg))
     record["threshold"] = subject.best_threshold
     content: Json = {"gn_plugins": record, "config": config, "trained_on": subject.trained_on}
     tensors = {
@@ -86,8 +80,8 @@ def _card(subject: Subject) -> str:
     cfg = subject.cfg
     task = task_of(cfg)
     metadata = ""
-    if task.kind in _PIPELINES:
-        metadata += f"pipeline_tag: {_PIPELINES[task.kind]}\n"
+    if task.hub_pipeline:
+        metadata += f"pipeline_tag: {task.hub_pipeline}\n"
     base_model = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", cfg.MODEL.INITIAL_WEIGHTS)
     if base_model:
         metadata += f"base_model: {base_model[1]}\n"
@@ -109,7 +103,7 @@ def _card(subject: Subject) -> str:
     return _CARD.format(
         metadata=metadata,
         name=task.model_name[0].upper() + task.model_name[1:],
-        example="video.mp4" if task.kind == "video" else "photo.jpg",
+        example="video.mp4" if subject.example.ndim == 4 else "photo.jpg",
         scores=scores,
         classes="".join(classes),
     )

@@ -178,9 +178,9 @@ def annotate_video(
         A line that says what was found.
     """
     reader = FrameReader(path)
-    mapper = task.mapper(cfg, False)
+    mapper = task.data.mapper(cfg, False)
     classes = cfg.MODEL.CLASS_NAMES
-    batch_size = recipe_micro_batch(cfg) if task.batches_in_testing(model) else 1
+    batch_size = recipe_micro_batch(cfg) if task.inference.takes_batches(model) else 1
     frames = iter(progress(reader, Path(path).name, unit="frame"))
     num_frames = 0
     most = Counter[int]()
@@ -188,7 +188,9 @@ def annotate_video(
         while batch := list(islice(frames, batch_size)):
             pictures = [Image.fromarray(frame.pixels) for frame in batch]
             samples = [mapper(Record(file_name=path, picture=picture)) for picture in pictures]
-            for frame, found in zip(batch, task.predict(cfg, model, samples), strict=True):
+            for frame, found in zip(
+                batch, task.inference.predict(cfg, model, samples), strict=True
+            ):
                 objects = worth_drawing(found, threshold)
                 line = {
                     "frame": num_frames,

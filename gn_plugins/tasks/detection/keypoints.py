@@ -8,76 +8,73 @@ from detectron2.config import CfgNode
 from detectron2.modeling import ROI_KEYPOINT_HEAD_REGISTRY
 from pycocotools.cocoeval import Params
 
-from ...config import Changes, Settings
+from ...config import Proposal, Rule
 from ...config.validate import require_registered, require_unset
 from ...data.dataset import Dataset
 from ...data.records import Record
 from ...errors import InputError, capped
 from ...weights.provenance import KEYPOINT_KEYS
 from ..base import register_task
-from .task import Detection
+from .task import Detection, DetectionConfig, DetectionData
 
 logger = logging.getLogger(__name__)
 
-_NAMES, _SIGMAS = "MODEL.KEYPOINT_NAMES", "TEST.KEYPOINT_OKS_SIGMAS"
+_SIGMAS = "TEST.KEYPOINT_OKS_SIGMAS"
 _COCO_SIGMAS = Params("keypoints").kpt_oks_sigmas.round(3).tolist()
 # About the mean of COCO's.
 _USUAL_SIGMA = 0.067
 
 
-@register_task
-class Keypoints(Detection):
-    model_name = "a keypoint detector"
-    headlines: ClassVar = {"keypoint AP": ("keypoints", "AP"), **Detection.headlines}
+class KeypointConfig(DetectionConfig):
+    def check(self, cfg: CfgNode) -> list[Proposal]:
+        require_registered(cfg, "MODEL.ROI_KEYPOINT_HEAD.NAME", ROI_KEYPOINT_HEAD_REGISTRY)
+        require_unset(cfg, {"TEST.AUG.ENABLED": False}, self.task.model_name)
+        return super().check(cfg)
 
-    def matches(self, cfg: CfgNode) -> bool:
-        return cfg.MODEL.KEYPOINT_ON
-
-    def check(self, settings: Settings) -> None:
-        super().check(settings)
-        require_registered(settings.cfg, "MODEL.ROI_KEYPOINT_HEAD.NAME", ROI_KEYPOINT_HEAD_REGISTRY)
-        require_unset(settings.cfg, {"TEST.AUG.ENABLED": False}, self.model_name)
-
-    def follow(
-        self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
-    ) -> Changes:
-        changes = super().follow(settings, training, tested)
-        known = [dataset.keypoints for dataset in tested if dataset.keypoints]
-        names = training.keypoints if training else settings[_NAMES] or next(iter(known), [])
-        count, sigmas = (
-            len(names) or settings["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"],
-            settings[_SIGMAS],
-        )
-        if not sigmas:
-            sigmas = _COCO_SIGMAS if count == len(_COCO_SIGMAS) else [_USUAL_SIGMA] * count
-            if count != len(_COCO_SIGMAS):
-                logger.info(
-                    f"Keypoint AP takes {_USUAL_SIGMA} as every keypoint's OKS sigma. {_SIGMAS} sets others."
-                )
+    def propose(
+        self, cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
+    ) -> list[Proposal]:
+        if training is not None:
+            names = training.keypoints
+        else:
+            known = (dataset.keypoints for dataset in tested if dataset.keypoints)
+            names = cfg.MODEL.KEYPOINT_NAMES or next(known, [])
+        count = len(names) or cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS
+        sigmas = cfg.TEST.KEYPOINT_OKS_SIGMAS or _default_sigmas(count)
         if len(sigmas) != count:
             raise InputError(
                 f"{_SIGMAS} has {len(sigmas)} values, but there are {count} keypoints."
             )
-        return changes | {
-            _NAMES: list(names),
-            "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": count,
-            _SIGMAS: list(sigmas),
-        }
+        values = {"MODEL.KEYPOINT_NAMES": names, "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": count}
+        return [
+            *super().propose(cfg, training, tested),
+            Proposal(Rule.DERIVED, values, f"a model of {count} keypoints"),
+            Proposal(Rule.DERIVED, {_SIGMAS: sigmas}),
+        ]
 
-    def sided_names(self, settings: Settings, training: Dataset) -> list[Sequence[str]]:
-        return [*super().sided_names(settings, training), training.keypoints]
+    def names_to_mirror(self, cfg: CfgNode, training: Dataset) -> list[Sequence[str]]:
+        return [cfg.MODEL.CLASS_NAMES, training.keypoints]
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return super().recorded_keys(cfg) + KEYPOINT_KEYS
 
+
+def _default_sigmas(count: int) -> list[float]:
+    if count == len(_COCO_SIGMAS):
+        return _COCO_SIGMAS
+    logger.info(
+        f"Keypoint AP takes {_USUAL_SIGMA} as every keypoint's OKS sigma. {_SIGMAS} sets others."
+    )
+    return [_USUAL_SIGMA] * count
+
+
+class KeypointData(DetectionData):
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
-        if dataset.kind == self.kind and not any(
-            any(item.get("keypoints", ())) for item in dataset.objects()
-        ):
+        has_keypoints = any(any(item.get("keypoints", ())) for item in dataset.objects())
+        if dataset.kind == self.kind and not has_keypoints:
             raise InputError(
                 f"{dataset.source} has no keypoints, or its categories list different ones "
-                'under "keypoints". '
-                "For boxes alone, add: MODEL.KEYPOINT_ON False"
+                'under "keypoints". For boxes alone, add: MODEL.KEYPOINT_ON False'
             )
         return super().accept(cfg, dataset)
 
@@ -89,12 +86,24 @@ class Keypoints(Detection):
             )
 
     def trainable(self, cfg: CfgNode, records: list[Record]) -> list[Record]:
-        def labelled(record: Record) -> int:
-            return sum(
-                shown > 0
-                for item in record["annotations"]
-                for shown in item.get("keypoints", [])[2::3]
-            )
+        fewest = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
+        return [r for r in super().trainable(cfg, records) if _count_labelled(r) >= fewest]
 
-        least = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
-        return [record for record in super().trainable(cfg, records) if labelled(record) >= least]
+
+def _count_labelled(record: Record) -> int:
+    visibilities = (v for item in record["annotations"] for v in item.get("keypoints", [])[2::3])
+    return sum(visibility > 0 for visibility in visibilities)
+
+
+@register_task
+class Keypoints(Detection):
+    """Boxes with keypoints, scored by COCO's keypoint AP."""
+
+    model_name = "a keypoint detector"
+    headlines: ClassVar = {"keypoint AP": ("keypoints", "AP"), **Detection.headlines}
+
+    config_class = KeypointConfig
+    data_class = KeypointData
+
+    def matches(self, cfg: CfgNode) -> bool:
+        return cfg.MODEL.KEYPOINT_ON

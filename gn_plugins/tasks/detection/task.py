@@ -1,7 +1,7 @@
 """Finding boxes and masks: the task of any model that no other task knows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any, ClassVar
@@ -9,11 +9,13 @@ from typing import Any, ClassVar
 from detectron2 import modeling
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN, RetinaNet, detector_postprocess
+from detectron2.structures import Instances
 from PIL import Image
 from torch import nn
 
-from ...config import Changes, Settings
-from ...config.validate import refuse_ignored, require_registered, require_unset
+from ...analysis.report.predictions import DetectorErrors
+from ...config import Proposal, Rule, Values, get_value
+from ...config.validate import ignored_by, require_registered, require_unset
 from ...data.dataset import Dataset
 from ...data.loaders import Mapper
 from ...data.records import Annotation, Json, Record, Sample
@@ -21,13 +23,23 @@ from ...errors import InputError
 from ...modeling import GNGeneralizedRCNN
 from ...modeling.builders import is_a
 from ...weights.provenance import DETECTOR_KEYS, MASK_KEYS, RETINANET_KEYS
-from ..base import Table, Task, register_task
-from ..deep_images import follow_values
+from ..base import (
+    Task,
+    TaskConfig,
+    TaskData,
+    TaskEvaluator,
+    TaskInference,
+    TaskVisualizer,
+    VideoAnnotator,
+    register_task,
+)
+from ..deep_images import propose_value_range
 from ..fonts import keyed
-from ..mirror import follow_sides, mirrored_labels, obstacles_to_flipping
+from ..mirror import mirrored_labels, obstacles_to_flipping, propose_flip
 from ..pictures import score_tables
 from ..recipe import Hardware, Recipe
-from ..results import Results
+from ..results import Results, Table
+from .errors import explain_errors
 from .inference import (
     FoundInstances,
     annotate_video,
@@ -36,141 +48,170 @@ from .inference import (
     warn_of_shrinking,
     whole_detections,
 )
-from .limits import beyond_the_limit, follow_crowding
 from .mapper import DetectionMapper
 from .pictures import draw_objects, worth_drawing
 from .recipe import detection_recipe
-from .results import as_results, detections_of
-from .scores import Detections, coco_scores
+from .results import as_results, detections_of, read_results
+from .scores import COCO_LIMIT, Detections, coco_scores, detection_limit
+
+# The limits that crowded images need, for each of their detections.
+_LIMITS_IN_TESTING = {
+    "TEST.DETECTIONS_PER_IMAGE": 1,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 4,
+    "MODEL.RPN.PRE_NMS_TOPK_TEST": 12,
+    "MODEL.RETINANET.TOPK_CANDIDATES_TEST": 10,
+}
+_LIMITS_IN_TRAINING = {"MODEL.RPN.POST_NMS_TOPK_TRAIN": 4, "MODEL.RPN.PRE_NMS_TOPK_TRAIN": 12}
+# An image is predicted again with higher limits if even its last detection scores this much.
+_SURE = 0.5
+_MOST_DETECTIONS = 6400
 
 
-def refuse_classifiers_keys(settings: Settings, reader: str) -> None:
-    unset = {"MODEL.CLASSIFIER.INIT": "default", "MODEL.CLASSIFIER.LOSS": "log"}
-    require_unset(settings.cfg, unset | {"INPUT.SMALL_IMAGES": False}, reader)
-    refuse_ignored(settings, reader, ("INPUT.CROP_SIZE", "INPUT.PCA_LIGHTING", "MODEL.MLP."))
+def refuse_classifier_keys(cfg: CfgNode, reader: str) -> Proposal:
+    """Refuses the keys that only a classifier reads. Returns those that only a user must not set."""
+    neutral = {
+        "MODEL.CLASSIFIER.INIT": "default",
+        "MODEL.CLASSIFIER.LOSS": "log",
+        "INPUT.SMALL_IMAGES": False,
+    }
+    require_unset(cfg, neutral, reader)
+    return ignored_by(reader, "INPUT.CROP_SIZE", "INPUT.PCA_LIGHTING", "MODEL.MLP.")
 
 
-@register_task
-class Detection(Task):
-    kind = "coco"
-    model_name = "a detector"
-    default_config = "quick/mask_rcnn_gn.yaml"
-    predictions_file = "coco_results.json"
-    headlines: ClassVar = {"box AP": ("bbox", "AP"), "mask AP": ("segm", "AP")}
+def _predictor_section(cfg: CfgNode) -> str:
+    return "RETINANET" if is_a(cfg, RetinaNet) else "ROI_HEADS"
 
-    video_outputs = ("_pred.mp4", "_pred.jsonl")
 
-    def matches(self, cfg: CfgNode) -> bool:
-        return True
+def _limits_for(cfg: CfgNode, factors: Mapping[str, int], detections: int) -> Values:
+    """Returns the limits that are too low for this many detections, with what they must be."""
+    if detections <= COCO_LIMIT:
+        return {}
+    needed = {key: factor * detections for key, factor in factors.items()}
+    return {key: value for key, value in needed.items() if get_value(cfg, key) < value}
 
-    def check(self, settings: Settings) -> None:
-        cfg = settings.cfg
-        refuse_classifiers_keys(settings, self.model_name)
+
+class DetectionConfig(TaskConfig):
+    def check(self, cfg: CfgNode) -> list[Proposal]:
+        ignored = refuse_classifier_keys(cfg, self.task.model_name)
         if is_a(cfg, RetinaNet):
             require_unset(cfg, {"MODEL.MASK_ON": False, "MODEL.KEYPOINT_ON": False}, "RetinaNet")
         if not is_a(cfg, GeneralizedRCNN):
             require_unset(cfg, {"TEST.AUG.ENABLED": False}, "a model that is no R-CNN")
-        elif settings.lazy is None:
+        elif not cfg.MODEL.PYTHON_CONFIG:
             require_registered(cfg, "MODEL.ROI_HEADS.NAME", modeling.ROI_HEADS_REGISTRY)
             require_registered(cfg, "MODEL.ROI_MASK_HEAD.NAME", modeling.ROI_MASK_HEAD_REGISTRY)
             if cfg.MODEL.ROI_BOX_HEAD.NAME or cfg.MODEL.ROI_HEADS.NAME == "StandardROIHeads":
                 require_registered(cfg, "MODEL.ROI_BOX_HEAD.NAME", modeling.ROI_BOX_HEAD_REGISTRY)
+        return [ignored]
 
-    def count_in(self, cfg: CfgNode) -> tuple[str, int]:
-        part = "RETINANET" if is_a(cfg, RetinaNet) else "ROI_HEADS"
-        return f"MODEL.{part}.NUM_CLASSES", cfg.MODEL[part].NUM_CLASSES
+    def num_classes(self, cfg: CfgNode) -> tuple[str, int]:
+        section = _predictor_section(cfg)
+        return f"MODEL.{section}.NUM_CLASSES", cfg.MODEL[section].NUM_CLASSES
 
-    def class_counts(
-        self, settings: Settings, classes: Sequence[str], data: Dataset | None
-    ) -> Changes:
-        """A user's own model may read either key, or one of its own whose name ends alike."""
-        own = [
-            f"MODEL.{name}.NUM_CLASSES"
-            for name, part in settings.cfg.MODEL.items()
-            if isinstance(part, CfgNode)
-            and "NUM_CLASSES" in part
-            and name not in ("CLASSIFIER", "SEM_SEG_HEAD")
+    def class_counts(self, cfg: CfgNode, classes: Sequence[str], data: Dataset | None) -> Values:
+        """A user's own model may read either of detectron2's keys, or one in its own section."""
+        unread = {"CLASSIFIER", "SEM_SEG_HEAD"}
+        if is_a(cfg, GeneralizedRCNN) or is_a(cfg, RetinaNet):
+            unread |= {"ROI_HEADS", "RETINANET"} - {_predictor_section(cfg)}
+        return {
+            f"MODEL.{name}.NUM_CLASSES": len(classes)
+            for name, section in cfg.MODEL.items()
+            if isinstance(section, CfgNode) and "NUM_CLASSES" in section and name not in unread
+        }
+
+    def propose(
+        self, cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
+    ) -> list[Proposal]:
+        proposals = [
+            self._propose_limits(cfg, training, tested),
+            propose_value_range(cfg, training, tested),
         ]
-        stock = ("MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES")
-        known = is_a(settings.cfg, GeneralizedRCNN) or is_a(settings.cfg, RetinaNet)
-        keys = [
-            key
-            for key in own
-            if not known or key not in stock or key == self.count_in(settings.cfg)[0]
-        ]
-        return dict.fromkeys(keys, len(classes))
+        classes = cfg.MODEL.CLASS_NAMES
+        has_pairs = mirrored_labels(classes) != list(range(len(classes)))
+        if cfg.TEST.AUG.ENABLED and (has_pairs or obstacles_to_flipping(classes, "horizontal")):
+            # detectron2 would merge a left door with a right one.
+            subject = "Test-time augmentation of classes that name a side"
+            proposals.append(Proposal(Rule.DERIVED, {"TEST.AUG.FLIP": False}, subject))
+        if training is None:
+            return proposals
 
-    def follow(
-        self, settings: Settings, training: Dataset | None, tested: Sequence[Dataset]
-    ) -> Changes:
-        changes = follow_crowding(settings, training, tested) | follow_values(
-            settings, training, tested
-        )
-        classes = settings["MODEL.CLASS_NAMES"]
-        sided = mirrored_labels(classes) != [*range(len(classes))] or obstacles_to_flipping(
-            classes, "horizontal"
-        )
+        sides = [min(r["height"], r["width"]) for r in training.records if "height" in r]
+        derived = {"INPUT.TRAINED_SIDE": cfg.INPUT.TILE or round(median(sides or [0]))}
+        masks = (item.get("segmentation") for item in training.objects() if not item["iscrowd"])
+        if cfg.INPUT.CROP.ENABLED or any(isinstance(mask, dict) for mask in masks):
+            derived["INPUT.MASK_FORMAT"] = "bitmask"
+        flip = propose_flip(cfg, self.names_to_mirror(cfg, training))
+        return [*proposals, flip, Proposal(Rule.DERIVED, derived, training.source)]
+
+    def _propose_limits(
+        self, cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
+    ) -> Proposal:
+        in_training = detection_limit(training.records if training else ())
+        tested_records = (record for dataset in tested for record in dataset.records)
+        in_testing = max(in_training, detection_limit(tested_records))
         if (
-            sided and settings["TEST.AUG.ENABLED"]
-        ):  # detectron2 would merge a left door with a right one.
-            changes["TEST.AUG.FLIP"] = False
-        if training is not None:
-            changes |= follow_sides(settings, self.sided_names(settings, training))
-            sides = [min(r["height"], r["width"]) for r in training.records if "height" in r]
-            changes["INPUT.TRAINED_SIDE"] = settings["INPUT.TILE"] or round(median(sides or [0]))
-            masks = (item.get("segmentation") for item in training.objects() if not item["iscrowd"])
-            if settings["INPUT.CROP.ENABLED"] or any(isinstance(mask, dict) for mask in masks):
-                changes["INPUT.MASK_FORMAT"] = "bitmask"
-        return changes
+            in_testing > COCO_LIMIT
+        ):  # The proposals must not hold a higher limit of the user's down.
+            in_testing = max(in_testing, cfg.TEST.DETECTIONS_PER_IMAGE)
+        limits = _limits_for(cfg, _LIMITS_IN_TRAINING, in_training)
+        limits |= _limits_for(cfg, _LIMITS_IN_TESTING, in_testing)
+        note = f"Some images have more than {COCO_LIMIT} objects, so"
+        return Proposal(Rule.ADAPTED, limits, note=note)
 
-    def sided_names(self, settings: Settings, training: Dataset) -> list[Sequence[str]]:
-        return [settings["MODEL.CLASS_NAMES"]]
+    def names_to_mirror(self, cfg: CfgNode, training: Dataset) -> list[Sequence[str]]:
+        """Returns each list of names among which a flip may swap left and right."""
+        return [cfg.MODEL.CLASS_NAMES]
+
+    def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
+        keys: tuple[str, ...] = DETECTOR_KEYS
+        if cfg.MODEL.MASK_ON:
+            keys += MASK_KEYS
+        if is_a(cfg, RetinaNet):
+            keys += RETINANET_KEYS
+        return keys
 
     def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
         return detection_recipe(data, hardware)
 
-    def full_load(self, cfg: CfgNode) -> Changes:
+    def timing_values(self, cfg: CfgNode) -> Values:
         """The heads' work grows with the number of regions that match an object."""
-        lone = (
-            cfg.MODEL.ROI_HEADS.NAME != "CascadeROIHeads"
-            and len(cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS) == 1
-        )
-        return {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.01]} if lone else {}
+        heads = cfg.MODEL.ROI_HEADS
+        if heads.NAME == "CascadeROIHeads" or len(heads.IOU_THRESHOLDS) != 1:
+            return {}
+        return {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.01]}
 
-    def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
-        return DETECTOR_KEYS + MASK_KEYS * cfg.MODEL.MASK_ON + RETINANET_KEYS * is_a(cfg, RetinaNet)
+
+class DetectionData(TaskData):
+    kind = "coco"
 
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
         self.require_labels(super().accept(cfg, dataset))
-        if cfg.MODEL.MASK_ON and not dataset.has_masks():
+        if not cfg.MODEL.MASK_ON:
+            return dataset
+        if not dataset.has_masks():
             raise InputError(
                 f"{dataset.source} has no masks. For boxes alone, add: MODEL.MASK_ON False"
             )
-        bare = cfg.MODEL.MASK_ON and any(
-            "segmentation" not in o and not o["iscrowd"] for o in dataset.objects()
-        )
-        if bare and not is_a(cfg, GNGeneralizedRCNN):
+        all_masked = all("segmentation" in item or item["iscrowd"] for item in dataset.objects())
+        if not all_masked and not is_a(cfg, GNGeneralizedRCNN):
             raise InputError(
-                f"Some objects of {dataset.source} have no mask, and {cfg.MODEL.META_ARCHITECTURE} "
-                "would learn empty ones. Give them masks, or derive the model from GNGeneralizedRCNN."
+                f"Some objects of {dataset.source} have no mask, and "
+                f"{cfg.MODEL.META_ARCHITECTURE} would learn empty ones. Give them masks, or derive "
+                "the model from GNGeneralizedRCNN."
             )
         return dataset
 
     def require_labels(self, dataset: Dataset) -> None:
-        if not self.learnable(dataset.records):
+        if not self.with_labels(dataset.records):
             raise InputError(
                 f"{dataset.source} has no objects: its annotations are empty or only crowds."
             )
 
-    def learnable(self, records: list[Record]) -> list[Record]:
-        return [
-            record
-            for record in records
-            if not all(item["iscrowd"] for item in record["annotations"])
-        ]
-
     def labels_of(self, record: Record) -> list[int]:
         return [item["category_id"] for item in record["annotations"]]
+
+    def with_labels(self, records: list[Record]) -> list[Record]:
+        return [r for r in records if not all(item["iscrowd"] for item in r["annotations"])]
 
     def mapper(
         self,
@@ -181,78 +222,132 @@ class Detection(Task):
     ) -> Mapper:
         return DetectionMapper(cfg, training, extra, instead)
 
-    def batches_in_testing(self, model: nn.Module) -> bool:
-        return (
-            isinstance(model, GNGeneralizedRCNN) and model.is_together
-        )  # Others mind their batch-mates.
 
-    def answer(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
+class DetectionInference(TaskInference):
+    def takes_batches(self, model: nn.Module) -> bool:
+        # In any other model, an image's result would depend on the rest of its batch.
+        return isinstance(model, GNGeneralizedRCNN) and model.is_together
+
+    def outputs(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
         if cfg.INPUT.TILE:
-            found = [
-                detector_postprocess(own, *own.image_size)
-                for own in small_detections(cfg, model, samples)
-            ]
+            small = small_detections(cfg, model, samples)
+            found = [detector_postprocess(instances, *instances.image_size) for instances in small]
         else:
             found = whole_detections(cfg, model, samples)
-        return [FoundInstances(own.image_size, **own.get_fields()) for own in found]
+        return [FoundInstances(each.image_size, **each.get_fields()) for each in found]
 
-    def predict(self, cfg: CfgNode, model: Any, samples: list[Sample]) -> list[Detections]:
+    def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Detections]:
         if not cfg.INPUT.TILE and not keeps_masks_small(cfg, model):
-            return [detections_of(own, None) for own in self.answer(cfg, model, samples)]
-        found = zip(small_detections(cfg, model, samples), samples, strict=True)
-        return [detections_of(own, (sample["height"], sample["width"])) for own, sample in found]
+            return [detections_of(found, None) for found in self.outputs(cfg, model, samples)]
+        pairs = zip(small_detections(cfg, model, samples), samples, strict=True)
+        return [
+            detections_of(found, (sample["height"], sample["width"])) for found, sample in pairs
+        ]
 
     def threshold_keys(self, cfg: CfgNode) -> tuple[str, ...]:
-        return (f"MODEL.{'RETINANET' if is_a(cfg, RetinaNet) else 'ROI_HEADS'}.SCORE_THRESH_TEST",)
+        return (f"MODEL.{_predictor_section(cfg)}.SCORE_THRESH_TEST",)
 
-    def warn_of(self, cfg: CfgNode, records: Sequence[Record]) -> bool:
+    def warn_of_inputs(self, cfg: CfgNode, records: Sequence[Record]) -> bool:
         return warn_of_shrinking(cfg, records)
 
-    def watch(
-        self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
-    ) -> str:
-        return annotate_video(self, cfg, model, path, outputs, threshold)
+    def find_truncated(self, cfg: CfgNode, predictions: Sequence[Detections]) -> list[int]:
+        tile = cfg.INPUT.TILE or float("inf")
+        truncated = []
+        for index, detections in enumerate(predictions):
+            corners = (item["bbox"][:2] for item in detections if item["score"] >= _SURE)
+            in_each_tile = Counter((x // tile, y // tile) for x, y in corners)
+            if max(in_each_tile.values(), default=0) >= cfg.TEST.DETECTIONS_PER_IMAGE:
+                truncated.append(index)
+        return truncated
 
-    def as_labels(self, prediction: Any, threshold: float) -> list[Annotation]:
-        return worth_drawing(prediction, threshold)
+    def higher_limits(self, cfg: CfgNode) -> Proposal:
+        limit = cfg.TEST.DETECTIONS_PER_IMAGE
+        if limit >= _MOST_DETECTIONS:
+            return super().higher_limits(cfg)
+        limits = _limits_for(cfg, _LIMITS_IN_TESTING, 4 * max(limit, COCO_LIMIT))
+        return Proposal(Rule.ADAPTED, limits)
 
-    def second_try(
-        self, settings: Settings, dataset: Dataset, predictions: Sequence[Any]
-    ) -> tuple[list[int], Changes]:
-        return beyond_the_limit(settings, dataset, predictions)
 
-    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results:
-        kinds = ["bbox", *["segm"] * cfg.MODEL.MASK_ON, *["keypoints"] * cfg.MODEL.KEYPOINT_ON]
+class DetectionEvaluator(TaskEvaluator):
+    predictions_file = "coco_results.json"
+
+    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Detections]) -> Results:
+        kinds = ["bbox"]
+        if cfg.MODEL.MASK_ON:
+            kinds.append("segm")
+        if cfg.MODEL.KEYPOINT_ON:
+            kinds.append("keypoints")
         return coco_scores(dataset, predictions, kinds, cfg.TEST.KEYPOINT_OKS_SIGMAS)
 
-    def entries(self, dataset: Dataset, predictions: Sequence[Any]) -> list[Json]:
+    def entries(self, dataset: Dataset, predictions: Sequence[Detections]) -> list[Json]:
         return as_results(dataset, predictions)
 
     def tables(self, results: Results) -> list[Table]:
         return score_tables(results, {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}, "AP")
 
+    def as_labels(self, prediction: Detections, threshold: float) -> list[Annotation]:
+        return worth_drawing(prediction, threshold)
+
+    def score_file(self, dataset: Dataset, path: Path) -> Results:
+        return coco_scores(dataset, *read_results(path, dataset))
+
+    def explain_errors(self, dataset: Dataset, entries: list[Json], score: float) -> DetectorErrors:
+        return explain_errors(dataset, entries, score)
+
+
+class DetectionVisualizer(TaskVisualizer):
     def summary(self, dataset: Dataset) -> list[Table]:
         objects = dataset.objects()
-        counts = [
+        labels_of = self.task.data.labels_of
+        columns = [
             Counter(item["category_id"] for item in objects),
             Counter(item["category_id"] for item in objects if "segmentation" in item),
             Counter(item["category_id"] for item in objects if item["iscrowd"]),
-            Counter(label for record in dataset.records for label in set(self.labels_of(record))),
+            Counter(label for record in dataset.records for label in set(labels_of(record))),
         ]
-        rows = [
-            [name, *(own[label] for own in counts)] for label, name in enumerate(dataset.classes)
-        ]
+        rows = []
+        for label, name in enumerate(dataset.classes):
+            rows.append([name, *(column[label] for column in columns)])
         return [Table(["class", "objects", "masks", "crowds", "images"], rows)]
 
     def draw_record(self, dataset: Dataset, record: Record) -> tuple[Image.Image, str]:
         return draw_objects(record, record["annotations"], dataset.classes), record["name"]
 
     def draw_prediction(
-        self, dataset: Dataset, record: Record, prediction: Any, threshold: float
+        self, dataset: Dataset, record: Record, prediction: Detections, threshold: float
     ) -> tuple[Image.Image, str]:
-        objects, names = worth_drawing(prediction, threshold), keyed(dataset.classes)
+        objects = worth_drawing(prediction, threshold)
+        names = keyed(dataset.classes)
         counts = Counter(names[item["category_id"]] for item in objects)
         summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
-        return draw_objects(
-            record, objects, dataset.classes
-        ), summary or f"nothing scores {threshold:g} or more"
+        picture = draw_objects(record, objects, dataset.classes)
+        return picture, summary or f"nothing scores {threshold:g} or more"
+
+
+class DetectionVideo(VideoAnnotator):
+    endings = ("_pred.mp4", "_pred.jsonl")
+
+    def annotate(
+        self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
+    ) -> str:
+        return annotate_video(self.task, cfg, model, path, outputs, threshold)
+
+
+@register_task
+class Detection(Task):
+    """Boxes, and masks if the model has them. They are scored by COCO's AP."""
+
+    model_name = "a detector"
+    default_config = "quick/mask_rcnn_gn.yaml"
+    headlines: ClassVar = {"box AP": ("bbox", "AP"), "mask AP": ("segm", "AP")}
+    hub_pipeline = "object-detection"
+
+    config_class: ClassVar[type[TaskConfig]] = DetectionConfig
+    data_class: ClassVar[type[TaskData]] = DetectionData
+    inference_class = DetectionInference
+    evaluator_class = DetectionEvaluator
+    visualizer_class = DetectionVisualizer
+    video_class = DetectionVideo
+
+    def matches(self, cfg: CfgNode) -> bool:
+        return True

@@ -10,18 +10,25 @@ from detectron2.modeling import PanopticFPN
 from detectron2.structures import BitMasks, Instances
 from torch import nn
 
-from ...config import Changes, Settings
+from ...config import Proposal, Values
 from ...data.dataset import Dataset
-from ...data.loaders import Mapper
-from ...data.records import Annotation, Record, Sample
+from ...data.records import Annotation, Json, Record, Sample
 from ...errors import InputError
 from ...modeling.builders import is_a
 from ...weights.provenance import DETECTOR_KEYS, MASK_KEYS
-from ..base import Table, register_task
+from ..base import TaskInference, register_task
 from ..pictures import score_tables
-from ..results import Results
+from ..results import Results, Table
 from .segments import as_prediction, overlaps
-from .semantic import SemanticMapper, SemanticSegmentation, mean_of
+from .semantic import (
+    Segments,
+    SemanticConfig,
+    SemanticData,
+    SemanticEvaluator,
+    SemanticMapper,
+    SemanticSegmentation,
+    mean_of,
+)
 
 _THINGS = "MODEL.ROI_HEADS.NUM_CLASSES"
 
@@ -50,78 +57,65 @@ class PanopticMapper(SemanticMapper):
         return {"instances": instances[masks.nonempty()], "sem_seg": stuff["sem_seg"]}
 
 
-@register_task
-class PanopticSegmentation(SemanticSegmentation):
-    model_name = "panoptic segmentation"
-    headlines: ClassVar = {"PQ": ("panoptic_seg", "PQ")}
-
-    def matches(self, cfg: CfgNode) -> bool:
-        return is_a(cfg, PanopticFPN)
-
-    def check(self, settings: Settings) -> None:
-        super().check(settings)
-        if not settings["MODEL.MASK_ON"]:
+class PanopticConfig(SemanticConfig):
+    def check(self, cfg: CfgNode) -> list[Proposal]:
+        if not cfg.MODEL.MASK_ON:
             raise InputError("Panoptic segmentation needs masks. Set MODEL.MASK_ON True.")
+        return super().check(cfg)
 
-    def count_in(self, cfg: CfgNode) -> tuple[str, int]:
+    def num_classes(self, cfg: CfgNode) -> tuple[str, int]:
         return "", cfg.MODEL.ROI_HEADS.NUM_CLASSES + cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES - 1
 
-    def class_counts(
-        self, settings: Settings, classes: Sequence[str], data: Dataset | None
-    ) -> Changes:
-        things = len(data.things) if data else settings[_THINGS]
+    def class_counts(self, cfg: CfgNode, classes: Sequence[str], data: Dataset | None) -> Values:
+        things = len(data.things) if data else cfg.MODEL.ROI_HEADS.NUM_CLASSES
         return {_THINGS: things, "MODEL.SEM_SEG_HEAD.NUM_CLASSES": len(classes) - things + 1}
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (*super().recorded_keys(cfg), *DETECTOR_KEYS, *MASK_KEYS, _THINGS)
 
+
+class PanopticData(SemanticData):
+    mapper_class = PanopticMapper
+
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
         if not super().accept(cfg, dataset).things:
             raise InputError(
-                f'{dataset.source} has no things. Give a COCO panoptic file, in which some have "isthing" 1.'
+                f"{dataset.source} has no things. "
+                'Give a COCO panoptic file, in which some have "isthing" 1.'
             )
         return dataset
 
     def require_fit(self, cfg: CfgNode, dataset: Dataset) -> None:
-        if not set(dataset.things) <= set(cfg.MODEL.CLASS_NAMES[: cfg.MODEL.ROI_HEADS.NUM_CLASSES]):
+        things = cfg.MODEL.CLASS_NAMES[: cfg.MODEL.ROI_HEADS.NUM_CLASSES]
+        if not set(dataset.things) <= set(things):
             raise InputError(
                 f"{dataset.source} counts classes as things that the model takes for stuff."
             )
 
-    def mapper(
-        self,
-        cfg: CfgNode,
-        training: bool,
-        extra: Sequence[Any] = (),
-        instead: Sequence[Any] | None = None,
-    ) -> Mapper:
-        return PanopticMapper(cfg, training, extra, instead)
 
-    def answer(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
-        """A map of segment ids, and for each segment its "id" and its "category_id" among all the classes."""
-        first_stuff, answers = cfg.MODEL.ROI_HEADS.NUM_CLASSES - 1, []
-        for ids, segments in (output["panoptic_seg"] for output in model(samples)):
-            labels = [
-                own["category_id"] + (0 if own["isthing"] else first_stuff) for own in segments
-            ]
-            answers.append(
-                (
-                    ids.cpu(),
-                    [
-                        own | {"category_id": label}
-                        for own, label in zip(segments, labels, strict=True)
-                    ],
-                )
-            )
-        return answers
+class PanopticInference(TaskInference):
+    def outputs(
+        self, cfg: CfgNode, model: nn.Module, samples: list[Sample]
+    ) -> list[tuple[torch.Tensor, list[Json]]]:
+        """Returns each pixel's segment id (H, W), and each segment's "id" and "category_id"."""
+        outputs = []
+        for output in model(samples):
+            ids, segments = output["panoptic_seg"]
+            for segment in segments:
+                if not segment["isthing"]:  # Its class counts from 1, among the stuff alone.
+                    segment["category_id"] += cfg.MODEL.ROI_HEADS.NUM_CLASSES - 1
+            outputs.append((ids.cpu(), segments))
+        return outputs
 
-    def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
-        answers = self.answer(cfg, model, samples)
-        return [
-            as_prediction(ids.numpy(), ((s["id"], s["category_id"]) for s in segments))
-            for ids, segments in answers
-        ]
+    def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Segments]:
+        predictions = []
+        for ids, segments in self.outputs(cfg, model, samples):
+            labelled_ids = [(segment["id"], segment["category_id"]) for segment in segments]
+            predictions.append(as_prediction(ids.numpy(), labelled_ids))
+        return predictions
 
+
+class PanopticEvaluator(SemanticEvaluator):
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results:
         tally, things = np.zeros((len(dataset.classes), 3)), cfg.MODEL.ROI_HEADS.NUM_CLASSES
         for record, prediction in zip(dataset.records, predictions, strict=True):
@@ -162,3 +156,19 @@ def _add_image(tally: np.ndarray, record: Record, prediction: Sequence[Annotatio
     # A segment that lies mostly on unlabelled pixels, or on a crowd of its class, is not false.
     excused = unlabelled + (both * (alike & crowd[:, None])).sum(axis=0) > said_area / 2
     np.add.at(tally[:, 2], said, ~matches.any(axis=0) & ~excused)
+
+
+@register_task
+class PanopticSegmentation(SemanticSegmentation):
+    """A class for each pixel, and an object for each pixel of a thing."""
+
+    model_name = "panoptic segmentation"
+    headlines: ClassVar = {"PQ": ("panoptic_seg", "PQ")}
+
+    config_class = PanopticConfig
+    data_class = PanopticData
+    inference_class = PanopticInference
+    evaluator_class = PanopticEvaluator
+
+    def matches(self, cfg: CfgNode) -> bool:
+        return is_a(cfg, PanopticFPN)

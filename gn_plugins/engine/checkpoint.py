@@ -1,0 +1,216 @@
+"""What a checkpoint and a run's config hold, and the migrations from each released format.
+
+Format 2 added weight standardization and WN. Format 3 added the range of deep images, the training
+files and the config, and named the plugin's builders in a run's config.
+"""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, get_cfg
+from torch import Tensor
+
+from ..config import Values, add_gn_config, changed, flatten
+from ..data.records import Json
+from ..data.training_files import TrainingFiles
+from ..data.value_range import FULL_RANGE
+from ..errors import InputError
+from ..modeling.builders import FIXED_GROUPS_BACKBONE, META_ARCH, OURS_FOR_STOCK
+from ..modeling.norm_settings import GN_DEFAULTS
+from ..weights.provenance import FORMAT_VERSION
+from ..weights.read import read_tensor_file
+
+StateDict = dict[str, Tensor]
+# By kind and name, as in results.json.
+Scores = dict[str, dict[str, float]]
+
+
+@dataclass
+class TrainerState:
+    """All that a resumed run needs beside the model.
+
+    Attributes:
+        steps_done: The number of optimizer steps so far.
+        settings: The run's config by dotted key.
+        optimizer: The optimizer's state for each parameter, by its position in the model.
+        scaler: The state of the fp16 loss scaler.
+        failed: The name of each training file that was unreadable, and the reason.
+        epoch_scores: For TEST.MEDIAN_EPOCHS, the scores of each validation set by step.
+        augmentations: The names of the augmentations that were given in Python.
+        hooks: The ``state_dict`` of each of the user's hooks.
+        minutes: The --minutes that the run's length was fitted to.
+        last_model: The last step's weights, if the checkpoint's model is an earlier, better one.
+    """
+
+    steps_done: int
+    settings: Values
+    optimizer: dict[int, StateDict]
+    scaler: Json
+    failed: dict[str, str]
+    epoch_scores: dict[int, list[Scores]] = field(default_factory=dict)
+    augmentations: list[str] = field(default_factory=list)
+    hooks: dict[str, Json] = field(default_factory=dict)
+    minutes: float | None = None
+    last_model: StateDict | None = None
+
+
+@dataclass
+class Checkpoint:
+    """A file that the plugin wrote. docs/reference/weights.md describes it.
+
+    Attributes:
+        model: The model's state dict.
+        record: What the tensors alone do not show, from ``weights.provenance.describe``.
+        config: Every setting by dotted key. A converted ResNet has none.
+        files: The files that the model was trained on.
+        trainer: The state to resume from. model_best.pth and converted models have none.
+    """
+
+    model: StateDict
+    record: Json
+    config: Values | None = None
+    files: TrainingFiles | None = None
+    trainer: TrainerState | None = None
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        """Reads a checkpoint of any released format, without running code from it."""
+        return cls.from_dict(path, read_tensor_file(path))
+
+    @classmethod
+    def from_dict(cls, path: Path, contents: Json) -> "Checkpoint":
+        """Takes the contents of the file ``path``, in any released format."""
+        if "gn_plugins" not in contents:
+            raise InputError(
+                f"{path} has no gn-plugins training state. "
+                "Give it as --weights, with another --out."
+            )
+        try:
+            _require_known_version(path, contents["gn_plugins"]["version"])
+            upgrade(contents)
+            checkpoint = cls(contents["model"], contents["gn_plugins"], contents.get("config"))
+            if contents.get("files") is not None:
+                checkpoint.files = _read_files(contents["files"])
+            if "trainer" in contents:
+                known = {own.name for own in fields(TrainerState)}
+                state = {key: value for key, value in contents["trainer"].items() if key in known}
+                checkpoint.trainer = TrainerState(**state)
+        except (KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"{path} has a damaged gn_plugins record. Use another checkpoint."
+            ) from None
+        return checkpoint
+
+    def to_dict(self) -> Json:
+        """Returns the contents of the file: only tensors and plain data."""
+        contents: Json = {"model": self.model, "gn_plugins": self.record}
+        if self.config is not None:
+            contents["config"] = self.config
+        if self.files is not None:
+            contents["files"] = _without_none(vars(self.files)) | {
+                "trained": _as_tensor(self.files.trained),
+                "left_out": _as_tensor(self.files.left_out),
+                "contents": _as_tensor(sorted(self.files.contents)),
+            }
+        if self.trainer is not None:
+            contents["trainer"] = _without_none(vars(self.trainer))
+        return contents
+
+
+def dump_run_config(cfg: CfgNode, final: Path) -> str:
+    """Returns a run's config.yaml.
+
+    Its MODEL.WEIGHTS is the trained model ``final``, so that detectron2's predictor runs that one.
+    """
+    values = {
+        "FORMAT_VERSION": FORMAT_VERSION,
+        "MODEL.WEIGHTS": str(final.absolute()),
+        "MODEL.TRAINED_WEIGHTS": str(final.absolute()),
+        "MODEL.INITIAL_WEIGHTS": cfg.MODEL.WEIGHTS,
+        "OUTPUT_DIR": str(final.parent.absolute()),
+    }
+    return changed(cfg, values).dump(allow_unicode=True)
+
+
+def upgrade(contents: Json) -> None:
+    """Brings a checkpoint, or a run's config under "config", to today's format in place."""
+    record = contents["gn_plugins"]
+    trainer = contents.get("trainer", {})
+    if record["version"] < 2:
+        record.setdefault("weight_norms", [])
+        record.setdefault("weight_standardization", False)
+
+    if record["version"] < 3:
+        if trainer:
+            contents["config"] = trainer["settings"]
+            contents["files"] = {"fingerprint": trainer["data"]}
+        config = contents.get("config") or {}
+        # Each deep image was taken at the full range of its type.
+        if "settings" in record and "INPUT.VIDEO.NUM_FRAMES" not in record["settings"]:
+            record["settings"]["INPUT.VALUE_RANGE"] = list(FULL_RANGE)
+            config["INPUT.VALUE_RANGE"] = list(FULL_RANGE)
+        # The config named detectron2's model, which counts a batch's padding.
+        if config.get(META_ARCH) in OURS_FOR_STOCK:
+            config["MODEL.GN.IGNORE_PADDING"] = False
+        # This backbone kept its 32 groups and its eps, whatever MODEL.GN said of the heads.
+        names = ("NUM_GROUPS", "CHANNELS_PER_GROUP", "EPS")
+        differs = any(config.get(f"MODEL.GN.{n}", GN_DEFAULTS[n]) != GN_DEFAULTS[n] for n in names)
+        is_stock = config.get("MODEL.BACKBONE.NAME") == "build_retinanet_resnet_fpn_backbone"
+        if is_stock and differs:
+            config["MODEL.BACKBONE.NAME"] = FIXED_GROUPS_BACKBONE
+
+    if trainer:  # A key that came after the run began was at its default.
+        defaults = get_cfg()
+        add_gn_config(defaults)
+        trainer["settings"] = flatten(defaults) | trainer["settings"]
+    if "trained_on" in contents:  # A Hugging Face export keeps only the files' digests.
+        contents["files"] = {"contents": _as_tensor(contents["trained_on"])}
+    record["version"] = FORMAT_VERSION
+
+
+def upgrade_run_config(values: Values) -> Values:
+    """Returns a config file's values in today's format.
+
+    Only the config of a run has FORMAT_VERSION among them afterwards.
+    """
+    values = dict(values)
+    version = values.pop("FORMAT_VERSION", None)
+    # Up to release 0.3.0 a run did not state its format. It wrote these keys, and from 3 on HOOKS.
+    if version is None and "MODEL.CATEGORY_IDS" in values and "VERSION" in values:
+        version = 3 if "HOOKS" in values else 2
+    if version:
+        _require_known_version("The run", version)
+        upgrade({"gn_plugins": {"version": version}, "config": values})
+        values["FORMAT_VERSION"] = 0  # Only the file states it, and no config that is in use.
+    return values
+
+
+def _require_known_version(name: object, version: Any) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{name} has a damaged gn_plugins record. Use another checkpoint.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{name} has format version {version}, and this gn-plugins reads up to "
+            f"{FORMAT_VERSION}. Upgrade gn-plugins."
+        )
+
+
+def _read_files(saved: Json) -> TrainingFiles:
+    empty = _as_tensor([])
+    return TrainingFiles(
+        trained=saved.get("trained", empty).tolist(),
+        left_out=saved.get("left_out", empty).tolist(),
+        held_out=dict(saved.get("held_out", {})),
+        contents=set(saved.get("contents", empty).tolist()),
+        fingerprint=saved.get("fingerprint"),
+    )
+
+
+def _as_tensor(keys: list[int]) -> Tensor:
+    return torch.tensor(keys, dtype=torch.int64)
+
+
+def _without_none(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value is not None}

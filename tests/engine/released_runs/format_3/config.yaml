@@ -1,0 +1,394 @@
+CUDNN_BENCHMARK: false
+DATALOADER:
+  ASPECT_RATIO_GROUPING: true
+  FILTER_EMPTY_ANNOTATIONS: true
+  MAX_BAD_SHARE: 0.1
+  NUM_WORKERS: 0
+  REPEAT_THRESHOLD: 0.0
+  SAMPLER_TRAIN: TrainingSampler
+  SKIP_BAD: false
+DATASETS:
+  HOLD_OUT: 0.0
+  HOLD_OUT_GROUPS: false
+  PRECOMPUTED_PROPOSAL_TOPK_TEST: 1000
+  PRECOMPUTED_PROPOSAL_TOPK_TRAIN: 2000
+  PROPOSAL_FILES_TEST: []
+  PROPOSAL_FILES_TRAIN: []
+  ROOT: ''
+  TEST:
+  - tiles/val.json
+  TRAIN:
+  - tiles/train.json
+GLOBAL:
+  HACK: 1.0
+HOOKS: []
+INPUT:
+  AUGMENTATIONS: []
+  COLOR_JITTER: 0.0
+  CROP:
+    ENABLED: false
+    SIZE:
+    - 0.9
+    - 0.9
+    TYPE: relative_range
+  CROP_SIZE: 224
+  FORMAT: BGR
+  MASK_FORMAT: polygon
+  MAX_SIZE_TEST: 448
+  MAX_SIZE_TRAIN: 448
+  MIN_SIZE_TEST: 64
+  MIN_SIZE_TRAIN:
+  - 64
+  - 64
+  MIN_SIZE_TRAIN_SAMPLING: range
+  PCA_LIGHTING: 0.0
+  RANDOM_FLIP: horizontal
+  SCALE_JITTER: 0.0
+  SMALL_IMAGES: false
+  STRETCH: false
+  TILE: 0
+  TRAINED_SIDE: 64
+  VALUE_RANGE: []
+  VIDEO:
+    FPS: 0.0
+    NUM_FRAMES: 32
+    STRIDE: 2
+MODEL:
+  ANCHOR_GENERATOR:
+    ANGLES:
+    - - -90
+      - 0
+      - 90
+    ASPECT_RATIOS:
+    - - 0.5
+      - 1.0
+      - 2.0
+    NAME: DefaultAnchorGenerator
+    OFFSET: 0.0
+    SIZES:
+    - - 16
+    - - 32
+    - - 64
+    - - 128
+    - - 256
+  BACKBONE:
+    FREEZE_AT: 0
+    NAME: build_gn_resnet_fpn_backbone
+  BN:
+    BATCH: 0
+    RENORM_D_MAX: 0.5
+    RENORM_R_MAX: 1.5
+  CATEGORY_IDS:
+  - 1
+  - 2
+  CLASSIFIER:
+    DROPOUT: 0.0
+    INIT: default
+    LOSS: log
+    NUM_CLASSES: 1000
+  CLASS_NAMES:
+  - red
+  - green
+  DEVICE: cpu
+  FPN:
+    FUSE_TYPE: sum
+    IN_FEATURES:
+    - res2
+    - res3
+    - res4
+    - res5
+    NORM: GN
+    OUT_CHANNELS: 2
+  GN:
+    BATCHING: auto
+    CHANNELS_LAST: true
+    CHANNELS_PER_GROUP: 0
+    COMPILE: false
+    EPS: 1.0e-05
+    IGNORE_PADDING: true
+    NUM_GROUPS: 1
+    RECOMPUTE: cheap
+  I3D:
+    STEM_TIME_STRIDE: 2
+  INITIAL_WEIGHTS: ''
+  KEYPOINT_NAMES: []
+  KEYPOINT_ON: false
+  LOAD_PROPOSALS: false
+  MASK_ON: true
+  META_ARCHITECTURE: GNGeneralizedRCNN
+  MLP:
+    ACTIVATION: tanh
+    DEPTH: 5
+    INPUT_NAMES: []
+    INPUT_SIZE: 1024
+    WIDTH: 1000
+  PANOPTIC_FPN:
+    COMBINE:
+      ENABLED: true
+      INSTANCES_CONFIDENCE_THRESH: 0.5
+      OVERLAP_THRESH: 0.5
+      STUFF_AREA_LIMIT: 4096
+    INSTANCE_LOSS_WEIGHT: 1.0
+  PIXEL_MEAN:
+  - 103.53
+  - 116.28
+  - 123.675
+  PIXEL_STD:
+  - 57.375
+  - 57.12
+  - 58.395
+  PROPOSAL_GENERATOR:
+    MIN_SIZE: 0
+    NAME: RPN
+  PYTHON_CONFIG: ''
+  RESNETS:
+    DEFORM_MODULATED: false
+    DEFORM_NUM_GROUPS: 1
+    DEFORM_ON_PER_STAGE:
+    - false
+    - false
+    - false
+    - false
+    DEPTH: 18
+    NORM: GN
+    NUM_GROUPS: 1
+    OUT_FEATURES:
+    - res2
+    - res3
+    - res4
+    - res5
+    RES2_OUT_CHANNELS: 2
+    RES5_DILATION: 1
+    STEM_OUT_CHANNELS: 2
+    STRIDE_IN_1X1: false
+    WIDTH_PER_GROUP: 64
+    ZERO_LAST_GAMMA: false
+  RETINANET:
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_WEIGHTS: &id002
+    - 1.0
+    - 1.0
+    - 1.0
+    - 1.0
+    FOCAL_LOSS_ALPHA: 0.25
+    FOCAL_LOSS_GAMMA: 2.0
+    IN_FEATURES:
+    - p3
+    - p4
+    - p5
+    - p6
+    - p7
+    IOU_LABELS:
+    - 0
+    - -1
+    - 1
+    IOU_THRESHOLDS:
+    - 0.4
+    - 0.5
+    NMS_THRESH_TEST: 0.5
+    NORM: ''
+    NUM_CLASSES: 80
+    NUM_CONVS: 4
+    PRIOR_PROB: 0.01
+    SCORE_THRESH_TEST: 0.05
+    SMOOTH_L1_LOSS_BETA: 0.1
+    TOPK_CANDIDATES_TEST: 1000
+  ROI_BOX_CASCADE_HEAD:
+    BBOX_REG_WEIGHTS:
+    - &id001
+      - 10.0
+      - 10.0
+      - 5.0
+      - 5.0
+    - - 20.0
+      - 20.0
+      - 10.0
+      - 10.0
+    - - 30.0
+      - 30.0
+      - 15.0
+      - 15.0
+    IOUS:
+    - 0.5
+    - 0.6
+    - 0.7
+  ROI_BOX_HEAD:
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_LOSS_WEIGHT: 1.0
+    BBOX_REG_WEIGHTS: *id001
+    CLS_AGNOSTIC_BBOX_REG: true
+    CONV_DIM: 2
+    FC_DIM: 4
+    NAME: GNConvFCHead
+    NORM: GN
+    NUM_CONV: 2
+    NUM_FC: 1
+    POOLER_RESOLUTION: 7
+    POOLER_SAMPLING_RATIO: 2
+    POOLER_TYPE: ROIAlignV2
+    SMOOTH_L1_BETA: 0.0
+    TRAIN_ON_PRED_BOXES: false
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 8
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    IOU_LABELS:
+    - 0
+    - 1
+    IOU_THRESHOLDS:
+    - 0.5
+    NAME: StandardROIHeads
+    NMS_THRESH_TEST: 0.5
+    NUM_CLASSES: 2
+    POSITIVE_FRACTION: 0.375
+    PROPOSAL_APPEND_GT: true
+    SCORE_THRESH_TEST: 0.05
+  ROI_KEYPOINT_HEAD:
+    CONV_DIMS:
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    - 512
+    LOSS_WEIGHT: 1.0
+    MIN_KEYPOINTS_PER_IMAGE: 1
+    NAME: KRCNNConvDeconvUpsampleHead
+    NORM: ''
+    NORMALIZE_LOSS_BY_VISIBLE_KEYPOINTS: true
+    NUM_KEYPOINTS: 17
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 0
+    POOLER_TYPE: ROIAlignV2
+  ROI_MASK_HEAD:
+    CLS_AGNOSTIC_MASK: true
+    CONV_DIM: 2
+    MSRA_PREDICTOR: false
+    NAME: GNMaskHead
+    NORM: GN
+    NUM_CONV: 2
+    POOLER_RESOLUTION: 14
+    POOLER_SAMPLING_RATIO: 1
+    POOLER_TYPE: ROIAlignV2
+  RPN:
+    BATCH_SIZE_PER_IMAGE: 256
+    BBOX_REG_LOSS_TYPE: smooth_l1
+    BBOX_REG_LOSS_WEIGHT: 1.0
+    BBOX_REG_WEIGHTS: *id002
+    BOUNDARY_THRESH: -1
+    CONV_DIMS:
+    - -1
+    HEAD_NAME: StandardRPNHead
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    - p6
+    IOU_LABELS:
+    - 0
+    - -1
+    - 1
+    IOU_THRESHOLDS:
+    - 0.3
+    - 0.7
+    LOSS_WEIGHT: 1.0
+    NMS_THRESH: 0.7
+    POSITIVE_FRACTION: 0.5
+    POST_NMS_TOPK_TEST: 300
+    POST_NMS_TOPK_TRAIN: 128
+    PRE_NMS_TOPK_TEST: 300
+    PRE_NMS_TOPK_TRAIN: 200
+    SMOOTH_L1_BETA: 0.0
+  SEM_SEG_HEAD:
+    COMMON_STRIDE: 4
+    CONVS_DIM: 128
+    IGNORE_VALUE: 255
+    IN_FEATURES:
+    - p2
+    - p3
+    - p4
+    - p5
+    LOSS_WEIGHT: 1.0
+    NAME: SemSegFPNHead
+    NORM: GN
+    NUM_CLASSES: 54
+  TIMM:
+    NAME: ''
+    PRETRAINED: true
+  TRAINED_WEIGHTS: /runs/format_3/model_final.pth
+  VGG:
+    FC_DIM: 4096
+    NORM: GN
+    WIDTH: 64
+  WEIGHTS: /runs/format_3/model_final.pth
+  WEIGHT_STANDARDIZATION: false
+MONITOR:
+  PERIOD: 0
+  PROBE_SIZE: 0
+OUTPUT_DIR: /runs/format_3
+SEED: 1
+SOLVER:
+  AMP:
+    DTYPE: auto
+    ENABLED: false
+  BACKBONE_LR_FACTOR: 1.0
+  BASE_LR: 0.01
+  BETAS: []
+  BIAS_LR_FACTOR: 1.0
+  CHECKPOINT_PERIOD: 250
+  CLIP_GRADIENTS:
+    CLIP_TYPE: value
+    CLIP_VALUE: 1.0
+    ENABLED: false
+    NORM_TYPE: 2.0
+  GAMMA: 0.1
+  IMS_PER_BATCH: 2
+  KEEP_CHECKPOINTS: 3
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  MAX_ITER: 6
+  MICRO_BATCH: 2
+  MOMENTUM: 0.9
+  NESTEROV: false
+  OPTIMIZER: SGD
+  REFERENCE_WORLD_SIZE: 0
+  STEPS: []
+  WARMUP_FACTOR: 0.001
+  WARMUP_ITERS: 0
+  WARMUP_METHOD: linear
+  WEIGHT_DECAY: 0.05
+  WEIGHT_DECAY_BIAS: null
+  WEIGHT_DECAY_NORM: 0.0
+TEST:
+  AUG:
+    ENABLED: false
+    FLIP: true
+    MAX_SIZE: 4000
+    MIN_SIZES:
+    - 400
+    - 500
+    - 600
+    - 700
+    - 800
+    - 900
+    - 1000
+    - 1100
+    - 1200
+  DETECTIONS_PER_IMAGE: 3
+  EVAL_PERIOD: 0
+  EXPECTED_RESULTS: []
+  KEEP_BEST: false
+  KEYPOINT_OKS_SIGMAS: []
+  MEDIAN_EPOCHS: 0
+  NUM_CLIPS: 10
+  NUM_CROPS: 1
+  PRECISE_BN:
+    ENABLED: false
+    NUM_ITER: 200
+VERSION: 2
+VIS_PERIOD: 0
