@@ -74,15 +74,18 @@ class Weights:
     fine_tuning_only: str = ""
     # The score above which a published detector had its best F1.
     threshold: float | None = None
+    # The terms on which published weights may be used; "" if they are not known.
+    licence: str = ""
     path: Path = Path()
-    # Of our own checkpoints: the tensors by their own names, the training files and the config.
+    # Of our own checkpoints: the tensors by their own names, and the training files.
     exact: dict[str, Tensor] = field(default_factory=dict, repr=False)
     files: TrainingFiles | None = field(default=None, repr=False)
+    # Of a whole model: the values, by dotted key and over our defaults, that build and run it.
     config: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def num_classes(self) -> int | None:
-        """How many classes the predictor tells apart, without the background; None if there is none."""
+        """The predictor's number of classes, without the background; None if there is none."""
         return count_classes(self.tensors)
 
     @property
