@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, results, start
-from .test_resume import wait_for_steps
+from ..workflows.test_resume import wait_for_steps
 
 SGD = [
     "SOLVER.OPTIMIZER",
