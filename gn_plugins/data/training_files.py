@@ -16,6 +16,7 @@ class TrainingFiles:
         left_out: The keys of files that are listed for training, but are bad, empty or also in
             the validation data.
         held_out: The key and the name of each file that DATASETS.HOLD_OUT keeps from training.
+        held_out_contents: Their digests, by which a later run on more data holds them out too.
         contents: The digests of all files that the weights have seen, also in earlier runs.
         fingerprint: All that a checkpoint before format 3 knows: ``Dataset.fingerprint``.
     """
@@ -25,6 +26,7 @@ class TrainingFiles:
     held_out: dict[int, str] = field(default_factory=dict)
     contents: set[int] = field(default_factory=set)
     fingerprint: str | None = None
+    held_out_contents: set[int] = field(default_factory=set)
 
     def mark_seen(self, datasets: Sequence[Dataset]) -> None:
         """Sets each record's "seen" to whether it, or a copy of it, was trained on."""

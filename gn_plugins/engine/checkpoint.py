@@ -113,6 +113,7 @@ class Checkpoint:
                 "trained": _as_tensor(self.files.trained),
                 "left_out": _as_tensor(self.files.left_out),
                 "contents": _as_tensor(sorted(self.files.contents)),
+                "held_out_contents": _as_tensor(sorted(self.files.held_out_contents)),
             }
         if self.trainer is not None:
             contents["trainer"] = _without_none(vars(self.trainer))
@@ -205,6 +206,7 @@ def _read_files(saved: Json) -> TrainingFiles:
         held_out=dict(saved.get("held_out", {})),
         contents=set(saved.get("contents", empty).tolist()),
         fingerprint=saved.get("fingerprint"),
+        held_out_contents=set(saved.get("held_out_contents", empty).tolist()),
     )
 
 

@@ -30,6 +30,8 @@ class Recipe:
     from_scratch: Values = field(default_factory=dict)
     # Whether DATASETS.HOLD_OUT can stand in for validation data.
     holds_out: bool = False
+    # The name of a whole published model to start from, where it can be had.
+    published: str = ""
 
 
 def clamp(value: float, low: float, high: float) -> int:
