@@ -20,35 +20,37 @@ class MonitorBoard:
         self.writer = SummaryWriter(str(folder), purge_step=start)
 
     def write(self, line: Json) -> None:
+        """Adds one line of monitor.json."""
         step = line["iteration"]
         for name, layer in line["layers"].items():
             for key in layer.keys() & {"saturated", "dead", "jacobian"}:
                 self.writer.add_scalar(f"{key}/{name}", layer[key], step)
             for quantity in layer.keys() & QUANTITIES:
-                self._write_distribution(quantity, name, layer[quantity], step)
+                summary = layer[quantity]
+                self.writer.add_scalar(f"{quantity}_std/{name}", summary["std"], step)
+                if quantity == "activation":
+                    self.writer.add_scalar(f"activation_mean/{name}", summary["mean"], step)
+                    self.writer.add_scalar(
+                        f"activation_p98/{name}", summary["percentiles"]["98"], step
+                    )
+                self._add_histogram(f"{quantity}/{name}", summary, step)
         self.writer.flush()
 
-    def close(self) -> None:
-        self.writer.close()
-
-    def _write_distribution(self, quantity: str, name: str, summary: Json, step: int) -> None:
-        mean = summary["mean"]
-        std = summary["std"]
-        self.writer.add_scalar(f"{quantity}_std/{name}", std, step)
-        if quantity == "activation":
-            self.writer.add_scalar(f"activation_mean/{name}", mean, step)
-            self.writer.add_scalar(f"activation_p98/{name}", summary["percentiles"]["98"], step)
+    def _add_histogram(self, tag: str, summary: Json, step: int) -> None:
         edges = summary["histogram"]["edges"]
         counts = summary["histogram"]["counts"]
         count = sum(counts)
         self.writer.add_histogram_raw(
-            f"{quantity}/{name}",
+            tag,
             min=edges[0],
             max=edges[-1],
             num=count,
-            sum=mean * count,
-            sum_squares=(mean**2 + std**2) * count,
+            sum=summary["mean"] * count,
+            sum_squares=(summary["mean"] ** 2 + summary["std"] ** 2) * count,
             bucket_limits=edges[1:],
             bucket_counts=counts,
             global_step=step,
         )
+
+    def close(self) -> None:
+        self.writer.close()

@@ -90,7 +90,7 @@ class _LayerRecorder(TorchFunctionMode):
             layer.activation.add(values)
             channels = values.dim() - 1 if isinstance(layer.module, nn.Linear) else 1
             others = [dim for dim in range(values.dim()) if dim != channels]
-            alive = (values.amax(others) != 0) | (values.amin(others) != 0)
+            alive = values.any(others)
             layer.alive = alive if layer.alive is None else layer.alive | alive
             if type(call.non_linearity) in _RANGES:
                 low, high = _RANGES[type(call.non_linearity)]
@@ -113,9 +113,7 @@ class _LayerRecorder(TorchFunctionMode):
     def _begin(self, name: str, module: nn.Module, output: Tensor) -> None:
         if not output.numel():  # A head without RoIs.
             return
-        if name not in self.layers:
-            self.layers[name] = _LayerStats(module)
-        layer = self.layers[name]
+        layer = self.layers.setdefault(name, _LayerStats(module))
         layer.pre_activation.add(output)
         if output.requires_grad:
             output.register_hook(layer.gradient.add)

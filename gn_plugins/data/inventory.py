@@ -176,7 +176,10 @@ class Inventory:
         if real in ancestors:
             return
         entries = visible_entries(folder)
-        has_predictions = any(map(_lists_predictions, entries))
+        has_predictions = any(
+            entry.name == "sources.json" and '"weights"' in head_of(Path(entry), 100)
+            for entry in entries
+        )
         for entry in entries:
             if _is_output(entry, has_predictions):
                 self.outputs.append(entry.path)
@@ -185,10 +188,6 @@ class Inventory:
             elif entry.path not in self.tops:
                 self.folders.append(entry.path)
                 self._walk(entry.path, (*ancestors, real))
-
-
-def _lists_predictions(entry: os.DirEntry[str]) -> bool:
-    return entry.name == "sources.json" and '"weights"' in head_of(Path(entry.path), 100)
 
 
 def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:

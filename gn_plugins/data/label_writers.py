@@ -160,10 +160,11 @@ def _yolo_line(item: Annotation, record: Record) -> str:
         box = [(x, y), (x + width, y), (x + width, y + height), (x, y + height)]
         points, *others = [part.tolist() for part in _polygons(item, record)] or [box]
         # A line holds one polygon, so it goes to each further part and back along the same path.
+        start = points[0]
         for part in others:
-            points += [points[0], *part, part[0]]
+            points += [start, *part, part[0]]
         if others:
-            points.append(points[0])
+            points.append(start)
     fractions = np.divide(points, (record["width"], record["height"]))
     return " ".join([str(item["category_id"]), *(f"{value:.6f}" for value in fractions.flat)])
 

@@ -94,7 +94,9 @@ def _followed(names: list[str]) -> dict[str, str]:
     """A colour for each of a few layers, evenly spread over the backbone."""
     chosen = [name for name in names if name.startswith("backbone.")] or names
     places = np.unique(np.linspace(0, len(chosen) - 1, _FOLLOWED_LAYERS).round().astype(int))
-    return dict(zip([chosen[place] for place in places], colours(len(places)), strict=True))
+    return {
+        chosen[place]: colour for place, colour in zip(places, colours(len(places)), strict=True)
+    }
 
 
 def _by_depth(history: dict[int, Figures], names: list[str]) -> list[Chart]:

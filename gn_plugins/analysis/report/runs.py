@@ -172,13 +172,14 @@ def _thinned(points: np.ndarray) -> np.ndarray:
 
 
 def _read_validations(folder: Path, name: str, settings: Json) -> list[Validation]:
-    if not (folder / "results.json").exists():
+    path = folder / "results.json"
+    if not path.exists():
         return []
-    results = read_json(folder / "results.json")
+    results = read_json(path)
     if results.keys() & {*KINDS, "data"}:
         sources = settings.get("DATASETS.TEST") or [""]
         return [_validation(name, str(sources[0]), results, folder, "")]
-    names = _short_names([Path(source) for source in results])
+    names = _short_names(list(map(Path, results)))
     return [
         _validation(f"{name} on {short}", source, results[source], folder, f"{number}_")
         for number, (source, short) in enumerate(zip(results, names, strict=True), 1)

@@ -37,7 +37,9 @@ def _is_labelme(path: Path) -> bool:
 _LABELME = register_file_kind(FileKind("labelme", (".json",), _is_labelme, per_image=True))
 
 
-@register_format(lambda source: source.holds(_LABELME), lambda source: read_pairs(source, _LABELME))
+@register_format(
+    lambda source: source.inventory.of_kind(_LABELME), lambda source: read_pairs(source, _LABELME)
+)
 def read_labelme(source: Source) -> Dataset:
     objects = ObjectCollector(source)
     for pair in take_split(source, read_pairs(source, _LABELME)):

@@ -118,7 +118,7 @@ class ObjectCollector:
 
         names = list(map(normalize_label, self.classes)) or self._names_in_use()
         categories = [{"id": number, "name": name} for number, name in enumerate(names, 1)]
-        ids = {category["name"]: category["id"] for category in categories}
+        ids = {name: number for number, name in enumerate(names, 1)}
         for item in self.annotations:
             item["category_id"] = ids[item["category_id"]]
         root = Path(os.path.commonpath([path.parent for path in labelled] or [self.source.path]))

@@ -29,7 +29,7 @@ class Pair:
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.image, self.labels) if path is not None]
+        return list(filter(None, (self.image, self.labels)))
 
 
 Splits = dict[str, list[Pair]]
@@ -227,7 +227,7 @@ def listed_paths(listing: Path) -> list[Path]:
 
 
 def _is_labelled(pairs: Iterable[Pair]) -> bool:
-    return any(pair.labels is not None for pair in pairs)
+    return any(pair.labels for pair in pairs)
 
 
 def _split_lists(inventory: Inventory, pairs: Sequence[Pair]) -> dict[str, list[Path]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import InputError
 from ...files import read_json, read_text
 from ..dataset import Dataset
-from ..inventory import FileKind, Inventory
+from ..inventory import Inventory
 from ..media import visible_entries
 
 
@@ -52,10 +52,6 @@ class Source:
     def inventory(self) -> Inventory:
         """Every file in and below a folder. Empty for a file."""
         return Inventory(self.path)
-
-    def holds(self, kind: FileKind) -> bool:
-        """Whether this is a folder with an annotation file of ``kind`` anywhere below it."""
-        return kind in self.inventory.annotations.values()
 
     def root_or(self, *folders: Path) -> Sequence[Path]:
         """Returns where to look for images: in the user's root if given, or else in ``folders``."""

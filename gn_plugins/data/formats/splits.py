@@ -1,7 +1,6 @@
 """Tells from the name of a folder or a file which split it holds."""
 
 import re
-from pathlib import Path
 
 from ..inventory import FileKind, register_file_kind
 from ..media import head_of
@@ -44,8 +43,10 @@ def split_of_folders(name: str) -> str:
     return next(filter(None, splits), "")
 
 
-def _is_split_list(path: Path) -> bool:
-    return bool(split_named(path.stem) and head_of(path).strip())
-
-
-SPLIT_LIST = register_file_kind(FileKind("a list of a split", (".txt",), _is_split_list))
+SPLIT_LIST = register_file_kind(
+    FileKind(
+        "a list of a split",
+        (".txt",),
+        lambda path: split_named(path.stem) and head_of(path).strip(),
+    )
+)

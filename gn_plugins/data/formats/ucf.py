@@ -22,12 +22,11 @@ def _lists(source: Source) -> dict[str, Path]:
     return {split: path for split, path in lists.items() if path.is_file()}
 
 
-def _recognises(source: Source) -> bool:
-    is_list = _LIST_NAME.fullmatch(source.path.name) and source.path.with_name(_INDEX).is_file()
-    return bool(is_list or _lists(source))
+def _is_list(path: Path) -> bool:
+    return bool(_LIST_NAME.fullmatch(path.name)) and path.with_name(_INDEX).is_file()
 
 
-@register_format(_recognises, _lists)
+@register_format(lambda source: _lists(source) or _is_list(source.path), _lists)
 def read_ucf(source: Source) -> Dataset:
     path = _lists(source).get(source.split, source.path)
     index_file = path.with_name(_INDEX)

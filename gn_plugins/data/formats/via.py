@@ -26,7 +26,7 @@ def _images(content: Any) -> list[Json]:
     return []
 
 
-@register_format(lambda source: source.holds(_VIA) or _images(source.json))
+@register_format(lambda source: source.inventory.of_kind(_VIA) or _images(source.json))
 def read_via(source: Source) -> Dataset:
     files = source.inventory.of_kind(_VIA) or [source.path]
     if len(files) > 1:

@@ -21,7 +21,9 @@ _VOC = register_file_kind(
 )
 
 
-@register_format(lambda source: source.holds(_VOC), lambda source: read_pairs(source, _VOC))
+@register_format(
+    lambda source: source.inventory.of_kind(_VOC), lambda source: read_pairs(source, _VOC)
+)
 def read_voc(source: Source) -> Dataset:
     objects = ObjectCollector(source)
     for pair in take_split(source, read_pairs(source, _VOC)):

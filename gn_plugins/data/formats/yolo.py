@@ -62,7 +62,7 @@ class _Description:
     Attributes:
         names: The classes in the order of their numbers. Empty if the file only counts them.
         count: The number of classes under ``nc``, or else 0.
-        has_keypoints: Whether the boxes are followed by keypoints.
+        settings: Its values as text, by their keys in lower case.
     """
 
     def __init__(self, path: Path) -> None:
@@ -78,7 +78,6 @@ class _Description:
         self.count = whole_number(str(self.settings.get("nc"))) or 0
         if self.count > MAX_CLASSES:
             raise InputError(f"{path} has more than the limit of {MAX_CLASSES:,} classes.")
-        self.has_keypoints = "kpt_shape" in self.settings
 
     def find_places(self, source: Source) -> dict[str, list[Path]]:
         """Returns each split's folders, lists and images, and adds them to the source's inventory.
@@ -209,13 +208,11 @@ def _export_folder(place: Path) -> Path:
 
 
 def _recognises(source: Source) -> bool:
-    if _find_description(source) or source.holds(_LABELS):
+    if _find_description(source) or source.inventory.of_kind(_LABELS):
         return True
     # Labels that are all malformed must still get this format's message.
     names = {path.name.lower() for path in source.entries}
-    if names.isdisjoint(_NAME_FILES):
-        return False
-    return bool(_named_after(images_of(source), source))
+    return bool(names.intersection(_NAME_FILES) and _named_after(images_of(source), source))
 
 
 def _named_after(images: Sequence[Path], source: Source) -> list[Path]:
@@ -249,7 +246,7 @@ def read_yolo(source: Source) -> Dataset:
     all_labels = [pair.labels for pair in chain(*splits.values()) if pair.labels]
     names = _class_names(source, description, all_labels)
     objects = ObjectCollector(source, _merge_names(names.values()))
-    has_keypoints = description is not None and description.has_keypoints
+    has_keypoints = description is not None and "kpt_shape" in description.settings
     for pair in pairs:
         if pair.image is None:
             name = source.inventory.name_of(pair.files[0])

@@ -38,7 +38,7 @@ def write_scenes(
         name = f"{folder.name}/{index:05}.png"
         Image.fromarray(scene.image).save(json_file.parent / name)
         images.append({"id": index + 1, "file_name": name, "height": height, "width": width})
-        for kind, mask in zip(scene.kinds, scene.masks, strict=True):
+        for kind, mask in zip(kinds, scene.masks, strict=True):
             rle = mask_utils.encode(np.asfortranarray(mask))
             annotations.append(
                 {

@@ -28,7 +28,6 @@ _PLACEMENT_TRIES = 50
 @dataclass
 class Scene:
     image: np.ndarray  # uint8 (H, W)
-    kinds: list[int]
     masks: list[np.ndarray]  # The visible part of each shape.
 
 
@@ -56,7 +55,7 @@ def draw_scene(
         image += coverage * (shade - image)
     if rng.random() < 0.5:
         image = 1 - image
-    return Scene((image * 255).round().astype(np.uint8), kinds, _visible(coverages))
+    return Scene((image * 255).round().astype(np.uint8), _visible(coverages))
 
 
 def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.ndarray:

@@ -266,13 +266,12 @@ def _gather(
 
 def frames_in(folder: str | Path) -> list[str]:
     """Returns the paths of a folder's frames, in the order of their numbers."""
-    entries = sorted(visible_entries(str(folder)), key=lambda entry: natural_key(entry.name))
-    # mmaction2 keeps optical flow beside them.
-    return [
-        entry.path
-        for entry in entries
-        if suffix_of(entry.name) in IMAGE_SUFFIXES and not entry.name.startswith("flow_")
-    ]
+    paths = []
+    for entry in visible_entries(str(folder)):
+        # mmaction2 keeps optical flow beside them.
+        if suffix_of(entry.name) in IMAGE_SUFFIXES and not entry.name.startswith("flow_"):
+            paths.append(entry.path)
+    return sorted(paths, key=natural_key)
 
 
 def _probe_folder(folder: str | Path) -> tuple[list[str], int, int]:

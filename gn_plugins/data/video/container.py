@@ -170,7 +170,10 @@ def scan(video: VideoFile) -> Timeline:
         packets += 1
         if packet.is_keyframe:
             key_stamps.append(packet.pts)
-        if key_stamps and not packet.is_discard and not _precedes(packet.pts, key_stamps[0]):
+        if not key_stamps or packet.is_discard:
+            continue
+        # Frames shown before the first keyframe refer to others that a trim has cut off.
+        if packet.pts is None or key_stamps[0] is None or packet.pts >= key_stamps[0]:
             stamps.append(packet.pts)
     _check_complete(video, packets)
     if not stamps:
@@ -191,11 +194,6 @@ def frame_seconds(video: VideoFile, stamps: Sequence[int | None]) -> np.ndarray:
         return (np.array(ordered, dtype=np.float64) - ordered[0]) * float(video.stream.time_base)
     rate = video.stream.guessed_rate or video.stream.average_rate or _DEFAULT_RATE
     return np.arange(len(stamps)) / float(rate)
-
-
-def _precedes(stamp: int | None, first_key_stamp: int | None) -> bool:
-    """Frames shown before the first keyframe refer to others that a trim has cut off."""
-    return stamp is not None and first_key_stamp is not None and stamp < first_key_stamp
 
 
 def _distinct_in_order(stamps: Sequence[int | None]) -> list[int]:

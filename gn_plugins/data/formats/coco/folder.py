@@ -43,7 +43,7 @@ def _files(source: Source) -> dict[str, list[Path]]:
     return by_split
 
 
-@register_format(lambda source: source.holds(_COCO), _files)
+@register_format(lambda source: source.inventory.of_kind(_COCO), _files)
 def read_coco_folder(source: Source) -> Dataset:
     inventory = source.inventory
     by_split = _files(source)

@@ -81,11 +81,13 @@ def _plain_rows(
         if len(cells) == 1:
             cells = _split_at_spaces(text, root, label_first=label_column < path_column)
         elif not header:
-            cells = _path_first([cell for cell in cells if cell], root)
+            cells = list(filter(None, cells))
+            if len(cells) == 2 and is_media_name(cells[1]) and not names_a_file(root, cells[0]):
+                cells.reverse()  # The label comes first.
         if len(cells) > width:
             findings.error_at(_EXTRA_COLUMNS, number, text)
             continue
-        cells = cells + [""] * (width - len(cells))
+        cells = cells + [""] * width
         name = cells[path_column]
         label = cells[label_column]
         if not name or not label:
@@ -113,12 +115,6 @@ def _find_column(source: Path, header: Line, known: frozenset[str], preferred: s
             f"{' or '.join(found)}; name only the right one '{preferred}'"
         )
     return header.cells.index(found[0])
-
-
-def _path_first(cells: list[str], root: str) -> list[str]:
-    if len(cells) == 2 and is_media_name(cells[1]) and not names_a_file(root, cells[0]):
-        return cells[::-1]
-    return cells
 
 
 def _split_at_spaces(text: str, root: str, label_first: bool) -> list[str]:

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -154,13 +153,12 @@ def find_delimiter(lines: Sequence[str], is_row: Callable[[list[str]], bool]) ->
 
     csv.Sniffer is misled by titles and by commas in names.
     """
-    counts: Counter[str] = Counter()
-    for delimiter in DELIMITERS:
-        for line in lines:
-            cells = split_line(line[: csv.field_size_limit()], delimiter)
-            if is_row([cell for cell in cells if cell]):
-                counts[delimiter] += 1
-    return max(counts, key=counts.__getitem__, default=None)
+
+    def count_rows(delimiter: str) -> int:
+        rows = (split_line(line[: csv.field_size_limit()], delimiter) for line in lines)
+        return sum(is_row(list(filter(None, cells))) for cells in rows)
+
+    return max(filter(count_rows, DELIMITERS), key=count_rows, default=None)
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
