@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -98,8 +98,12 @@ def register_format(
     return register
 
 
+@lru_cache(1)
 def format_of(source: Source) -> Format:
-    """Returns the latest registered format that recognises ``source``."""
+    """Returns the latest registered format that recognises ``source``.
+
+    It is decided once, since a format may add files to the inventory that another would recognise.
+    """
     return next(known for known in FORMATS if known.recognises(source))
 
 
