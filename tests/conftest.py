@@ -25,7 +25,7 @@ def real_data():
 
 @pytest.fixture(scope="session", params=["cpu", *["cuda"] * torch.cuda.is_available()])
 def device(request):
-    """Every kind of device that is present. TF32 is off, so that fp32 results can be compared closely."""
+    """Each kind of device that is present. TF32 is off, so that fp32 results agree closely."""
     torch.backends.cudnn.allow_tf32 = False
     yield request.param
     if request.param == "cuda" and "kernels" in BACKENDS:
@@ -81,9 +81,8 @@ def detection_run(scenes, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "detection"
     data = ["--train", str(scenes), "--val", str(scenes), "--out", str(run)]
     assert main(["train", *DETECTOR, *data, "SOLVER.MAX_ITER=150", "SOLVER.BASE_LR=0.006"]) == 0
-    assert (
-        min(results(run)[kind]["AP"] for kind in ("bbox", "segm")) > 1
-    )  # Or tests would compare zeros.
+    # Or tests would compare zeros.
+    assert min(results(run)[kind]["AP"] for kind in ("bbox", "segm")) > 1
     return run
 
 

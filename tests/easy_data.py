@@ -58,7 +58,7 @@ def write_coco(path, pictures, classes):
 
 
 def write_tiles(path, count, seed, classes=SIDES):
-    """Each image has one tile, which is red or green. For SIDES it is red on its label's side only."""
+    """Each image has one red or green tile. For SIDES it is red on its label's side only."""
     generator, pictures = np.random.default_rng(seed), []
     for index in range(count):
         pixels = generator.integers(40, size=(64, 64, 3), dtype=np.uint8)

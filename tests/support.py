@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances
 
@@ -28,14 +30,8 @@ DETECTOR = [
 VIDEO_MODEL = [
     "quick/i3d_gn.yaml",
     *COMMON,
-    *(
-        "MODEL.RESNETS.STEM_OUT_CHANNELS",
-        "4",
-        "MODEL.GN.NUM_GROUPS",
-        "1",
-        "INPUT.VIDEO.NUM_FRAMES",
-        "8",
-    ),
+    *("MODEL.RESNETS.STEM_OUT_CHANNELS", "4"),
+    *("MODEL.GN.NUM_GROUPS", "1", "INPUT.VIDEO.NUM_FRAMES", "8"),
     *("INPUT.CROP_SIZE", "48", "INPUT.MIN_SIZE_TRAIN", "(48, 56)", "INPUT.MIN_SIZE_TEST", "48"),
     *("SOLVER.IMS_PER_BATCH", "4", "TEST.NUM_CLIPS", "2"),
 ]
@@ -47,6 +43,12 @@ SLIM = [
     *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", "8", "MODEL.RPN.POST_NMS_TOPK_TEST", "8"),
     *("MODEL.ROI_HEADS.SCORE_THRESH_TEST", "0.0", "TEST.DETECTIONS_PER_IMAGE", "5"),
 ]
+
+
+def needs(*packages):
+    """A mark that skips a test unless these optional packages are installed."""
+    missing = [name for name in packages if find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
 
 
 def load_settings(name, options=()):

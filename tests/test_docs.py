@@ -18,33 +18,28 @@ SESSIONS = {
     "README.md python.md pretrain.md gpus.md": [
         *("output/coco/model_final.pth", "output/kinetics/results.json", "output/model_final.pth"),
         *("output/onnx/model.onnx", "output/report.html", "output/first/results.json"),
-        *(
-            "output/detector/model_final.pth",
-            "output/layer_norm/results.json",
-            "output/two/results.json",
-        ),
+        *("output/detector/model_final.pth", "output/layer_norm/results.json"),
+        "output/two/results.json",
     ],
     "train.md deploy.md monitors.md detectron2.md": [
-        *(
-            "sheet.png",
-            "output/bright/results.json",
-            "output/video/drive_pred.mp4",
-            "output/new/yolo_labels",
-        ),
+        *("sheet.png", "output/bright/results.json"),
+        *("output/video/drive_pred.mp4", "output/new/yolo_labels"),
         *("output/compare.html", "exported_d2/gn_model.py", "output/lazy_pictures/photo_pred.png"),
     ],
     "convert.md papers.md": [
         *("output/tuned/results.json", "output/converted/model_final.pth", "gn_model.safetensors"),
-        *(
-            "output/batch-size/plot.png",
-            "output/kinetics/results.json",
-            "output/tanh_n/monitor.json",
-        ),
+        *("output/batch-size/plot.png", "output/kinetics/results.json"),
+        "output/tanh_n/monitor.json",
     ],
     "extending.md": [
         *("output/plain/results.json", "output/timm_pictures/photo_pred.png"),
         *("output/pets/model_final.pth", "output/rough/model_best.pth"),
     ],
+}
+OPTIONAL_PACKAGES = {
+    "README.md": ["onnx", "onnxruntime"],
+    "deploy.md": ["onnx", "onnxruntime", "supervision"],
+    "extending.md": ["timm"],
 }
 # What would take long or need a download.
 REPLACED = {
@@ -179,8 +174,9 @@ def test_every_job_page_is_run():
 
 @pytest.mark.parametrize("pages", SESSIONS)
 def test_the_examples_run(pages, tmp_path, monkeypatch):
-    for module in ("timm", "onnxruntime", "supervision"):
-        pytest.importorskip(module)
+    for page in pages.split():
+        for package in OPTIONAL_PACKAGES.get(page, ()):
+            pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     finish(start(*pages.split(), launcher=("-m", __name__)))
     assert [name for name in SESSIONS[pages] if not Path(name).exists()] == []

@@ -53,21 +53,13 @@ def test_a_detector_ends_the_same_with_monitors(cli, command, watched, tmp_path)
 
 def test_a_video_model_with_bn_and_dropout_ends_the_same_with_monitors(cli, motions, tmp_path):
     command = ["train", *VIDEO_MODEL, "SOLVER.MAX_ITER", "2", "--train", motions]
-    command += [
-        "MODEL.RESNETS.NORM",
-        "BN",
-        "MODEL.GN.NUM_GROUPS",
-        "32",
-        "TEST.PRECISE_BN.ENABLED",
-        "False",
-    ]
+    command += ["MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32"]
+    command += ["TEST.PRECISE_BN.ENABLED", "False"]
     cli(*command, "--out", tmp_path / "off")
     cli(*command, *ON, "--out", tmp_path / "on")
     require_same_result(tmp_path / "on", tmp_path / "off")
-    assert [line["examples"] for line in read_monitor(tmp_path / "on")] == [
-        4,
-        4,
-    ]  # One whole micro-batch.
+    # One whole micro-batch.
+    assert [line["examples"] for line in read_monitor(tmp_path / "on")] == [4, 4]
 
 
 def train_on_and_off(rank, scenes, folder):

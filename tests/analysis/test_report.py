@@ -130,9 +130,8 @@ def test_pictures_come_only_from_the_data_that_was_scored(report, cli, scenes, t
 
     page = report(run, "--val", shutil.copy(scenes, tmp_path), "--root", scenes.parent)
     picture = np.asarray(page.pictures("jpeg")[0], int)
-    assert (
-        np.ptp(picture, axis=2).max() > 40
-    )  # The scenes are grey, and what is drawn on them is not.
+    # The scenes are grey, and what is drawn on them is not.
+    assert np.ptp(picture, axis=2).max() > 40
 
 
 def test_names_stay_text(report, tmp_path):

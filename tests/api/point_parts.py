@@ -1,4 +1,4 @@
-"""A user's own code, after PointRend: a config section, a mask head, RoI heads, a model and a dataset."""
+"""A user's own code, after PointRend: config keys, a mask head, RoI heads, a model and data."""
 
 import json
 import os

@@ -62,14 +62,8 @@ def test_train_returns_its_results_and_changes_no_global_state(train, tmp_path):
     train(out="imports")  # Libraries set things up when they are first used.
     before = global_state()
     found = train(
-        "CUDNN_BENCHMARK",
-        True,
-        "TEST.EVAL_PERIOD",
-        2,
-        "MONITOR.PERIOD",
-        2,
-        "DATALOADER.NUM_WORKERS",
-        1,
+        *("CUDNN_BENCHMARK", True, "TEST.EVAL_PERIOD", 2),
+        *("MONITOR.PERIOD", 2, "DATALOADER.NUM_WORKERS", 1),
         val=val,
     )
     model = gn_plugins.load(tmp_path / "run")

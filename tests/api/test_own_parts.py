@@ -72,13 +72,8 @@ def test_parts_like_pointrends_train_score_and_predict(model, cli, tmp_path):
         write_tiles(tmp_path / "b.json", 4, 1, COLOURS),
         tmp_path / "run",
     )
-    options = [
-        *POINTS,
-        f"MODEL.META_ARCHITECTURE={model}",
-        "SOLVER.MAX_ITER=150",
-        "SOLVER.BASE_LR=0.006",
-        "SOLVER.WARMUP_ITERS=5",
-    ]
+    options = [*POINTS, f"MODEL.META_ARCHITECTURE={model}"]
+    options += ["SOLVER.MAX_ITER=150", "SOLVER.BASE_LR=0.006", "SOLVER.WARMUP_ITERS=5"]
     cli("train", *DETECTOR, *options, *PARTS, "--train", train, "--val", val, "--out", run)
     assert results(run)["segm"]["AP50"] > 10 and metrics(run)[0]["loss_mask_point"] > 0
     assert len(final_weights(run)["roi_heads.mask_head.fine.weight"]) == len(COLOURS)
@@ -92,16 +87,8 @@ def test_parts_like_pointrends_train_score_and_predict(model, cli, tmp_path):
 
 def test_every_process_imports_them_and_a_run_never_does(tmp_path, monkeypatch):
     monkeypatch.setenv("POINT_DATA", str(write_tiles(tmp_path / "a.json", 4, 0, COLOURS)))
-    options = [
-        *POINTS,
-        "SOLVER.MAX_ITER=2",
-        "--train",
-        "points",
-        "--val",
-        "points",
-        "--num-gpus",
-        2,
-    ]
+    options = [*POINTS, "SOLVER.MAX_ITER=2"]
+    options += ["--train", "points", "--val", "points", "--num-gpus", 2]
     finish(start("train", *DETECTOR, *options, *PARTS, "--out", tmp_path / "run"))
     assert len(metrics(tmp_path / "run")) == 2
     assert "add --import" in finish(start("eval", tmp_path / "run"), status=1)[1]

@@ -35,30 +35,15 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "*.egg-info")
     )
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
-    ]
+    pip = [sys.executable, "-m", "pip", "install"]
+    pip += ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", source], check=True, capture_output=True)
     shutil.rmtree(source)
     assert (tmp_path / "site/gn_plugins/configs/coco/base_fpn.yaml").exists()
     done = subprocess.run(
         [
-            tmp_path / "site/bin/gn-plugins",
-            "train",
-            *DETECTOR,
-            "--train",
-            scenes,
-            "--out",
-            "run",
-            "SOLVER.MAX_ITER",
-            "2",
+            *(tmp_path / "site/bin/gn-plugins", "train", *DETECTOR),
+            *("--train", scenes, "--out", "run", "SOLVER.MAX_ITER", "2"),
         ],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
@@ -75,14 +60,8 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
 
 
 def test_train_net_takes_detectron2s_flags(scenes, tmp_path):
-    data = [
-        "DATASETS.TRAIN",
-        f"('{scenes}',)",
-        "DATASETS.TEST",
-        f"('{scenes}',)",
-        "OUTPUT_DIR",
-        tmp_path,
-    ]
+    data = ["DATASETS.TRAIN", f"('{scenes}',)"]
+    data += ["DATASETS.TEST", f"('{scenes}',)", "OUTPUT_DIR", tmp_path]
     script = [ROOT / "tools/train_net.py", "--num-gpus", "1", "--config-file", *DETECTOR, *data]
     finish(start("SOLVER.MAX_ITER", "2", launcher=script))
     trained = results(tmp_path)
@@ -108,16 +87,8 @@ def test_make_says_what_to_install_without_a_conda_client(tmp_path):
 def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path):
     (tmp_path / "data").mkdir()
     assert "not from a demo" in cli("demo", "--out", tmp_path, status=1)
-    short = [
-        "SOLVER.MAX_ITER",
-        "1",
-        "TEST.DETECTIONS_PER_IMAGE",
-        "2",
-        "MODEL.RPN.POST_NMS_TOPK_TEST",
-        "2",
-        "TEST.NUM_CLIPS",
-        "1",
-    ]
+    short = ["SOLVER.MAX_ITER", "1", "TEST.DETECTIONS_PER_IMAGE", "2"]
+    short += ["MODEL.RPN.POST_NMS_TOPK_TEST", "2", "TEST.NUM_CLIPS", "1"]
     printed = cli("demo", "--out", tmp_path / "demo", *short)
     assert set(scores(tmp_path / "demo/detection")) == {"bbox", "segm"}
     assert results(tmp_path / "demo/video")["classification"]["scored"] == 32

@@ -91,7 +91,8 @@ def test_values_are_taken_as_people_type_them(tmp_path):
     text = (
         "_BASE_: coco\\mask_rcnn_R_50_FPN_gn_2x.yaml\nOUTPUT_DIR: 2026\nTEST:\n"
         "INPUT:\n  MIN_SIZE_TRAIN: 640\n"
-        'DATASETS:\n  TRAIN: ("mine")\nSOLVER:\n  BASE_LR: 1\n  WEIGHT_DECAY: 1e-3\n  MAX_ITER: 1e4\n'
+        'DATASETS:\n  TRAIN: ("mine")\n'
+        "SOLVER:\n  BASE_LR: 1\n  WEIGHT_DECAY: 1e-3\n  MAX_ITER: 1e4\n"
     )
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     settings = load_settings(path, ["MODEL.MASK_ON=false"])

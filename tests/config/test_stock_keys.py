@@ -15,31 +15,22 @@ from gn_plugins.workflows.train import repeat_factors
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, load_settings, results
 
-# These belong to the other models, whose constructors are detectron2's, and to what is refused as a whole.
+# These belong to the other models, whose constructors are detectron2's, and to what is refused as
+# a whole.
 OF_OTHER_PARTS = (
-    *(
-        "MODEL.KEYPOINT_ON",
-        "MODEL.ROI_KEYPOINT_HEAD.",
-        "TEST.KEYPOINT_",
-        "MODEL.SEM_SEG_HEAD.",
-        "MODEL.PANOPTIC_FPN.",
-    ),
-    *(
-        "MODEL.RETINANET.",
-        "TEST.AUG.",
-        "MODEL.LOAD_PROPOSALS",
-        "DATASETS.PRECOMPUTED_",
-        "MODEL.ANCHOR_GENERATOR.ANGLES",
-    ),
+    *("MODEL.KEYPOINT_ON", "MODEL.ROI_KEYPOINT_HEAD."),
+    *("TEST.KEYPOINT_", "MODEL.SEM_SEG_HEAD.", "MODEL.PANOPTIC_FPN."),
+    *("MODEL.RETINANET.", "TEST.AUG.", "MODEL.LOAD_PROPOSALS"),
+    *("DATASETS.PRECOMPUTED_", "MODEL.ANCHOR_GENERATOR.ANGLES"),
     *("MODEL.ROI_BOX_HEAD.FED_LOSS_", "DATALOADER.RANDOM_SUBSET_"),
 )
 REFUSED = ("VERSION", "GLOBAL.HACK", "DATASETS.PROPOSAL_FILES_")
-# These are read by detectron2's own deformable blocks, which need a GPU, and by its newer schedules.
+# detectron2's own deformable blocks, which need a GPU, and its newer schedules read these.
 READ_ELSEWHERE = ("MODEL.RESNETS.DEFORM_", "SOLVER.NUM_DECAYS", "SOLVER.BASE_LR_END")
 
 
 def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
-    """Looks at which keys are read once the config is checked. A key that detectron2 adds fails this."""
+    """Notes the keys read once the config is checked. A key that detectron2 adds fails this."""
     sections, read, get = {}, set(), CfgNode.__getattr__
     for key in flatten(config(*DETECTOR)):
         sections.setdefault(key.rpartition(".")[0], set()).add(key.rpartition(".")[2])
@@ -65,15 +56,8 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
     MODEL.RESNETS.DEPTH=50 MODEL.RESNETS.WIDTH_PER_GROUP=2 MODEL.ROI_HEADS.NAME=CascadeROIHeads
     TEST.PRECISE_BN.ENABLED=True TEST.PRECISE_BN.NUM_ITER=1"""
     cli(
-        "train",
-        *DETECTOR,
-        *options.split(),
-        "--train",
-        scenes,
-        "--val",
-        scenes,
-        "--out",
-        tmp_path / "a",
+        *("train", *DETECTOR, *options.split()),
+        *("--train", scenes, "--val", scenes, "--out", tmp_path / "a"),
     )
     cli("train", *DETECTOR, "SOLVER.MAX_ITER=1", "--train", scenes, "--out", tmp_path / "b")
     unread = flatten(get_cfg()).keys() - read
@@ -148,13 +132,8 @@ def test_rare_classes_are_repeated(root, factor, tmp_path):
 
 @pytest.mark.parametrize("kind", ["value", "norm"])
 def test_gradients_are_clipped(kind, cli, tmp_path):
-    command = [
-        "train",
-        *RESNET,
-        "--train",
-        write_tinted_noise(tmp_path / "data", 2),
-        "SOLVER.MAX_ITER=1",
-    ]
+    command = ["train", *RESNET, "--train", write_tinted_noise(tmp_path / "data", 2)]
+    command += ["SOLVER.MAX_ITER=1"]
     command += [
         "SOLVER.OPTIMIZER=SGD",
         "SOLVER.NESTEROV=False",

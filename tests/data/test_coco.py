@@ -247,18 +247,8 @@ def test_objects_without_masks_and_images_without_objects_are_counted(cli, tmp_p
 
 def test_data_without_masks_names_the_setting_and_trains_boxes(cli, tmp_path):
     data = write(tmp_path, bent(change(NOTES, drop=["segmentation"])))
-    command = [
-        "train",
-        *DETECTOR,
-        "--train",
-        data,
-        "--val",
-        data,
-        "--out",
-        tmp_path / "run",
-        "SOLVER.MAX_ITER",
-        "1",
-    ]
+    command = ["train", *DETECTOR, "--train", data, "--val", data]
+    command += ["--out", tmp_path / "run", "SOLVER.MAX_ITER", "1"]
     assert "MODEL.MASK_ON False" in cli(*command, status=1)
     cli(*command, "MODEL.MASK_ON", "False")
     assert set(scores(tmp_path / "run")) == {"bbox"}
@@ -267,18 +257,8 @@ def test_data_without_masks_names_the_setting_and_trains_boxes(cli, tmp_path):
 def test_a_cut_validation_image_stops_training_unless_skipped(cli, tmp_path):
     train, val = write(tmp_path / "train", good()), write(tmp_path / "val", good())
     (tmp_path / "val/2.png").write_bytes((tmp_path / "val/1.png").read_bytes()[:150])
-    command = [
-        "train",
-        *DETECTOR,
-        "--train",
-        train,
-        "--val",
-        val,
-        "--out",
-        tmp_path / "run",
-        "SOLVER.MAX_ITER",
-        "1",
-    ]
+    command = ["train", *DETECTOR, "--train", train, "--val", val]
+    command += ["--out", tmp_path / "run", "SOLVER.MAX_ITER", "1"]
     assert "2.png: cannot be decoded" in cli(*command, status=1)
     cli(*command, "--skip-bad")
     assert results(tmp_path / "run")["failed"] == ["2.png"]

@@ -370,15 +370,8 @@ def test_folders_of_frames_are_videos(cli, tmp_path):
     ]
     write(tmp_path, {"list.txt": "a/take0 12 0\na/take1 12 0\nb\\take0 12 1\n"})
     for number, data in enumerate(("frames", "list.txt")):
-        command = [
-            "train",
-            *VIDEO_MODEL,
-            "SOLVER.MAX_ITER=1",
-            "--train",
-            tmp_path / data,
-            "--val",
-            tmp_path / data,
-        ]
+        command = ["train", *VIDEO_MODEL, "SOLVER.MAX_ITER=1"]
+        command += ["--train", tmp_path / data, "--val", tmp_path / data]
         assert "Training on 3 files of 2 classes" in cli(
             *command, "--out", tmp_path / f"run{number}"
         )

@@ -521,15 +521,8 @@ def test_our_own_outputs_are_never_annotations(cli, detection_run, tmp_path):
     folder = write(tmp_path, labelled("voc", "a", "b"))
     cli("check", folder, "--as-coco", folder / "read.json")
     cli(
-        "predict",
-        detection_run,
-        folder,
-        "--labels",
-        "voc",
-        "--threshold",
-        "0",
-        "--out",
-        folder / "new",
+        *("predict", detection_run, folder),
+        *("--labels", "voc", "--threshold", "0", "--out", folder / "new"),
     )
     assert list(folder.glob("new/voc_labels/**/*.xml")) and stems(folder) == ["a", "b"]
 

@@ -58,13 +58,8 @@ def test_values_on_another_scale_are_named_with_a_remedy(cli, tmp_path):
             tmp_path / "data" / name / "0.png"
         )
     cli(
-        "train",
-        *RESNET,
-        "--train",
-        tmp_path / "data",
-        "--out",
-        tmp_path / "run",
-        "SOLVER.MAX_ITER=1",
+        *("train", *RESNET, "--train", tmp_path / "data"),
+        *("--out", tmp_path / "run", "SOLVER.MAX_ITER=1"),
     )
     Image.fromarray((30000 + 400 * RAMP).astype(np.uint16)).save(tmp_path / "new.png")
     command = ["predict", tmp_path / "run", tmp_path / "new.png", "--out", tmp_path / "out"]

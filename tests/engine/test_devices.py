@@ -19,7 +19,8 @@ def driver(tmp_path, monkeypatch):
     program = tmp_path / "bin/nvidia-smi"
     program.parent.mkdir()
     program.write_text(
-        "#!/bin/sh\necho 'GPU 0: NVIDIA A10'\necho '| Driver Version: 570.1   CUDA Version: 12.8  |'\n"
+        "#!/bin/sh\necho 'GPU 0: NVIDIA A10'\n"
+        "echo '| Driver Version: 570.1   CUDA Version: 12.8  |'\n"
     )
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
@@ -61,7 +62,8 @@ def test_make_asks_for_cuda_builds_and_checks_what_it_got(words, asked, driver, 
     # A conda client whose environment has a Python that fails the check of its builds.
     client = tmp_path / "bin/micromamba"
     client.write_text(
-        '#!/bin/sh\necho "asked for [$CONDA_OVERRIDE_CUDA]"; cat build/environment.yml; mkdir -p .conda/bin\n'
+        '#!/bin/sh\necho "asked for [$CONDA_OVERRIDE_CUDA]"\n'
+        "cat build/environment.yml; mkdir -p .conda/bin\n"
         "echo '#!/bin/sh\n[ \"$1\" != tools/check_cuda_builds.py ]' > .conda/bin/python\n"
         "chmod +x .conda/bin/python\n"
     )

@@ -10,16 +10,8 @@ import torch
 from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, results, start
 from ..workflows.test_resume import wait_for_steps
 
-SGD = [
-    "SOLVER.OPTIMIZER",
-    "SGD",
-    "SOLVER.IMS_PER_BATCH",
-    "4",
-    "SOLVER.BASE_LR",
-    "0.01",
-    "SOLVER.MAX_ITER",
-    "4",
-]
+SGD = ["SOLVER.OPTIMIZER", "SGD", "SOLVER.IMS_PER_BATCH", "4"]
+SGD += ["SOLVER.BASE_LR", "0.01", "SOLVER.MAX_ITER", "4"]
 
 
 def torchrun():
@@ -40,15 +32,8 @@ def require_close(first, second):
     "batching", [["apart", "SOLVER.MICRO_BATCH=1"], ["together", "SOLVER.MICRO_BATCH=4"]]
 )
 def test_two_processes_equal_one_and_resume_on_one(batching, cli, scenes, tmp_path):
-    command = [
-        "train",
-        *DETECTOR,
-        *SGD,
-        "MODEL.GN.BATCHING",
-        *batching,
-        "SOLVER.CHECKPOINT_PERIOD",
-        "2",
-    ]
+    command = ["train", *DETECTOR, *SGD]
+    command += ["MODEL.GN.BATCHING", *batching, "SOLVER.CHECKPOINT_PERIOD", "2"]
     command += ["--train", scenes, "--val", scenes]
     out, _ = finish(start(*command, "--out", tmp_path / "two", "--num-gpus", "2"))
     cli(*command, "--out", tmp_path / "one")
@@ -86,29 +71,16 @@ def test_the_micro_batch_does_not_change_a_gn_run(task, cli, scenes, motions, tm
     )
     for size in ("3", "4"):
         cli(
-            "train",
-            *model,
-            *SGD,
-            "--train",
-            data,
-            "--out",
-            tmp_path / size,
-            "SOLVER.MICRO_BATCH",
-            size,
+            *("train", *model, *SGD, "--train", data, "--out", tmp_path / size),
+            *("SOLVER.MICRO_BATCH", size),
         )
     require_close(tmp_path / "3", tmp_path / "4")
 
 
 def test_a_mistake_is_reported_once(tmp_path):
     process = start(
-        "train",
-        *DETECTOR,
-        "--train",
-        tmp_path / "absent.json",
-        "--out",
-        tmp_path,
-        "--num-gpus",
-        "2",
+        *("train", *DETECTOR),
+        *("--train", tmp_path / "absent.json", "--out", tmp_path, "--num-gpus", "2"),
     )
     _, message = finish(process, 1)
     assert len(message.splitlines()) == 1
@@ -130,8 +102,7 @@ def test_sigterm_saves_a_run_of_two_processes(scenes, tmp_path):
         "train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--num-gpus", "2", workers
     )
     wait_for_steps(process, tmp_path, 2)
-    os.killpg(
-        process.pid, signal.SIGTERM
-    )  # As a scheduler does, so the loaders' workers get it too.
+    # As a scheduler does, so the loaders' workers get it too.
+    os.killpg(process.pid, signal.SIGTERM)
     assert "Stopped and saved" in finish(process, 128 + signal.SIGTERM)[1]
     assert (tmp_path / f"model_{len(metrics(tmp_path)) - 1:07}.pth").exists()

@@ -53,12 +53,8 @@ def test_it_scores_as_it_did_and_knows_its_training_files(cli, run, tmp_path):
         run / "predictions.json"
     ).read_text()
     cli(
-        "eval",
-        run,
-        "--val",
-        shutil.copytree(tmp_path / "data", tmp_path / "all"),
-        "--out",
-        tmp_path / "seen",
+        *("eval", run, "--val", shutil.copytree(tmp_path / "data", tmp_path / "all")),
+        *("--out", tmp_path / "seen"),
     )
     assert results(tmp_path / "seen")["seen_in_training"] == 6
 

@@ -74,14 +74,8 @@ def test_a_folder_with_only_its_best_model_is_not_started_over(cli, original, tm
 )
 def test_after_diverging_a_lower_rate_and_resume_work(kept, start, cli, original, tmp_path):
     run = shutil.copytree(original / "run", tmp_path / "run")
-    command = [
-        "train",
-        run / "config.yaml",
-        "--resume",
-        *SPOILING,
-        "SOLVER.MAX_ITER=70",
-        "TEST.EVAL_PERIOD=0",
-    ]
+    command = ["train", run / "config.yaml", "--resume", *SPOILING]
+    command += ["SOLVER.MAX_ITER=70", "TEST.EVAL_PERIOD=0"]
     command += ["SOLVER.CHECKPOINT_PERIOD=1", f"SOLVER.KEEP_CHECKPOINTS={kept}"]
     message = cli(*command, "SOLVER.BASE_LR=1e8", status=1)
     assert f"To {start}, lower SOLVER.BASE_LR and add --resume" in message and list(

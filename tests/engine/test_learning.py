@@ -11,17 +11,8 @@ from ..support import COMMON, DETECTOR, VIDEO_MODEL, config, results
 def scores_after(cli, tmp_path, model, sets, steps, *options):
     run = tmp_path / "run"
     cli(
-        "train",
-        *model,
-        "--train",
-        sets[0],
-        "--val",
-        sets[1],
-        "--out",
-        run,
-        "SOLVER.MAX_ITER",
-        steps,
-        *options,
+        *("train", *model, "--train", sets[0], "--val", sets[1], "--out", run),
+        *("SOLVER.MAX_ITER", steps, *options),
     )
     assert "seen_in_training" not in results(run)
     return results(run)
@@ -63,13 +54,8 @@ def test_an_mlp_learns(device, cli, tmp_path):
         path.write_text(
             "".join(f"{x:.4f},{y:.4f},{'same' if x * y > 0 else 'other'}\n" for x, y in points)
         )
-    model = [
-        "glorot/tanh_n.yaml",
-        *COMMON,
-        "MODEL.MLP.DEPTH=2",
-        "MODEL.MLP.WIDTH=16",
-        "SOLVER.BASE_LR=0.2",
-    ]
+    model = ["glorot/tanh_n.yaml", *COMMON]
+    model += ["MODEL.MLP.DEPTH=2", "MODEL.MLP.WIDTH=16", "SOLVER.BASE_LR=0.2"]
     assert (
         scores_after(cli, tmp_path, model, sets, 400, "MODEL.DEVICE", device)["classification"][
             "top1"

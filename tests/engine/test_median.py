@@ -26,24 +26,11 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def command(data):
     """Batch Renorm, whose running statistics steer training. An epoch is three steps."""
-    options = [
-        "TEST.MEDIAN_EPOCHS",
-        "3",
-        "SOLVER.CHECKPOINT_PERIOD",
-        "1",
-        "SOLVER.KEEP_CHECKPOINTS",
-        "20",
-    ]
+    options = ["TEST.MEDIAN_EPOCHS", "3", "SOLVER.CHECKPOINT_PERIOD", "1"]
+    options += ["SOLVER.KEEP_CHECKPOINTS", "20"]
     return [
-        "train",
-        *with_norm("BR"),
-        *options,
-        "--train",
-        str(data[0]),
-        "--val",
-        str(data[1]),
-        "--epochs",
-        "4",
+        *("train", *with_norm("BR"), *options),
+        *("--train", str(data[0]), "--val", str(data[1]), "--epochs", "4"),
     ]
 
 
@@ -81,14 +68,8 @@ def test_the_median_is_that_of_the_epochs_checkpoints(cli, command, data, unbrok
     epochs = []
     for name in ("0000005", "0000008", "final"):
         cli(
-            "eval",
-            unbroken,
-            "--weights",
-            unbroken / f"model_{name}.pth",
-            "--val",
-            data[1],
-            "--out",
-            tmp_path / name,
+            *("eval", unbroken, "--weights", unbroken / f"model_{name}.pth"),
+            *("--val", data[1], "--out", tmp_path / name),
         )
         epochs.append(results(tmp_path / name)["classification"])
     top1 = [score["top1"] for score in epochs]
@@ -131,13 +112,8 @@ def test_scores_on_other_data_are_dropped_and_each_set_gets_a_median(
 
 def test_evaluating_with_precise_bn_leaves_training_alone(cli, command, unbroken, tmp_path):
     cli(
-        *command,
-        "--out",
-        tmp_path,
-        "TEST.PRECISE_BN.ENABLED",
-        "True",
-        "TEST.PRECISE_BN.NUM_ITER",
-        "2",
+        *(*command, "--out", tmp_path),
+        *("TEST.PRECISE_BN.ENABLED", "True", "TEST.PRECISE_BN.NUM_ITER", "2"),
     )
     assert [m["total_loss"] for m in metrics(tmp_path)] == [
         m["total_loss"] for m in metrics(unbroken)

@@ -56,14 +56,9 @@ def test_it_resumes_with_its_weights_and_momentum(version, cli):
     before, lines = torch.load("run/model_final.pth"), metrics(Path("run"))
     # With the gradients clipped to nothing, what is left of the momentum is the saved one's.
     cli(
-        "train",
-        "run/config.yaml",
-        "--resume",
-        "SOLVER.MAX_ITER=7",
-        "SOLVER.BASE_LR=0",
-        "SOLVER.WEIGHT_DECAY=0",
-        "SOLVER.CLIP_GRADIENTS.ENABLED=True",
-        "SOLVER.CLIP_GRADIENTS.CLIP_VALUE=0",
+        *("train", "run/config.yaml", "--resume"),
+        *("SOLVER.MAX_ITER=7", "SOLVER.BASE_LR=0", "SOLVER.WEIGHT_DECAY=0"),
+        *("SOLVER.CLIP_GRADIENTS.ENABLED=True", "SOLVER.CLIP_GRADIENTS.CLIP_VALUE=0"),
     )
     assert metrics(Path("run"))[:6] == lines and len(metrics(Path("run"))) == 7
     torch.testing.assert_close(final_weights(Path("run")), before["model"], rtol=0, atol=0)

@@ -1,4 +1,4 @@
-"""The trainer reads losses back only on logging steps, and still stops at the one that is not finite."""
+"""The trainer reads losses only on logging steps, and still stops at one that is not finite."""
 
 from contextlib import ExitStack
 
@@ -24,14 +24,8 @@ def trainer_with(tmp_path, monkeypatch, device):
     monkeypatch.setattr(step_log, "_MOST_SECONDS", 10**6)
 
     def build(*options):
-        settings = [
-            *RESNET[1:],
-            "MODEL.DEVICE",
-            device,
-            "SOLVER.MICRO_BATCH=2",
-            "SOLVER.MAX_ITER=45",
-            *options,
-        ]
+        settings = [*RESNET[1:], "MODEL.DEVICE", device]
+        settings += ["SOLVER.MICRO_BATCH=2", "SOLVER.MAX_ITER=45", *options]
         data, run = write_tinted_noise(tmp_path / "data", 4), tmp_path / "run"
         request, folder = (
             Request(RESNET[0], settings, train=str(data), out=str(run)),
@@ -44,7 +38,7 @@ def trainer_with(tmp_path, monkeypatch, device):
 
 
 class Reads(TorchFunctionMode, HookBase):
-    """The steps in which a value of the model's is read. On a GPU, any wait between them is an error."""
+    """The steps that read a value of the model's. On a GPU, any other wait is an error."""
 
     def __init__(self):
         super().__init__()

@@ -130,37 +130,13 @@ def test_random_weights_that_would_stay_frozen_are_refused(name, setting, cli, s
     "name", ["COCO-Detection/faster_rcnn_R_50_C4_1x", "Misc/cascade_mask_rcnn_R_50_FPN_1x"]
 )
 def test_detectron2s_own_files_train_and_evaluate(name, cli, scenes, tmp_path):
-    scratch = [
-        "MODEL.WEIGHTS",
-        "",
-        "MODEL.RESNETS.NORM",
-        "GN",
-        "MODEL.BACKBONE.FREEZE_AT",
-        "0",
-        *SLIM,
-        *COMMON,
-    ]
-    short = [
-        "SOLVER.IMS_PER_BATCH",
-        "2",
-        "SOLVER.MAX_ITER",
-        "1",
-        "INPUT.MIN_SIZE_TRAIN",
-        "64",
-        "INPUT.MIN_SIZE_TEST",
-        "64",
-    ]
+    scratch = ["MODEL.WEIGHTS", "", "MODEL.RESNETS.NORM", "GN"]
+    scratch += ["MODEL.BACKBONE.FREEZE_AT", "0", *SLIM, *COMMON]
+    short = ["SOLVER.IMS_PER_BATCH", "2", "SOLVER.MAX_ITER", "1"]
+    short += ["INPUT.MIN_SIZE_TRAIN", "64", "INPUT.MIN_SIZE_TEST", "64"]
     cli(
-        "train",
-        ZOO / f"{name}.yaml",
-        "--train",
-        scenes,
-        "--val",
-        scenes,
-        "--out",
-        tmp_path,
-        *scratch,
-        *short,
+        *("train", ZOO / f"{name}.yaml"),
+        *("--train", scenes, "--val", scenes, "--out", tmp_path, *scratch, *short),
     )
     assert ("segm" in results(tmp_path)) == ("mask" in name)
 
@@ -168,15 +144,8 @@ def test_detectron2s_own_files_train_and_evaluate(name, cli, scenes, tmp_path):
 def test_bn_statistics_are_recomputed_for_the_final_weights(cli, motions, tmp_path):
     batch_norm = ["MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32", "SOLVER.MAX_ITER", "2"]
     cli(
-        "train",
-        *VIDEO_MODEL,
-        *batch_norm,
-        "--train",
-        motions,
-        "--out",
-        tmp_path,
-        "TEST.PRECISE_BN.NUM_ITER",
-        "3",
+        *("train", *VIDEO_MODEL, *batch_norm),
+        *("--train", motions, "--out", tmp_path, "TEST.PRECISE_BN.NUM_ITER", "3"),
     )
     cfg = config(tmp_path / "config.yaml")
     model = build_model(cfg)
@@ -210,14 +179,8 @@ def test_a_broken_training_video_is_passed_over_until_too_many_are(cli, motions,
 def test_labels_counted_from_one_are_refused_for_a_400_class_config(cli, motions, tmp_path):
     (tmp_path / "list.txt").write_text("up/up_000.mp4 400\nup/up_001.mp4 1\n")
     message = cli(
-        "train",
-        *VIDEO_MODEL,
-        "--train",
-        tmp_path / "list.txt",
-        "--root",
-        motions,
-        "--out",
-        tmp_path,
+        *("train", *VIDEO_MODEL),
+        *("--train", tmp_path / "list.txt", "--root", motions, "--out", tmp_path),
         status=1,
     )
     assert "400 classes" in message
@@ -229,26 +192,12 @@ def test_images_train_on_the_same_trainer(cli, tmp_path):
         Image.fromarray(shapeset_example(0, index)[0]).save(
             tmp_path / f"data/{index % 2}/{index}.PNG"
         )
-    small = [
-        *SLIM,
-        *COMMON,
-        "INPUT.CROP_SIZE",
-        "32",
-        "INPUT.MIN_SIZE_TEST",
-        "36",
-        "SOLVER.IMS_PER_BATCH",
-        "4",
-    ]
+    small = [*SLIM, *COMMON]
+    small += ["INPUT.CROP_SIZE", "32", "INPUT.MIN_SIZE_TEST", "36", "SOLVER.IMS_PER_BATCH", "4"]
     data = ["--train", tmp_path / "data", "--val", tmp_path / "data"]
     cli(
-        "train",
-        "imagenet/resnet_50_gn.yaml",
-        *data,
-        "--out",
-        tmp_path / "run",
-        *small,
-        "SOLVER.MAX_ITER",
-        "2",
+        *("train", "imagenet/resnet_50_gn.yaml", *data),
+        *("--out", tmp_path / "run", *small, "SOLVER.MAX_ITER", "2"),
     )
     cli("predict", tmp_path / "run", tmp_path / "data", "--out", tmp_path / "out")
     scored, predicted = (

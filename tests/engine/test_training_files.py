@@ -32,17 +32,8 @@ def test_copies_of_validation_files_are_left_out_of_training(cli, data, tmp_path
 
 
 def test_the_training_set_as_validation_gives_a_training_score(cli, scenes, tmp_path):
-    command = [
-        "train",
-        *DETECTOR,
-        "SOLVER.MAX_ITER=1",
-        "--train",
-        scenes,
-        "--val",
-        scenes,
-        "--out",
-        tmp_path,
-    ]
+    command = ["train", *DETECTOR, "SOLVER.MAX_ITER=1"]
+    command += ["--train", scenes, "--val", scenes, "--out", tmp_path]
     assert "This is a training score" in cli(*command)
     assert results(tmp_path)["seen_in_training"] == 7
 
@@ -52,14 +43,8 @@ def test_a_later_eval_counts_what_the_weights_and_their_forebears_have_seen(cli,
     cli("train", *SHORT, "--train", train, "--out", tmp_path / "first")
     other = write_tinted_noise(tmp_path / "other", 1, seed=2)
     cli(
-        "train",
-        *SHORT,
-        "--train",
-        other,
-        "--weights",
-        tmp_path / "first",
-        "--out",
-        tmp_path / "tuned",
+        *("train", *SHORT),
+        *("--train", other, "--weights", tmp_path / "first", "--out", tmp_path / "tuned"),
     )
     shutil.copy(train / "red/0.png", val / "red/old.png")
     shutil.copy(other / "red/0.png", val / "red/new.png")
@@ -92,15 +77,8 @@ def test_the_held_out_part_stays_when_the_folder_changes(cli, data, tmp_path):
 
 @pytest.mark.parametrize("hold_out", [0, 0.25])
 def test_a_run_goes_on_without_a_lost_file_and_takes_it_back(hold_out, cli, data, tmp_path):
-    command = [
-        "train",
-        *SHORT,
-        f"DATASETS.HOLD_OUT={hold_out}",
-        "--train",
-        data[0],
-        "--out",
-        tmp_path / "run",
-    ]
+    command = ["train", *SHORT, f"DATASETS.HOLD_OUT={hold_out}"]
+    command += ["--train", data[0], "--out", tmp_path / "run"]
     cli(*command)
     files = torch.load(tmp_path / "run/model_final.pth")["files"]
     lost = next(

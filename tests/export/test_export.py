@@ -17,10 +17,10 @@ from gn_plugins.export.graphs.pixels import resized
 from gn_plugins.weights import fetch
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import COMMON, DETECTOR, SLIM, config, finish, results, start
+from ..support import COMMON, DETECTOR, SLIM, config, finish, needs, results, start
 from ..weights.builders import save_ours, trained
 
-onnxruntime = pytest.importorskip("onnxruntime")
+needs_onnx = needs("onnx", "onnxruntime")
 WITHOUT_US = """
 import sys
 sys.modules["gn_plugins"] = sys.modules["detectron2"] = None
@@ -44,6 +44,7 @@ def test_resizing_is_pillows(size):
     assert np.abs(got - wanted).max() <= 1 and (got != wanted).mean() < 0.02
 
 
+@needs_onnx
 def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes, tmp_path):
     photos = [
         np.array(Image.open(path).convert("RGB"))
@@ -64,14 +65,8 @@ def test_a_detector_with_none_one_and_many_detections(cli, detection_run, scenes
     model = gn_plugins.load(detection_run, opts=options)
     for name in ("onnx", "torch"):
         said = cli(
-            "export",
-            detection_run,
-            "--format",
-            name,
-            "--out",
-            tmp_path / name,
-            "--threshold",
-            threshold,
+            *("export", detection_run),
+            *("--format", name, "--out", tmp_path / name, "--threshold", threshold),
         )
         assert "detections agree" in said
     np.savez(tmp_path / "images.npz", **images)
@@ -133,15 +128,8 @@ def test_stock_detectron2_and_the_hub(cli, detection_run, scenes, tmp_path, monk
     for source in (tmp_path / "hub", "hf://nobody/shapes"):
         assert len(wanted) and torch.equal(gn_plugins.load(source)(photo).scores, wanted.scores)
     cli(
-        "train",
-        *DETECTOR,
-        "--train",
-        scenes,
-        "--weights",
-        tmp_path / "hub",
-        "--out",
-        tmp_path / "run",
-        "SOLVER.MAX_ITER=1",
+        *("train", *DETECTOR, "--train", scenes, "--weights", tmp_path / "hub"),
+        *("--out", tmp_path / "run", "SOLVER.MAX_ITER=1"),
     )
 
 
@@ -154,7 +142,7 @@ def tall_photos(scenes, tmp_path):
     return tmp_path / "tall"
 
 
-@pytest.mark.parametrize("form", ["onnx", "torch", "detectron2"])
+@pytest.mark.parametrize("form", [pytest.param("onnx", marks=needs_onnx), "torch", "detectron2"])
 def test_an_export_chooses_its_shape_as_the_run_does(form, cli, detection_run, tall_photos):
     options = ["--format", form, "--out", tall_photos.with_name("out"), "--check-on", tall_photos]
     assert "detections agree" in cli("export", detection_run, *options, "TEST.BOTH_SHAPES=True")
@@ -172,7 +160,10 @@ def test_both_shapes_find_objects_in_the_pixels_of_the_image(detection_run, tall
     assert any(winners)
 
 
+@needs_onnx
 def test_a_tiled_model_names_its_tile_size(cli, scenes, tmp_path):
+    import onnxruntime
+
     run = tmp_path / "run"
     cli("train", *DETECTOR, "--train", scenes, "--out", run, "SOLVER.MAX_ITER=1", "INPUT.TILE=48")
     cli("export", run, "--format", "onnx", "--out", tmp_path / "onnx", "INPUT.TILE", 0)
@@ -194,21 +185,15 @@ OTHERS = {
     ),
     "RetinaNet": (
         [
-            "quick/retinanet_gn.yaml",
-            *COMMON,
-            *SIZE,
-            "MODEL.RETINANET.NUM_CLASSES=3",
-            "INPUT.STRETCH=True",
+            *("quick/retinanet_gn.yaml", *COMMON, *SIZE),
+            *("MODEL.RETINANET.NUM_CLASSES=3", "INPUT.STRETCH=True"),
         ],
         "onnx",
     ),
     "stock RetinaNet": (
         [
-            "quick/retinanet_gn.yaml",
-            *COMMON,
-            *SIZE,
-            "MODEL.RETINANET.NUM_CLASSES=3",
-            "INPUT.STRETCH=True",
+            *("quick/retinanet_gn.yaml", *COMMON, *SIZE),
+            *("MODEL.RETINANET.NUM_CLASSES=3", "INPUT.STRETCH=True"),
         ],
         "detectron2",
     ),
@@ -216,36 +201,29 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=needs_onnx) if OTHERS[name][1] == "onnx" else name
+        for name in OTHERS
+    ],
+)
 def test_other_detectors_pass_their_own_check(name, cli, scenes, tmp_path):
     model, form = OTHERS[name]
     torch.manual_seed(0)
     weights = save_ours(tmp_path / "a.pth", cfg := config(*model), trained(cfg))
-    options = [
-        "--weights",
-        weights,
-        "--check-on",
-        scenes,
-        "--threshold",
-        0,
-        "--out",
-        tmp_path / "out",
-    ]
+    options = ["--weights", weights, "--check-on", scenes]
+    options += ["--threshold", 0, "--out", tmp_path / "out"]
     assert "detections agree" in cli("export", *model, "--format", form, *options)
     assert (tmp_path / "out/gn_model.py").exists() == (name == "stock RetinaNet")
 
 
+@needs_onnx
 def test_classifiers(cli, video_run, tmp_path):
     photos = write_tinted_noise(tmp_path / "photos", 2)
     cli(
-        "train",
-        *RESNET,
-        "--train",
-        photos,
-        "--out",
-        tmp_path / "run",
-        "SOLVER.MAX_ITER=10",
-        "INPUT.MIN_SIZE_TEST=45",
+        *("train", *RESNET, "--train", photos, "--out", tmp_path / "run"),
+        *("SOLVER.MAX_ITER=10", "INPUT.MIN_SIZE_TEST=45"),
     )
     for run in (tmp_path / "run", video_run):
         said = cli("export", run, "--format", "onnx", "--out", tmp_path / f"{run.name}_onnx")

@@ -41,11 +41,8 @@ VARIANTS = {
     ],
     "R18, detectron2's recipe": ["coco/d2_mask_rcnn_R_50_FPN_gn_3x.yaml", *R18],
     "FPN without a norm": [
-        FPN,
-        *R18,
-        "MODEL.FPN.NORM=",
-        "MODEL.FPN.FUSE_TYPE=avg",
-        "MODEL.MASK_ON=False",
+        *(FPN, *R18),
+        *("MODEL.FPN.NORM=", "MODEL.FPN.FUSE_TYPE=avg", "MODEL.MASK_ON=False"),
     ],
     "GIoU": [
         FPN,

@@ -139,14 +139,8 @@ def test_gamma_and_beta_do_not_decay():
 
 
 def test_each_part_has_its_own_norm():
-    norms = (
-        "MODEL.FPN.NORM",
-        "LN",
-        "MODEL.ROI_BOX_HEAD.NORM",
-        "IN",
-        "MODEL.ROI_MASK_HEAD.NORM",
-        "",
-    )
+    norms = ["MODEL.FPN.NORM", "LN", "MODEL.ROI_BOX_HEAD.NORM", "IN"]
+    norms += ["MODEL.ROI_MASK_HEAD.NORM", ""]
     model = build_model(config(FPN, *SLIM, *norms, "MODEL.GN.CHANNELS_PER_GROUP", "16"))
     assert model.backbone.bottom_up.res5[0].conv3.norm.num_groups == 512 // 16
     assert model.backbone.fpn_output2.norm.num_groups == 1
@@ -174,16 +168,8 @@ def test_a_trained_checkpoint_runs_in_stock_detectron2(cli, scenes, tmp_path):
     short = ["SOLVER.IMS_PER_BATCH", "1", "SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "64"]
     name = "coco/scratch_mask_rcnn_R_50_FPN_gn_3x.yaml"
     cli(
-        "train",
-        name,
-        "--train",
-        scenes,
-        "--out",
-        tmp_path,
-        *SLIM,
-        *short,
-        "DATALOADER.NUM_WORKERS",
-        "0",
+        *("train", name, "--train", scenes, "--out", tmp_path),
+        *(*SLIM, *short, "DATALOADER.NUM_WORKERS", "0"),
     )
     cfg = config(tmp_path / "config.yaml", *STOCK_LAYOUT)
     model = build_model(cfg)

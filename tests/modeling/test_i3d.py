@@ -48,14 +48,8 @@ def plain_network(head_activation=None):
 
 def test_logits_and_sliding_softmax_equal_a_plain_pytorchvideo_network():
     torch.manual_seed(0)
-    slim = (
-        "MODEL.RESNETS.STEM_OUT_CHANNELS",
-        "8",
-        "MODEL.GN.NUM_GROUPS",
-        "4",
-        "INPUT.CROP_SIZE",
-        "64",
-    )
+    slim = ["MODEL.RESNETS.STEM_OUT_CHANNELS", "8"]
+    slim += ["MODEL.GN.NUM_GROUPS", "4", "INPUT.CROP_SIZE", "64"]
     model = build_model(config(PAPER, *slim)).eval()
     for parameter in model.parameters():
         if parameter.dim() < 3:

@@ -22,14 +22,8 @@ from .test_detectors import C4, FPN, STOCK_NAMES, detect, step, stock_twin
 # An eighth of the paper's widths.
 THIN = [*SLIM, "MODEL.GN.NUM_GROUPS", "4", "MODEL.RESNETS.STEM_OUT_CHANNELS", "8"]
 THIN += ["MODEL.RESNETS.WIDTH_PER_GROUP", "8", "MODEL.RESNETS.RES2_OUT_CHANNELS", "32"]
-THIN += [
-    "MODEL.FPN.OUT_CHANNELS",
-    "32",
-    "MODEL.ROI_BOX_HEAD.CONV_DIM",
-    "32",
-    "MODEL.ROI_MASK_HEAD.CONV_DIM",
-    "32",
-]
+THIN += ["MODEL.FPN.OUT_CHANNELS", "32", "MODEL.ROI_BOX_HEAD.CONV_DIM", "32"]
+THIN += ["MODEL.ROI_MASK_HEAD.CONV_DIM", "32"]
 MODELS = {"FPN": [FPN, *THIN], "C4": [C4, *THIN], "I3D": VIDEO_MODEL}
 
 
@@ -130,14 +124,8 @@ def test_each_level_keeps_less_and_the_default_no_more_than_frozen_bn(name):
     )
     assert least < cheap < none
     if name != "I3D":
-        frozen = [
-            "MODEL.RESNETS.NORM",
-            "FrozenBN",
-            "MODEL.GN.NUM_GROUPS",
-            "32",
-            "MODEL.PIXEL_STD",
-            "(1e4,1e4,1e4)",
-        ]
+        frozen = ["MODEL.RESNETS.NORM", "FrozenBN", "MODEL.GN.NUM_GROUPS", "32"]
+        frozen += ["MODEL.PIXEL_STD", "(1e4,1e4,1e4)"]
         frozen += [
             word
             for part in ("FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")

@@ -29,9 +29,8 @@ def both(norm, x, residual, relu):
     inputs = [x, norm.weight, norm.bias] + ([] if residual is None else [residual])
     exact_inputs = [tensor.detach().double().requires_grad_() for tensor in inputs]
     exact = formula(exact_inputs[0], norm.num_groups, *exact_inputs[1:3]) + sum(exact_inputs[3:])
-    upstream = (torch.randn(x.shape) + 0.3).to(x.dtype) * (
-        exact.abs() > 1e-3
-    )  # Not at the ReLU's kink.
+    # Not at the ReLU's kink.
+    upstream = (torch.randn(x.shape) + 0.3).to(x.dtype) * (exact.abs() > 1e-3)
     exact = exact.relu() if relu else exact
     y = norm(x, residual, relu)
     assert (y.stride(), y.dtype) == (x.stride(), x.dtype)

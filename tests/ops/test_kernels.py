@@ -13,9 +13,7 @@ import torch
 
 from gn_plugins.ops.backends import obstacle_to_kernels
 
-from ..support import ROOT
-
-triton = pytest.importorskip("triton")
+from ..support import ROOT, needs
 
 MAPS = {"X", "Y", "DX", "DY", "Residual", "DResidual"}
 
@@ -30,10 +28,12 @@ def printed_by(device, *words):
     return json.loads(done.stdout), done.stderr
 
 
+@needs("triton")
 def test_interpreted_kernels_equal_the_formula():
     assert printed_by("cpu", ROOT / "benchmarks/common/kernel_checks.py", "cpu", "0", "1")[0] > 80
 
 
+@needs("triton")
 @pytest.mark.parametrize("fault", ["none", "forward", "backward", "extents", "error"])
 def test_a_wrong_kernel_gives_way_to_torch_with_one_message(fault, device):
     found, messages = printed_by(device, ROOT / "tests/ops/wrong_kernels.py", device, fault)
@@ -42,6 +42,7 @@ def test_a_wrong_kernel_gives_way_to_torch_with_one_message(fault, device):
     assert found["passed"] == {"none": 6, "backward": 2}.get(fault, 0)
 
 
+@needs("triton")
 def test_the_kernels_are_the_default_on_a_gpu_and_can_be_turned_off(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.delenv("GN_PLUGINS_KERNELS", raising=False)
@@ -51,6 +52,7 @@ def test_the_kernels_are_the_default_on_a_gpu_and_can_be_turned_off(monkeypatch)
 
 
 def compiled(start, dtype, architecture):
+    import triton
     from triton.backends.compiler import GPUTarget
 
     names = start.kernel.arg_names
@@ -76,6 +78,7 @@ def launches(shape, last, padded):
     return {name: start for name, start in vars(plan).items() if isinstance(start, _Launch)}
 
 
+@needs("triton")
 @pytest.mark.parametrize(
     ("architecture", "dtype", "last"),
     [(80, "fp32", True), (80, "fp16", False), (90, "bf16", True), (90, "fp32", False)],

@@ -50,43 +50,21 @@ def test_the_sigmoid_net_learns_mnist(cli, real_data, tmp_path):
     cfg = config("study/mlp.yaml")
     (arm,) = [arm for arm in STUDIES["init"].arms(cfg) if arm.name == "Sigmoid"]
     settings = [f"{key}={value}" for key, value in arm.settings.items()]
-    # Four layers leave the plateau sooner than the study's five. At the other nets' rate they stay at 10%.
-    short = [
-        "MODEL.MLP.DEPTH=4",
-        "SOLVER.MAX_ITER=4000",
-        "MONITOR.PERIOD=0",
-        "DATASETS.HOLD_OUT=0.2",
-        "SEED=0",
-    ]
+    # Four layers leave the plateau sooner than the study's five.
+    # At the other nets' rate they stay at 10%.
+    short = ["MODEL.MLP.DEPTH=4", "SOLVER.MAX_ITER=4000"]
+    short += ["MONITOR.PERIOD=0", "DATASETS.HOLD_OUT=0.2", "SEED=0"]
     cli(
-        "train",
-        "study/mlp.yaml",
-        "--train",
-        real_data / "mnist_5k.csv.gz",
-        "--out",
-        tmp_path,
-        *settings,
-        *short,
+        *("train", "study/mlp.yaml"),
+        *("--train", real_data / "mnist_5k.csv.gz", "--out", tmp_path, *settings, *short),
     )
     assert results(tmp_path)["classification"]["top1"] > 70
 
 
 def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
     out, steps = tmp_path / "study", ["SOLVER.MAX_ITER", "60", "SOLVER.BASE_LR", "0.3"]
-    command = [
-        "study",
-        "init",
-        "--train",
-        table,
-        "--out",
-        out,
-        "--seeds",
-        1,
-        "--jobs",
-        1,
-        *TINY_MLP,
-        *steps,
-    ]
+    command = ["study", "init", "--train", table, "--out", out]
+    command += ["--seeds", 1, "--jobs", 1, *TINY_MLP, *steps]
     process = start(*command)
     while not (out / "runs/Softsign_N_seed0/metrics.json").exists() and process.poll() is None:
         time.sleep(0.01)
@@ -119,15 +97,8 @@ def test_divergence_is_a_result(cli, tmp_path):
         )
     wild = ["SOLVER.MAX_ITER", 4, "SOLVER.BASE_LR", 1e30, "MONITOR.PROBE_SIZE", 4]
     cli(
-        "study",
-        "features",
-        "--train",
-        tmp_path / "data",
-        "--out",
-        tmp_path / "s",
-        "--seeds=1",
-        "--jobs=1",
-        *wild,
+        *("study", "features", "--train", tmp_path / "data"),
+        *("--out", tmp_path / "s", "--seeds=1", "--jobs=1", *wild),
     )
     row = results(tmp_path / "s")["rows"][0]
     assert (row["arm"], row["error"], row["diverged"]) == ("none", None, 1)
@@ -152,26 +123,11 @@ def test_mistakes_are_refused_before_any_run(cli, tmp_path, words, cause):
 
 def test_a_run_on_the_stream_resumes_exactly(cli, tmp_path):
     def train(name, steps, *more):
-        settings = [
-            *TINY_MLP,
-            "SEED",
-            1,
-            "SOLVER.MAX_ITER",
-            steps,
-            "SOLVER.STEPS",
-            "()",
-            "MONITOR.PERIOD",
-            0,
-        ]
+        settings = [*TINY_MLP, "SEED", 1, "SOLVER.MAX_ITER", steps]
+        settings += ["SOLVER.STEPS", "()", "MONITOR.PERIOD", 0]
         cli(
-            "train",
-            "study/mlp.yaml",
-            "--out",
-            tmp_path / name,
-            *settings,
-            "MODEL.CLASSIFIER.DROPOUT",
-            0.2,
-            *more,
+            *("train", "study/mlp.yaml", "--out", tmp_path / name),
+            *(*settings, "MODEL.CLASSIFIER.DROPOUT", 0.2, *more),
         )
 
     train("whole", 12)
@@ -189,30 +145,16 @@ def test_a_run_on_the_stream_resumes_exactly(cli, tmp_path):
 def test_tables_must_have_the_same_columns(cli, tmp_path):
     (tmp_path / "train.csv").write_text("label,width,height\ncat,1,2\ndog,3,4\n")
     (tmp_path / "val.csv").write_text("height,width,label\n2,1,cat\n")
-    data = [
-        "--train",
-        tmp_path / "train.csv",
-        "--val",
-        tmp_path / "val.csv",
-        "--out",
-        tmp_path / "run",
-    ]
+    data = ["--train", tmp_path / "train.csv"]
+    data += ["--val", tmp_path / "val.csv", "--out", tmp_path / "run"]
     assert "'height' where the training table has 'width'" in cli(
         "train", "study/mlp.yaml", *data, status=1
     )
 
 
 def test_a_conv_net_takes_a_table_only_of_pixels(cli, table, tmp_path):
-    command = [
-        "train",
-        "study/resnet.yaml",
-        "--out",
-        tmp_path / "run",
-        "SOLVER.MAX_ITER",
-        1,
-        "--train",
-        table,
-    ]
+    command = ["train", "study/resnet.yaml", "--out", tmp_path / "run"]
+    command += ["SOLVER.MAX_ITER", 1, "--train", table]
     assert "holds a table of vectors" in cli(*command, status=1)
     rows = [[*shapeset_example(0, index)[0][:28, :28].flat, index % 2] for index in range(6)]
     np.savetxt(table, rows, "%d", ",")

@@ -120,13 +120,8 @@ def test_perfect_predictions_score_100(fault, tmp_path):
 def test_no_detections_score_zero(cli, tmp_path):
     (tmp_path / "found.json").write_text("[]")
     cli(
-        "eval",
-        "--predictions",
-        tmp_path / "found.json",
-        "--val",
-        write(tmp_path, good()),
-        "--out",
-        tmp_path / "out",
+        *("eval", "--predictions", tmp_path / "found.json"),
+        *("--val", write(tmp_path, good()), "--out", tmp_path / "out"),
     )
     assert [results(tmp_path / "out")[kind]["AP"] for kind in ("bbox", "segm")] == [0, 0]
 

@@ -34,13 +34,7 @@ def test_perfect_boxes_score_100(count, limit, cli, tmp_path):
 
 def test_the_limits_follow_the_data(cli, tmp_path):
     sparse, dense = tray(tmp_path / "sparse.json", 100), tray(tmp_path / "dense.json", 300)
-    model = [
-        DETECTOR[0],
-        *DETECTOR[1:],
-        "SOLVER.MAX_ITER=1",
-        "INPUT.MIN_SIZE_TEST=150",
-        "MODEL.MASK_ON=False",
-    ]
+    model = [*DETECTOR, "SOLVER.MAX_ITER=1", "INPUT.MIN_SIZE_TEST=150", "MODEL.MASK_ON=False"]
     given = model.index("MODEL.RPN.POST_NMS_TOPK_TEST")
     del model[given : given + 2]
     for data in (sparse, dense):
@@ -55,12 +49,7 @@ def test_the_limits_follow_the_data(cli, tmp_path):
     cli("predict", tmp_path / "dense", tmp_path / "dense_1.png", "--out", tmp_path / "a")
     cli("eval", tmp_path / "sparse", "--val", dense, "--out", tmp_path / "b")
     cli(
-        "eval",
-        tmp_path / "sparse",
-        "--val",
-        dense,
-        "--out",
-        tmp_path / "c",
+        *("eval", tmp_path / "sparse", "--val", dense, "--out", tmp_path / "c"),
         "TEST.DETECTIONS_PER_IMAGE=120",
     )
     assert (
@@ -71,12 +60,7 @@ def test_the_limits_follow_the_data(cli, tmp_path):
     checkpoint = torch.load(tmp_path / "sparse/model_final.pth")
     checkpoint["model"]["roi_heads.box_predictor.cls_score.bias"][0] = 9
     torch.save(checkpoint, tmp_path / "sure.pth")
-    command = [
-        "predict",
-        tmp_path / "sparse",
-        tmp_path / "dense_1.png",
-        "--weights",
-        tmp_path / "sure.pth",
-    ]
+    command = ["predict", tmp_path / "sparse", tmp_path / "dense_1.png"]
+    command += ["--weights", tmp_path / "sure.pth"]
     assert "again with" in cli(*command, "--out", tmp_path / "d", "--threshold=1")
     assert found(tmp_path / "d") > 300

@@ -89,9 +89,8 @@ def test_predict_and_the_report_use_that_threshold(cli, detection_run, scenes, t
     photo, scores = scenes.with_suffix("") / "00000.png", results(run)
     scores["best_f1"]["threshold"] = 0.999
     (run / "results.json").write_text(json.dumps(scores))
-    assert "0.999" not in cli(
-        "predict", run, photo, "--out", tmp_path / "seen"
-    )  # It is a training score.
+    # It is a training score.
+    assert "0.999" not in cli("predict", run, photo, "--out", tmp_path / "seen")
     del scores["seen_in_training"]
     (run / "results.json").write_text(json.dumps(scores))
     assert "nothing scores 0.999" in cli("predict", run, photo, "--out", tmp_path / "unseen")

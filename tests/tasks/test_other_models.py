@@ -24,13 +24,8 @@ from ..config.test_shipped_configs import ZOO
 from ..easy_data import COLOURS, add_keypoints, write_panoptic, write_segments, write_tiles
 from ..support import DETECTOR, config, detection_sample, results, scores
 
-TINY = [
-    *DETECTOR[1:],
-    "MODEL.SEM_SEG_HEAD.CONVS_DIM=8",
-    "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=8,8",
-    "SOLVER.BASE_LR=0.006",
-    "SOLVER.WARMUP_ITERS=5",
-]
+TINY = [*DETECTOR[1:], "MODEL.SEM_SEG_HEAD.CONVS_DIM=8"]
+TINY += ["MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=8,8", "SOLVER.BASE_LR=0.006", "SOLVER.WARMUP_ITERS=5"]
 
 
 def tiles(path, count, seed):
@@ -47,17 +42,8 @@ def through_every_command(cli, tmp_path):
         )
         assert "ready to use" in cli("check", val, "--out", tmp_path)
         cli(
-            "train",
-            name,
-            *TINY,
-            *options,
-            f"SOLVER.MAX_ITER={steps}",
-            "--train",
-            train,
-            "--val",
-            val,
-            "--out",
-            run,
+            *("train", name, *TINY, *options, f"SOLVER.MAX_ITER={steps}"),
+            *("--train", train, "--val", val, "--out", run),
         )
         cli("eval", run, "--out", tmp_path / "again")
         assert scores(tmp_path / "again") == scores(run)
@@ -175,24 +161,11 @@ def test_a_batch_has_the_mean_loss_of_its_images_alone(name):
 def test_a_zoo_config_gets_our_builders_and_its_run_names_them(name, cli, tmp_path):
     data = write_panoptic(tmp_path / "data", 2, 0) if "panoptic" in name else tiles(tmp_path, 2, 0)
     norms = [f"MODEL.{part}.NORM=GN" for part in ("RESNETS", "FPN", "RETINANET")]
-    scratch = [
-        "--weights",
-        "",
-        "MODEL.BACKBONE.FREEZE_AT=0",
-        "MODEL.RESNETS.WIDTH_PER_GROUP=4",
-        "SOLVER.IMS_PER_BATCH=2",
-    ]
+    scratch = ["--weights", "", "MODEL.BACKBONE.FREEZE_AT=0"]
+    scratch += ["MODEL.RESNETS.WIDTH_PER_GROUP=4", "SOLVER.IMS_PER_BATCH=2"]
     cli(
-        "train",
-        ZOO / f"{name}.yaml",
-        *TINY,
-        *norms,
-        *scratch,
-        "SOLVER.MAX_ITER=1",
-        "--train",
-        data,
-        "--out",
-        tmp_path / "run",
+        *("train", ZOO / f"{name}.yaml", *TINY, *norms, *scratch),
+        *("SOLVER.MAX_ITER=1", "--train", data, "--out", tmp_path / "run"),
     )
     named, model = (
         yaml.safe_load((tmp_path / "run/config.yaml").read_text())["MODEL"],
@@ -239,14 +212,7 @@ def test_test_time_augmentation_is_detectron2s(cli, detection_run, scenes, tmp_p
 )
 def test_a_bad_mask_is_named_before_training(spoil, message, cli, tmp_path):
     spoil(write_segments(tmp_path / "data", 2, 0))
-    command = [
-        "train",
-        "quick/semantic_fpn_gn.yaml",
-        *TINY,
-        "--train",
-        tmp_path / "data",
-        "--out",
-        tmp_path / "run",
-    ]
+    command = ["train", "quick/semantic_fpn_gn.yaml", *TINY]
+    command += ["--train", tmp_path / "data", "--out", tmp_path / "run"]
     assert message in cli(*command, status=1)
     assert not (tmp_path / "run").exists()

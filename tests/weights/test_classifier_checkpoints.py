@@ -17,27 +17,15 @@ WS = ["MODEL.WEIGHT_STANDARDIZATION", "True"]
 STANDARDIZED, WN = {WS[0]: True}, {"MODEL.RESNETS.NORM": "WN"}
 # I3D's proportions, at a sixteenth of the width.
 SLIM_50 = [
-    *(
-        "MODEL.RESNETS.DEPTH",
-        "50",
-        "MODEL.RESNETS.STEM_OUT_CHANNELS",
-        "4",
-        "MODEL.RESNETS.WIDTH_PER_GROUP",
-        "4",
-    ),
+    *("MODEL.RESNETS.DEPTH", "50", "MODEL.RESNETS.STEM_OUT_CHANNELS", "4"),
+    *("MODEL.RESNETS.WIDTH_PER_GROUP", "4"),
     *("MODEL.RESNETS.RES2_OUT_CHANNELS", "16", "MODEL.GN.NUM_GROUPS", "2"),
 ]
 SLIM_C4 = [
     C4,
     *COMMON,
-    *(
-        "INPUT.MIN_SIZE_TRAIN",
-        "64",
-        "SOLVER.IMS_PER_BATCH",
-        "1",
-        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
-        "8",
-    ),
+    *("INPUT.MIN_SIZE_TRAIN", "64", "SOLVER.IMS_PER_BATCH", "1"),
+    *("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", "8"),
     *("MODEL.ROI_MASK_HEAD.CONV_DIM", "8"),
 ]
 MLP = ["glorot/base_mlp.yaml", *COMMON, "MODEL.MLP.WIDTH", "8", "MODEL.MLP.DEPTH", "2"]
@@ -76,14 +64,8 @@ def test_every_backbone_tensor_arrives(cli, tints, scenes, motions, tmp_path, ta
         "C4": (SLIM_C4, scenes),
         "I3D": (VIDEO_MODEL, motions),
     }[target]
-    start = [
-        "MODEL.WEIGHTS",
-        tmp_path / "pre/model_final.pth",
-        "SOLVER.BASE_LR",
-        "0",
-        "SOLVER.MAX_ITER",
-        "1",
-    ]
+    start = ["MODEL.WEIGHTS", tmp_path / "pre/model_final.pth"]
+    start += ["SOLVER.BASE_LR", "0", "SOLVER.MAX_ITER", "1"]
     train(cli, [*words, *SLIM_50, *options], data, tmp_path / "next", *start)
 
     given, arrived = (canonical_tensors(final_weights(tmp_path / run)) for run in ("pre", "next"))

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 import pytest
 import safetensors.torch
-import timm
 import torch
 import torchvision
 from detectron2.checkpoint import DetectionCheckpointer
@@ -83,6 +82,7 @@ def assert_same_logits(source, original, mean=IMAGENET[0], std=IMAGENET[1]):
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.tv_in1k"])
 def test_hub_models_give_timms_logits_on_real_photos(real_data, name):
+    timm = pytest.importorskip("timm")
     try:
         read_weights(f"hf://timm/{name}")
     except InputError as error:
@@ -120,6 +120,7 @@ def test_a_torchvision_resnext_with_gn(tmp_path):
 
 @pytest.fixture(scope="module")
 def timm_model():
+    timm = pytest.importorskip("timm")
     return randomized(timm.create_model("resnet18", channels=(8, 16, 32, 64), num_classes=3))
 
 
@@ -164,6 +165,7 @@ def test_timm_variants_with_a_plain_resnets_keys_are_refused(timm_folder, settin
 def test_timm_variants_with_other_keys_are_refused_without_a_config(
     tmp_path, architecture, message
 ):
+    timm = pytest.importorskip("timm")
     variant = timm.create_model(architecture, channels=(8, 16, 32, 64))
     with pytest.raises(InputError, match=message):
         imported_logits(save(tmp_path / "a.pth", variant.state_dict()), torch.zeros(1, 3, 32, 32))
@@ -287,6 +289,7 @@ model = dict(
 
 @pytest.fixture(scope="module")
 def timm_gn():
+    timm = pytest.importorskip("timm")
     return randomized(
         timm.create_model("resnet50_gn", channels=(8, 16, 32, 64), base_width=256, num_classes=3)
     )

@@ -24,13 +24,8 @@ def folder(tmp_path_factory):
         Image.fromarray(shapeset_example(0, index)[0]).save(folder / f"photos/{index}.png")
     torch.manual_seed(0)
     torch.save(ResNet(BasicBlock, [2, 2, 2, 2], num_classes=5).state_dict(), folder / "bn.pth")
-    paths = [
-        str(folder / "bn.pth"),
-        "--calibrate",
-        str(folder / "photos"),
-        "--out",
-        str(folder / "gn.pth"),
-    ]
+    paths = [str(folder / "bn.pth")]
+    paths += ["--calibrate", str(folder / "photos"), "--out", str(folder / "gn.pth")]
     assert main(["convert", *paths, *SMALL, "--min-agreement", "0"]) == 0
     return folder
 
@@ -58,16 +53,8 @@ def test_eval_scores_it(cli, folder, tmp_path):
 
 
 def test_a_detector_starts_from_it_with_its_preprocessing(cli, folder, scenes, tmp_path):
-    command = [
-        "train",
-        "quick/mask_rcnn_R_50_gn_finetune.yaml",
-        "--train",
-        scenes,
-        "--out",
-        tmp_path,
-        *R18,
-        *COMMON,
-    ]
+    command = ["train", "quick/mask_rcnn_R_50_gn_finetune.yaml"]
+    command += ["--train", scenes, "--out", tmp_path, *R18, *COMMON]
     command += ["SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "(64, 64)", "--weights"]
     assert "needs INPUT.FORMAT RGB" in cli(
         *command, folder / "gn.pth", "INPUT.FORMAT", "BGR", status=1
@@ -101,14 +88,8 @@ def test_a_detector_that_does_not_say_how_its_input_was_prepared_is_not_guessed_
 ):
     detector = build_model(config(ZOO / "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", *R18))
     torch.save({"model": detector.state_dict()}, tmp_path / "model.pth")
-    command = [
-        "convert",
-        tmp_path / "model.pth",
-        "--calibrate",
-        folder / "photos",
-        "--out",
-        tmp_path / "gn.pth",
-    ]
+    command = ["convert", tmp_path / "model.pth"]
+    command += ["--calibrate", folder / "photos", "--out", tmp_path / "gn.pth"]
     remedy = cli(*command, *SMALL, status=1).partition("they are: ")[2].split()
     cli(*command, *SMALL, *remedy, "--min-agreement", 0)
     settings = torch.load(tmp_path / "gn.pth")["gn_plugins"]["settings"]

@@ -14,12 +14,9 @@ from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, results
 BN = ["MODEL.GN.NUM_GROUPS=32", "MODEL.RESNETS.NORM=BN", "MODEL.RESNETS.STEM_OUT_CHANNELS=16"]
 DETECTORS = {
     "FPN": [
-        "MODEL.FPN.NORM=SyncBN",
-        "MODEL.ROI_BOX_HEAD.NORM=BN",
-        "MODEL.ROI_MASK_HEAD.NORM=BN",
-        "MODEL.FPN.OUT_CHANNELS=16",
-        "MODEL.ROI_BOX_HEAD.CONV_DIM=16",
-        "MODEL.ROI_MASK_HEAD.CONV_DIM=16",
+        *("MODEL.FPN.NORM=SyncBN", "MODEL.ROI_BOX_HEAD.NORM=BN"),
+        *("MODEL.ROI_MASK_HEAD.NORM=BN", "MODEL.FPN.OUT_CHANNELS=16"),
+        *("MODEL.ROI_BOX_HEAD.CONV_DIM=16", "MODEL.ROI_MASK_HEAD.CONV_DIM=16"),
     ],
     "C4": [
         *(
@@ -53,15 +50,9 @@ def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
             tmp_path / "b.json", 100, 1, COLOURS
         ),  # On a dozen, one box moves the AP by a tenth.
     )
-    options = [
-        *BN,
-        *DETECTORS[kind],
-        "MODEL.RESNETS.RES2_OUT_CHANNELS=16",
-        "INPUT.MIN_SIZE_TRAIN=64,64",
-        "SOLVER.MAX_ITER=160",
-        "SOLVER.BASE_LR=0.004",
-        "SOLVER.WARMUP_ITERS=5",
-    ]
+    options = [*BN, *DETECTORS[kind]]
+    options += ["MODEL.RESNETS.RES2_OUT_CHANNELS=16", "INPUT.MIN_SIZE_TRAIN=64,64"]
+    options += ["SOLVER.MAX_ITER=160", "SOLVER.BASE_LR=0.004", "SOLVER.WARMUP_ITERS=5"]
     bn, gn = tmp_path / "bn", tmp_path / "gn"
     cli("train", *DETECTOR, *options, "--train", train, "--val", val, "--out", bn)
     said = cli("convert", bn, "--calibrate", train, "--out", gn)
@@ -88,16 +79,8 @@ def test_an_i3d_with_its_config(cli, tmp_path):
         [*VIDEO_MODEL[1:], *BN[:2], "MODEL.RESNETS.STEM_OUT_CHANNELS=8"],
     )
     cli(
-        "train",
-        VIDEO_MODEL[0],
-        *model,
-        "SOLVER.MAX_ITER=20",
-        "TEST.PRECISE_BN.NUM_ITER=4",
-        "TEST.PRECISE_BN.ENABLED=True",
-        "--train",
-        videos,
-        "--out",
-        tmp_path / "bn",
+        *("train", VIDEO_MODEL[0], *model, "SOLVER.MAX_ITER=20", "TEST.PRECISE_BN.NUM_ITER=4"),
+        *("TEST.PRECISE_BN.ENABLED=True", "--train", videos, "--out", tmp_path / "bn"),
     )
     (tmp_path / "loose").mkdir()
     torch.save({"model": final_weights(tmp_path / "bn")}, weights := tmp_path / "loose/i3d.pth")
@@ -135,16 +118,8 @@ def test_a_resnet_from_elsewhere_becomes_a_run_that_any_gn_config_starts_from(
         cli(*command, "SOLVER.MAX_ITER=1")
         cli(*command, "SOLVER.MAX_ITER=2", "--resume")
         assert config(tmp_path / name / "config.yaml").MODEL.RESNETS.NORM == "WideGN"
-    refused = [
-        "train",
-        *RESNET,
-        *wide,
-        "--train",
-        photos,
-        "--out",
-        tmp_path / "typed",
-        "MODEL.RESNETS.NORM=GN",
-    ]
+    refused = ["train", *RESNET, *wide]
+    refused += ["--train", photos, "--out", tmp_path / "typed", "MODEL.RESNETS.NORM=GN"]
     assert "Set MODEL.RESNETS.NORM WideGN" in cli(*refused, status=1)
 
 

@@ -27,13 +27,8 @@ def test_eval_repeats_the_runs_scores_whatever_the_class_numbering(
     data = ["--val", tmp_path / "val.json", "--root", scenes.parent]
     cli("eval", detection_run, *data, "--out", tmp_path / "run")
     cli(
-        "eval",
-        *DETECTOR,
-        "--weights",
-        detection_run / "model_final.pth",
-        *data,
-        "--out",
-        tmp_path / "config",
+        *("eval", *DETECTOR, "--weights", detection_run / "model_final.pth"),
+        *(*data, "--out", tmp_path / "config"),
     )
     assert scores(tmp_path / "run") == scores(tmp_path / "config") == scores(detection_run)
 
@@ -48,10 +43,8 @@ def test_predictions_on_a_folder_score_as_the_run_did(cli, detection_run, scenes
 
 
 def test_class_names_that_no_font_can_draw_get_numbers_and_a_key(cli, tmp_path):
-    names, pixels = (
-        ["cat", "\U00018b00", "\U00018b01"],
-        np.zeros((64, 64, 3), np.uint8),
-    )  # Khitan script
+    names = ["cat", "\U00018b00", "\U00018b01"]  # Khitan script
+    pixels = np.zeros((64, 64, 3), np.uint8)
     assert lettering(tuple(names)).shown == ["cat", "#2", "#3"]
     data = write_coco(
         tmp_path / "a.json", [(pixels, [(1, 8, 8, 30, 30), (2, 30, 30, 30, 30)])], names
@@ -62,9 +55,8 @@ def test_class_names_that_no_font_can_draw_get_numbers_and_a_key(cli, tmp_path):
 
 
 def test_a_font_that_has_the_letters_is_found():
-    letters = lettering(
-        ("cat", "\N{MATHEMATICAL SCRIPT CAPITAL A}")
-    )  # Not in matplotlib's usual font.
+    # Not in matplotlib's usual font.
+    letters = lettering(("cat", "\N{MATHEMATICAL SCRIPT CAPITAL A}"))
     assert letters.shown[1] != "#2" and letters.family != "DejaVu Sans"
 
 
@@ -88,15 +80,8 @@ def test_a_videos_score_is_the_mean_softmax_of_its_clips(crops, cli, video_run, 
     video = tmp_path / "wide.mp4"
     write_video(video, np.random.default_rng(0).integers(256, size=(30, 48, 80, 3), dtype=np.uint8))
     printed = cli(
-        "predict",
-        video_run,
-        video,
-        "--out",
-        tmp_path,
-        "TEST.NUM_CLIPS",
-        "10",
-        "TEST.NUM_CROPS",
-        crops,
+        *("predict", video_run, video, "--out", tmp_path),
+        *("TEST.NUM_CLIPS", "10", "TEST.NUM_CROPS", crops),
     )
     cfg = config(video_run / "config.yaml")
     model = build_model(cfg).eval()
@@ -137,13 +122,8 @@ def test_every_video_is_accounted_for(cli, video_run, motions, tmp_path):
 
     def account(name, *flags, status):
         message = cli(
-            "eval",
-            video_run,
-            "--val",
-            tmp_path / f"{name}.txt",
-            "--out",
-            tmp_path / name,
-            *flags,
+            *("eval", video_run),
+            *("--val", tmp_path / f"{name}.txt", "--out", tmp_path / name, *flags),
             status=status,
         )
         assert "cut.mp4" in message

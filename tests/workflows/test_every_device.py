@@ -1,4 +1,4 @@
-"""Training, resuming, evaluating and predicting on each device that is present, in one batch as on a GPU."""
+"""Training, resuming, evaluating and predicting on each device, in one batch as on a GPU."""
 
 import json
 import shutil
@@ -30,14 +30,8 @@ def test_a_detector_learns_and_finds_what_it_finds_on_a_cpu_image_by_image(
         cli("eval", run, "--out", out, *where)
         assert results(out)["bbox"]["AP"] == pytest.approx(results(run)["bbox"]["AP"], abs=0.1)
         cli(
-            "predict",
-            run,
-            scenes.with_suffix(""),
-            "--out",
-            out / "new",
-            "--threshold",
-            "0.1",
-            *where,
+            *("predict", run, scenes.with_suffix("")),
+            *("--out", out / "new", "--threshold", "0.1", *where),
         )
         scores.append(
             sorted(
@@ -53,13 +47,8 @@ def test_a_video_model_scores_as_on_a_cpu(device, cli, motions, tmp_path):
     scores = []
     for name in (device, "cpu"):
         cli(
-            "predict",
-            run,
-            next(motions.glob("*/*")),
-            "--out",
-            tmp_path / name,
-            "MODEL.DEVICE",
-            name,
+            *("predict", run, next(motions.glob("*/*"))),
+            *("--out", tmp_path / name, "MODEL.DEVICE", name),
         )
         top = json.loads((tmp_path / name / "predictions.json").read_text())[0]["top"]
         scores.append({entry["class"]: entry["score"] for entry in top})
@@ -73,24 +62,10 @@ def test_a_video_model_scores_as_on_a_cpu(device, cli, motions, tmp_path):
 def test_a_resumed_run_takes_the_same_step(task, precision, device, cli, scenes, motions, tmp_path):
     """To within 2% of the step on a GPU, whose sums come in no fixed order."""
     model, data = (TOGETHER, scenes) if task == "detection" else (VIDEO_MODEL, motions)
-    schedule = [
-        "SOLVER.MAX_ITER",
-        "13",
-        "SOLVER.CHECKPOINT_PERIOD",
-        "12",
-        "SOLVER.OPTIMIZER",
-        "SGD",
-    ]
-    command = [
-        "train",
-        *model,
-        *schedule,
-        *PRECISIONS[precision],
-        "MODEL.DEVICE",
-        device,
-        "--train",
-        data,
-    ]
+    schedule = ["SOLVER.MAX_ITER", "13", "SOLVER.CHECKPOINT_PERIOD", "12"]
+    schedule += ["SOLVER.OPTIMIZER", "SGD"]
+    command = ["train", *model, *schedule, *PRECISIONS[precision]]
+    command += ["MODEL.DEVICE", device, "--train", data]
     first = cli(*command, "--out", tmp_path / "unbroken", "DATALOADER.NUM_WORKERS", 1).splitlines()[
         0
     ]

@@ -121,17 +121,8 @@ def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
 
 def test_a_video_model(cli, motions, tmp_path):
     cli(
-        "train",
-        "--train",
-        motions,
-        "--out",
-        tmp_path,
-        *COMMON,
-        "SOLVER.MAX_ITER=1",
-        "SOLVER.IMS_PER_BATCH=2",
-        "TEST.NUM_CLIPS=1",
-        "--val",
-        motions,
+        *("train", "--train", motions, "--out", tmp_path, *COMMON),
+        *("SOLVER.MAX_ITER=1", "SOLVER.IMS_PER_BATCH=2", "TEST.NUM_CLIPS=1", "--val", motions),
     )
     assert results(tmp_path)["classification"]["scored"] == 8
 
@@ -143,13 +134,8 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
         "train", *with_norm("BN"), "SOLVER.MAX_ITER=60", "--train", photos, "--out", tmp_path / "bn"
     )
     command = ["train", "--train", photos, "--val", photos, "--weights", tmp_path / "bn", *COMMON]
-    command += [
-        "INPUT.CROP_SIZE=40",
-        "INPUT.MIN_SIZE_TEST=40",
-        "SOLVER.MAX_ITER=1",
-        "SOLVER.BASE_LR=0",
-        "--out",
-    ]
+    command += ["INPUT.CROP_SIZE=40", "INPUT.MIN_SIZE_TEST=40"]
+    command += ["SOLVER.MAX_ITER=1", "SOLVER.BASE_LR=0", "--out"]
     assert "Converting" in cli(*command, tmp_path / "first")
     assert "Converting" not in cli(*command, tmp_path / "second")
     cli("eval", tmp_path / "bn", "--val", photos)
@@ -159,15 +145,8 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
         > 60
     )
 
-    command = [
-        "train",
-        "quick/mask_rcnn_gn.yaml",
-        "--train",
-        scenes,
-        "--weights",
-        tmp_path / "bn",
-        *SMALL,
-    ]
+    command = ["train", "quick/mask_rcnn_gn.yaml"]
+    command += ["--train", scenes, "--weights", tmp_path / "bn", *SMALL]
     assert "Remove that setting" in cli(
         *command, "--out", tmp_path / "detector", "MODEL.RESNETS.DEPTH=34", status=1
     )
@@ -202,18 +181,8 @@ def test_the_best_model_is_handed_back_and_a_longer_run_goes_on_from_the_last(tm
         write_tinted_noise(tmp_path / "data", 8, faintest=50),
         write_tinted_noise(tmp_path / "val", 4, 1, 50),
     )
-    opts = [
-        *RESNET[1:],
-        "TEST.KEEP_BEST",
-        True,
-        "TEST.EVAL_PERIOD",
-        10,
-        "INPUT.COLOR_JITTER",
-        0,
-        "INPUT.PCA_LIGHTING",
-        0,
-        "SOLVER.MAX_ITER",
-    ]
+    opts = [*RESNET[1:], "TEST.KEEP_BEST", True, "TEST.EVAL_PERIOD", 10]
+    opts += ["INPUT.COLOR_JITTER", 0, "INPUT.PCA_LIGHTING", 0, "SOLVER.MAX_ITER"]
     run = {"train": data, "val": unseen, "out": tmp_path / "run"}
     top1 = gn_plugins.train(RESNET[0], opts=[*opts, 40], hooks=[Spoil()], **run)["classification"][
         "top1"

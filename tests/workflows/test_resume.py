@@ -161,14 +161,8 @@ def test_a_used_folder_is_refused(cli, command, unbroken):
 
 def test_a_longer_schedule_and_a_new_rate_are_applied(cli, command, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    changes = [
-        "SOLVER.MAX_ITER",
-        "18",
-        "SOLVER.BASE_LR",
-        "0.005",
-        "SOLVER.LR_SCHEDULER_NAME",
-        "WarmupMultiStepLR",
-    ]
+    changes = ["SOLVER.MAX_ITER", "18", "SOLVER.BASE_LR", "0.005"]
+    changes += ["SOLVER.LR_SCHEDULER_NAME", "WarmupMultiStepLR"]
     assert "SOLVER.BASE_LR" in cli(*command, "--out", run, "--resume", *changes)
     assert [(m["iteration"], m["lr"]) for m in metrics(run)[16:]] == [(16, 0.005), (17, 0.005)]
     assert torch.load(run / "model_final.pth")["trainer"]["steps_done"] == 18

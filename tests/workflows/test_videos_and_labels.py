@@ -147,15 +147,8 @@ def test_a_large_image_is_remarked_on_and_the_remedy_works(cli, detection_run, s
 
 @pytest.mark.parametrize("name", ["yolo", "voc", "labelme", "coco"])
 def test_labels_are_read_back(name, cli, detection_run, scenes, tmp_path):
-    command = [
-        "predict",
-        detection_run,
-        scenes.with_suffix(""),
-        "--out",
-        tmp_path,
-        "--labels",
-        name,
-    ]
+    command = ["predict", detection_run, scenes.with_suffix("")]
+    command += ["--out", tmp_path, "--labels", name]
     cli(*command, "--threshold", 0.2)
     entries, folder = (
         json.loads((tmp_path / "coco_results.json").read_text()),
