@@ -1,30 +1,31 @@
 """BN's and Batch Renorm's statistics during a run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
-from detectron2.utils.events import EventStorage
-from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
+from fvcore.nn.precise_bn import get_bn_modules
 from torch import Tensor, nn
 
-from ..data.records import Sample
 from ..errors import InputError
-from ..layers.batch_norm import BatchRenorm, measuring_population
+from ..layers.batch_norm import BatchRenorm
 
 
 def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
-    size, batch = cfg.MODEL.BN.BATCH, cfg.SOLVER.IMS_PER_BATCH
+    """Raises ``InputError`` unless MODEL.BN.BATCH divides both the batch and ``micro_batch``."""
+    size = cfg.MODEL.BN.BATCH
+    batch = cfg.SOLVER.IMS_PER_BATCH
     if size and batch % size:
         raise InputError(
             f"SOLVER.IMS_PER_BATCH {batch} must be a multiple of MODEL.BN.BATCH {size}."
         )
     if size and micro_batch % size:
         raise InputError(
-            f"MODEL.BN.BATCH {size} does not divide the {micro_batch} samples that a process takes at once. "
-            "Set SOLVER.MICRO_BATCH to a multiple of it, with at least one micro-batch for each process."
+            f"MODEL.BN.BATCH {size} does not divide the {micro_batch} samples that a process "
+            "takes at once. Set SOLVER.MICRO_BATCH to a multiple of it, with at least one "
+            "micro-batch for each process."
         )
 
 
@@ -47,28 +48,19 @@ def renorm_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def share_statistics(layers: list[nn.Module], group: dist.ProcessGroup | None) -> None:
-    """Give every process the running statistics of the first, which are the ones that are saved."""
+    """Gives every process the running statistics of the main one, which are those it saves."""
     tensors = _statistics(layers)
     if group is not None and tensors:
         shared = torch.cat(tensors)
         dist.broadcast(shared, 0, group)
-        for tensor, values in zip(
-            tensors, shared.split([len(tensor) for tensor in tensors]), strict=True
-        ):
+        parts = shared.split([len(tensor) for tensor in tensors])
+        for tensor, values in zip(tensors, parts, strict=True):
             tensor.copy_(values)
-
-
-def recompute_statistics(model: nn.Module, batches: Iterable[list[Sample]], count: int) -> None:
-    """Precise BN: the statistics of ``count`` batches at the present weights."""
-    with (
-        EventStorage(),
-        measuring_population(model),
-    ):  # A detector's forward pass writes to the storage.
-        update_bn_stats(model, batches, count)
 
 
 @contextmanager
 def restoring_statistics(layers: list[nn.Module]) -> Iterator[None]:
+    """Puts the running statistics of ``layers`` back when the block ends."""
     before = [tensor.clone() for tensor in _statistics(layers)]
     yield
     for tensor, values in zip(_statistics(layers), before, strict=True):

@@ -6,7 +6,6 @@ files and the config, and named the plugin's builders in a run's config.
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
@@ -188,7 +187,7 @@ def upgrade_run_config(values: Values) -> Values:
     return values
 
 
-def _require_known_version(name: object, version: Any) -> None:
+def _require_known_version(name: object, version: object) -> None:
     if not isinstance(version, int):
         raise InputError(f"{name} has a damaged gn_plugins record. Use another checkpoint.")
     if version > FORMAT_VERSION:

@@ -2,18 +2,24 @@
 
 import logging
 import os
+import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
+from torchvision.ops import nms
 
 from ..config import Proposal, Rule
 from ..errors import InputError
 from ..ops.backends import cpu_has_bf16, obstacle_to_kernels
-from .gpu_check import gpu_problem
 
 logger = logging.getLogger(__name__)
+
+_INSTALL_CUDA = "Install a CUDA build: in a clone of gn_plugins, run `make env CUDA=yes`."
+_PRECISIONS = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}
 
 
 def choose_device(name: str, training: bool) -> Proposal:
@@ -29,12 +35,14 @@ def choose_device(name: str, training: bool) -> Proposal:
     if kind == "cpu":
         return Proposal(Rule.DERIVED, {"MODEL.DEVICE": name})
     gpu = "cuda" if kind == "auto" else name
-    if problem := gpu_problem(gpu):
+    is_available = torch.cuda.is_available()
+    problem = _problem_with_gpu(gpu) if is_available else _problem_with_cuda()
+    if problem:
         message = f"This machine has a GPU that torch cannot use: {problem}"
         if training:
             raise InputError(f"{message} To use the CPU instead, add MODEL.DEVICE cpu.")
         logger.warning(f"{message} Using the CPU.")
-    elif torch.cuda.is_available():
+    elif is_available:
         return Proposal(Rule.DERIVED, {"MODEL.DEVICE": gpu})
     subject = "This machine, on which torch finds no GPU,"
     return Proposal(Rule.DERIVED, {"MODEL.DEVICE": "cpu"}, subject, "There is no GPU here, so")
@@ -49,8 +57,9 @@ def usable_cores() -> int:
 
 @contextmanager
 def torch_settings(cfg: CfgNode) -> Iterator[None]:
-    """CUDNN_BENCHMARK, and FLOAT32_PRECISION, which detectron2 has since 0.6 and applies on a GPU only."""
-    cudnn, precision = torch.backends.cudnn, cfg.get("FLOAT32_PRECISION")
+    """Applies CUDNN_BENCHMARK within the block, and on a GPU also FLOAT32_PRECISION."""
+    cudnn = torch.backends.cudnn
+    precision = cfg.get("FLOAT32_PRECISION")  # detectron2 has this key since 0.6.
     with ExitStack() as undo:
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.benchmark = cfg.CUDNN_BENCHMARK
@@ -63,24 +72,19 @@ def torch_settings(cfg: CfgNode) -> Iterator[None]:
 
 
 def log_hardware(cfg: CfgNode, device: torch.device) -> None:
-    """Names the device, the precision and GN's kernels."""
+    """Logs the device, the precision and which kernels GN uses."""
     dtype = autocast_dtype(cfg, device)
-    precision = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}[dtype]
+    precision = _PRECISIONS[dtype]
+    name = f"CPU (threads: {torch.get_num_threads()})"
+    kernels = "torch"
     if device.type == "cuda":
-        name, obstacle = (
-            f"{torch.cuda.get_device_name(device)} ({device})",
-            obstacle_to_kernels(device.index),
-        )
+        name = f"{torch.cuda.get_device_name(device)} ({device})"
+        obstacle = obstacle_to_kernels(device.index)
         kernels = "Triton" if obstacle is None else f"torch ({obstacle})"
+        has_tf32 = torch.cuda.get_device_capability(device)[0] >= 8
         with torch_settings(cfg):
-            if (
-                dtype is None
-                and torch.backends.cudnn.allow_tf32
-                and torch.cuda.get_device_capability(device)[0] >= 8
-            ):
+            if dtype is None and has_tf32 and torch.backends.cudnn.allow_tf32:
                 precision += ", with TF32 convolutions"
-    else:
-        name, kernels = f"CPU (threads: {torch.get_num_threads()})", "torch"
     logger.info(f"Device: {name}. Precision: {precision}. GN kernels: {kernels}.")
     if device.type == "cpu" and dtype == torch.bfloat16 and not cpu_has_bf16():
         logger.warning(
@@ -95,22 +99,66 @@ def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
         return None
     if amp.DTYPE != "auto":
         return getattr(torch, amp.DTYPE)
-    if device.type == "cuda":
-        return (
-            torch.bfloat16
-            if torch.cuda.is_bf16_supported(including_emulation=False)
-            else torch.float16
-        )
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
     return torch.bfloat16
 
 
 @contextmanager
-def naming_memory_setting(remedy: str) -> Iterator[None]:
+def catch_out_of_memory(advice: str) -> Iterator[None]:
+    """Turns a lack of GPU or CPU memory in the block into an ``InputError`` with ``advice``."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(
-            error
-        ):
-            raise InputError(f"Out of memory. {remedy}") from None
+        is_cpu_allocation = "DefaultCPUAllocator" in str(error)
+        if is_cpu_allocation or isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise InputError(f"Out of memory. {advice}") from None
         raise
+
+
+def _problem_with_cuda() -> str | None:
+    """Returns why torch finds no GPU, and the remedy. None if the machine has none."""
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden_on_purpose or not _has_nvidia_gpu():
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. {_INSTALL_CUDA}"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"{_first_line(error)}. Check that nvidia-smi works and shows CUDA "
+            f"{torch.version.cuda} or later, and that CUDA_VISIBLE_DEVICES, if it is set, "
+            "names a GPU."
+        )
+    return None
+
+
+def _problem_with_gpu(device: str) -> str | None:
+    """Returns why ``device`` cannot be used, and the remedy. None if it works."""
+    try:
+        boxes = torch.ones(1, 4, device=device)
+    except RuntimeError as error:
+        return (
+            f"{_first_line(error)}. Check with nvidia-smi that {device} exists and has free "
+            "memory, and that its compute capability is among this torch's: "
+            f"{', '.join(torch.cuda.get_arch_list())}."
+        )
+    try:
+        nms(boxes, boxes[:, 0], 0.5)
+    except RuntimeError:
+        return f"torchvision was built without support for it. {_INSTALL_CUDA}"
+    return None
+
+
+def _has_nvidia_gpu() -> bool:
+    if any(Path("/dev").glob("nvidia[0-9]*")):
+        return True
+    if shutil.which("nvidia-smi") is None:
+        return False
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False)
+    return any(line.startswith("GPU ") for line in listing.stdout.splitlines())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().splitlines()[0].rstrip(".")

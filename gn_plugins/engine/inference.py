@@ -1,10 +1,10 @@
-"""Runs a model over a dataset, each file exactly once on any number of processes, and scores it."""
+"""Runs a model over a dataset, each file once on any number of processes, and scores it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from detectron2.config import CfgNode
@@ -18,45 +18,65 @@ from ..data.records import Json
 from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
+from ..tasks.base import Prediction
 from ..tasks.results import scores_in
 from .checkpoint import Scores
-from .devices import naming_memory_setting, torch_settings
+from .devices import catch_out_of_memory, torch_settings
 from .distributed import Comm
-from .results_folder import RESULTS, Origin
+from .results_folder import RESULTS, Provenance
 
 
 @dataclasses.dataclass
 class Evaluation:
+    """The outcome of scoring one dataset.
+
+    Attributes:
+        task: The model's task.
+        results: What results.json holds for the dataset.
+        failed: The name of each listed file that was not scored, and the reason.
+        skip_bad: Whether the user has allowed such files.
+        entries: Returns the predictions as they are written.
+        misses: How the scores miss TEST.EXPECTED_RESULTS.
+    """
+
     task: Task
     results: Results
-    # (name, reason) of each listed file that was not scored.
     failed: list[tuple[str, str]]
     skip_bad: bool = False
-    # The predictions as they are written, in the first process.
     entries: Callable[[], list[Json]] = list
-    # How the scores miss TEST.EXPECTED_RESULTS.
     misses: list[str] = dataclasses.field(default_factory=list)
 
+    @property
+    def headline(self) -> float | None:
+        """The task's main score, such as the box AP."""
+        return self.task.headline(self.results)
+
     def scores(self) -> Scores:
-        """The percentages, without the counts and lists."""
-        kinds = [kind for kind, _ in self.task.headlines.values() if kind in self.results]
-        return {
-            kind: {
-                name: s for name, s in scores_in(self.results, kind).items() if isinstance(s, float)
-            }
-            for kind in kinds
-        }
+        """Returns the percentages by kind and name, without the counts and lists."""
+        scores = {}
+        for kind, _ in self.task.headlines.values():
+            if kind in self.results:
+                entries = scores_in(self.results, kind).items()
+                scores[kind] = {name: value for name, value in entries if isinstance(value, float)}
+        return scores
 
 
 def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
     """Returns how many files the model takes at a time."""
-    return recipe_micro_batch(cfg) if task_of(cfg).inference.takes_batches(model) else 1
+    if task_of(cfg).inference.takes_batches(model):
+        return recipe_micro_batch(cfg)
+    return 1
 
 
 def predict_dataset(
     cfg: CfgNode, model: nn.Module, dataset: Dataset, comm: Comm
-) -> tuple[Dataset, list[Any]]:
-    """The dataset with its unreadable files set aside, and a prediction for each remaining record."""
+) -> tuple[Dataset, list[Prediction]]:
+    """Predicts each file of ``dataset``. Every process must call it, and takes a share.
+
+    Returns:
+        A copy of the dataset with its unreadable files set aside, and a prediction for each
+        remaining record.
+    """
     task = task_of(cfg)
     # Like shapes meet, so that padding is least.
     ratios = [record.get("width", 1) / record.get("height", 1) for record in dataset.records]
@@ -67,25 +87,27 @@ def predict_dataset(
     workers = min(cfg.DATALOADER.NUM_WORKERS, max(len(batches) - 1, 0))
     loader = build_loader(samples, batches, workers, next(model.parameters()).device)
 
-    predictions, failures = {}, {}
-    remedy = "Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."
+    predictions: dict[int, Prediction] = {}
+    failures = {}
     with (
         torch_settings(cfg),
         inference_context(model),
         torch.no_grad(),
-        naming_memory_setting(remedy),
+        catch_out_of_memory("Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."),
     ):
         for batch in progress(loader, "Predicting", disable=not comm.is_main_process):
-            failures.update(
-                {sample["index"]: sample["error"] for sample in batch if "error" in sample}
-            )
-            if readable := [sample for sample in batch if "error" not in sample]:
-                outputs = task.inference.predict(cfg, model, readable)
-                predictions.update(
-                    {s["index"]: output for s, output in zip(readable, outputs, strict=True)}
-                )
-    for theirs, their_failures in comm.all_gather((predictions, failures)):
-        predictions, failures = predictions | theirs, failures | their_failures
+            readable = {}
+            for sample in batch:
+                if "error" in sample:
+                    failures[sample["index"]] = sample["error"]
+                else:
+                    readable[sample["index"]] = sample
+            if readable:
+                outputs = task.inference.predict(cfg, model, list(readable.values()))
+                predictions.update(zip(readable, outputs, strict=True))
+    for their_predictions, their_failures in comm.all_gather((predictions, failures)):
+        predictions |= their_predictions
+        failures |= their_failures
 
     scored = dataclasses.replace(dataset, skipped=list(dataset.skipped))
     scored.set_aside(failures)
@@ -95,13 +117,16 @@ def predict_dataset(
 def evaluate_model(
     cfg: CfgNode, model: nn.Module, datasets: list[Dataset], comm: Comm
 ) -> list[Evaluation]:
-    task, evaluations = task_of(cfg), []
+    """Scores ``model`` on each of ``datasets``. Every process must call it, and gets the scores."""
+    task = task_of(cfg)
+    evaluations = []
     for dataset in datasets:
         scored, predictions = predict_dataset(cfg, model, dataset, comm)
         results = comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
         if scored.skipped:
             results["failed"] = [name for name, _ in scored.skipped]
-        if seen := sum(record.get("seen", False) for record in scored.records):
+        seen = sum(record.get("seen", False) for record in scored.records)
+        if seen:
             results["seen_in_training"] = seen
         entries = partial(task.evaluator.entries, scored, predictions)
         evaluations.append(
@@ -118,20 +143,27 @@ def evaluate_model(
 
 
 def write_results(
-    cfg: CfgNode, evaluations: list[Evaluation], origins: Sequence[Origin], out: Path
+    cfg: CfgNode, evaluations: list[Evaluation], provenances: Sequence[Provenance], out: Path
 ) -> None:
-    """results.json, and the predictions behind it."""
-    for evaluation, origin in zip(evaluations, origins, strict=True):
-        evaluation.results.update(cast(Results, origin))
-    by_source = {
-        source: e.results for source, e in zip(cfg.DATASETS.TEST, evaluations, strict=True)
-    }
-    write_json(
-        out / RESULTS, evaluations[0].results if len(evaluations) == 1 else by_source, indent=2
-    )
+    """Writes results.json, and the predictions behind it.
+
+    Args:
+        cfg: The config, whose DATASETS.TEST names the datasets.
+        evaluations: One for each dataset.
+        provenances: For each dataset, the data and the weights that were scored.
+        out: The folder to write into.
+    """
+    is_single = len(evaluations) == 1
+    by_source = {}
+    for source, evaluation, own in zip(cfg.DATASETS.TEST, evaluations, provenances, strict=True):
+        evaluation.results |= cast(Results, own)
+        by_source[source] = evaluation.results
+    write_json(out / RESULTS, evaluations[0].results if is_single else by_source, indent=2)
     for number, evaluation in enumerate(evaluations, 1):
-        prefix = f"{number}_" * (len(evaluations) > 1)
-        write_json(out / f"{prefix}{task_of(cfg).evaluator.predictions_file}", evaluation.entries())
+        name = evaluation.task.evaluator.predictions_file
+        if not is_single:
+            name = f"{number}_{name}"
+        write_json(out / name, evaluation.entries())
         evaluation.entries = list  # They need not travel to the launcher.
 
 

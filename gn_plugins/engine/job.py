@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.data.transforms import Augmentation
+from fvcore.common.param_scheduler import ParamScheduler
 from torch import nn
 
 from ..data.dataset import Dataset
@@ -15,22 +16,34 @@ from .checkpoint import TrainerState
 
 @dataclass
 class Job:
+    """A run that is ready to be trained.
+
+    Attributes:
+        cfg: The final config.
+        model: The model on the CPU, with its initial or resumed weights.
+        train: The files to train on.
+        validation: The datasets to score.
+        repeats: How often each training record is drawn in an epoch.
+        micro_batch: How many samples a process takes at a time.
+        files: What every checkpoint remembers of the training files.
+        state: The trainer's state from a checkpoint. None for a new run.
+        extra_augmentations: Augmentations that follow the config's.
+        augmentations: Those of a Python config. With None they follow from ``cfg``.
+        lr_multiplier: The schedule of a Python config. With None it follows from ``cfg``.
+        minutes: The --minutes that the run's length was fitted to when it began.
+    """
+
     cfg: CfgNode
     model: nn.Module
     train: Dataset
     validation: list[Dataset]
-    # How often each record is drawn in an epoch.
     repeats: list[float]
     micro_batch: int
-    # What every checkpoint remembers of the training files.
     files: TrainingFiles
-    # The trainer's state from a checkpoint. None for a new run.
     state: TrainerState | None = None
-    extra_augmentations: Sequence[Any] = ()
-    # A Python config brings these two. With None they follow from the keys.
-    augmentations: Sequence[Any] | None = None
-    lr_multiplier: Any = None
-    # The --minutes that the run's length was fitted to when it began.
+    extra_augmentations: Sequence[Augmentation] = ()
+    augmentations: Sequence[Augmentation] | None = None
+    lr_multiplier: ParamScheduler | None = None
     minutes: float | None = None
 
     @property
@@ -38,5 +51,6 @@ class Job:
         return task_of(self.cfg)
 
 
-def names_of(parts: Sequence[Any]) -> list[str]:
+def names_of(parts: Sequence[object]) -> list[str]:
+    """Returns the name of each function, or of each other object's class."""
     return [getattr(part, "__name__", type(part).__name__) for part in parts]

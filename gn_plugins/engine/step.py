@@ -1,31 +1,46 @@
 """One optimizer step over a global batch, on any number of devices."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any
+from itertools import chain
 
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.solver import LRMultiplier, build_lr_scheduler
+from fvcore.common.param_scheduler import ParamScheduler
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config import changed
 from ..config.optimizer import build_optimizer
 from ..data.records import Json, Sample
-from ..errors import InputError
+from ..errors import Diverged, InputError, capped
 from ..seeding import seeded
 from .checkpoint import StateDict
-from .devices import autocast_dtype, naming_memory_setting
+from .devices import autocast_dtype, catch_out_of_memory
 from .distributed import Comm
-from .step_log import NonFiniteLoss
+
+
+class NonFiniteLoss(Diverged):
+    @classmethod
+    def of(cls, step: int, losses: list[str], samples: list[str]) -> "NonFiniteLoss":
+        return cls(
+            f"The loss is not finite at step {step}",
+            f" ({', '.join(losses)}), on {capped(samples, 16)}. Check these samples.",
+        )
 
 
 class TrainStep:
-    """Accumulates this process's micro-batches and synchronises gradients once, on the last.
+    """Accumulates this process's micro-batches, and synchronises gradients once, on the last.
 
-    Nothing is read back from the device, which itself skips the update after a loss that is not finite.
+    Nothing is read back from the device, which itself skips the update if a loss is not finite.
+
+    Args:
+        cfg: The run's config.
+        model: The model, which is already on ``device``.
+        device: This process's device.
+        comm: This process's place in the run.
+        lr_multiplier: A Python config's schedule. With None it follows from ``cfg``.
     """
 
     def __init__(
@@ -34,46 +49,75 @@ class TrainStep:
         model: nn.Module,
         device: torch.device,
         comm: Comm,
-        lr_multiplier: Any = None,
+        lr_multiplier: ParamScheduler | None = None,
     ) -> None:
-        self.batch, self.processes, self.device = cfg.SOLVER.IMS_PER_BATCH, comm.world_size, device
+        self.batch_size = cfg.SOLVER.IMS_PER_BATCH
+        self.world_size = comm.world_size
+        self.device = device
         self.optimizer = build_optimizer(cfg, model)
-        self.scheduler = _build_scheduler(cfg, self.optimizer, lr_multiplier)
+        if lr_multiplier is None:
+            # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
+            nonzero = changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1})
+            self.scheduler = build_lr_scheduler(nonzero, self.optimizer)
+        else:
+            self.scheduler = LRMultiplier(self.optimizer, lr_multiplier, cfg.SOLVER.MAX_ITER)
         self.dtype = autocast_dtype(cfg, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.model: Any = model if comm.world_size == 1 else _replicated(model, device)
-        self.gradient_group: Any = None if comm.world_size == 1 else self.model.process_group
+        self.model = model
+        self.gradient_group = None
+        if comm.world_size > 1:
+            self.model = _create_ddp_model(model, device)
+            self.gradient_group = self.model.process_group
         self.diverged = torch.zeros((), device=device)
         _start_momentum(self.optimizer)
 
     def __call__(self, step: int, micro_batches: Sequence[list[Sample]]) -> dict[str, Tensor]:
-        """Each micro-batch's share of each loss: summed, over processes too, they are the batch's mean."""
-        # The rate is a function of the step alone, so a resumed run has no schedule state to get wrong.
+        """Takes one optimizer step.
+
+        Args:
+            step: The number of steps before this one.
+            micro_batches: This process's M parts of the global batch.
+
+        Returns:
+            For each loss, each micro-batch's share of it, of shape (M,). The shares of all
+            processes add up to the batch's mean.
+        """
+        # The rate depends on the step alone, so a resumed run needs no state of the schedule.
         self.scheduler.last_epoch = step
         for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
             group["lr"] = rate
         self.optimizer.zero_grad()
         rows = []
         for samples in micro_batches:
-            waits = (
-                isinstance(self.model, DistributedDataParallel) and samples is not micro_batches[-1]
-            )
-            with (
-                self.model.no_sync() if waits else nullcontext(),
-                naming_memory_setting(_remedy(samples)),
-            ):
-                losses = self._losses(step, samples)
-                shares = torch.stack([*losses.values()]) * (len(samples) / self.batch)
-                # DDP averages over processes, and the shares already add up to one.
-                self.scaler.scale(shares.sum() * self.processes).backward()
-            rows.append(dict(zip(losses, shares.detach(), strict=True)))
+            is_last = samples is micro_batches[-1]
+            if isinstance(self.model, DistributedDataParallel) and not is_last:
+                with self.model.no_sync():
+                    rows.append(self._forward_backward(step, samples))
+            else:
+                rows.append(self._forward_backward(step, samples))
+        # A micro-batch may lack a loss that another one has.
         zero = torch.zeros_like(self.diverged)
-        names = dict.fromkeys(name for row in rows for name in row)
-        table = torch.stack([row.get(name, zero) for name in names for row in rows]).view(
-            len(names), -1
-        )
-        self._update(table)
-        return dict(zip(names, table, strict=True))
+        names = dict.fromkeys(chain(*rows))
+        shares = torch.stack([row.get(name, zero) for name in names for row in rows])
+        self._update(shares)
+        return dict(zip(names, shares.split(len(rows)), strict=True))
+
+    def _forward_backward(self, step: int, samples: list[Sample]) -> dict[str, Tensor]:
+        """Returns the micro-batch's share of each loss, as a scalar."""
+        autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
+        with catch_out_of_memory(_memory_advice(len(samples))):
+            try:
+                # Our models have generators of their own. The seed is for parts that use torch's.
+                with seeded(samples[0]["seed"], self.device), autocast:
+                    losses = self.model(samples)
+            except FloatingPointError:  # detectron2's RPN raises this before it has a loss.
+                names = [sample["name"] for sample in samples]
+                raise NonFiniteLoss.of(step, ["proposals"], names) from None
+            shares = torch.stack([loss.float() for loss in losses.values()])
+            shares = shares * (len(samples) / self.batch_size)
+            # DDP averages over processes, and the shares already add up to one.
+            self.scaler.scale(shares.sum() * self.world_size).backward()
+        return dict(zip(losses, shares.detach(), strict=True))
 
     def _update(self, losses: Tensor) -> None:
         self.diverged += ~losses.sum().isfinite()
@@ -85,20 +129,20 @@ class TrainStep:
         self.scaler.step(self.optimizer)
         self.scaler.update()
 
-    @property
-    def rate(self) -> float:
-        return self.optimizer.param_groups[0]["lr"]
-
     def optimizer_state(self) -> dict[int, StateDict]:
-        # By position in the model and not in the optimizer, whose groups follow the config's rates and decay.
-        state = self.optimizer.state
-        return {
-            index: {name: value.cpu() for name, value in state[p].items()}
-            for index, p in enumerate(self.model.parameters())
-            if p in state
-        }
+        """Returns the optimizer's state on the CPU, by each parameter's position in the model.
+
+        Its position in the optimizer would change with the config's rates and decay.
+        """
+        saved = {}
+        for index, parameter in enumerate(self.model.parameters()):
+            if parameter in self.optimizer.state:
+                state = self.optimizer.state[parameter]
+                saved[index] = {name: value.cpu() for name, value in state.items()}
+        return saved
 
     def load_state(self, optimizer: dict[int, StateDict], scaler: Json) -> None:
+        """Loads what ``optimizer_state`` and the loss scaler's ``state_dict`` have returned."""
         moments = {p: optimizer.get(index) for index, p in enumerate(self.model.parameters())}
         grouped = [moments[p] for group in self.optimizer.param_groups for p in group["params"]]
         state = {index: entry for index, entry in enumerate(grouped) if entry is not None}
@@ -107,50 +151,35 @@ class TrainStep:
         if scaler:
             self.scaler.load_state_dict(scaler)
 
-    def _losses(self, step: int, samples: list[Sample]) -> dict[str, Tensor]:
-        # Our models draw from generators of their own. The seed is for parts that use torch's.
-        autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
-        try:
-            with seeded(samples[0]["seed"], self.device), autocast:
-                return {name: loss.float() for name, loss in self.model(samples).items()}
-        except FloatingPointError:  # detectron2's RPN raises this before any loss is computed.
-            raise NonFiniteLoss.of(
-                step, ["proposals"], [sample["name"] for sample in samples]
-            ) from None
-
-
-def _build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer, multiplier: Any) -> Any:
-    if multiplier is not None:
-        return LRMultiplier(optimizer, multiplier, cfg.SOLVER.MAX_ITER)
-    # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
-    return build_lr_scheduler(changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1}), optimizer)
-
 
 def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
     """Fused SGD would leave its buffers uninitialised if it skipped its first step."""
     for group in optimizer.param_groups:
-        for p in group["params"] if group.get("momentum") else ():
-            if "momentum_buffer" not in optimizer.state[p]:
-                optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        if group.get("momentum"):
+            for p in group["params"]:
+                optimizer.state[p].setdefault("momentum_buffer", torch.zeros_like(p))
 
 
-def _replicated(model: nn.Module, device: torch.device) -> DistributedDataParallel:
+def _create_ddp_model(model: nn.Module, device: torch.device) -> DistributedDataParallel:
+    sync_norms = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
     if device.type == "cpu":
-        if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        if sync_norms:
             raise InputError("SyncBN across processes needs GPUs. On CPUs use NORM naiveSyncBN.")
         return DistributedDataParallel(model, broadcast_buffers=False)
     group = dist.new_group(backend="nccl")
-    for module in model.modules():
-        if isinstance(module, nn.SyncBatchNorm):
-            module.process_group = group
+    for norm in sync_norms:
+        norm.process_group = group
     return DistributedDataParallel(
         model, [device.index], broadcast_buffers=False, process_group=group
     )
 
 
-def _remedy(samples: list[Sample]) -> str:
-    if len(samples) > 1:
-        return f"Lower SOLVER.MICRO_BATCH from {len(samples)} and add --resume. The global batch stays as it is."
+def _memory_advice(micro_batch: int) -> str:
+    if micro_batch > 1:
+        return (
+            f"Lower SOLVER.MICRO_BATCH from {micro_batch} and add --resume. "
+            "The global batch stays as it is."
+        )
     return (
         "SOLVER.MICRO_BATCH is already 1. Add --resume with SOLVER.AMP.ENABLED True or, with GN, "
         "MODEL.GN.RECOMPUTE all. Or lower the INPUT sizes, in a run with another --out."

@@ -17,7 +17,7 @@ from ..engine.distributed import Comm
 from ..engine.inference import Evaluation, evaluate_model, write_results
 from ..engine.results_folder import (
     RESULTS,
-    Origin,
+    Provenance,
     describe_data,
     describe_file,
     folder_below,
@@ -49,7 +49,7 @@ class _Plan:
     cfg: CfgNode
     model: nn.Module
     datasets: list[Dataset]
-    origins: list[Origin]
+    origins: list[Provenance]
     out: Path
 
 
@@ -117,7 +117,9 @@ def _prepare(request: Request) -> _Plan:
     return _Plan(predictor.cfg, predictor.model, datasets, origins, out)
 
 
-def _destination(request: Request, home: RunFolder, weights: Path, origins: list[Origin]) -> Path:
+def _destination(
+    request: Request, home: RunFolder, weights: Path, origins: list[Provenance]
+) -> Path:
     """Without --out, scores that are not the folder's own go into a folder below it."""
     if request.out is not None:
         return home.path

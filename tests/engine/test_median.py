@@ -9,7 +9,7 @@ import torch
 
 from gn_plugins.cli import main
 from gn_plugins.engine.distributed import Cluster, launch
-from gn_plugins.engine.median import last_epoch_ends
+from gn_plugins.engine.hooks.validation import last_epoch_ends
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import train
 

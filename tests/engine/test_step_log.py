@@ -7,7 +7,6 @@ import torch
 from detectron2.engine import HookBase
 from torch.overrides import TorchFunctionMode
 
-from gn_plugins.engine import step_log
 from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.run_folder import RunFolder
 from gn_plugins.engine.trainer import Trainer
@@ -21,7 +20,7 @@ from ..support import metrics
 
 @pytest.fixture
 def trainer_with(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(step_log, "_MOST_SECONDS", 10**6)
+    monkeypatch.setattr("gn_plugins.engine.hooks.metrics._MOST_SECONDS", 10**6)
 
     def build(*options):
         settings = [*RESNET[1:], "MODEL.DEVICE", device]

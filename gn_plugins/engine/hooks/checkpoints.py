@@ -5,13 +5,13 @@ import logging
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from detectron2.engine import HookBase
 
 from ...config import flatten
 from ...errors import Diverged
+from ...files import Json
 from ...weights.provenance import describe
 from ..batch_statistics import has_precise_bn
 from ..checkpoint import Checkpoint, TrainerState
@@ -21,47 +21,52 @@ logger = logging.getLogger(__name__)
 
 
 class Checkpoints(HookBase):
-    """The ``state_dict`` of each of the user's ``hooks`` is saved too, and loaded on a resume."""
+    """Writes the checkpoints.
+
+    Args:
+        hooks: The user's hooks. Each one's ``state_dict`` is saved too, and loaded on a resume.
+    """
 
     def __init__(self, hooks: Sequence[HookBase]) -> None:
-        self.hooks = {
-            f"{name} {names_of(hooks[:place]).count(name)}": hooks[place]
-            for place, name in enumerate(names_of(hooks))
-        }
+        names = names_of(hooks)
+        self.hooks = {}
+        for index, name in enumerate(names):
+            self.hooks[f"{name} {names[:index].count(name)}"] = hooks[index]
 
     def before_train(self) -> None:
         self.saved_steps = self.trainer.steps_done
         state = self.trainer.job.state
         for name, hook in self.hooks.items():
-            if state is not None and name in state.hooks:
+            if state and name in state.hooks:
                 hook.load_state_dict(state.hooks[name])
 
     def after_step(self) -> None:
-        if not self.trainer.finished and self.trainer.ends(
-            self.trainer.cfg.SOLVER.CHECKPOINT_PERIOD
-        ):
+        trainer = self.trainer
+        if not trainer.finished and trainer.at_end_of(trainer.cfg.SOLVER.CHECKPOINT_PERIOD):
             self.save()
 
     def save(self) -> None:
-        """Saves the latest step once. A launcher kills soon after SIGTERM, so do this before slow work."""
-        if self.saved_steps != self.trainer.steps_done:
-            self.write(self.trainer.folder.checkpoint(self.trainer.steps_done - 1))
+        """Saves the latest step once. Call it before slow work, as a kill follows SIGTERM soon."""
+        steps = self.trainer.steps_done
+        if self.saved_steps != steps:
+            self.write(self.trainer.folder.checkpoint(steps - 1))
 
     def write(self, path: Path) -> None:
+        """Writes a checkpoint to resume from. Every process must call it."""
         trainer = self.trainer
         trainer.metrics.read_losses()  # Nothing is saved past a loss that is not finite.
 
         def write() -> None:
             trainer.metrics.sync()
             hook_states = {name: _plain_state(hook) for name, hook in self.hooks.items()}
-            checkpoint = self.without_state()
+            checkpoint = self._model_checkpoint()
             checkpoint.trainer = TrainerState(
                 steps_done=trainer.steps_done,
                 settings=flatten(trainer.cfg),
                 optimizer=trainer.train_step.optimizer_state(),
                 scaler=trainer.train_step.scaler.state_dict(),
                 failed=trainer.interruptions.failed,
-                epoch_scores=trainer.validation.epoch_scores.by_step,
+                epoch_scores=trainer.validation.epoch_scores,
                 augmentations=names_of(trainer.job.extra_augmentations),
                 hooks={name: state for name, state in hook_states.items() if state},
                 minutes=trainer.job.minutes,
@@ -72,9 +77,14 @@ class Checkpoints(HookBase):
         trainer.comm.run_on_main(write)  # The others wait, so that none exits and ends the save.
         self.saved_steps = trainer.steps_done
 
-    def without_state(self) -> Checkpoint:
-        """A checkpoint without the trainer's state."""
-        job, tensors = self.trainer.job, self.trainer.model.state_dict()
+    def write_best(self) -> None:
+        """Writes model_best.pth, which has no state to resume from."""
+        folder = self.trainer.folder
+        folder.save(folder.best, self._model_checkpoint())
+
+    def _model_checkpoint(self) -> Checkpoint:
+        job = self.trainer.job
+        tensors = job.model.state_dict()
         for name, tensor in tensors.items():
             tensors[name] = tensor.cpu()
             if not tensors[name].isfinite().all():
@@ -95,13 +105,14 @@ class FinalModel(HookBase):
             return
         if has_precise_bn(trainer.cfg, trainer.model):
             trainer.checkpoints.save()
-        trainer.validation.settle_statistics()
+        trainer.validation.update_bn_statistics()
         trainer.checkpoints.write(trainer.folder.final)
 
 
-def _plain_state(hook: HookBase) -> dict[str, Any]:
+def _plain_state(hook: HookBase) -> Json:
     """A checkpoint that held other objects could not be opened without running code."""
-    buffer, state = io.BytesIO(), hook.state_dict()
+    state = hook.state_dict()
+    buffer = io.BytesIO()
     try:
         torch.save(state, buffer)
         return torch.load(io.BytesIO(buffer.getbuffer()), "cpu", weights_only=True)

@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+from itertools import chain
 
 from detectron2.engine import HookBase
 
@@ -16,32 +17,31 @@ _ECHO_SECONDS = 1.0
 
 
 class Interruptions(HookBase):
+    """Lets the processes agree after each step on whether to stop.
+
+    Attributes:
+        failed: The name of each training file that was unreadable so far, and the reason.
+    """
+
     def __init__(self, job: Job) -> None:
-        self.job, self.signal, self._since = job, 0, 0.0
-        # Each unreadable file so far, with the reason.
-        self.failed: dict[str, str] = job.state.failed if job.state else {}
+        self.signal = 0
+        self.signal_time = 0.0
+        self.failed: dict[str, str] = {}
+        if job.state:
+            self.failed = job.state.failed
 
     def after_step(self) -> None:
         trainer = self.trainer
-        own = {
-            name: why
-            for batch in trainer.latest_batches
-            for s in batch
-            for name, why in s["failed"].items()
-        }
+        own: dict[str, str] = {}
+        for sample in chain(*trainer.latest_batches):
+            own |= sample["failed"]
         # The processes meet once a step, so the wish to log travels with the rest.
-        reports = trainer.comm.all_gather((own, self.signal, trainer.step_log.overdue))
+        reports = trainer.comm.all_gather((own, self.signal, trainer.metrics.is_overdue()))
         failures, signals, overdue = zip(*reports, strict=True)
         if any(overdue):
             trainer.metrics.read_losses()
-        if self._count({name: why for theirs in failures for name, why in theirs.items()}):
-            trainer.checkpoints.save()
-            raise InputError(
-                f"{len(self.failed)} of {len(self.job.repeats)} training files are unreadable, more than "
-                f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. "
-                "Fix them and add --resume, or add --resume --skip-bad."
-            )
-        if max(signals) and not trainer.finished:
+        self._add_failures({name: why for theirs in failures for name, why in theirs.items()})
+        if any(signals) and not trainer.finished:
             trainer.checkpoints.save()
             raise Stopped(
                 max(signals),
@@ -52,18 +52,27 @@ class Interruptions(HookBase):
                 f"{len(self.failed)} training files were unreadable: {capped([*self.failed])}"
             )
 
-    def _count(self, failed: dict[str, str]) -> bool:
-        """Whether newly failed files take the count past the allowed share. One file never does."""
-        new, loading = sorted(failed.keys() - self.failed.keys()), self.job.cfg.DATALOADER
+    def note_signal(self, number: int, _: object) -> None:
+        """Handles a signal. The first is only noted, and a second Ctrl-C stops at once."""
+        if not self.signal:
+            self.signal = number
+            self.signal_time = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.signal_time > _ECHO_SECONDS:
+            raise KeyboardInterrupt
+
+    def _add_failures(self, failed: dict[str, str]) -> None:
+        """Saves and stops if new failures exceed the allowed share. One file never does."""
+        options = self.trainer.cfg.DATALOADER
+        total = len(self.trainer.job.repeats)
+        new = sorted(failed.keys() - self.failed)
         for name in new:
             logger.warning(f"Passing over {name}: {failed[name]}")
         self.failed |= failed
-        allowed = max(loading.MAX_BAD_SHARE * len(self.job.repeats), 1)
-        return bool(new) and len(self.failed) > allowed and not loading.SKIP_BAD
-
-    def note_signal(self, number: int, _: object) -> None:
-        """The first is only noted. A second Ctrl-C stops at once."""
-        if not self.signal:
-            self.signal, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
-            raise KeyboardInterrupt
+        allowed = max(options.MAX_BAD_SHARE * total, 1)
+        if new and len(self.failed) > allowed and not options.SKIP_BAD:
+            self.trainer.checkpoints.save()
+            raise InputError(
+                f"{len(self.failed)} of {total} training files are unreadable, more than "
+                f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. "
+                "Fix them and add --resume, or add --resume --skip-bad."
+            )

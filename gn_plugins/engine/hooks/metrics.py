@@ -2,140 +2,207 @@
 
 import json
 import logging
+import math
 import os
+import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+import torch
 from detectron2.engine import HookBase
-from detectron2.utils.events import EventStorage, TensorboardXWriter
+from detectron2.utils.events import EventStorage, TensorboardXWriter, get_event_storage
 
 from ...files import replacing
 from ...modeling.batched.statistics import LOG_PERIOD
 from ...progress import progress
-from ..run_folder import RunFolder
+from ..step import NonFiniteLoss
 
 logger = logging.getLogger(__name__)
 
+# However slow the steps are, they are logged about this often.
+_MOST_SECONDS = 10
+
+
+@dataclass
+class StepMetrics:
+    """What one process has measured in one step.
+
+    Attributes:
+        iteration: The step, counted from 0.
+        losses: Each loss's share of the global batch's, for each of the M micro-batches: a tensor
+            of shape (M,) until it is read from the device, and then a list.
+        sample_names: The names of each micro-batch's samples.
+        scalars: The learning rate and the times.
+    """
+
+    iteration: int
+    losses: dict[str, Any]
+    sample_names: list[list[str]]
+    scalars: dict[str, float]
+
+    def require_finite(self) -> None:
+        for index, names in enumerate(self.sample_names):
+            bad = [name for name, loss in self.losses.items() if not math.isfinite(loss[index])]
+            if bad:
+                raise NonFiniteLoss.of(self.iteration, bad, names)
+
 
 class Metrics(HookBase):
-    """The losses wait on the device until a logging step. Only the first process writes them."""
+    """Keeps the losses on the device until a logging step. Only the main process writes them."""
 
     def __init__(self) -> None:
-        self.recorder: _Recorder | None = None
+        self.unread: list[StepMetrics] = []
+        self.last_read = -math.inf  # The first step is read at once.
+        self.recent_losses: deque[float] = deque(maxlen=LOG_PERIOD)
+        self.is_writing = False
         self.board_is_behind = False
 
     def before_train(self) -> None:
-        if self.trainer.comm.is_main_process:
-            self.recorder = _Recorder(
-                self.trainer.folder, self.trainer.start_iter, self.trainer.max_iter
-            )
+        self._open()
 
     def before_step(self) -> None:
-        # TensorBoard takes a step only once, so it waits for all that the hooks have to say of it.
-        if self.board_is_behind and self.recorder is not None:
-            self.recorder.board.write()
-        self.board_is_behind = False
+        self._update_board()
 
     def after_step(self) -> None:
         trainer = self.trainer
-        if self.recorder is not None:
-            self.recorder.bar.update()
-        self.board_is_behind = trainer.finished or trainer.ends(LOG_PERIOD)
-        if self.board_is_behind or trainer.ends(trainer.cfg.MONITOR.PERIOD):
+        if self.is_writing:
+            self.bar.update()
+        self.board_is_behind = trainer.finished or trainer.at_end_of(LOG_PERIOD)
+        if self.board_is_behind or trainer.at_end_of(trainer.cfg.MONITOR.PERIOD):
             self.read_losses()
 
     def after_train(self) -> None:
-        self.before_step()
+        self._update_board()
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.last_read > _MOST_SECONDS
 
     def read_losses(self) -> None:
-        """Puts the steps since the last call into the trainer's storage. Every process must call it."""
+        """Records the steps since the last call. Every process must call it.
+
+        Raises:
+            NonFiniteLoss: At the first step with a loss that is not finite in any process.
+        """
         trainer = self.trainer
-        trainer.steps_done -= len(
-            trainer.step_log
-        )  # The weights stand still after a loss that is not finite.
-        for step, values in trainer.step_log.read(trainer.comm):
-            trainer.storage.iter, trainer.steps_done = step, step + 1
+        steps = self.unread
+        self.unread = []
+        self.last_read = time.monotonic()
+        if not steps:
+            return
+        # A step counts only if its loss is finite, since the weights stand still otherwise.
+        trainer.steps_done -= len(steps)
+        _copy_losses_to_host(steps)
+        for own, *by_process in zip(steps, *trainer.comm.all_gather(steps), strict=True):
+            for step in by_process:
+                step.require_finite()
+            values = {}
+            for name in own.losses:
+                values[name] = sum(sum(step.losses[name]) for step in by_process)
+            values["total_loss"] = sum(values.values())
+            values |= own.scalars
+            trainer.steps_done += 1
+            trainer.storage.iter = own.iteration
             trainer.storage.put_scalars(**values)
-            if self.recorder is not None:
-                self.recorder.record(step, values)
+            if self.is_writing:
+                self._write_step(own.iteration, values)
 
-    def add_scores(self, step: int, scores: dict[str, float]) -> None:
+    def add_scores(self, scores: dict[str, float]) -> None:
+        """Adds validation scores to the latest step, whose line is already on the disk."""
+        get_event_storage().put_scalars(**scores, smoothing_hint=False)
         self.board_is_behind = True
-        if self.recorder is not None:
-            self.recorder.add_scores(step, scores)
-
-    def add_last_scores(self, scores: dict[str, float]) -> None:
-        """Opens the files of a finished run again, and adds ``scores`` to its last step."""
-        end = self.trainer.steps_done
-        if self.trainer.comm.is_main_process:
-            self.recorder = _Recorder(self.trainer.folder, end, end)
-            with closing(self), EventStorage(end - 1) as storage:
-                storage.put_scalars(**scores, smoothing_hint=False)
-                self.recorder.add_scores(end - 1, scores)
-                self.recorder.board.write()
-
-    def sync(self) -> None:
-        """Before a checkpoint, so that no step it holds can be missing from metrics.json."""
-        if self.recorder is not None:
-            os.fsync(self.recorder.file.fileno())
-
-    def close(self) -> None:
-        if self.recorder is not None:
-            for part in (self.recorder.bar, self.recorder.board, self.recorder.file):
-                part.close()
-
-
-class _Recorder:
-    def __init__(self, folder: RunFolder, start: int, end: int) -> None:
-        self.end = end
-        self.last_line = _drop_steps_from(folder, start)
-        folder.metrics.touch()
-        self.file = folder.metrics.open("r+b")
-        self.file.seek(0, os.SEEK_END)
-        self.board = TensorboardXWriter(str(folder.path), LOG_PERIOD, purge_step=start)
-        steps = {"initial": start, "total": end, "disable": start == end}
-        self.bar = progress(None, "Training", unit="step", delay=0, leave=True, **steps)
-        self.losses: deque[float] = deque(maxlen=LOG_PERIOD)
-
-    def record(self, step: int, values: dict[str, float]) -> None:
-        """``values`` are this step's own. TensorBoard gets them from the EventStorage, with the model's."""
-        self._write({"iteration": step, **values})
-        self.losses.append(values["total_loss"])
-        self.bar.set_postfix_str(f"loss {fmean(self.losses):.3f}", refresh=False)
-        if (step + 1) % LOG_PERIOD == 0 or step + 1 == self.end:
-            logger.debug(
-                f"step {step}  "
-                + "  ".join(f"{name} {value:.4g}" for name, value in values.items())
-            )
-
-    def add_scores(self, step: int, scores: dict[str, float]) -> None:
-        """To the newest step's line, which had to be on the disk before the validation began."""
+        if not self.is_writing:
+            return
         values = json.loads(self.last_line or "{}")
-        if values.get("iteration") == step:
+        if values.get("iteration") == self.trainer.steps_done - 1:
             self.file.seek(-len(self.last_line), os.SEEK_END)
-            self._write(values | scores)
+            self._write_line(values | scores)
             self.file.truncate()
 
-    def _write(self, values: dict[str, float]) -> None:
+    def add_final_scores(self, scores: dict[str, float]) -> None:
+        """Opens the files of a finished run again, and adds ``scores`` to its last step."""
+        self._open()
+        with closing(self), EventStorage(self.trainer.steps_done - 1):
+            self.add_scores(scores)
+            self._update_board()
+
+    def sync(self) -> None:
+        """Call this before a checkpoint, so that none of its steps is missing from metrics.json."""
+        if self.is_writing:
+            os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        if self.is_writing:
+            self.bar.close()
+            self.board.close()
+            self.file.close()
+
+    def _open(self) -> None:
+        trainer = self.trainer
+        if not trainer.comm.is_main_process:
+            return
+        path = trainer.folder.metrics
+        start = trainer.steps_done
+        path.touch()
+        self.last_line = _drop_steps_from(path, start)
+        self.file = path.open("r+b")
+        self.file.seek(0, os.SEEK_END)
+        self.board = TensorboardXWriter(str(path.parent), LOG_PERIOD, purge_step=start)
+        self.bar = progress(
+            None,
+            "Training",
+            unit="step",
+            delay=0,
+            leave=True,
+            initial=start,
+            total=trainer.cfg.SOLVER.MAX_ITER,
+            disable=trainer.finished,
+        )
+        self.is_writing = True
+
+    def _update_board(self) -> None:
+        """TensorBoard takes a step only once, so this waits until all hooks are done with it."""
+        if self.board_is_behind and self.is_writing:
+            self.board.write()
+        self.board_is_behind = False
+
+    def _write_step(self, step: int, values: dict[str, float]) -> None:
+        self._write_line({"iteration": step, **values})
+        self.recent_losses.append(values["total_loss"])
+        self.bar.set_postfix_str(f"loss {fmean(self.recent_losses):.3f}", refresh=False)
+        if self.trainer.finished or self.trainer.at_end_of(LOG_PERIOD):
+            text = "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+            logger.debug(f"step {step}  {text}")
+
+    def _write_line(self, values: dict[str, float]) -> None:
         self.last_line = json.dumps(values).encode() + b"\n"
         self.file.write(self.last_line)
         self.file.flush()
 
 
-def _drop_steps_from(folder: RunFolder, start: int) -> bytes:
-    """Steps after the checkpoint are taken again, and a kill may have left half a line.
+def _copy_losses_to_host(steps: list[StepMetrics]) -> None:
+    """Turns each tensor of losses into a list, with a single wait for the device."""
+    tensors = [loss for step in steps for loss in step.losses.values()]
+    numbers = iter(torch.cat(tensors).tolist())
+    for step in steps:
+        for name in step.losses:
+            step.losses[name] = [next(numbers) for _ in step.sample_names]
 
-    Returns the last line that is kept.
+
+def _drop_steps_from(path: Path, start: int) -> bytes:
+    """Removes the steps that will be taken again, and any half line that a kill has left.
+
+    Returns:
+        The last line that is kept.
     """
     last = b""
-    if not folder.metrics.exists():
-        return last
-    with folder.metrics.open("rb") as lines, replacing(folder.metrics) as kept:
+    with path.open("rb") as lines, replacing(path) as kept:
         for line in lines:
-            try:
+            with suppress(ValueError, KeyError):
                 if line.endswith(b"\n") and json.loads(line)["iteration"] < start:
-                    kept.write(last := line)
-            except (ValueError, KeyError):
-                continue
+                    kept.write(line)
+                    last = line
     return last

@@ -1,38 +1,57 @@
-"""Scores the model during a run, for its curves, model_best.pth and the median of its last epochs."""
+"""Scores the model during a run, for its curves, model_best.pth and TEST.MEDIAN_EPOCHS."""
 
 import logging
 import math
+from copy import deepcopy
+from statistics import median
 
+from detectron2.config import CfgNode
 from detectron2.engine import HookBase
-from detectron2.utils.events import EventStorage, get_event_storage
-from fvcore.nn.precise_bn import get_bn_modules
+from detectron2.evaluation.testing import flatten_results_dict
+from detectron2.utils.events import EventStorage
+from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
+from ...config import Values, as_lists, flatten
+from ...data.dataset import Dataset
 from ...data.sampling import Split
+from ...errors import DamagedFile
+from ...layers.batch_norm import measuring_population
 from ...seeding import seeded
 from ..batch_statistics import (
     has_precise_bn,
-    recompute_statistics,
     restoring_statistics,
     share_statistics,
 )
-from ..best_model import BestModel
-from ..distributed import Comm
+from ..checkpoint import Checkpoint, Scores, StateDict
 from ..inference import Evaluation, evaluate_model
 from ..job import Job
-from ..median import EpochScores
-from ..run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 # More passes over a small dataset than this add nothing to BN's statistics.
 _PRECISE_BN_PASSES = 4
+_NO_EFFECT_ON_SCORES = ("TEST.MEDIAN_EPOCHS", "TEST.EVAL_PERIOD")
 
 
 class Validation(HookBase):
-    def __init__(self, job: Job, folder: RunFolder, comm: Comm, epoch_size: int) -> None:
+    """Evaluates the model. The first validation set's scores are logged, and choose the best model.
+
+    Attributes:
+        best_score: That of model_best.pth, which only a higher score on the same data replaces.
+        median_steps: The steps done at the end of each epoch that TEST.MEDIAN_EPOCHS covers.
+        epoch_scores: For those steps so far, the scores of each validation set.
+    """
+
+    def __init__(self, job: Job, epoch_size: int) -> None:
+        cfg = job.cfg
         self.job = job
-        self.epoch_scores = EpochScores(job.cfg, epoch_size, job.state)
-        self.best = BestModel(job.cfg, folder, comm, job.validation[:1])
+        self.best_score: float | None = None
+        self.median_steps = last_epoch_ends(
+            cfg.TEST.MEDIAN_EPOCHS, epoch_size, cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+        )
+        self.epoch_scores: dict[int, list[Scores]] = {}
+        if job.state and _same_test_settings(cfg, job.state.settings):
+            self.epoch_scores |= job.state.epoch_scores
 
     def before_train(self) -> None:
         # The checkpoint came before its step's validation, or is where a lengthened run had ended.
@@ -41,64 +60,147 @@ class Validation(HookBase):
                 self.after_step()
 
     def after_step(self) -> None:
-        """The first validation set's scores are logged. The others count only towards their medians."""
-        trainer, job, step = self.trainer, self.job, self.trainer.steps_done
-        periodic, for_median = trainer.ends(job.cfg.TEST.EVAL_PERIOD), self.epoch_scores.lacks(step)
-        if trainer.finished or not job.validation or not (periodic or for_median):
+        trainer = self.trainer
+        step = trainer.steps_done
+        datasets = self.job.validation
+        is_periodic = trainer.at_end_of(trainer.cfg.TEST.EVAL_PERIOD)
+        is_for_median = step in self.median_steps and step not in self.epoch_scores
+        if trainer.finished or not datasets or not (is_periodic or is_for_median):
             return
+        if not is_for_median:
+            datasets = datasets[:1]
         trainer.checkpoints.save()
-        datasets = job.validation if for_median else job.validation[:1]
         with restoring_statistics(trainer.renorm_layers):
-            self.settle_statistics()
-            evaluations = evaluate_model(job.cfg, job.model, datasets, trainer.comm)
-            results = evaluations[0].results
-            if periodic:
-                self.best.offer(job.model, results, trainer.checkpoints.without_state)
-        if for_median:
-            self.epoch_scores.add(step, evaluations)
-        kind = "training" if "seen_in_training" in results else "validation"
-        logger.info(f"Step {step}: {kind} score {job.task.headline(results) or 0:.1f}")
-        scores = _curve_points(evaluations[0])
-        get_event_storage().put_scalars(**scores, smoothing_hint=False)
-        trainer.metrics.add_scores(step - 1, scores)
+            self.update_bn_statistics()
+            evaluations = self._evaluate(datasets)
+            first = evaluations[0]
+            if is_periodic:
+                self._save_if_best(first.headline)
+        if is_for_median:
+            self.epoch_scores[step] = [evaluation.scores() for evaluation in evaluations]
+        kind = "training" if "seen_in_training" in first.results else "validation"
+        logger.info(f"Step {step}: {kind} score {first.headline or 0:.1f}")
+        trainer.metrics.add_scores(flatten_results_dict(first.scores()))
 
     def evaluate_final_model(self) -> list[Evaluation]:
-        """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win."""
+        """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win.
+
+        Returns:
+            An evaluation for each validation set.
+        """
         trainer = self.trainer
-        job = self.job
-        evaluations = evaluate_model(job.cfg, job.model, job.validation, trainer.comm)
+        test = trainer.cfg.TEST
+        evaluations = self._evaluate(self.job.validation)
         if not evaluations:
             return []
         # A finished run that is opened again may hold its best model in place of its last.
-        state = job.state
+        state = self.job.state
         if state is None or state.last_model is None or state.steps_done < trainer.steps_done:
-            trainer.metrics.add_last_scores(_curve_points(evaluations[0]))
-        results = evaluations[0].results
-        if job.cfg.TEST.EVAL_PERIOD or self.best.exists():
-            self.best.offer(job.model, results, trainer.checkpoints.without_state)
-        if job.cfg.TEST.KEEP_BEST and self.best.hand_back(job.model, results):
-            evaluations = evaluate_model(job.cfg, job.model, job.validation, trainer.comm)
-        if job.cfg.TEST.MEDIAN_EPOCHS:
-            self.epoch_scores.add_medians(evaluations)
+            trainer.metrics.add_final_scores(flatten_results_dict(evaluations[0].scores()))
+        last = evaluations[0].headline
+        if test.EVAL_PERIOD or self._has_best_model():
+            self._save_if_best(last)
+        best = self.best_score
+        if test.KEEP_BEST and best is not None and last is not None and best > last:
+            trainer.model.load_state_dict(trainer.comm.run_on_main(self._make_best_final))
+            logger.info(
+                f"An earlier step scored {best:.1f} and the last {last:.1f}, "
+                "so the earlier model is kept."
+            )
+            evaluations = self._evaluate(self.job.validation)
+        if test.MEDIAN_EPOCHS:
+            self._add_medians(evaluations)
         return evaluations
 
-    def settle_statistics(self) -> None:
-        """Running averages lag behind the weights. Every process takes the same batches, so all agree."""
-        trainer, job, size = self.trainer, self.job, self.job.micro_batch
+    def update_bn_statistics(self) -> None:
+        """Gives every process the same BN statistics: precise ones, or else the main process's."""
+        trainer = self.trainer
+        job = self.job
         if not has_precise_bn(job.cfg, job.model):
             share_statistics(get_bn_modules(job.model), trainer.train_step.gradient_group)
             return
-        count = min(
-            job.cfg.TEST.PRECISE_BN.NUM_ITER,
-            math.ceil(_PRECISE_BN_PASSES * len(job.repeats) / size),
-        )
-        with seeded(job.cfg.SEED, trainer.train_step.device):
-            recompute_statistics(
-                job.model, trainer.micro_batches(Split(size, size), range(count)), count
+        size = job.micro_batch
+        most = math.ceil(_PRECISE_BN_PASSES * len(job.repeats) / size)
+        count = min(job.cfg.TEST.PRECISE_BN.NUM_ITER, most)
+        batches = trainer.micro_batches(
+            Split(size, size), range(count)
+        )  # The same in each process.
+        # A detector's forward pass writes to the storage.
+        with seeded(job.cfg.SEED, trainer.device), EventStorage(), measuring_population(job.model):
+            update_bn_stats(job.model, batches, count)
+
+    def _evaluate(self, datasets: list[Dataset]) -> list[Evaluation]:
+        return evaluate_model(self.job.cfg, self.job.model, datasets, self.trainer.comm)
+
+    def _has_best_model(self) -> bool:
+        return self.trainer.comm.run_on_main(self.trainer.folder.best.exists)
+
+    def _save_if_best(self, score: float | None) -> None:
+        trainer = self.trainer
+        if self.best_score is None and self._has_best_model():
+            self.best_score = self._score_best_model()
+        if score is not None and (self.best_score is None or score > self.best_score):
+            self.best_score = score
+            trainer.comm.run_on_main(trainer.checkpoints.write_best)
+
+    def _score_best_model(self) -> float | None:
+        """After a resume it is scored again, since the data or the settings may have changed."""
+        model = self.job.model
+        path = self.trainer.folder.best
+        try:
+            best = self.trainer.comm.run_on_main(lambda: Checkpoint.load(path).model)
+        except DamagedFile:
+            logger.warning(f"{path.name} is damaged, so it is replaced.")
+            return None
+        current = deepcopy(model.state_dict())
+        try:
+            model.load_state_dict(best)
+            return self._evaluate(self.job.validation[:1])[0].headline
+        finally:
+            model.load_state_dict(current)
+
+    def _make_best_final(self) -> StateDict:
+        """Puts the best weights into model_final.pth, and returns them."""
+        folder = self.trainer.folder
+        final = Checkpoint.load(folder.final)
+        assert final.trainer is not None
+        # A longer run goes on from the last weights.
+        final.trainer.last_model = final.trainer.last_model or final.model
+        final.model = Checkpoint.load(folder.best).model
+        folder.save(folder.final, final)
+        return final.model
+
+    def _add_medians(self, final: list[Evaluation]) -> None:
+        """Puts "median" into the results of the final evaluations, which are the last epoch's."""
+        self.epoch_scores[self.median_steps[-1]] = [evaluation.scores() for evaluation in final]
+        steps = [step for step in self.median_steps if step in self.epoch_scores]
+        if steps != self.median_steps:
+            logger.info(
+                f"The median is over {len(steps)} of the last {len(self.median_steps)} epochs: "
+                "the others ended before the run had its present length and test settings."
             )
+        for index, evaluation in enumerate(final):
+            epochs = [self.epoch_scores[step][index] for step in steps]
+            medians = evaluation.scores()
+            for kind, scores in medians.items():
+                for name in scores:
+                    scores[name] = median(own[kind][name] for own in epochs if name in own[kind])
+            evaluation.results["median"] = {"steps": steps, **medians}
 
 
-def _curve_points(evaluation: Evaluation) -> dict[str, float]:
-    """Returns the scores by names such as bbox/AP."""
-    kinds = evaluation.scores().items()
-    return {f"{kind}/{name}": score for kind, own in kinds for name, score in own.items()}
+def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> list[int]:
+    """Returns the steps done after each of the last ``count`` epochs, the last at ``max_iter``."""
+    if not count:
+        return []
+    epochs = round(max_iter * batch / epoch_size)
+    first = max(epochs - count + 1, 1)
+    ends = {math.ceil(epoch * epoch_size / batch) for epoch in range(first, epochs)}
+    return sorted({*ends, max_iter})
+
+
+def _same_test_settings(cfg: CfgNode, saved: Values) -> bool:
+    return all(
+        as_lists(value) == as_lists(saved.get(key))
+        for key, value in flatten(cfg).items()
+        if "TEST" in key and key not in _NO_EFFECT_ON_SCORES
+    )
