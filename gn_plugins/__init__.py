@@ -33,21 +33,26 @@ __all__ = [
 ]
 
 # Imported on first use, so that the torch-only parts work without detectron2.
-_HOMES = {
-    **dict.fromkeys(("Predictor", "load", "train"), ".api"),
-    **dict.fromkeys(("AUGMENTATIONS", "HOOKS", "register_config"), ".extensions"),
-    **dict.fromkeys(("register_backbone", "register_norm"), ".modeling"),
+_MODULES = {
+    "AUGMENTATIONS": ".extensions",
+    "HOOKS": ".extensions",
+    "Predictor": ".api",
     "add_gn_config": ".own_trainer",
     "build_optimizer": ".config.optimizer",
+    "convert_to_group_norm": ".weights.convert",
+    "load": ".api",
+    "load_converted": ".weights.convert",
+    "register_backbone": ".modeling",
+    "register_config": ".extensions",
     "register_format": ".data.formats",
+    "register_norm": ".modeling",
     "register_task": ".tasks",
-    **dict.fromkeys(
-        ("convert_to_group_norm", "load_converted", "save_converted"), ".weights.convert"
-    ),
+    "save_converted": ".weights.convert",
+    "train": ".api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_MODULES[name], __name__), name)

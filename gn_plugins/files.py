@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 # Far above any real file. Aliases would otherwise let a short one expand without bound.
 MAX_YAML_VALUES = 1_000_000
-# The demo and the studies write pictures. These files keep their folders from being taken for data.
+# The demo and the studies write pictures. These files tell their folders from data.
 DEMO_MARK = ".gn_plugins_demo"
 STUDY_MARK = ".gn_plugins_study"
 OUTPUT_MARKS = (DEMO_MARK, STUDY_MARK)
@@ -86,6 +86,7 @@ def _expanded_size(node: "yaml.Node", sizes: "dict[yaml.Node, int]") -> int:
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    """Writes ``value`` as JSON, whole or not at all. NaN and infinity are a ``ValueError``."""
     with replacing(path) as file:
         file.write(json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
 
@@ -114,7 +115,7 @@ def staging(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes ``path``'s place only once it is whole and on the disk."""
+    """Yields a binary file that takes ``path``'s place only once it is whole and on the disk."""
     with staging(path) as partial, partial.open("wb") as file:
         yield file
         file.flush()
@@ -127,12 +128,13 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def cache_folder() -> Path:
+    """Returns the folder for downloads and other results that are kept between runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gn_plugins"
     return Path(os.environ.get("GN_PLUGINS_CACHE") or default).expanduser()
 
 
 def require_folder(path: Path) -> None:
-    """Make the folder for a command's output now, so that no long work ends with nowhere to go."""
+    """Makes a command's output folder now, so that no long work ends with nowhere to go."""
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, but the output needs a folder.")
     path.mkdir(parents=True, exist_ok=True)

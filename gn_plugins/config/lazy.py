@@ -1,9 +1,8 @@
 """detectron2's Python configs. Such a file is code, so it is run only when the user names it.
 
-Its model, augmentations and schedule are built as it says. Its other values become keys of our config.
+Its model, augmentations and schedule are built as it says. Its other values become our keys.
 """
 
-from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -15,26 +14,24 @@ from omegaconf import DictConfig, OmegaConf
 from torch import nn
 
 from ..errors import InputError
-from .keys import get_value
+from .keys import Values, get_value
 
-_RESNET, _RPN = "model.backbone.bottom_up", "model.proposal_generator"
 # The data and the weights may change these, and the model is built with what they then are.
-_OF_THE_MODEL = {
+_MODEL_PATHS = {
     "MODEL.PIXEL_MEAN": "model.pixel_mean",
     "MODEL.PIXEL_STD": "model.pixel_std",
-    "MODEL.BACKBONE.FREEZE_AT": f"{_RESNET}.freeze_at",
-    "MODEL.RESNETS.STRIDE_IN_1X1": f"{_RESNET}.stages.stride_in_1x1",
+    "MODEL.BACKBONE.FREEZE_AT": "model.backbone.bottom_up.freeze_at",
+    "MODEL.RESNETS.STRIDE_IN_1X1": "model.backbone.bottom_up.stages.stride_in_1x1",
     "MODEL.ROI_HEADS.NUM_CLASSES": "model.roi_heads.num_classes",
     "MODEL.RETINANET.NUM_CLASSES": "model.num_classes",
     "MODEL.SEM_SEG_HEAD.NUM_CLASSES": "model.sem_seg_head.num_classes",
     "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": "model.roi_heads.keypoint_head.num_keypoints",
-    **{
-        f"MODEL.RPN.{when.upper()}_NMS_TOPK_{mode}": f"{_RPN}.{when}_nms_topk.{place}"
-        for when in ("pre", "post")
-        for place, mode in enumerate(("TRAIN", "TEST"))
-    },
+    "MODEL.RPN.PRE_NMS_TOPK_TRAIN": "model.proposal_generator.pre_nms_topk.0",
+    "MODEL.RPN.PRE_NMS_TOPK_TEST": "model.proposal_generator.pre_nms_topk.1",
+    "MODEL.RPN.POST_NMS_TOPK_TRAIN": "model.proposal_generator.post_nms_topk.0",
+    "MODEL.RPN.POST_NMS_TOPK_TEST": "model.proposal_generator.post_nms_topk.1",
 }
-_OF_THE_RUN = {
+_RUN_PATHS = {
     "OUTPUT_DIR": "train.output_dir",
     "SEED": "train.seed",
     "MODEL.WEIGHTS": "train.init_checkpoint",
@@ -87,91 +84,104 @@ _REPLACED = (
     "SOLVER.WARMUP_",
     "SOLVER.LR_SCHEDULER_NAME",
 )
+_NOT_REPLACED = (*_MODEL_PATHS, "MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.CLASS_NAMES")
+# torch's defaults, for what a Python config leaves unsaid.
+_OPTIMIZER_DEFAULTS: dict[type, Values] = {
+    torch.optim.SGD: {"SOLVER.MOMENTUM": 0, "SOLVER.WEIGHT_DECAY": 0, "SOLVER.BETAS": []},
+    torch.optim.AdamW: {"SOLVER.WEIGHT_DECAY": 0.01, "SOLVER.BETAS": [0.9, 0.999]},
+}
 
 
-def read_lazy(path: Path, overrides: Sequence[str]) -> tuple[DictConfig, dict[str, Any]]:
-    """The file's contents with ``overrides`` such as train.max_iter=100, and the keys that they set."""
+def read_lazy(path: Path, overrides: list[str]) -> tuple[DictConfig, Values]:
+    """Runs a Python config.
+
+    Args:
+        path: The file.
+        overrides: Words such as ``train.max_iter=100``.
+
+    Returns:
+        The file's contents, and the values that they give to our keys.
+    """
     try:
-        lazy = LazyConfig.apply_overrides(LazyConfig.load(str(path)), list(overrides))
+        lazy = LazyConfig.apply_overrides(LazyConfig.load(str(path)), overrides)
     except Exception as error:  # The user's code may raise anything.
         raise InputError(f"{path} does not load: {error!r}") from error
     if "model" not in lazy:
         raise InputError(f"{path} defines no model.")
-    paths = _OF_THE_RUN | _OF_THE_MODEL
-    paths["TEST.DETECTIONS_PER_IMAGE"] = _limit_path(lazy)
-    values = {key: value for key, own in paths.items() if (value := _select(lazy, own)) is not None}
-    values["MODEL.META_ARCHITECTURE"] = _registered_base(lazy.model._target_)
+    values = {}
+    for key, lazy_path in (_RUN_PATHS | _model_paths(lazy)).items():
+        value = _select(lazy, lazy_path)
+        if value is not None:
+            values[key] = value
+    values["MODEL.META_ARCHITECTURE"] = _meta_architecture(lazy)
     values["MODEL.PYTHON_CONFIG"] = " ".join([str(path), *overrides])
     if "optimizer" in lazy:
         kind = lazy.optimizer._target_
         if kind not in (torch.optim.SGD, torch.optim.AdamW):
             raise InputError(f"{path}: our trainer takes SGD or AdamW, and not {kind}.")
-        unstated = {"SOLVER.MOMENTUM": 0, "SOLVER.WEIGHT_DECAY": 0, "SOLVER.BETAS": []}
-        if kind is torch.optim.AdamW:
-            unstated = {"SOLVER.WEIGHT_DECAY": 0.01, "SOLVER.BETAS": [0.9, 0.999]}
-        values = unstated | values | {"SOLVER.OPTIMIZER": kind.__name__}
+        values = _OPTIMIZER_DEFAULTS[kind] | values
+        values["SOLVER.OPTIMIZER"] = kind.__name__
         values.setdefault("SOLVER.WEIGHT_DECAY_NORM", values["SOLVER.WEIGHT_DECAY"])
     _require_understood(path, lazy)
     return lazy, values
 
 
-def require_no_replaced_key(keys: Sequence[str]) -> None:
-    for key in keys:
-        if key.startswith(_REPLACED) and key not in (
-            *_OF_THE_MODEL,
-            "MODEL.DEVICE",
-            "MODEL.WEIGHTS",
-            "MODEL.CLASS_NAMES",
-        ):
+def require_no_replaced_key(values: Values) -> None:
+    """Raises ``InputError`` for a key that has no effect beside a Python config."""
+    for key in values:
+        if key.startswith(_REPLACED) and key not in _NOT_REPLACED:
             raise InputError(
-                f"{key} would be ignored with a Python config. Set it there, as in train.max_iter=100."
+                f"{key} would be ignored with a Python config. "
+                "Set it there, as in train.max_iter=100."
             )
 
 
 def build_lazy_model(lazy: DictConfig, cfg: CfgNode) -> nn.Module:
+    """Builds a Python config's model, with the values that the data and weights gave ``cfg``."""
     lazy = deepcopy(lazy)
-    for key, path in _OF_THE_MODEL.items():
-        if _select(lazy, path) is not None:
+    for key, path in _model_paths(lazy).items():
+        if key == "TEST.DETECTIONS_PER_IMAGE" or _select(lazy, path) is not None:
             OmegaConf.update(lazy, path, get_value(cfg, key))
-    if limit := _limit_path(lazy):
-        OmegaConf.update(lazy, limit, cfg.TEST.DETECTIONS_PER_IMAGE)
     return instantiate(lazy.model)
 
 
 def lazy_part(lazy: DictConfig | None, path: str) -> Any:
-    """What the config builds at ``path``. None if there is no Python config or no such part."""
-    return None if lazy is None else instantiate(OmegaConf.select(lazy, path))
+    """Builds the object at ``path``. Returns None if there is no Python config or no such part."""
+    if lazy is None:
+        return None
+    return instantiate(OmegaConf.select(lazy, path))
 
 
-def _limit_path(lazy: DictConfig) -> str:
+def _model_paths(lazy: DictConfig) -> dict[str, str]:
+    """Returns where this model's config holds each of our keys."""
     if _select(lazy, "model.roi_heads.box_predictor") is not None:
-        return "model.roi_heads.box_predictor.test_topk_per_image"
-    return (
-        "model.max_detections_per_image"
-        if _registered_base(lazy.model._target_).endswith("RetinaNet")
-        else ""
-    )
+        limit = "model.roi_heads.box_predictor.test_topk_per_image"
+    elif _meta_architecture(lazy).endswith("RetinaNet"):
+        limit = "model.max_detections_per_image"
+    else:
+        return _MODEL_PATHS
+    return _MODEL_PATHS | {"TEST.DETECTIONS_PER_IMAGE": limit}
 
 
 def _select(lazy: DictConfig, path: str) -> Any:
-    value: Any = OmegaConf.select(lazy, path, throw_on_resolution_failure=False) if path else None
-    return list(value) if OmegaConf.is_list(value) else value
+    value: Any = OmegaConf.select(lazy, path, throw_on_resolution_failure=False)
+    if OmegaConf.is_list(value):
+        return list(value)
+    return value
 
 
-def _registered_base(model: Any) -> str:
-    """The task follows from this. A model of no registered kind is taken for a detector."""
-    names: Mapping[Any, str] = {kind: name for name, kind in META_ARCH_REGISTRY}
-    return next(
-        (names[base] for base in getattr(model, "__mro__", ()) if base in names), "GeneralizedRCNN"
-    )
+def _meta_architecture(lazy: DictConfig) -> str:
+    """Returns the model's nearest registered base. A model with none is taken for a detector."""
+    names = {kind: name for name, kind in META_ARCH_REGISTRY}
+    for base in getattr(lazy.model._target_, "__mro__", ()):
+        if base in names:
+            return names[base]
+    return "GeneralizedRCNN"
 
 
 def _require_understood(path: Path, lazy: DictConfig) -> None:
     for section, others in _UNDERSTOOD.items():
         for name in _select(lazy, section) or ():
-            if (
-                name not in others
-                and name != "_target_"
-                and f"{section}.{name}" not in _OF_THE_RUN.values()
-            ):
+            is_known = name in others or name == "_target_"
+            if not is_known and f"{section}.{name}" not in _RUN_PATHS.values():
                 raise InputError(f"{path}: our trainer would ignore {section}.{name}. Remove it.")

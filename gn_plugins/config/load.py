@@ -26,7 +26,7 @@ _LAZY_OVERRIDE = re.compile(r"[a-z_][\w.\[\]]*=")
 
 
 def default_config() -> CfgNode:
-    """Returns the defaults of detectron2's keys, of ours, and of those that the user has registered."""
+    """Returns the defaults of detectron2's keys, of ours, and of those that the user added."""
     cfg = get_cfg()
     for add_keys in (add_gn_config, *CONFIG_KEYS):
         add_keys(cfg)
@@ -46,7 +46,7 @@ def read_config(name: str | Path, options: Sequence[str] = ()) -> list[ConfigSou
     """
     path = _find(str(name), Path())
     if path.suffix != ".py":
-        return _with_bases(path, heirs=())
+        return _with_bases(path, children=())
     lazy, values = read_lazy(path, [word for word in options if _LAZY_OVERRIDE.match(word)])
     return [ConfigSource(_origin_of(path), str(path), values, lazy)]
 
@@ -69,12 +69,12 @@ def read_options(options: Sequence[str], config: str | None = None) -> Values:
             value = words.pop(0)
         values[key] = value
     if is_lazy:
-        require_no_replaced_key(list(values))
+        require_no_replaced_key(values)
     return values
 
 
 def checked_values(source: ConfigSource) -> Values:
-    """Returns the values of ``source`` in their keys' types. An unknown key is an ``InputError``."""
+    """Returns the values of ``source`` in their keys' types, or raises ``InputError``."""
     defaults = flatten(default_config())
     values = {}
     for key, value in source.values.items():
@@ -82,7 +82,7 @@ def checked_values(source: ConfigSource) -> Values:
             continue  # A section whose lines are all commented out.
         _require_known(key, defaults, source.name)
         try:
-            values[key] = _like(defaults[key], value)
+            values[key] = _convert(defaults[key], value)
         except TypeError as error:
             raise InputError(f"{source.name}: {key} must be {error}, not {value!r:.200}.") from None
     return values
@@ -100,8 +100,8 @@ def _find(name: str, folder: Path) -> Path:
     raise InputError(f"There is no config file {folder / name}.{_suggest(name, shipped)}")
 
 
-def _with_bases(path: Path, heirs: tuple[Path, ...]) -> list[ConfigSource]:
-    if path in heirs:
+def _with_bases(path: Path, children: tuple[Path, ...]) -> list[ConfigSource]:
+    if path in children:
         raise InputError(f"{path} inherits from itself through _BASE_.")
     if path.suffix == ".py":
         raise InputError(
@@ -114,7 +114,7 @@ def _with_bases(path: Path, heirs: tuple[Path, ...]) -> list[ConfigSource]:
     sources = []
     for base in bases:
         base_path = _find(str(base).replace("\\", "/"), path.parent)
-        sources += _with_bases(base_path, (*heirs, path))
+        sources += _with_bases(base_path, (*children, path))
     return [*sources, ConfigSource(_origin_of(path), str(path), values)]
 
 
@@ -130,19 +130,21 @@ def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def _like(default: Any, value: Any) -> Any:
+def _convert(default: Any, value: Any) -> Any:
     """Returns ``value`` as the type of ``default``. Raises TypeError with what was expected."""
     if isinstance(default, str):
         if isinstance(value, dict | list | tuple | bool):
             raise TypeError("text")
-        return "" if value is None or value in ('""', "''") else str(value)
-    if isinstance(value, str):
-        value = _literal(value)
+        if value in (None, '""', "''"):
+            return ""
+        return str(value)
+    value = _literal(value)
     if isinstance(default, list | tuple):
-        items = value if isinstance(value, list | tuple) else [value]
-        if default and isinstance(default[0], int | float) and not isinstance(default[0], bool):
-            items = [_number(item) for item in items]
-        return type(default)(items)
+        if not isinstance(value, list | tuple):
+            value = [value]
+        if default and _is_number(default[0]):
+            value = map(_number, value)
+        return type(default)(value)
     if isinstance(default, bool):
         if value not in (True, False):
             raise TypeError("True or False")
@@ -156,15 +158,24 @@ def _like(default: Any, value: Any) -> Any:
     return float(_number(value))
 
 
-def _number(value: Any) -> int | float:
-    value = _literal(value) if isinstance(value, str) else value
-    if isinstance(value, bool) or not isinstance(value, int | float) or value != value:
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _number(value: object) -> float:
+    number = _literal(value)
+    if not _is_number(number) or number != number:  # Only NaN differs from itself.
         raise TypeError("a number")
-    return value
+    return number
 
 
-def _literal(text: str) -> Any:
+def _literal(value: object) -> Any:
+    """Returns the Python value that a text spells out. Anything else is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        value = value.capitalize()
     try:
-        return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false") else text)
+        return ast.literal_eval(value)
     except (ValueError, SyntaxError, MemoryError, RecursionError):
-        return text
+        return value

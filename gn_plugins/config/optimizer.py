@@ -14,7 +14,15 @@ Group = dict[str, Any]
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """Builds SGD or AdamW as ``SOLVER.OPTIMIZER`` says. It replaces detectron2's function of this name."""
+    """Builds the optimizer that SOLVER.OPTIMIZER names, in place of detectron2's function.
+
+    Args:
+        cfg: A config with the plugin's keys.
+        model: The model, already on its device.
+
+    Returns:
+        Fused SGD or AdamW, which clips gradients if the config says so.
+    """
     solver = cfg.SOLVER
     options: dict[str, dict[str, Any]] = {
         "SGD": {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV},
@@ -46,15 +54,13 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
 def _with_own_backbone_rate(
     groups: list[Group], model: Any, rate: float, factor: float
 ) -> list[Group]:
-    """An FPN is new like the heads, so only the network below it counts. The first group is the heads'."""
+    """Splits each group into its heads' part and its backbone's. The heads' groups come first."""
+    # An FPN is new like the heads, so only the network below it counts.
     backbone = set(getattr(model.backbone, "bottom_up", model.backbone).parameters())
-    split = [
-        group
-        | {
-            "params": [p for p in group["params"] if (p in backbone) == inside],
-            "lr": group.get("lr", rate) * (factor if inside else 1),
-        }
-        for inside in (False, True)
-        for group in groups
-    ]
-    return [group for group in split if group["params"]]
+    split = []
+    for in_backbone, scale in ((False, 1), (True, factor)):
+        for group in groups:
+            params = [p for p in group["params"] if (p in backbone) == in_backbone]
+            if params:
+                split.append(group | {"params": params, "lr": group.get("lr", rate) * scale})
+    return split

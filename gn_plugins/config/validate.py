@@ -83,11 +83,13 @@ def validate(cfg: CfgNode) -> list[Proposal]:
     for key, choices in _CHOICES.items():
         _require_one_of(cfg, key, choices)
     for key, least in _AT_LEAST.items():
-        if get_value(cfg, key) < least:
-            raise InputError(f"{key} must be at least {least}, not {get_value(cfg, key)}.")
+        value = get_value(cfg, key)
+        if value < least:
+            raise InputError(f"{key} must be at least {least}, not {value}.")
     if cfg.MODEL.LOAD_PROPOSALS:
         raise InputError(
-            "MODEL.LOAD_PROPOSALS is set, but gn-plugins' commands do not handle precomputed proposals."
+            "MODEL.LOAD_PROPOSALS is set, but gn-plugins' commands do not handle "
+            "precomputed proposals."
         )
     if cfg.INPUT.STRETCH and not min(cfg.INPUT.MIN_SIZE_TEST, *cfg.INPUT.MIN_SIZE_TRAIN):
         raise InputError(
@@ -108,11 +110,8 @@ def validate(cfg: CfgNode) -> list[Proposal]:
         raise InputError(
             'With MIN_SIZE_TRAIN_SAMPLING "range", INPUT.MIN_SIZE_TRAIN must be two sizes.'
         )
-    if (
-        len(cfg.MODEL.PIXEL_MEAN) != 3
-        or len(cfg.MODEL.PIXEL_STD) != 3
-        or min(cfg.MODEL.PIXEL_STD) <= 0
-    ):
+    std = cfg.MODEL.PIXEL_STD
+    if len(cfg.MODEL.PIXEL_MEAN) != 3 or len(std) != 3 or min(std) <= 0:
         raise InputError(
             "MODEL.PIXEL_MEAN and MODEL.PIXEL_STD must each be three numbers, the latter above 0."
         )
@@ -124,7 +123,12 @@ def validate(cfg: CfgNode) -> list[Proposal]:
 
 
 def ignored_by(reader: str, *prefixes: str) -> Proposal:
-    """Returns the proposal that the user leaves alone all keys that start with these prefixes."""
+    """Returns the proposal that the user leaves some keys alone.
+
+    Args:
+        reader: What would ignore the keys, for the message.
+        prefixes: How the keys start.
+    """
     defaults = flatten(default_config())
     values = {key: value for key, value in defaults.items() if key.startswith(prefixes)}
     return Proposal(Rule.IGNORED, values, reader)
@@ -161,7 +165,8 @@ def _check_lists(cfg: CfgNode) -> None:
                 pass
             case _:
                 raise InputError(
-                    'TEST.EXPECTED_RESULTS must be a list of entries such as ["bbox", "AP", 38.5, 0.2].'
+                    "TEST.EXPECTED_RESULTS must be a list of entries such as "
+                    '["bbox", "AP", 38.5, 0.2].'
                 )
 
 
@@ -172,8 +177,8 @@ def _check_newer_keys(cfg: CfgNode) -> None:
         and "NUM_DECAYS" not in cfg.SOLVER
     ):
         raise InputError(
-            "detectron2 0.6 has no WarmupStepWithFixedGammaLR. To drop the rate at SOLVER.STEPS, add: "
-            "SOLVER.LR_SCHEDULER_NAME WarmupMultiStepLR"
+            "detectron2 0.6 has no WarmupStepWithFixedGammaLR. To drop the rate at "
+            "SOLVER.STEPS, add: SOLVER.LR_SCHEDULER_NAME WarmupMultiStepLR"
         )
     if "FLOAT32_PRECISION" in cfg:
         _require_one_of(cfg, "FLOAT32_PRECISION", ("", "highest", "high", "medium"))
@@ -184,19 +189,18 @@ def _check_newer_keys(cfg: CfgNode) -> None:
 
 
 def require_unset(cfg: CfgNode, neutral: Mapping[str, object], model: str) -> None:
+    """Raises ``InputError`` if a key that ``model`` ignores differs from its ``neutral`` value."""
     for key, value in neutral.items():
         if get_value(cfg, key) != value:
             raise InputError(f"{key} would be ignored by {model}. Set it to {value!r}.")
 
 
 def require_registered(cfg: CfgNode, key: str, registry: Registry) -> None:
-    if get_value(cfg, key) not in registry:
-        names = ", ".join(name for name, _ in registry)
-        raise InputError(f"{key} is {get_value(cfg, key)!r}; use one of {names}. {IMPORT_HINT}")
+    """Raises ``InputError`` unless the value of ``key`` is a name in ``registry``."""
+    _require_one_of(cfg, key, [name for name, _ in registry], f" {IMPORT_HINT}")
 
 
-def _require_one_of(cfg: CfgNode, key: str, choices: Sequence[object]) -> None:
-    if get_value(cfg, key) not in choices:
-        raise InputError(
-            f"{key} is {get_value(cfg, key)!r}; use one of {', '.join(map(str, choices))}."
-        )
+def _require_one_of(cfg: CfgNode, key: str, choices: Sequence[object], hint: str = "") -> None:
+    value = get_value(cfg, key)
+    if value not in choices:
+        raise InputError(f"{key} is {value!r}; use one of {', '.join(map(str, choices))}.{hint}")

@@ -2,13 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from ..errors import InputError
 from ..files import read_yaml
-from .keys import flatten
+from .keys import Values, flatten
 
 _THREE_SCALES = re.compile(
     re.escape("[[x,x*2**(1.0/3),x*2**(2.0/3)]forxin[") + r"(\d{1,5}(?:,\d{1,5})*)\]\]"
@@ -16,7 +15,7 @@ _THREE_SCALES = re.compile(
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
         for key, _ in node.value:
             # YAML would keep the second and drop the first, settings and all.
@@ -29,15 +28,16 @@ class _Loader(yaml.SafeLoader):
 
 
 def _retinanet_sizes(_: yaml.SafeLoader, node: yaml.Node) -> list[list[float]]:
-    """detectron2's RetinaNet computes its anchors in Python. That one formula is recognised, and not run."""
-    code = node.value[0].value if isinstance(node, yaml.SequenceNode) and node.value else ""
-    if not (match := _THREE_SCALES.fullmatch(str(code).replace(" ", ""))):
+    """Recognises the Python formula for the anchors of detectron2's RetinaNet, and runs none."""
+    match = None
+    if isinstance(node, yaml.SequenceNode) and node.value:
+        match = _THREE_SCALES.fullmatch(str(node.value[0].value).replace(" ", ""))
+    if not match:
         raise yaml.MarkedYAMLError(
             problem="Python code is not run. Write out its value", problem_mark=node.start_mark
         )
-    return [
-        [size, size * 2 ** (1 / 3), size * 2 ** (2 / 3)] for size in map(int, match[1].split(","))
-    ]
+    sizes = map(int, match[1].split(","))
+    return [[size, size * 2 ** (1 / 3), size * 2 ** (2 / 3)] for size in sizes]
 
 
 _Loader.add_constructor("tag:yaml.org,2002:python/object/apply:eval", _retinanet_sizes)
@@ -47,8 +47,8 @@ _Loader.add_constructor(
 )
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """The file's values by dotted key, ``_BASE_`` included."""
+def read_settings(path: Path) -> Values:
+    """Returns the file's values by dotted key, ``_BASE_`` included."""
     try:
         tree = read_yaml(path, _Loader)
         if isinstance(tree, dict):

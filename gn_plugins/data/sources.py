@@ -14,15 +14,19 @@ from .synthetic.stream import SHAPESET
 
 
 def locate(source: str) -> str:
-    """A registered name as it is; a path made absolute, so that it holds from any folder."""
-    whole, split = _parted(source)
+    """Returns a DATA argument that holds from any folder: a name, or else an absolute path.
+
+    Raises:
+        InputError: If there is no such data.
+    """
+    whole, split = _partition_split(source)
     if split:
         return f"{locate(whole)}#{split}"
     path = Path(source).expanduser()
     if source == SHAPESET and path.exists():
         raise InputError(
-            f"{source} names both the built-in stream and {path.absolute()}. Write ./{source} for your own "
-            "data, or run from another folder for the stream."
+            f"{source} names both the built-in stream and {path.absolute()}. "
+            f"Write ./{source} for your own data, or run from another folder for the stream."
         )
     if source == SHAPESET or source in DatasetCatalog:
         return source
@@ -40,10 +44,15 @@ def read_dataset(
         name: A file, a folder or a registered dataset. ``EXPORT#test`` names one split.
         root: The folder of the images or videos, or "" if they are near the annotations.
         classes: A model's classes, to which the labels are then matched by name.
-        for_validation: Whether an export stands for its val or test split, and not its train split.
+        for_validation: Whether an export stands for its val or test split, and not for train.
     """
-    source = _source(name, root, classes)
-    if source.root is not None and not source.root.is_dir():
+    whole, split = _partition_split(name)
+    whole = locate(whole)
+    if Path(whole).is_absolute():
+        whole = str(_absolute(whole))
+    folder = _absolute(root) if root else None
+    source = Source(whole, folder, classes, split)
+    if folder and not folder.is_dir():
         raise InputError(f"--root {root} is not a folder.")
     # The collector would walk millions of new objects again and again, and none is garbage.
     collecting = gc.isenabled()
@@ -72,25 +81,17 @@ def _other_splits(source: Source) -> dict[str, str]:
     return {split: f"{source.name}#{split}" for split in ("val", "test") if split in splits}
 
 
-def _source(name: str, root: str, classes: Sequence[str] | None = None) -> Source:
-    whole, split = _parted(name)
-    name = locate(whole)
-    if Path(name).is_absolute():
-        name = str(_absolute(name))
-    return Source(name, _absolute(root) if root else None, classes, split)
-
-
 def _absolute(name: str) -> Path:
-    """Without "..", so that the paths below it can be compared. Only the file system knows where it leads."""
+    """Returns a path without "..", so that the paths below it can be compared."""
     path = Path(name).expanduser().absolute()
-    return path.resolve() if ".." in path.parts else path
+    if ".." in path.parts:  # Only the file system knows where it leads.
+        return path.resolve()
+    return path
 
 
-def _parted(name: str) -> tuple[str, str]:
+def _partition_split(name: str) -> tuple[str, str]:
     """``data.yaml#val`` names a split, unless a file has that very name."""
     whole, _, split = name.rpartition("#")
-    return (
-        (whole, split)
-        if whole and split in ("train", "val", "test") and not Path(name).expanduser().exists()
-        else (name, "")
-    )
+    if whole and split in ("train", "val", "test") and not Path(name).expanduser().exists():
+        return whole, split
+    return name, ""

@@ -1,4 +1,4 @@
-"""Which files a run trains on. Its checkpoints remember, so that no score takes them for unseen."""
+"""Which files a run trains on. Checkpoints keep this, so that no score takes them for unseen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

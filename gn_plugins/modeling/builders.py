@@ -30,22 +30,24 @@ OURS_FOR_STOCK = {
     "MaskRCNNConvUpsampleHead": "GNMaskHead",
     "KRCNNConvDeconvUpsampleHead": "GNKeypointHead",
     "SemSegFPNHead": "GNSemSegFPNHead",
-    **{
-        name: f"GN{name}"
-        for name in ("GeneralizedRCNN", "RetinaNet", "SemanticSegmentor", "PanopticFPN")
-    },
+    "GeneralizedRCNN": "GNGeneralizedRCNN",
+    "RetinaNet": "GNRetinaNet",
+    "SemanticSegmentor": "GNSemanticSegmentor",
+    "PanopticFPN": "GNPanopticFPN",
 }
 FIXED_GROUPS_BACKBONE = "build_32_groups_retinanet_fpn_backbone"
 
 
 @BACKBONE_REGISTRY.register()
 def build_32_groups_retinanet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
-    """detectron2's own builder, for runs before format 3 whose MODEL.GN applied only to the heads."""
+    """detectron2's builder, for runs before format 3 whose MODEL.GN applied only to the heads."""
     return build_retinanet_resnet_fpn_backbone(cfg, input_shape)
 
 
 @dataclass(frozen=True)
 class Part:
+    """A part of a model: its norm and its builder, each with the key that names it."""
+
     norm_key: str
     norm: str
     builder_key: str
@@ -55,12 +57,14 @@ class Part:
 def is_a(cfg: CfgNode, kind: type) -> bool:
     """Whether the config's meta-architecture is ``kind`` or derives from it."""
     name = cfg.MODEL.META_ARCHITECTURE
-    built = META_ARCH_REGISTRY.get(name) if name in META_ARCH_REGISTRY else None
+    if name not in META_ARCH_REGISTRY:
+        return False
+    built = META_ARCH_REGISTRY.get(name)
     return isinstance(built, type) and issubclass(built, kind)
 
 
 def parts_of(cfg: CfgNode) -> Iterator[Part]:
-    """Each part of the configured model that we know to have norm layers."""
+    """Yields each part of the configured model that is known to have norm layers."""
     model = cfg.MODEL
 
     def part(norm_node: str, builder_node: str) -> Part:
@@ -71,8 +75,9 @@ def parts_of(cfg: CfgNode) -> Iterator[Part]:
             model[builder_node].NAME,
         )
 
-    if key := traits_of(cfg).norm_key:
-        yield part(key.split(".")[1], "BACKBONE")
+    norm_key = traits_of(cfg).norm_key
+    if norm_key:
+        yield part(norm_key.split(".")[1], "BACKBONE")
     if "fpn" in model.BACKBONE.NAME:
         yield part("FPN", "BACKBONE")
     if is_a(cfg, RetinaNet):
@@ -92,16 +97,15 @@ def parts_of(cfg: CfgNode) -> Iterator[Part]:
 
 
 def our_builders(cfg: CfgNode) -> dict[str, str]:
-    """The keys to change so that a detectron2 config gets the same model at our cost."""
-    parts, resnet = list(parts_of(cfg)), cfg.MODEL.RESNETS
+    """Returns the values that put our builders in place of detectron2's, for the same model."""
+    parts = list(parts_of(cfg))
+    resnet = cfg.MODEL.RESNETS
     names = {META_ARCH: cfg.MODEL.META_ARCHITECTURE}
     if any(part.norm in ("GN", WIDE_GN) for part in parts):
         names |= {part.builder_key: part.builder for part in parts}
+    # detectron2's C4 head is three plain bottlenecks whatever these say. Its LN is another norm.
+    has_other_res5 = resnet.DEPTH < 50 or resnet.RES5_DILATION != 1
     for part in parts:
-        # detectron2's LN is another norm, and its C4 head is three plain bottlenecks whatever these two say.
-        other_head = part.builder == "Res5ROIHeads" and (
-            resnet.DEPTH < 50 or resnet.RES5_DILATION != 1
-        )
-        if part.norm == "LN" or other_head:
+        if part.norm == "LN" or (part.builder == "Res5ROIHeads" and has_other_res5):
             names.pop(part.builder_key, None)
     return {key: OURS_FOR_STOCK[name] for key, name in names.items() if name in OURS_FOR_STOCK}

@@ -1,20 +1,18 @@
-"""Runs a study: each arm with each seed, on the one trainer, in a folder that remembers what is done."""
+"""Runs a study: each arm with each seed, in a folder that remembers what is done."""
 
 import json
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from detectron2.config import CfgNode
 
-from ..config import flatten
+from ..config import Values, flatten
 from ..data.synthetic.stream import SHAPESET, drawn
 from ..engine.distributed import Comm
 from ..errors import Diverged, InputError, capped
-from ..files import STUDY_MARK, read_json, require_folder, write_json
+from ..files import STUDY_MARK, Json, read_json, require_folder, write_json
 from ..workflows.inputs import RunData, open_run_data, read_training_sets
 from ..workflows.models import build_on_cpu
 from ..workflows.request import Request, configure
@@ -34,8 +32,14 @@ _SET_BY_STUDY = ("SEED", "OUTPUT_DIR")
 # These leave a run's result as it is. The data's fingerprints are compared in place of its paths.
 _MAY_CHANGE = (
     *_SET_BY_STUDY,
-    *("DATASETS.TRAIN", "DATASETS.TEST", "DATASETS.ROOT", "DATALOADER.NUM_WORKERS", "MODEL.DEVICE"),
-    *("SOLVER.CHECKPOINT_PERIOD", "SOLVER.KEEP_CHECKPOINTS", "DATALOADER.SKIP_BAD"),
+    "DATASETS.TRAIN",
+    "DATASETS.TEST",
+    "DATASETS.ROOT",
+    "DATALOADER.NUM_WORKERS",
+    "DATALOADER.SKIP_BAD",
+    "MODEL.DEVICE",
+    "SOLVER.CHECKPOINT_PERIOD",
+    "SOLVER.KEEP_CHECKPOINTS",
 )
 
 
@@ -59,14 +63,25 @@ class _Run:
 
 
 def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | None) -> Results:
-    """``request`` holds the user's data and settings. The study supplies its config."""
+    """Does those runs of a study that its folder does not hold yet.
+
+    Args:
+        name: A key of ``STUDIES``.
+        request: The user's data and settings. The study supplies its config.
+        out: The study's folder.
+        seeds: How many times to run each arm.
+        jobs: How many runs to do at a time. With None, one for each GPU or core.
+
+    Returns:
+        The outcomes of all runs, by arm.
+    """
     if name not in STUDIES:
         raise InputError(f"There is no study {name!r}; use one of {', '.join(STUDIES)}.")
     if not 1 <= seeds <= MAX_SEEDS or (jobs is not None and jobs < 1):
         raise InputError(f"--seeds must be from 1 to {MAX_SEEDS}, and --jobs at least 1.")
     study = STUDIES[name]
     trained = " ".join([study.config, *request.options])
-    request, cfg, data = _settle(study, replace(request, config=study.config, resume=True))
+    request, cfg, data = _prepare_data(study, replace(request, config=study.config, resume=True))
     arms = study.arms(cfg)
     settings = {arm.name: _checked_settings(_with_settings(request, arm.settings)) for arm in arms}
     _claim(out, {"study": name, "data": data, "arms": settings})
@@ -76,7 +91,8 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     pending = [run for run in distinct if not run.outcome_file.exists()]
     done = len(distinct) - len(pending)
     logger.info(f"{name}: {len(distinct)} runs, of which {done} are already done.")
-    for count, run in enumerate(side_by_side(_complete, pending, jobs, cfg.MODEL.DEVICE), done + 1):
+    finished = side_by_side(_train_and_score, pending, jobs, cfg.MODEL.DEVICE)
+    for count, run in enumerate(finished, done + 1):
         outcome = run.outcome()
         score = "diverged" if outcome.error is None else f"error {outcome.error:.1f}%"
         logger.info(
@@ -90,14 +106,21 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     examples = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
     # With its parent, because the folder itself is often just "train".
     source = capped([Path(*Path(source).parts[-2:]).as_posix() for source in cfg.DATASETS.TRAIN])
-    ours = f"{trained} on {source}, {examples:,} examples a run, {seeds} seed{'s' * (seeds > 1)}"
+    ours = f"{trained} on {source}, {examples:,} examples a run, {seeds} seed"
+    if seeds > 1:
+        ours += "s"
     return Results(study, rows, ours, study.source(cfg))
 
 
-def _settle(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]]:
-    """The request with a part held out if need be, its config, and the fingerprints of its checked data."""
+def _prepare_data(study: Study, request: Request) -> tuple[Request, CfgNode, list[str]]:
+    """Checks the data, and holds out a part of it if there is no validation data.
+
+    Returns:
+        The request with that part held out, its config, and each dataset's fingerprint.
+    """
     given = request.command_line().values
-    if taken := [key for key in (*study.varies, *_SET_BY_STUDY) if key in given]:
+    taken = [key for key in (*study.varies, *_SET_BY_STUDY) if key in given]
+    if taken:
         raise InputError(f"The study itself sets {' and '.join(taken)}. Leave that out.")
     cfg = resolve(request.sources()).cfg
     if not cfg.DATASETS.TRAIN:
@@ -126,25 +149,24 @@ def _open_data(request: Request) -> tuple[CfgNode, RunData]:
     return settings.cfg, data
 
 
-def _with_settings(request: Request, values: Mapping[str, Any]) -> Request:
+def _with_settings(request: Request, values: Values) -> Request:
     return replace(request, overrides={**request.overrides, **values})
 
 
-def _checked_settings(request: Request) -> dict[str, Any]:
+def _checked_settings(request: Request) -> Json:
     settings = configure(request.sources())
-    build_on_cpu(
-        settings
-    )  # So that an arm that cannot be built is refused before any other has run.
-    return json.loads(
-        json.dumps({k: value for k, value in flatten(settings.cfg).items() if k not in _MAY_CHANGE})
-    )
+    build_on_cpu(settings)  # An arm that cannot be built is refused before any other has run.
+    values = {key: value for key, value in flatten(settings.cfg).items() if key not in _MAY_CHANGE}
+    return json.loads(json.dumps(values))  # As they will be read back.
 
 
-def _claim(out: Path, plan: dict[str, Any]) -> None:
+def _claim(out: Path, plan: Json) -> None:
     """Record the plan in a new folder, or require that it is the folder's own."""
-    path, remedy = out / "study.json", "Repeat its command, or choose another --out."
+    path = out / "study.json"
+    remedy = "Repeat its command, or choose another --out."
     if not path.exists():
-        if taken := [name for name in (*FILES, "runs") if (out / name).exists()]:
+        taken = [name for name in (*FILES, "runs") if (out / name).exists()]
+        if taken:
             raise InputError(f"{out} holds {capped(taken)}, but no study. Choose another --out.")
         require_folder(out)
         (out / STUDY_MARK).touch()
@@ -164,7 +186,8 @@ def _claim(out: Path, plan: dict[str, Any]) -> None:
                 changed.setdefault(key, f"{key} ({before} -> {settings[key]})")
     if changed:
         raise InputError(
-            f"The study in {out} was begun with other settings: {capped([*changed.values()])}. {remedy}"
+            f"The study in {out} was begun with other settings: "
+            f"{capped([*changed.values()])}. {remedy}"
         )
 
 
@@ -175,9 +198,11 @@ def _plan(request: Request, arm: Arm, seed: int, out: Path) -> _Run:
     return _Run(f"{name}, seed {seed}", request, folder)
 
 
-def _complete(run: _Run, comm: Comm) -> None:
+def _train_and_score(run: _Run, comm: Comm) -> None:
     drawn.capacity = _SHARED_EXAMPLES  # The arms of one seed see the same Shapeset stream.
-    began, error, message = sum(os.times()[:4]), None, ""
+    start = _cpu_seconds()
+    error = None
+    message = ""
     try:
         evaluation = train(run.request, comm)[0]
     except Diverged as failure:
@@ -185,13 +210,16 @@ def _complete(run: _Run, comm: Comm) -> None:
     except InputError as failure:
         raise InputError(f"{run.name}: {failure}") from None
     else:
-        top1 = evaluation.task.headline(evaluation.results)
-        if top1 is None or (evaluation.failed and not evaluation.skip_bad):
+        if evaluation.headline is None or (evaluation.failed and not evaluation.skip_bad):
             failed = capped([f"{name} ({why})" for name, why in evaluation.failed])
             raise InputError(
                 f"Validation files are unreadable: {failed}. Fix them, or use --skip-bad."
             )
-        error = 100 - top1
-    write_json(
-        run.outcome_file, asdict(Outcome(error, round(sum(os.times()[:4]) - began, 1), message))
-    )
+        error = 100 - evaluation.headline
+    outcome = Outcome(error, round(_cpu_seconds() - start, 1), message)
+    write_json(run.outcome_file, asdict(outcome))
+
+
+def _cpu_seconds() -> float:
+    """Returns the CPU time of this process and of its children."""
+    return sum(os.times()[:4])

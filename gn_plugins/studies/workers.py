@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from multiprocessing.sharedctypes import Synchronized
+from typing import TypeVar
 
 import torch
 from tqdm import tqdm
@@ -27,7 +28,7 @@ _MOST_BY_DEFAULT = 16
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TQDM_DISABLE": "1",
-    # glibc would hand each step's activations back to the system, and fault them in again in the next.
+    # glibc would give each step's activations back to the system, and fault them in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
@@ -37,27 +38,38 @@ _comm = Comm()
 def side_by_side(
     work: Callable[[T, Comm], None], tasks: Sequence[T], jobs: int | None, device: str
 ) -> Iterator[T]:
-    """Yields each task when it is done. On an error or a signal, the other runs save and stop."""
+    """Does tasks in a pool of processes. On an error or a signal, the other runs save and stop.
+
+    Args:
+        work: Is called in a worker with a task and the worker's ``Comm``.
+        tasks: What to do.
+        jobs: The number of workers. With None, one for each GPU or core.
+        device: The MODEL.DEVICE of the runs.
+
+    Yields:
+        Each task when it is done.
+    """
     gpus = torch.cuda.device_count() if device == "cuda" else 0
     jobs = jobs or gpus or min(usable_cores(), _MOST_BY_DEFAULT)
     context = multiprocessing.get_context("spawn")
     lifeline, held = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(jobs, context, _enter, (context.Value("i"), max(gpus, 1), lifeline))
+    arguments = (context.Value("i"), max(gpus, 1), lifeline)
+    pool = ProcessPoolExecutor(jobs, context, _start_worker, arguments)
     try:
         with handling_signals(_interrupt):
             with _inherited_by_workers():
-                futures = {pool.submit(_do, work, task): task for task in tasks}
+                futures = {pool.submit(_run_task, work, task): task for task in tasks}
             for future in as_completed(futures):
                 future.result()
                 yield futures[future]
             pool.shutdown()
     except KeyboardInterrupt as stop:
-        raise Stopped(
-            stop.args[0] if stop.args else signal.SIGINT, "Stopped. Repeat the command to continue."
-        ) from None
+        number = stop.args[0] if stop.args else signal.SIGINT
+        raise Stopped(number, "Stopped. Repeat the command to continue.") from None
     except BrokenExecutor:
         raise InputError(
-            "A run's process died. Repeat the command to continue, with fewer --jobs if memory is short."
+            "A run's process died. Repeat the command to continue, "
+            "with fewer --jobs if memory is short."
         ) from None
     finally:
         held.close()
@@ -70,8 +82,9 @@ def _interrupt(number: int, _: object) -> None:
 
 @contextmanager
 def _inherited_by_workers() -> Iterator[None]:
-    """A process loads its libraries before any code of ours runs, and Ctrl-C must break no import."""
-    environment, interrupt = os.environ.copy(), signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A worker loads its libraries before our code runs, and Ctrl-C must break no import."""
+    environment = os.environ.copy()
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(_ENVIRONMENT)
     try:
         yield
@@ -81,14 +94,14 @@ def _inherited_by_workers() -> Iterator[None]:
         os.environ.update(environment)
 
 
-def _enter(started: Any, devices: int, lifeline: Connection) -> None:
+def _start_worker(started: Synchronized, devices: int, lifeline: Connection) -> None:
     global _comm
     with started.get_lock():
-        _comm, started.value = Comm(local_rank=started.value % devices), started.value + 1
+        _comm = Comm(local_rank=started.value % devices)
+        started.value += 1
     torch.set_num_threads(1)
-    tqdm.set_lock(
-        threading.RLock()
-    )  # Its own lock would be left behind by a process that is stopped.
+    # tqdm's own lock would be left behind by a process that is stopped.
+    tqdm.set_lock(threading.RLock())
     # Messages go to each run's own log, and not to the terminal.
     logging.captureWarnings(True)
     logging.getLogger().addHandler(logging.NullHandler())
@@ -96,12 +109,12 @@ def _enter(started: Any, devices: int, lifeline: Connection) -> None:
     threading.Thread(target=_stop_when_cut, args=[lifeline], daemon=True).start()
 
 
-def _do(work: Callable[[T, Comm], None], task: T) -> None:
+def _run_task(work: Callable[[T, Comm], None], task: T) -> None:
     work(task, _comm)
 
 
 def _stop_when_cut(lifeline: Connection) -> None:
-    """The study closes it, or dies. A trainer saves on SIGTERM, and the next one ends the process."""
+    """Waits until the study closes the pipe or dies. One SIGTERM saves, and the next one ends."""
     lifeline.poll(None)
     while True:
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,7 +1,7 @@
 """Takes INPUT.VALUE_RANGE from the training images, and compares other images with it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -41,27 +41,32 @@ def propose_value_range(
 
 def _warn_of_other_values(value_range: Sequence[float], dataset: Dataset) -> None:
     low, high, floating = _span(dataset) or (0, 0, False)
-    black, white = (0, 1) if floating and tuple(value_range) == FULL_RANGE else value_range
+    if floating and tuple(value_range) == FULL_RANGE:
+        value_range = (0, 1)
+    black, white = value_range
     shared = min(high, white) - max(low, black)
     if low < high and shared < max((high - low) / 2, (white - black) / 16):
         logger.warning(
             f"{dataset.source}: its values span {low:g} to {high:g}, but the model was trained on "
-            f"{black:g} to {white:g}. If they are on another scale, add: {_KEY} {low:.9g},{high:.9g}"
+            f"{black:g} to {white:g}. If they are on another scale, "
+            f"add: {_KEY} {low:.9g},{high:.9g}"
         )
 
 
 def _span(dataset: Dataset) -> tuple[float, float, bool] | None:
-    """The lowest and the highest value of its deep images, and whether all of those are floats."""
-    if not (ranges := list(_ranges(dataset))):
+    """Returns the lowest and highest value of its deep images, and whether all are floats."""
+    if dataset.in_memory:
         return None
-    lows, highs, floating = zip(*ranges, strict=True)
-    return min(lows), max(highs), all(floating)
-
-
-def _ranges(dataset: Dataset) -> Iterator[tuple[float, float, bool]]:
-    files = [] if dataset.in_memory else [record["file_name"] for record in dataset.records]
+    files = [record["file_name"] for record in dataset.records]
     paths = [path for path in files if suffix_of(path) not in _NEVER_DEEP]
+    bounds: list[float] = []
+    floating = True
     for index in np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLES)).round().astype(int):
         with suppress(UnreadableFile):
-            if (values := read_deep_values(paths[index])) is not None:
-                yield *range_of(values), values.dtype.kind == "f"
+            values = read_deep_values(paths[index])
+            if values is not None:
+                bounds += range_of(values)
+                floating &= values.dtype.kind == "f"
+    if not bounds:
+        return None
+    return min(bounds), max(bounds), floating

@@ -7,19 +7,34 @@ from ..config import Values
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a recipe may use.
+
+    Attributes:
+        cores: The number of CPU cores.
+        gpu_memory: The GiB of one GPU, or 0 without one.
+        processes: The number of training processes.
+    """
+
     cores: int
-    # In GiB, of one GPU. Without one it is 0.
     gpu_memory: float = 0
     processes: int = 1
 
     def fitting(self, batch: int, gibibytes_each: float) -> int:
-        """The micro-batch: the largest power of two that fits a GPU beside the weights and the optimizer."""
-        most = min(max(batch // self.processes, 1), max((self.gpu_memory - 2) // gibibytes_each, 1))
+        """Returns the largest micro-batch that fits a GPU and is a power of two.
+
+        Args:
+            batch: The global batch size.
+            gibibytes_each: The memory that one sample needs.
+        """
+        room = (self.gpu_memory - 2) // gibibytes_each  # The weights and the optimizer take 2 GiB.
+        most = max(min(batch // self.processes, room), 1)
         return 2 ** (int(most).bit_length() - 1)
 
 
 @dataclass
 class Recipe:
+    """A shipped config, and the changes that suit it to a dataset."""
+
     config: str
     changes: Values = field(default_factory=dict)
     # One sentence for each choice.

@@ -44,5 +44,5 @@ class Results(TypedDict, total=False):
 
 
 def scores_in(results: Results, kind: str) -> Scores:
-    """Empty if the results have none of that kind."""
+    """Returns the scores of one kind, such as "bbox". Empty if the results have none of it."""
     return cast(Scores, results.get(kind, {}))

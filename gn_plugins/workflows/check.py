@@ -26,7 +26,14 @@ _PICTURES = 16
 
 
 def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -> None:
-    """``out`` is a file or a folder for a contact sheet, and ``as_coco`` a file for the annotations."""
+    """Logs what a dataset holds, and raises ``InputError`` if it cannot be trained on.
+
+    Args:
+        data: A DATA argument.
+        root: The folder of the images or videos, or "".
+        out: A file or a folder for a contact sheet.
+        as_coco: A new file for the annotations in COCO's format.
+    """
     if as_coco is not None and as_coco.exists():
         raise InputError(f"{as_coco} already exists. Choose another --as-coco.")
     dataset = read_dataset(data, root)
@@ -51,9 +58,11 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
         if dataset.in_memory:
             raise InputError(f"{data} has no image files for a contact sheet. Leave out --out.")
         logger.info(f"Wrote {_write_contact_sheet(task, dataset, out)}")
-        if key := [name for name in keyed(dataset.classes) if name not in dataset.classes]:
+        numbered = [name for name in keyed(dataset.classes) if name not in dataset.classes]
+        if numbered:
             logger.info(
-                f"No font here can draw these classes, so the picture numbers them: {', '.join(key)}"
+                "No font here can draw these classes, so the picture numbers them: "
+                + ", ".join(numbered)
             )
     dataset.findings.require_sound()
     task.data.require_labels(dataset)
@@ -79,15 +88,15 @@ def _sizes(dataset: Dataset) -> Table:
     return Table(["", "min", "median", "max"], rows)
 
 
-def _write_contact_sheet(task: Task, dataset: Dataset, out: Path) -> Path:
-    """Files from all over the dataset, with their annotations."""
-    path = out if out.suffix.lower() in (".png", ".jpg", ".jpeg") else out / CONTACT_SHEET
+def _write_contact_sheet(task: Task, dataset: Dataset, path: Path) -> Path:
+    """Draws files from all over the dataset into a file or a folder, and returns the file."""
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        path /= CONTACT_SHEET
     if path.exists() and any(path.samefile(record["file_name"]) for record in dataset.records):
         raise InputError(f"{path} is one of the dataset's own images. Choose another --out.")
     chosen = np.unique(np.linspace(0, len(dataset.records) - 1, _PICTURES).round().astype(int))
-    pictures, captions = zip(
-        *(task.visualizer.draw_record(dataset, dataset.records[i]) for i in chosen), strict=True
-    )
+    drawn = [task.visualizer.draw_record(dataset, dataset.records[index]) for index in chosen]
+    pictures, captions = zip(*drawn, strict=True)
     require_folder(path.parent)
     contact_sheet(pictures, captions).save(path)
     return path

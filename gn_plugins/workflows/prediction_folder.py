@@ -1,8 +1,6 @@
 """The folder that predict writes. A second call with the same weights adds to it."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..data.dataset import Dataset
 from ..data.records import Json, Record
@@ -14,108 +12,116 @@ _PICTURE_ENDING = "_pred.png"
 
 
 class PredictionFolder:
-    """sources.json names the weights, and for each input file its name, image id and picture."""
+    """Gives each record its image id and its picture, or refuses to replace something else.
+
+    Args:
+        path: The folder.
+        predictions_file: The name of the task's file of predictions.
+        weights: The "path" and "digest" of the model.
+        dataset: The inputs. Each record gets a "source" and an "image_id".
+
+    Attributes:
+        files: For each input of this call and of earlier ones, its "name", "image_id" and
+            "picture". sources.json holds them, with the weights.
+        entries: The earlier predictions that are kept.
+    """
 
     def __init__(
         self, path: Path, predictions_file: str, weights: dict[str, str], dataset: Dataset
     ) -> None:
-        """Refuses a folder in which something else would be replaced, and gives each record its id."""
-        self.path, self.predictions, self.sources_file = (
-            path,
-            path / predictions_file,
-            path / SOURCES,
-        )
-        self.sources: dict[str, Any] = {
+        self.path = path
+        self.predictions = path / predictions_file
+        self.sources_file = path / SOURCES
+        self.files: dict[str, Json] = {}
+        self.sources = {
             "weights": weights,
             "category_ids": dataset.category_ids,
-            "files": {},
+            "files": self.files,
         }
         self.entries: list[Json] = []
         require_no_input_among([self.predictions, self.sources_file], [dataset.source])
         if self.sources_file.exists():
-            self._read_earlier()
+            self._read_earlier(weights["digest"], dataset)
         elif taken := result_files(path):
             raise self._refusal(f"{taken[0].name} is not from predict")
-        self._enter(dataset)
+        self._add_files(dataset)
 
     def picture_of(self, record: Record) -> Path:
-        return self.path / self.sources["files"][record["source"]]["picture"]
+        """Returns where to draw the record's predictions."""
+        return self.path / self.files[record["source"]]["picture"]
 
-    def write(self, entries: Sequence[Json]) -> None:
+    def write(self, entries: list[Json]) -> None:
+        """Writes sources.json, and ``entries`` after the earlier predictions."""
         write_json(self.sources_file, self.sources, indent=1)
-        write_json(self.predictions, [*self.entries, *entries])
+        write_json(self.predictions, self.entries + entries)
 
-    def _read_earlier(self) -> None:
+    def _read_earlier(self, digest: str, dataset: Dataset) -> None:
         try:
             earlier = read_json(self.sources_file)
-            if earlier["weights"]["digest"] != self.sources["weights"]["digest"]:
+            if earlier["weights"]["digest"] != digest:
                 raise self._refusal(
                     f"its predictions are of other weights, {earlier['weights']['path']}"
                 )
-            if earlier["category_ids"] != self.sources["category_ids"]:
+            if earlier["category_ids"] != dataset.category_ids:
                 raise self._refusal("its predictions number the classes in another way")
-            for source, own in earlier["files"].items():
-                picture = Path(own["picture"]).name
-                self.sources["files"][source] = {
-                    "name": own["name"],
-                    "image_id": own["image_id"],
-                    "picture": picture,
-                }
-            entries = read_json(self.predictions) if self.predictions.exists() else []
-            self.entries = [entry for entry in entries if entry["file_name"]]
+            for source, file in earlier["files"].items():
+                self._list(source, file, Path(file["picture"]).name)
+            if self.predictions.exists():
+                self.entries = [own for own in read_json(self.predictions) if own["file_name"]]
         except (KeyError, TypeError, AttributeError):
             raise self._refusal("its files are not in the format that predict writes") from None
 
-    def _enter(self, dataset: Dataset) -> None:
-        files = self.sources["files"]
-        for record in dataset.records:
-            record["source"] = (
-                f"{dataset.source}: {record['name']}" if dataset.in_memory else record["file_name"]
-            )
-        repeated = {record["source"] for record in dataset.records} & files.keys()
-        before = {source: files.pop(source) for source in repeated}
-        names, ids = (
-            {own["name"] for own in files.values()},
-            {own["image_id"] for own in files.values()},
-        )
-        stale = {own["name"] for own in before.values()} | {
-            name for name, _ in dataset.skipped
-        } - names
-        self.entries = [entry for entry in self.entries if entry["file_name"] not in stale]
-        known = [*files.values(), *before.values()]
-        last = max(
-            (own["image_id"] for own in known if isinstance(own["image_id"], int)), default=0
-        )
-        pictures = {own["picture"].casefold() for own in known}
+    def _add_files(self, dataset: Dataset) -> None:
+        ids = [file["image_id"] for file in self.files.values()]
+        last_id = max((own for own in ids if isinstance(own, int)), default=0)
+        pictures = {file["picture"].casefold() for file in self.files.values()}
         pictures |= {path.name.casefold() for path in self.path.glob(f"*{_PICTURE_ENDING}")}
+
+        # A file that is given again loses its earlier predictions, and keeps its id and picture.
+        repeated = {}
+        for record in dataset.records:
+            source = record["file_name"]
+            if dataset.in_memory:
+                source = f"{dataset.source}: {record['name']}"
+            record["source"] = source
+            if source in self.files:
+                repeated[source] = self.files.pop(source)
+        other_names = {file["name"] for file in self.files.values()}
+        other_ids = {file["image_id"] for file in self.files.values()}
+        stale = {name for name, _ in dataset.skipped} - other_names
+        stale |= {file["name"] for file in repeated.values()}
+        self.entries = [entry for entry in self.entries if entry["file_name"] not in stale]
+
         for number, record in enumerate(dataset.records, 1):
-            own = before.get(record["source"], {})
-            record.setdefault("image_id", own.get("image_id", last + number))
-            if record["name"] in names or record["image_id"] in ids:
+            earlier = repeated.get(record["source"], {})
+            record.setdefault("image_id", earlier.get("image_id", last_id + number))
+            if record["name"] in other_names or record["image_id"] in other_ids:
                 raise self._refusal(
                     f"another file there has the name or the image id of {record['name']}"
                 )
             stem = Path(record["file_name"]).stem
-            while f"{stem}{_PICTURE_ENDING}".casefold() in pictures:
-                stem = f"{stem}_{number}"
-            picture = "" if dataset.in_memory else own.get("picture", f"{stem}{_PICTURE_ENDING}")
+            while (stem + _PICTURE_ENDING).casefold() in pictures:
+                stem += f"_{number}"
+            picture = "" if dataset.in_memory else earlier.get("picture", stem + _PICTURE_ENDING)
             pictures.add(picture.casefold())
-            files[record["source"]] = {
-                "name": record["name"],
-                "image_id": record["image_id"],
-                "picture": picture,
-            }
+            self._list(record["source"], record, picture)
+
         # An earlier picture may itself be given as an input.
-        redrawn = {
-            (self.path / own["picture"]).resolve() for own in before.values() if own["picture"]
+        redrawn = {(self.path / file["picture"]).resolve() for file in repeated.values()}
+        for record in dataset.records:
+            if record["file_name"].endswith(_PICTURE_ENDING):
+                path = Path(record["file_name"]).resolve()
+                if path in redrawn:
+                    raise InputError(
+                        f"{path} is an input and would be overwritten. Choose another --out."
+                    )
+
+    def _list(self, source: str, file: Json | Record, picture: str) -> None:
+        self.files[source] = {
+            "name": file["name"],
+            "image_id": file["image_id"],
+            "picture": picture,
         }
-        given = (
-            Path(r["file_name"]).resolve()
-            for r in dataset.records
-            if r["file_name"].endswith(_PICTURE_ENDING)
-        )
-        for path in redrawn.intersection(given):
-            raise InputError(f"{path} is an input and would be overwritten. Choose another --out.")
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(

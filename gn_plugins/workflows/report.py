@@ -1,4 +1,4 @@
-"""Writes a report, with pictures from each detector's validation data where that can still be found."""
+"""Writes a report, with pictures from each detector's validation data if it can be found."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,14 +14,21 @@ from ..tasks import task_for
 
 
 def write_report(folders: Sequence[Path], out: Path, val: str = "", root: str = "") -> None:
-    """``val`` and ``root`` stand in for a run's own settings where those give no pictures."""
+    """Writes one HTML page about some runs.
+
+    Args:
+        folders: The runs' folders.
+        out: The page's file.
+        val, root: Stand in for a run's own validation data where that gives no pictures.
+    """
     if val:
         locate(val)
     if root and not Path(root).expanduser().is_dir():
         raise InputError(f"--root {root} is not a folder.")
     runs = read_runs([folder.expanduser() for folder in folders])
-    require_report_path(out.expanduser())
-    write_page(runs, out.expanduser(), partial(_errors, val=val, root=root))
+    out = out.expanduser()
+    require_report_path(out)
+    write_page(runs, out, partial(_errors, val=val, root=root))
 
 
 def _errors(run: Run, validation: Validation, val: str, root: str) -> DetectorErrors:
@@ -43,6 +50,6 @@ def _explain(run: Run, validation: Validation, source: str, root: str) -> Detect
         {index: "" for index, record in enumerate(dataset.records) if record["name"] in failed}
     )
     with expecting_our_format(validation.predictions):
-        return task_for(dataset).evaluator.explain_errors(
-            dataset, read_json(validation.predictions), validation.scores["bbox"]["AP"] or 0
-        )
+        entries = read_json(validation.predictions)
+        score = validation.scores["bbox"]["AP"] or 0
+        return task_for(dataset).evaluator.explain_errors(dataset, entries, score)

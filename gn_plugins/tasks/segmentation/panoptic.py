@@ -1,7 +1,7 @@
 """Panoptic segmentation, scored by the panoptic quality of Kirillov et al. (2019)."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from ...config import Proposal, Values
 from ...data.dataset import Dataset
-from ...data.records import Annotation, Json, Record, Sample
+from ...data.records import Json, Record, Sample
 from ...errors import InputError
 from ...modeling.builders import is_a
 from ...weights.provenance import DETECTOR_KEYS, MASK_KEYS
@@ -27,6 +27,7 @@ from .semantic import (
     SemanticEvaluator,
     SemanticMapper,
     SemanticSegmentation,
+    category_ids,
     mean_of,
 )
 
@@ -36,25 +37,23 @@ _THINGS = "MODEL.ROI_HEADS.NUM_CLASSES"
 class PanopticMapper(SemanticMapper):
     """The semantic head has one class for all things, and then one for each kind of stuff."""
 
-    def __init__(self, cfg: CfgNode, *args: Any) -> None:
-        super().__init__(cfg, *args)
-        self.things = cfg.MODEL.ROI_HEADS.NUM_CLASSES
+    def targets_of(self, record: Record, segment_map: torch.Tensor, labels: list[int]) -> Sample:
+        num_things = self.cfg.MODEL.ROI_HEADS.NUM_CLASSES
+        stuff_labels = [max(label - num_things + 1, 0) for label in labels]
+        targets = super().targets_of(record, segment_map, stuff_labels)
 
-    def targets_of(self, record: Record, places: torch.Tensor, labels: list[int]) -> Sample:
-        own = [
-            i
-            for i, s in enumerate(record["segments"])
-            if labels[i] < self.things and not s["iscrowd"]
-        ]
-        masks = BitMasks(places == torch.tensor(own, dtype=torch.long)[:, None, None] + 1)
-        classes = torch.tensor([labels[index] for index in own], dtype=torch.long)
+        classes = torch.tensor(labels, dtype=torch.long)
+        is_crowd = torch.tensor([own["iscrowd"] for own in record["segments"]], dtype=torch.bool)
+        (objects,) = torch.where((classes < num_things) & ~is_crowd)
+        masks = BitMasks(segment_map == objects[:, None, None] + 1)
         instances = Instances(
-            places.shape, gt_boxes=masks.get_bounding_boxes(), gt_classes=classes, gt_masks=masks
+            segment_map.shape,
+            gt_boxes=masks.get_bounding_boxes(),
+            gt_classes=classes[objects],
+            gt_masks=masks,
         )
-        stuff = super().targets_of(
-            record, places, [max(label - self.things + 1, 0) for label in labels]
-        )
-        return {"instances": instances[masks.nonempty()], "sem_seg": stuff["sem_seg"]}
+        targets["instances"] = instances[masks.nonempty()]
+        return targets
 
 
 class PanopticConfig(SemanticConfig):
@@ -116,16 +115,12 @@ class PanopticInference(TaskInference):
 
 
 class PanopticEvaluator(SemanticEvaluator):
-    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Any]) -> Results:
-        tally, things = np.zeros((len(dataset.classes), 3)), cfg.MODEL.ROI_HEADS.NUM_CLASSES
+    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Segments]) -> Results:
+        tally = np.zeros((len(dataset.classes), 3))
         for record, prediction in zip(dataset.records, predictions, strict=True):
             _add_image(tally, record, prediction)
-        pq, sq, rq = [], [], []
-        for iou, matched, wrong in tally.tolist():
-            counted = matched + wrong / 2
-            pq.append(100 * iou / counted if counted else None)
-            sq.append(100 * iou / max(matched, 1) if counted else None)
-            rq.append(100 * matched / counted if counted else None)
+        pq, sq, rq = zip(*[_qualities(*row) for row in tally.tolist()], strict=True)
+        things = cfg.MODEL.ROI_HEADS.NUM_CLASSES
         means = {"PQ": pq, "SQ": sq, "RQ": rq, "PQ_th": pq[:things], "PQ_st": pq[things:]}
         scores = {name: mean_of(own) for name, own in means.items()}
         scores |= {f"PQ-{name}": own for name, own in zip(dataset.classes, pq, strict=True)}
@@ -135,27 +130,36 @@ class PanopticEvaluator(SemanticEvaluator):
         return score_tables(results, {"panoptic_seg": "panoptic"}, "PQ")
 
 
-def _add_image(tally: np.ndarray, record: Record, prediction: Sequence[Annotation]) -> None:
-    """For each class: the sum of its matches' IoUs, their number, and its missed and false segments."""
+def _qualities(iou: float, matched: float, wrong: float) -> tuple[float | None, ...]:
+    """Returns a class's PQ, SQ and RQ. It has none if it neither occurs nor is predicted."""
+    counted = matched + wrong / 2
+    if not counted:
+        return None, None, None
+    return 100 * iou / counted, 100 * iou / max(matched, 1), 100 * matched / counted
+
+
+def _add_image(tally: np.ndarray, record: Record, prediction: Segments) -> None:
+    """Adds an image to ``tally``, of shape (classes, 3).
+
+    Its columns are the sum of the matches' IoUs, their number, and the missed and false segments.
+    """
     shared = overlaps(record, prediction)
-    true = np.array([segment["category_id"] for segment in record["segments"]], int)
+    true = np.array(category_ids(record["segments"]), int)
+    predicted = np.array(category_ids(prediction), int)
     crowd = np.array([segment["iscrowd"] for segment in record["segments"]], bool)
-    said = np.array([segment["category_id"] for segment in prediction], int)
-    unlabelled, both, true_area, said_area = (
-        shared[0, 1:],
-        shared[1:, 1:],
-        shared[1:].sum(axis=1),
-        shared[:, 1:].sum(axis=0),
-    )
-    alike = true[:, None] == said
-    iou = both / np.maximum(true_area[:, None] + said_area - both - unlabelled, 1)
+    unlabelled = shared[0, 1:]
+    both = shared[1:, 1:]
+    true_area = shared[1:].sum(axis=1)
+    predicted_area = shared[:, 1:].sum(axis=0)
+    alike = true[:, None] == predicted
+    iou = both / np.maximum(true_area[:, None] + predicted_area - both - unlabelled, 1)
     matches = alike & ~crowd[:, None] & (iou > 0.5)
     np.add.at(tally[:, 0], true, (iou * matches).sum(axis=1))
     np.add.at(tally[:, 1], true, matches.any(axis=1))
     np.add.at(tally[:, 2], true, ~matches.any(axis=1) & ~crowd & (true_area > 0))
     # A segment that lies mostly on unlabelled pixels, or on a crowd of its class, is not false.
-    excused = unlabelled + (both * (alike & crowd[:, None])).sum(axis=0) > said_area / 2
-    np.add.at(tally[:, 2], said, ~matches.any(axis=0) & ~excused)
+    excused = unlabelled + (both * (alike & crowd[:, None])).sum(axis=0) > predicted_area / 2
+    np.add.at(tally[:, 2], predicted, ~matches.any(axis=0) & ~excused)
 
 
 @register_task

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ...config import Proposal, Rule
 from ...config.validate import require_registered, require_unset
 from ...data.dataset import Dataset
 from ...data.loaders import Mapper
-from ...data.records import Annotation, Json, Record, Sample
+from ...data.records import Annotation, Json, Record, Sample, Segment
 from ...errors import InputError, UnreadableFile
 from ...modeling.builders import is_a
 from ...weights.provenance import SEMANTIC_KEYS
@@ -37,17 +37,19 @@ from ..fonts import keyed
 from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import propose_flip
 from ..pictures import score_tables
-from ..results import Results, Table
+from ..results import Results, Scores, Table
 from .segments import as_map, as_prediction, draw_segments, overlaps, read_segments
 
 # A prediction: each segment with its class and its mask.
 Segments = list[Annotation]
 
 
+def category_ids(segments: Sequence[Segment | Annotation]) -> list[int]:
+    return [segment["category_id"] for segment in segments]
+
+
 class SemanticMapper(ImageMapper):
-    def __init__(self, cfg: CfgNode, *args: Any) -> None:
-        super().__init__(cfg, *args)
-        self.ignored = cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE
+    """Adds "sem_seg" to a training sample: each pixel's class, of shape (H, W)."""
 
     def targets(
         self,
@@ -56,19 +58,20 @@ class SemanticMapper(ImageMapper):
         before: tuple[int, int],
         size: tuple[int, int],
     ) -> Sample:
-        places = read_segments(record, before)
-        moved = transforms.apply_segmentation(
-            places.astype(np.uint8 if places.max() < 256 else np.float32)
-        )
-        labels = [
-            self.label_after(transforms, segment["category_id"]) for segment in record["segments"]
-        ]
-        return self.targets_of(
-            record, torch.from_numpy(moved * from_the_image(transforms, before)).long(), labels
-        )
+        segment_map = read_segments(record, before)
+        dtype = np.uint8 if segment_map.max() < 256 else np.float32
+        moved = transforms.apply_segmentation(segment_map.astype(dtype))
+        moved = moved * from_the_image(transforms, before)
+        labels = [self.label_after(transforms, label) for label in category_ids(record["segments"])]
+        return self.targets_of(record, torch.from_numpy(moved).long(), labels)
 
-    def targets_of(self, record: Record, places: torch.Tensor, labels: list[int]) -> Sample:
-        return {"sem_seg": torch.tensor([self.ignored, *labels])[places]}
+    def targets_of(self, record: Record, segment_map: torch.Tensor, labels: list[int]) -> Sample:
+        """Returns the targets for a segment map (H, W) whose segments have these ``labels``."""
+        return {
+            "sem_seg": torch.tensor([self.cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE, *labels])[
+                segment_map
+            ]
+        }
 
 
 class SemanticConfig(TaskConfig):
@@ -131,14 +134,14 @@ class SemanticData(TaskData):
             )
 
     def labels_of(self, record: Record) -> list[int]:
-        return [segment["category_id"] for segment in record["segments"]]
+        return category_ids(record["segments"])
 
     def mapper(
         self,
         cfg: CfgNode,
         training: bool,
-        extra: Sequence[Any] = (),
-        instead: Sequence[Any] | None = None,
+        extra: Sequence[T.Augmentation] = (),
+        instead: Sequence[T.Augmentation] | None = None,
     ) -> Mapper:
         return self.mapper_class(cfg, training, extra, instead)
 
@@ -146,10 +149,10 @@ class SemanticData(TaskData):
 def _classes_in_mask(record: Record) -> set[int] | str:
     """Returns the reason instead if the mask is unreadable."""
     try:
-        places = np.unique(read_segments(record, (record["height"], record["width"])))
+        numbers = np.unique(read_segments(record, (record["height"], record["width"])))
     except UnreadableFile as error:
         return error.reason
-    return {record["segments"][place - 1]["category_id"] for place in places if place}
+    return {record["segments"][number - 1]["category_id"] for number in numbers if number}
 
 
 class SemanticInference(TaskInference):
@@ -171,17 +174,16 @@ class SemanticEvaluator(TaskEvaluator):
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Segments]) -> Results:
         confusion = np.zeros((len(dataset.classes),) * 2, np.int64)
         for record, prediction in zip(dataset.records, predictions, strict=True):
-            predicted = [segment["category_id"] for segment in prediction]
-            cells = np.ix_(self.task.data.labels_of(record), predicted)
+            cells = np.ix_(self.task.data.labels_of(record), category_ids(prediction))
             np.add.at(confusion, cells, overlaps(record, prediction)[1:, 1:])
         right = confusion.diagonal()
         true = confusion.sum(axis=1)
         union = true + confusion.sum(axis=0) - right
         # As in detectron2, a class that the data lacks has no score.
-        ious = {
-            f"IoU-{name}": float(100 * right[label] / union[label]) if true[label] else None
-            for label, name in enumerate(dataset.classes)
-        }
+        ious: Scores = {}
+        for label, name in enumerate(dataset.classes):
+            iou = float(100 * right[label] / union[label]) if true[label] else None
+            ious[f"IoU-{name}"] = iou
         accuracy = float(100 * right.sum() / max(int(true.sum()), 1))
         return {"sem_seg": {"mIoU": mean_of(ious.values()), "pACC": accuracy, **ious}}
 
@@ -204,24 +206,24 @@ class SemanticVisualizer(TaskVisualizer):
         return [Table(["class", "kind"], rows)]
 
     def draw_record(self, dataset: Dataset, record: Record) -> tuple[Image.Image, str]:
-        places = read_segments(record, (record["height"], record["width"]))
+        segment_map = read_segments(record, (record["height"], record["width"]))
         labels = self.task.data.labels_of(record)
-        return draw_segments(record, places, labels, dataset.classes), record["name"]
+        return draw_segments(record, segment_map, labels, dataset.classes), record["name"]
 
     def draw_prediction(
         self, dataset: Dataset, record: Record, prediction: Segments, threshold: float
     ) -> tuple[Image.Image, str]:
-        labels = [segment["category_id"] for segment in prediction]
+        labels = category_ids(prediction)
         size = tuple(prediction[0]["segmentation"]["size"]) if prediction else (1, 1)
-        places = as_map(prediction, size)
+        segment_map = as_map(prediction, size)
         names = keyed(dataset.classes)
         areas: Counter[str] = Counter()
-        for place, label in enumerate(labels, 1):
-            areas[names[label]] += int((places == place).sum())
+        for number, label in enumerate(labels, 1):
+            areas[names[label]] += np.count_nonzero(segment_map == number)
         summary = ", ".join(
-            f"{name} {area / places.size:.0%}" for name, area in areas.most_common()
+            f"{name} {area / segment_map.size:.0%}" for name, area in areas.most_common()
         )
-        return draw_segments(record, places, labels, dataset.classes), summary or "nothing"
+        return draw_segments(record, segment_map, labels, dataset.classes), summary or "nothing"
 
 
 @register_task
