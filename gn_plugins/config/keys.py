@@ -33,7 +33,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.ROI_KEYPOINT_HEAD.NORM = ""
     cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True})
-    cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2})
+    cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2, "SLOW": False})
     cfg.MODEL.PYTHON_CONFIG = ""
     cfg.MODEL.CLASSIFIER = CfgNode(
         {"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"}
@@ -48,6 +48,8 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.FORMAT_VERSION = 0
     cfg.MODEL.INITIAL_WEIGHTS = ""
     cfg.MODEL.TRAINED_WEIGHTS = ""
+    # That of the published weights from which the model derives.
+    cfg.MODEL.LICENCE = ""
 
     cfg.INPUT.CROP_SIZE = 224
     cfg.INPUT.COLOR_JITTER = 0.0

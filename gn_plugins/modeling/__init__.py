@@ -1,5 +1,6 @@
 """Our models. Importing this package registers them with detectron2."""
 
+from .anchors import RoundedAnchorGenerator
 from .backbones.fpn import GNFPN, build_gn_fpn, build_gn_resnet_fpn_backbone
 from .backbones.i3d import build_i3d_backbone
 from .backbones.mlp import build_mlp_backbone
@@ -37,6 +38,7 @@ __all__ = [
     "GNSemSegFPNHead",
     "GNSemanticSegmentor",
     "GNStem",
+    "RoundedAnchorGenerator",
     "build_gn_fpn",
     "build_gn_resnet_backbone",
     "build_gn_resnet_fpn_backbone",

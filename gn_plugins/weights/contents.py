@@ -47,6 +47,8 @@ def not_a_plain_resnet(source: str, architecture: str, changes: Sequence[str]) -
 
 @dataclass
 class Weights:
+    """The tensors of a weights file, and all that is known of the model that they belong to."""
+
     source: str
     # By the canonical names of rename.py.
     tensors: dict[str, Tensor] = field(repr=False)
@@ -94,6 +96,7 @@ class Weights:
 
 
 def count_classes(tensors: dict[str, Tensor]) -> int | None:
+    """Returns the number of classes of an R-CNN's or a classifier's canonical tensors."""
     for name, tensor in tensors.items():
         if re.fullmatch(r"roi_heads\.box_predictor\.(0\.)?cls_score\.weight", name):
             return len(tensor) - 1
@@ -102,9 +105,10 @@ def count_classes(tensors: dict[str, Tensor]) -> int | None:
 
 def backbone_kind(tensors: dict[str, Tensor]) -> str | None:
     """RESNET (2D or 3D), VGG or MLP."""
-    return next(
-        (kind for kind, layer in _FIRST_LAYERS.items() if f"{layer}.weight" in tensors), None
-    )
+    for kind, layer in _FIRST_LAYERS.items():
+        if f"{layer}.weight" in tensors:
+            return kind
+    return None
 
 
 def is_resnext(tensors: dict[str, Tensor]) -> bool:

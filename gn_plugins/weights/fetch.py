@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from ..errors import InputError
 from ..files import cache_folder, staging
+from .published import find_by_name
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ def fetch(source: str) -> Path:
     """Finds the file behind a name for weights, and downloads it if it is not cached.
 
     Args:
-        source: A path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name.
+        source: A path, a run folder, a URL, a catalog://, detectron2:// or hf:// name, or the name
+            of a published model.
 
     Returns:
         The path of an existing file.
@@ -44,6 +46,9 @@ def fetch(source: str) -> Path:
     Raises:
         InputError: If there is no such file, or it cannot be downloaded.
     """
+    published = find_by_name(source)
+    if published and published.address and not Path(published.name).exists():
+        source = published.address
     scheme, separator, name = source.partition("://")
     if not separator:
         return _local(Path(source).expanduser())

@@ -22,6 +22,7 @@ FORMAT_VERSION = 3
 RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
 VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
 STEM_TIME_STRIDE = "MODEL.I3D.STEM_TIME_STRIDE"
+SLOW = "MODEL.I3D.SLOW"
 _VALUE_RANGE = "INPUT.VALUE_RANGE"
 IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES", _VALUE_RANGE)
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
@@ -32,6 +33,7 @@ _PYRAMID_KEYS = (*RESNET_KEYS, "MODEL.FPN.FUSE_TYPE", _VALUE_RANGE)
 SEMANTIC_KEYS = (*_PYRAMID_KEYS, "MODEL.SEM_SEG_HEAD.COMMON_STRIDE")
 DETECTOR_KEYS = (
     *_PYRAMID_KEYS,
+    "MODEL.ANCHOR_GENERATOR.NAME",
     "MODEL.ANCHOR_GENERATOR.SIZES",
     "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
     "MODEL.ANCHOR_GENERATOR.OFFSET",
@@ -54,26 +56,33 @@ RECORDED_KEYS = (
 
 
 def describe(cfg: CfgNode, model: nn.Module, recorded: tuple[str, ...]) -> dict[str, Any]:
-    """What to save under ``"gn_plugins"``, with the task's ``recorded`` keys."""
+    """Returns what a checkpoint saves under ``"gn_plugins"``.
+
+    Args:
+        cfg: The model's config.
+        model: The model.
+        recorded: The task's keys that change a trained model's results.
+    """
     norm = norm_kind(canonical_tensors(model.state_dict()))
     if backbone_norm(cfg) in (*GROUP_NORMS, "BR", "WN"):  # The tensors cannot tell these apart.
         norm = backbone_norm(cfg)
-    gains, standardized = weight_norms(model), cfg.MODEL.WEIGHT_STANDARDIZATION
     wide = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm == WIDE_GN}
     record = {
         "version": FORMAT_VERSION,
         "norm": norm,
         "group_norms": group_norms(model),
-        "weight_norms": gains,
-        "weight_standardization": standardized,
+        "weight_norms": weight_norms(model),
+        "weight_standardization": cfg.MODEL.WEIGHT_STANDARDIZATION,
         "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + recorded} | wide,
         "class_names": cfg.MODEL.CLASS_NAMES,
         "category_ids": cfg.MODEL.CATEGORY_IDS,
+        "licence": cfg.MODEL.LICENCE,
     }
     return json.loads(json.dumps(record))  # A copy that is certain to be plain data.
 
 
 def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Returns each GN's groups and eps, by the layer's canonical name."""
     return {
         canonical_layer(name): {"groups": layer.num_groups, "eps": layer.eps}
         for name, layer in model.named_modules()
@@ -82,6 +91,7 @@ def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any]) -> Weights:
+    """Returns the weights with these canonical tensors and this record from ``describe``."""
     try:
         return Weights(
             source,
@@ -94,6 +104,7 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
             weight_norms=[str(name) for name in record["weight_norms"]],
             standardized=bool(record["weight_standardization"]),
             threshold=None if record.get("threshold") is None else float(record["threshold"]),
+            licence=str(record.get("licence", "")),
         )
     except (KeyError, TypeError, ValueError):
         raise InputError(

@@ -10,12 +10,23 @@ from torch import Tensor
 from ..errors import InputError, capped
 from .contents import Weights
 from .decode import decode
-from .formats import caffe2, detectron2, mmdetection, pytorchvideo, torchvision
+from .formats import (
+    caffe2,
+    detectron2,
+    mmdetection,
+    pytorchvideo,
+    torchvision,
+    torchvision_rcnn,
+    transformers,
+)
 from .provenance import from_record
+from .published import find_by_file
 from .rename import any_match, canonical_name, canonical_tensors
 
 # The keys under which trainers keep the tensors.
 _CONTAINERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
+# The formats that their tensors' names alone tell apart. Each has ``matches`` and ``read``.
+_FORMATS = (torchvision_rcnn, transformers)
 
 
 def read_tensor_file(path: Path) -> dict[str, Any]:
@@ -44,35 +55,46 @@ def published_weights(source: str, path: Path, checkpoint: dict[str, Any]) -> We
         path: The file, beside which a config may lie.
         checkpoint: The file's contents.
     """
+    published = find_by_file(path)
+    if published is None:
+        return _translate(source, path, checkpoint)
+    published.check(path)
+    weights = _translate(source, path, checkpoint)
+    published.describe(weights)
+    return weights
+
+
+def _translate(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
     stored = _stored_tensors(checkpoint)
+    for file_format in _FORMATS:
+        if file_format.matches(stored):
+            return file_format.read(source, stored, path)
     if "conv1_w" in stored:
         return caffe2.read(source, stored, checkpoint.get("cfg"))
 
     tensors = canonical_tensors(stored)
     stem = next((name for name in stored if canonical_name(name) == "stem.conv1.weight"), None)
-    if (
-        stem is None and "model" in checkpoint and any_match(r"^backbone\.", stored)
-    ):  # A user's own backbone.
+    if stem is None and "model" in checkpoint and any_match(r"^backbone\.", stored):
+        # A user's own backbone.
         return detectron2.read(source, tensors, path.parent, zoo=False)
     if stem is None:
         raise InputError(
-            f"{source} has no plain ResNet's first conv (stem.conv1.weight or conv1.weight); it holds "
-            f"{capped([*stored] or ['no tensors'], 3)}. Use a ResNet, ResNeXt or I3D from gn-plugins, "
-            "Detectron, detectron2, torchvision, timm, mmdetection or pytorchvideo."
+            f"{source} has no plain ResNet's first conv (stem.conv1.weight or conv1.weight); it "
+            f"holds {capped([*stored] or ['no tensors'], 3)}. Use a ResNet, ResNeXt, R-CNN or I3D "
+            "from gn-plugins, Detectron, detectron2, torchvision, timm, transformers, mmdetection "
+            "or pytorchvideo."
         )
     if stem.endswith("blocks.0.conv.weight"):
         return pytorchvideo.read(
-            source, tensors, from_hub="model_state" in checkpoint, ours="backbone." in stem
+            source, stored, from_hub="model_state" in checkpoint, ours="backbone." in stem
         )
     if stem.endswith("stem.conv1.weight") and checkpoint.get("__author__") != "torchvision":
-        published = checkpoint.get("__author__") == "Detectron2 Model Zoo"
-        zoo = published and not _has_trained_bn(checkpoint)
-        weights = detectron2.read(source, tensors, path.parent, zoo)
-    elif _is_mmdetection(checkpoint, stored):
-        weights = mmdetection.read(source, tensors, checkpoint.get("meta"))
-    else:
-        weights = torchvision.read(source, tensors, path.parent, checkpoint)
-    return weights
+        from_zoo = checkpoint.get("__author__") == "Detectron2 Model Zoo"
+        zoo = from_zoo and not _has_trained_bn(checkpoint)
+        return detectron2.read(source, tensors, path.parent, zoo)
+    if _is_mmdetection(checkpoint, stored):
+        return mmdetection.read(source, tensors, checkpoint.get("meta"))
+    return torchvision.read(source, tensors, path.parent, checkpoint)
 
 
 def _state_dict(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Opens a trained model: a run, a checkpoint, or a config with weights."""
+"""Opens a trained model: a run, a checkpoint, a published model, or a config with weights."""
 
 import logging
 import math
@@ -23,6 +23,7 @@ from ..extensions import import_parts
 from ..tasks import task_of
 from ..weights.contents import Weights
 from ..weights.load import load_weights
+from ..weights.published import find_by_name, licence_of
 from ..weights.rename import is_resnet
 from ..weights.settings import propose_for_inference
 from .inputs import numerals, read_weights
@@ -31,6 +32,8 @@ from .request import Request, configure
 from .resolve import Settings
 
 logger = logging.getLogger(__name__)
+
+_WEIGHTS_SUFFIXES = (".pth", ".safetensors", ".pkl", ".pyth")
 
 
 class Predictor:
@@ -51,7 +54,10 @@ class Predictor:
     ) -> None:
         task = task_of(settings.cfg)
         recorded = task.config.recorded_keys(settings.cfg)
-        settings = settings.changed({"MODEL.CATEGORY_IDS": list(weights.category_ids)})
+        licence = weights.licence or licence_of(settings["MODEL.INITIAL_WEIGHTS"])
+        settings = settings.changed(
+            {"MODEL.CATEGORY_IDS": list(weights.category_ids), "MODEL.LICENCE": licence}
+        )
         settings = adopt_weights(settings, propose_for_inference(settings.cfg, weights, recorded))
         labelled = None
         if not weights.class_names:  # The data must then say which classes are things.
@@ -102,12 +108,17 @@ class TrainedModel:
         name = str(request.config)
         folder = RunFolder(name)
         is_export = (folder.path / "model.safetensors").is_file() and not folder.config.exists()
-        is_file = folder.path.suffix in (".pth", ".safetensors") and not folder.path.is_dir()
-        if name.startswith("hf://") or is_export or is_file:
+        is_file = folder.path.suffix in _WEIGHTS_SUFFIXES and not folder.path.is_dir()
+        # A user's own config or run folder goes before a published model of that name.
+        is_published = find_by_name(name) and not folder.path.exists()
+        if "://" in name or is_export or is_file or is_published:
             if request.weights is not None:
                 raise InputError(f"{name} holds weights already. Leave out --weights.")
-            home = folder.path.parent if is_file else Path("output")
-            return cls.of_checkpoint(request, read_weights(name), RunFolder(home))
+            home = folder.path.parent if folder.path.is_file() else Path("output")
+            weights = read_weights(name)
+            if weights.licence:
+                logger.info(f"The licence of {name} is {weights.licence}.")
+            return cls.of_checkpoint(request, weights, RunFolder(home))
 
         if folder.path.is_dir():
             settings = _configure_run(request, folder)

@@ -47,7 +47,12 @@ result = model("{example}")
 {scores}
 ## Classes
 
-{classes}"""
+{classes}{licence}"""
+_LICENCE = """
+## Licence
+
+The model derives from published weights, whose licence is {}.
+"""
 
 
 def write_hub(subject: Subject, folder: Path) -> None:
@@ -106,6 +111,7 @@ def _card(subject: Subject) -> str:
         example="video.mp4" if subject.example.ndim == 4 else "photo.jpg",
         scores=scores,
         classes="".join(classes),
+        licence=_LICENCE.format(cfg.MODEL.LICENCE) if cfg.MODEL.LICENCE else "",
     )
 
 

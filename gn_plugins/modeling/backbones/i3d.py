@@ -24,6 +24,22 @@ from .traits import register_backbone
 
 _TEMPORAL = (3, 1, 1)
 _POINTWISE = (1, 1, 1)
+# What sets the two networks apart. The kernels are those of each stage's first convs, in turn.
+_I3D = {
+    "stem_conv_kernel_size": (5, 7, 7),
+    "stage1_pool": nn.MaxPool3d,
+    "stage_conv_a_kernel_size": (
+        _TEMPORAL,
+        [_TEMPORAL, _POINTWISE],
+        [_TEMPORAL, _POINTWISE],
+        [_POINTWISE, _TEMPORAL],
+    ),
+}
+_SLOW = {
+    "stem_conv_kernel_size": (1, 7, 7),
+    "stage1_pool": nn.Identity,  # So that the blocks have the same numbers.
+    "stage_conv_a_kernel_size": (_POINTWISE, _POINTWISE, _TEMPORAL, _TEMPORAL),
+}
 # pytorchvideo's block list is: stem, res2, a pool over time, res3, res4, res5.
 _BLOCKS_UP_TO_STAGE = (0, 1, 2, 4, 5, 6)
 
@@ -59,7 +75,10 @@ class GNResBlock3d(nn.Module):
 
 
 class I3D(Backbone):
-    """Maps clips (N, 3, T, H, W) to ``{"res5": (N, C, T/8, H/32, W/32)}``."""
+    """Maps clips (N, 3, T, H, W) to ``{"res5": (N, C, T/8, H/32, W/32)}``.
+
+    Time is divided by 2 if the stem has no stride in it, and the Slow network keeps every frame.
+    """
 
     def __init__(self, blocks: nn.ModuleList, out_channels: int) -> None:
         super().__init__()
@@ -74,7 +93,7 @@ class I3D(Backbone):
         return {"res5": x}
 
 
-@register_backbone(input="video", standardizes=False)
+@register_backbone(input="video", standardizes=False, shape_keys=("MODEL.I3D.SLOW",))
 def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
     """Builds the I3D of ``MODEL.RESNETS`` and ``MODEL.I3D``."""
     settings = cfg.MODEL.RESNETS
@@ -89,20 +108,13 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
         norm=lambda num_features, **_: norm(num_features),
         stem=_unpadded_stem if time_stride > 1 else create_res_basic_stem,
         stem_dim_out=settings.STEM_OUT_CHANNELS,
-        stem_conv_kernel_size=(5, 7, 7),
         stem_conv_stride=(time_stride, 2, 2),
         stem_pool_kernel_size=(time_stride, 3, 3),
         stem_pool_stride=(time_stride, 2, 2),
-        stage1_pool=nn.MaxPool3d,
-        stage_conv_a_kernel_size=(
-            _TEMPORAL,
-            [_TEMPORAL, _POINTWISE],
-            [_TEMPORAL, _POINTWISE],
-            [_POINTWISE, _TEMPORAL],
-        ),
         bottleneck=_stride_first_bottleneck if settings.STRIDE_IN_1X1 else create_bottleneck_block,
         activation=partial(nn.ReLU, inplace=True),
         head=None,
+        **(_SLOW if cfg.MODEL.I3D.SLOW else _I3D),
     )
     backbone = I3D(network.blocks, settings.STEM_OUT_CHANNELS * 32)
     require_divisible(backbone, "backbone")

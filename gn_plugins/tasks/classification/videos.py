@@ -16,7 +16,7 @@ from ...data.media import VIDEO_SUFFIXES
 from ...data.records import Record
 from ...data.video.clips import probe_video, read_clips
 from ...errors import InputError
-from ...weights.provenance import STEM_TIME_STRIDE, VIDEO_KEYS
+from ...weights.provenance import SLOW, STEM_TIME_STRIDE, VIDEO_KEYS
 from ..base import VideoAnnotator, register_task
 from ..mirror import propose_flip
 from ..pictures import draw_strip
@@ -65,7 +65,7 @@ class VideoConfig(ImageConfig):
         return [] if training is None else [propose_flip(cfg, [cfg.MODEL.CLASS_NAMES])]
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
-        return (*VIDEO_KEYS, STEM_TIME_STRIDE)
+        return (*VIDEO_KEYS, STEM_TIME_STRIDE, SLOW)
 
     def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
         return video_recipe(data, hardware)

@@ -1,26 +1,34 @@
-"""pytorchvideo's I3D."""
+"""pytorchvideo's I3D and Slow networks."""
 
 from ..contents import Weights, input_settings, norm_kind
-from ..provenance import STEM_TIME_STRIDE
-from ..rename import Tensors
+from ..provenance import SLOW, STEM_TIME_STRIDE
+from ..rename import Tensors, apply_rules, canonical_tensors
 
 _HUB_SETTINGS = {STEM_TIME_STRIDE: 1, "INPUT.VIDEO.NUM_FRAMES": 8, "INPUT.VIDEO.STRIDE": 8}
+# Slow has no pool over time, so its later blocks have lower numbers than an I3D's.
+_SLOW_BLOCKS = {rf"^blocks\.{number}\.": f"blocks.{number + 1}." for number in (5, 4, 3, 2)}
 
 
-def read(source: str, tensors: Tensors, *, from_hub: bool, ours: bool) -> Weights:
-    """Interprets an I3D with pytorchvideo's names.
+def read(source: str, stored: Tensors, *, from_hub: bool, ours: bool) -> Weights:
+    """Interprets a network with pytorchvideo's names.
 
     Args:
         source: The name that the user gave.
-        tensors: By canonical name.
+        stored: By pytorchvideo's names.
         from_hub: Whether the file has the layout of pytorchvideo's published models.
         ours: Whether it is the state dict of one of the plugin's classifiers.
     """
+    if "blocks.2.res_blocks.0.branch1_conv.weight" in stored:
+        stored = {apply_rules(_SLOW_BLOCKS, name): tensor for name, tensor in stored.items()}
+    tensors = canonical_tensors(stored)
     settings = input_settings("RGB", [114.75] * 3, [57.375] * 3)
+    settings[SLOW] = tensors["stem.conv1.weight"].shape[2] == 1
     weights = Weights(source, tensors, norm_kind(tensors), settings)
     if from_hub:
         weights.settings |= _HUB_SETTINGS
     elif not ours:
-        advice = "1 for pytorchvideo's i3d_r50, and 2 for the Non-local paper's network"
+        advice = (
+            "1 for pytorchvideo's i3d_r50 and slow_r50, and 2 for the Non-local paper's network"
+        )
         weights.unstated = {STEM_TIME_STRIDE: advice}
     return weights
