@@ -131,7 +131,7 @@ def test_a_side_without_a_sure_partner_is_not_swapped_and_stops_the_flip(unsure)
 def test_a_run_does_not_flip_a_side_without_a_partner_unless_told_to(cli, tmp_path):
     data = write_ramps(tmp_path / "data", 2, 0, classes=("left", "other"))
     command = ["train", *RESNET, "SOLVER.MAX_ITER=1", "--train", data]
-    remedy = cli(*command, "--out", tmp_path / "a").partition("name none, add: ")[2].split()[:2]
+    remedy = cli(*command, "--out", tmp_path / "a").partition("name none, add ")[2].split()[:2]
     cli(*command, "--out", tmp_path / "b", *remedy)
     flips = [config(tmp_path / name / "config.yaml").INPUT.RANDOM_FLIP for name in "ab"]
     assert flips == ["none", "horizontal"]

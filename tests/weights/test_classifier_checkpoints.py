@@ -194,11 +194,9 @@ def test_batch_renorm_loads_as_frozen_bn(tmp_path):
 def test_a_record_from_before_these_keys_is_plain(tmp_path):
     checkpoint = torch.load(saved(tmp_path, CLASSIFIER, R18))
     record = checkpoint["gn_plugins"]
-    del (
-        record["weight_norms"],
-        record["weight_standardization"],
-        record["settings"]["INPUT.CROP_SIZE"],
-    )
+    record["version"] = 1
+    del record["weight_norms"], record["weight_standardization"]
+    del record["settings"]["INPUT.CROP_SIZE"]
     source = save(tmp_path / "old.pth", checkpoint)
     assert load(source, config(CLASSIFIER, R18), evaluating=True)[1] == [f"Loaded {source}."]
     with pytest.raises(InputError, match="without weight standardization"):

@@ -352,9 +352,11 @@ def test_mmengines_logs_are_skipped(mmdetection_file, monkeypatch):
 def test_mmdetection_without_its_config_needs_explicit_settings(mmdetection_file):
     source = mmdetection_file()
     cfg = config(FPN, {"MODEL.RESNETS.STEM_OUT_CHANNELS": 64})
-    with pytest.raises(InputError, match=r"Set MODEL\.PIXEL_STD, MODEL\.RESNETS\.STRIDE_IN_1X1 to"):
+    with pytest.raises(InputError, match="does not say how its input was prepared") as refusal:
         load(source, cfg, explicit=ADOPTED_KEYS[:2])
-    assert "initialised: FPN" in load(source, cfg, explicit=[*ADOPTED_KEYS, WS])[1][0]
+    named = str(refusal.value).partition("they are: ")[2].split()[::2]
+    assert named == ["MODEL.PIXEL_STD", "MODEL.RESNETS.STRIDE_IN_1X1"]
+    assert "initialised: FPN" in load(source, cfg, explicit=[*ADOPTED_KEYS[:2], *named, WS])[1][0]
     with pytest.raises(InputError, match="only the ResNet"):
         load(source, cfg, explicit=[*ADOPTED_KEYS, WS], evaluating=True)
 
