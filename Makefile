@@ -13,20 +13,21 @@ READY := .conda/.ready$(if $(CUDA_WANTED),-cuda)
 # Packages in the user's own site folder would shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: demo test lint docs env
+.PHONY: demo test test-quick lint docs env
 
 demo: $(READY)
 	@$(BIN)/gn-plugins demo
 
 # The tests start many processes, which are faster with cached bytecode and when glibc keeps freed memory.
-test: export PYTHONDONTWRITEBYTECODE :=
-test: export MALLOC_MMAP_THRESHOLD_ := 33554432
-test: export MALLOC_TRIM_THRESHOLD_ := 268435456
-test: export OMP_NUM_THREADS := 1
+test test-quick: export PYTHONDONTWRITEBYTECODE :=
+test test-quick: export MALLOC_MMAP_THRESHOLD_ := 33554432
+test test-quick: export MALLOC_TRIM_THRESHOLD_ := 268435456
+test test-quick: export OMP_NUM_THREADS := 1
+test-quick: SELECTION := -m "not slow"
 # conda-forge's Triton needs CUDA. PyPI's interprets and compiles the kernels without a GPU.
-test: $(READY)
+test test-quick: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore 'triton==3.6.*; sys_platform == "linux"'
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(SELECTION)
 
 lint: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore import-linter
