@@ -29,7 +29,7 @@ from ...modeling import GNGeneralizedRCNN
 from ...progress import progress
 from ..base import Task
 from ..fonts import keyed
-from .pictures import draw_quickly, worth_drawing
+from .pictures import draw_on, worth_drawing
 from .tiles import Detector, detect_in_tiles, resize_image
 
 logger = logging.getLogger(__name__)
@@ -216,5 +216,5 @@ def _as_entry(cfg: CfgNode, item: Annotation) -> Json:
 
 def _draw_frame(frame: Frame, objects: Sequence[Annotation], classes: Sequence[str]) -> Frame:
     picture = Image.fromarray(frame.pixels)
-    draw_quickly(picture, objects, classes, frame.pixels.shape[:2])
+    draw_on(picture, objects, classes, frame.pixels.shape[:2])
     return frame._replace(pixels=np.asarray(picture))

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from detectron2.utils.visualizer import Visualizer
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 from pycocotools import mask as mask_utils
 
@@ -20,6 +19,14 @@ _SAME_BOX_IOU = 0.7
 _MAX_LABELS = 40
 # Without grey, which would pass for an annotation's white.
 _COLOURS = [colormaps["tab10"](index)[:3] for index in range(10) if index != 7]
+_SHADES = (0, 0.5, -0.45, 0.75, -0.7)
+_TOUCHING = 3  # Pixels between two boxes.
+# Where a label may stand, in lines below its box's top edge, in order of preference.
+_LABEL_ROWS = (-1, 0, 1, 2, -2, 3, 4, 5, -3)
+_KEYPOINT_SCORE = 0.05
+
+Colour = tuple[int, ...]
+Rectangle = tuple[float, float, float, float]
 
 
 def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[Annotation]:
@@ -57,83 +64,91 @@ def draw_objects(
         The image with the objects, at a readable size.
     """
     picture, size = read_for_drawing(record)
-    if len(objects) > _MAX_LABELS:
-        picture.info.clear()  # Or the photo's metadata would be saved with the drawing.
-        draw_quickly(picture, objects, classes, size)
-        return picture
-
-    scale = max(picture.size) / max(size)
-    names = lettering(tuple(classes))
-    with rc_context({"font.sans-serif": [names.family]}):
-        visualizer = Visualizer(picture)
-        visualizer._default_font_size = label_size(picture)
-        for has_mask in (False, True):
-            items = [item for item in objects if ("segmentation" in item) == has_mask]
-            if not items:
-                continue
-            boxes = np.array([item["bbox"] for item in items]) * scale
-            boxes[:, 2:] += boxes[:, :2]
-            masks = None
-            if has_mask:
-                masks = [_polygons(item, size, scale) for item in items]
-            visualizer.overlay_instances(
-                boxes=boxes,
-                masks=masks,
-                keypoints=_keypoints(items, scale),
-                # matplotlib would read a dollar sign as mathematics.
-                labels=[_label(item, names.shown).replace("$", r"\$") for item in items],
-                assigned_colors=[_COLOURS[item["category_id"] % len(_COLOURS)] for item in items],
-                alpha=0.35,
-            )
-        return Image.fromarray(visualizer.output.get_image())
+    picture.info.clear()  # Or the photo's metadata would be saved with the drawing.
+    draw_on(picture, objects, classes, size)
+    return picture
 
 
-def draw_quickly(
+def draw_on(
     picture: Image.Image,
     objects: Sequence[Annotation],
     classes: Sequence[str],
     size: tuple[int, int],
 ) -> None:
-    """Draws in place with Pillow, which is fast enough for videos and for crowds of objects.
+    """Draws in place.
 
     Args:
         picture: an RGB image.
         objects, classes: as in :func:`draw_objects`.
         size: the image's height and width before any resizing.
     """
-    names = lettering(tuple(classes))
-    side = max(picture.size)
-    scale = side / max(size)
-    crowded = len(objects) > _MAX_LABELS
-    line_width = 1 if crowded else max(side // 400, 1)
-    font = ImageFont.truetype(names.path, max(side // 50, 10))
+    scale = max(picture.size) / max(size)
+    is_crowded = len(objects) > _MAX_LABELS
+    line_width = 1 if is_crowded else max(max(picture.size) // 320, 1)
+    boxes = scale * np.reshape([item["bbox"] for item in objects], (-1, 4))
+    boxes[:, 2:] += boxes[:, :2]
+    colours = choose_colours(boxes, [item["category_id"] for item in objects])
+
     pen = ImageDraw.Draw(picture, "RGBA")
-
-    for item in reversed(objects):
-        colour = _rgb(item["category_id"])
+    for item, box, colour in reversed(list(zip(objects, boxes, colours, strict=True))):
         if "segmentation" in item:
-            for part in outlines(item["segmentation"], size):
-                pen.polygon((scale * part).ravel().tolist(), (*colour, 90))
-        for x, y, visibility in np.reshape(item.get("keypoints", []), (-1, 3)):
-            if visibility:
-                pen.circle((scale * x, scale * y), 2 * line_width, colour)
-        x, y, width, height = np.multiply(item["bbox"], scale)
-        pen.rectangle((x, y, x + width, y + height), outline=colour, width=line_width)
-        if not crowded:
-            text = _label(item, names.shown)
-            pen.text((x + 2, y + 1), text, "white", font, stroke_width=1, stroke_fill="black")
+            for part in outlines(item["segmentation"], size, max(0.8, 1 / scale)):
+                pen.polygon((scale * part).ravel().tolist(), (*colour, 100), colour)
+        pen.rectangle(box.tolist(), outline=colour, width=line_width)
+        for x, y in scale * _visible_keypoints(item):
+            pen.circle((x, y), 2 * line_width, colour, "white")
 
-    if crowded:
-        counts = Counter(item["category_id"] for item in objects)
-        for row, (label, count) in enumerate(counts.most_common(len(_COLOURS))):
-            pen.text(
-                (6, 4 + 1.3 * row * font.size),
-                f"{count} {names.shown[label]}",
-                _rgb(label),
-                font,
-                stroke_width=3,
-                stroke_fill="white",
-            )
+    names = lettering(tuple(classes))
+    font = ImageFont.truetype(names.path, label_size(picture))
+    if is_crowded:
+        _draw_legend(pen, font, objects, names.shown)
+        return
+    texts = [_label(item, names.shown) for item in objects]
+    sizes = [(font.getlength(text) + 4, 1.25 * font.size) for text in texts]
+    places = place_labels(boxes, sizes, picture.size)
+    for text, place, colour in zip(texts, places, colours, strict=True):
+        pen.rectangle(place, (*colour, 220))
+        is_light = np.dot(colour, (0.3, 0.6, 0.1)) > 140
+        pen.text((place[0] + 2, place[1]), text, "black" if is_light else "white", font)
+
+
+def choose_colours(boxes: np.ndarray, labels: Sequence[int]) -> list[Colour]:
+    """Gives each class a colour, and touching objects of one class different shades of it.
+
+    Args:
+        boxes: left, top, right and bottom, of shape (N, 4).
+        labels: each box's class.
+    """
+    shades = np.full(len(boxes), -1)
+    same_class = np.array(labels)
+    for index in np.argsort(boxes[:, 0]):  # Unlike scores, places change little in a video.
+        others = boxes[:, :2] <= boxes[index, 2:] + _TOUCHING
+        others &= boxes[:, 2:] >= boxes[index, :2] - _TOUCHING
+        used = shades[others.all(axis=1) & (same_class == labels[index]) & (shades >= 0)]
+        shades[index] = np.bincount(used, minlength=len(_SHADES)).argmin()
+    return [_colour(label, _SHADES[shade]) for label, shade in zip(labels, shades, strict=True)]
+
+
+def place_labels(
+    boxes: np.ndarray, sizes: Sequence[tuple[float, float]], page: tuple[int, int]
+) -> list[Rectangle]:
+    """Puts each label on the page, as near to its box's top left as the earlier labels allow.
+
+    Args:
+        boxes: left, top, right and bottom, of shape (N, 4).
+        sizes, page: the width and the height of each label, and of the picture.
+    """
+    places: list[Rectangle] = []
+    for box, (width, height) in zip(boxes.tolist(), sizes, strict=True):
+        top = min(box[1], page[1] - height)
+        candidates = []
+        for row in _LABEL_ROWS:
+            for left in (box[0], box[2] - width):
+                x = max(min(left, page[0] - width), 0)
+                y = max(min(top + row * height, page[1] - height), 0)
+                candidates.append((x, y, x + width, y + height))
+        places.append(min(candidates, key=lambda place: _covered(place, places)))
+    return places
 
 
 def draw_ground_truth(picture: Image.Image, record: Record, classes: Sequence[str]) -> None:
@@ -146,32 +161,44 @@ def draw_ground_truth(picture: Image.Image, record: Record, classes: Sequence[st
         draw_label(picture, classes, item["category_id"], (x + 4, y + height - 4), anchor="ld")
 
 
-def _rgb(label: int) -> tuple[int, ...]:
-    return tuple(round(255 * value) for value in _COLOURS[label % len(_COLOURS)])
+def _draw_legend(
+    pen: ImageDraw.ImageDraw,
+    font: ImageFont.FreeTypeFont,
+    objects: Sequence[Annotation],
+    names: Sequence[str],
+) -> None:
+    counts = Counter(item["category_id"] for item in objects)
+    for row, (label, count) in enumerate(counts.most_common(len(_COLOURS))):
+        place = (6, 4 + 1.3 * row * font.size)
+        text = f"{count} {names[label]}"
+        pen.text(place, text, _colour(label), font, stroke_width=3, stroke_fill="white")
+
+
+def _colour(label: int, shade: float = 0) -> Colour:
+    """A ``shade`` above 0 is the share of white to mix in, and one below 0 that of black."""
+    colour = _COLOURS[label % len(_COLOURS)]
+    return tuple(round(255 * (value * (1 - abs(shade)) + max(shade, 0))) for value in colour)
+
+
+def _covered(place: Rectangle, others: Sequence[Rectangle]) -> float:
+    """Returns the area of ``place`` that lies under ``others``."""
+    area = 0.0
+    for other in others:
+        width = min(place[2], other[2]) - max(place[0], other[0])
+        height = min(place[3], other[3]) - max(place[1], other[1])
+        area += max(width, 0) * max(height, 0)
+    return round(area)
 
 
 def _label(item: Annotation, names: Sequence[str]) -> str:
-    name = names[item["category_id"]]
+    name = " ".join(names[item["category_id"]].split())
     if "score" in item:
         return f"{name} {item['score']:.0%}"
     return name
 
 
-def _polygons(item: Annotation, size: tuple[int, int], scale: float) -> list[np.ndarray]:
-    """The Visualizer would keep a whole array for each mask, so it is given polygons."""
-    parts = outlines(item["segmentation"], size, max(0.8, 1 / scale))
-    return [(part * scale).ravel() for part in parts]
-
-
-def _keypoints(items: Sequence[Annotation], scale: float) -> np.ndarray | None:
-    """Returns (N, K, 3) for the Visualizer, or None if no object has keypoints."""
-    count = max(len(item.get("keypoints", ())) for item in items)
-    if not count:
-        return None
-    rows = [item.get("keypoints") or [0] * count for item in items]
-    points = np.reshape(rows, (len(items), -1, 3)) * (scale, scale, 1)
-    # The Visualizer shows scores above 0.05, which a brief training never gives.
-    # Half the best score will do.
-    scores = points[..., 2]
-    np.maximum(scores, 0.1 * scores / scores.max(axis=1, keepdims=True).clip(1e-12), out=scores)
-    return points
+def _visible_keypoints(item: Annotation) -> np.ndarray:
+    """A brief training never gives a keypoint the usual score, so half of the best will do."""
+    points = np.reshape(item.get("keypoints", []), (-1, 3))
+    threshold = min(_KEYPOINT_SCORE, points[:, 2].max(initial=0) / 2)
+    return points[points[:, 2] > threshold, :2]
