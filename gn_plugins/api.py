@@ -30,9 +30,11 @@ def load(
     """Opens a trained model, without running any code from its files.
 
     Args:
-        run_or_checkpoint: A run folder, a checkpoint, or a Hugging Face export by its folder or hf:// name.
+        run_or_checkpoint: A run folder, a checkpoint, the name of a published model, or a Hugging
+            Face export by its folder or hf:// name.
         device: Such as ``"cpu"`` or ``"cuda:1"``. The default is the GPU if there is one.
-        config: Needed only for weights from other projects, and for a run that was built by a Python config.
+        config: Needed only for weights from other projects, and for a run that was built by a
+            Python config.
         opts: Config keys and their values in turn, such as ``["TEST.AUG.ENABLED", True]``.
     """
     name = os.fspath(run_or_checkpoint)
@@ -48,7 +50,7 @@ def load(
 def train(
     config: str | Path | None = None,
     *,
-    train: str | Path | None = None,
+    train: str | Path | Sequence[str | Path] | None = None,
     val: str | Path | None = None,
     out: str | Path | None = None,
     opts: Sequence[Any] = (),
@@ -70,17 +72,19 @@ def train(
 
     Args:
         config: A YAML or Python config. Without one, it is chosen for the data and the machine.
-        train: The training data: a file, a folder or the name of a registered dataset.
+        train: The training data: a file, a folder or the name of a registered dataset. Several
+            in a list are joined, with their classes matched by name.
         val: The validation data.
         out: The run's folder.
         opts: Config keys and their values in turn, such as ``["SOLVER.MAX_ITER", 500]``.
         hooks: detectron2 hooks. They run after each step, before it is saved or scored.
-        augmentations: These follow the config's own. A detector takes detectron2's augmentations, and a
-            classifier takes functions of a uint8 tensor.
+        augmentations: These follow the config's own. A detector takes detectron2's
+            augmentations, and a classifier takes functions of a uint8 tensor.
         weights: The weights to start from.
         root: The folder of the images or videos, if they are not next to the annotations.
         epochs: Passes over the data. The schedule is rescaled to fit.
-        minutes: How long the run may take. A few steps are timed, and the schedule is rescaled to fit.
+        minutes: How long the run may take. A few steps are timed, and the schedule is rescaled
+            to fit.
         resume: Whether to continue from the newest checkpoint in ``out``.
         skip_bad: Whether to skip missing or unreadable files.
         num_gpus: How many GPUs to train on, with one process each.
@@ -88,7 +92,6 @@ def train(
     """
     paths = {
         "config": config,
-        "train": train,
         "val": val,
         "out": out,
         "weights": weights,
@@ -97,7 +100,10 @@ def train(
     given: dict[str, Any] = {
         name: None if path is None else os.fspath(path) for name, path in paths.items()
     }
+    if isinstance(train, str | Path):
+        train = [train]
     request = Request(
+        train=None if train is None else [os.fspath(name) for name in train],
         options=[*map(str, opts)],
         epochs=epochs,
         minutes=minutes,

@@ -1,12 +1,26 @@
 """The arguments of each command. Each ``add_*`` function adds its own to an ArgumentParser."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 _DATA_HELP = (
     "a COCO, YOLO, VOC, labelme or VIA export, class folders, a file list or a registered dataset"
 )
 _RUN_HELP = "a run's folder or checkpoint, or a config with --weights"
+
+
+class StoreOnce(Action):
+    """Refuses a flag that is given twice, of which argparse would drop the first in silence."""
+
+    is_given = False
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: object, flag: str | None = None
+    ) -> None:
+        if flag is not None and self.is_given:
+            parser.error(f"{flag} is given twice")
+        self.is_given = True
+        setattr(namespace, self.dest, value)
 
 
 def add_train(parser: ArgumentParser) -> None:
@@ -17,7 +31,9 @@ def add_train(parser: ArgumentParser) -> None:
         help="a YAML or Python config, such as quick/mask_rcnn_gn.yaml "
         "(default: chosen for the data)",
     )
-    parser.add_argument("--train", metavar="DATA", help=_DATA_HELP)
+    parser.add_argument(
+        "--train", action="append", metavar="DATA", help=f"{_DATA_HELP}; repeat it to join several"
+    )
     parser.add_argument("--val", metavar="DATA", help="the validation data")
     parser.add_argument(
         "--out", metavar="RUN", help="the run's folder (default: the config's OUTPUT_DIR)"

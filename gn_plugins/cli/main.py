@@ -90,6 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Not a subparser, which could not take KEY VALUE pairs between its flags.
     summary, add_arguments, run = _COMMANDS[name]
     parser = ArgumentParser(f"gn-plugins {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.register("action", None, arguments.StoreOnce)
     add_arguments(parser)
     arguments.add_imports(parser)
     args = parser.parse_intermixed_args(argv[1:])

@@ -37,6 +37,7 @@ class Evaluation:
         skip_bad: Whether the user has allowed such files.
         entries: Returns the predictions as they are written.
         misses: How the scores miss TEST.EXPECTED_RESULTS.
+        num_files: How many files were scored, if that is known.
     """
 
     task: Task
@@ -45,6 +46,7 @@ class Evaluation:
     skip_bad: bool = False
     entries: Callable[[], list[Json]] = list
     misses: list[str] = dataclasses.field(default_factory=list)
+    num_files: int | None = None
 
     @property
     def headline(self) -> float | None:
@@ -137,6 +139,7 @@ def evaluate_model(
                 cfg.DATALOADER.SKIP_BAD,
                 entries,
                 _misses(cfg, results),
+                len(scored.records),
             )
         )
     return evaluations

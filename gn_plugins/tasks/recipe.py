@@ -47,6 +47,8 @@ class Recipe:
     holds_out: bool = False
     # The name of a whole published model to start from, where it can be had.
     published: str = ""
+    # Changes for a whole published model, which has more to lose than new heads do.
+    from_published: Values = field(default_factory=dict)
 
 
 def clamp(value: float, low: float, high: float) -> int:

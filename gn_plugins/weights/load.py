@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..errors import InputError, capped
 from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key, heads_use_gn
 from ..modeling.norm_table import WIDE_GN
+from .classes import carry_over, match_classes
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
 from .filters import require_same_standardization, require_same_weight_norms
 from .provenance import group_norms
@@ -87,9 +88,12 @@ def load_weights(
     wanted = _group_by_part(targets)
     offered = _group_by_part(_adapt(weights, targets))
     absent = [part for part in wanted if part not in offered]
-    other_classes = _compare_classes(weights, targets, cfg.MODEL.get("CLASS_NAMES", []))
+    names = cfg.MODEL.get("CLASS_NAMES", [])
+    other_classes = _compare_classes(weights, targets, names)
     if evaluating:
         _require_whole_model(weights, absent, other_classes)
+    carried = _carry_over(weights, offered, wanted, names) if other_classes else {}
+    offered |= carried
 
     chosen = {}
     unfit: list[str] = []
@@ -98,7 +102,7 @@ def load_weights(
         if part in absent:
             continue
         mismatch = _compare_tensors(wanted[part], offered[part])
-        if part in _PREDICTORS and other_classes:
+        if part in _PREDICTORS and other_classes and part not in carried:
             replaced.append(part)
         elif mismatch and (evaluating or part in (RESNET, VGG, MLP, _FPN)):
             remedy = _REMEDIES.get(part, "Use the config that the weights were trained with.")
@@ -118,6 +122,13 @@ def load_weights(
     if absent:
         loaded += f"; newly initialised: {', '.join(absent)}"
     lines = [f"{loaded}."]
+    if any(name in chosen for tensors in carried.values() for name in tensors):
+        matches = match_classes(weights.class_names, names)
+        new = [name for name, index in zip(names, matches, strict=True) if index is None]
+        lines.append(
+            f"The weights know {len(names) - len(new)} of the {len(names)} classes by name, and "
+            f"keep what they have learned of them. New classes: {capped(new) or 'none'}."
+        )
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
     if unfit:
@@ -164,6 +175,28 @@ def _adapt(weights: Weights, targets: Tensors) -> Tensors:
             tensor = inflate(tensor, targets[name].shape[2])
         adapted[name] = tensor
     return adapted
+
+
+def _carry_over(
+    weights: Weights, offered: dict[str, Tensors], wanted: dict[str, Tensors], names: list[str]
+) -> dict[str, Tensors]:
+    """Returns those of the file's predictors that can be rearranged for the model's classes."""
+    if not weights.class_names or not names:
+        return {}
+    matches = match_classes(weights.class_names, names)
+    if "box predictor" in offered:
+        # A panoptic model's predictors each have only a part of its classes.
+        parts = [] if "semantic head" in offered else ["box predictor", "mask predictor"]
+    elif any(index is not None for index in matches):
+        parts = list(_PREDICTORS)
+    else:
+        parts = []
+    carried = {}
+    for part in offered.keys() & wanted.keys() & set(parts):
+        tensors = carry_over(offered[part], wanted[part], matches, len(weights.class_names))
+        if tensors is not None:
+            carried[part] = tensors
+    return carried
 
 
 def _compare_tensors(wanted: Tensors, offered: Tensors) -> str:

@@ -38,6 +38,7 @@ _CONVERTIBLE = (
     "build_gn_retinanet_resnet_fpn_backbone",
     "build_i3d_backbone",
 )
+_ANCHOR_KEYS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
 _CAFFE_SETTINGS = {
     "INPUT.FORMAT": "BGR",
     MEAN: "103.53,116.28,123.675",
@@ -61,7 +62,17 @@ def propose_for_training(cfg: CfgNode, weights: Weights) -> list[Proposal]:
         *_unknown_settings(cfg, weights),
         _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
         _taken_from(weights, Rule.REQUIRED, required),
+        _taken_from(weights, Rule.SUGGESTED, _trained_anchors(cfg, weights)),
     ]
+
+
+def _trained_anchors(cfg: CfgNode, weights: Weights) -> Values:
+    """Returns the weights' anchors if there are as many as the config's, so that their RPN fits."""
+    anchors = _differences(cfg, weights, _ANCHOR_KEYS)
+    for key, levels in anchors.items():
+        if [*map(len, levels)] != [*map(len, get_value(cfg, key))]:
+            return {}
+    return anchors
 
 
 def propose_for_inference(

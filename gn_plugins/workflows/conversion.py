@@ -1,8 +1,9 @@
 """Fits GN to a BN model on the user's files, for ``convert`` and for the start of a run."""
 
 import logging
+import random
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,28 +15,35 @@ from torch import Tensor, nn
 from torchvision.transforms import v2
 
 from .. import __version__
-from ..config import SHIPPED_CONFIGS, Values, get_value, read_config
+from ..config import SHIPPED_CONFIGS, ConfigSource, Origin, Values, flatten, get_value, read_config
 from ..data.dataset import Dataset
 from ..data.digests import digest, file_digest
 from ..data.loaders import TrainingSamples, seeded_everywhere
+from ..data.records import Sample
 from ..data.sampling import SampleStream
+from ..data.training_files import contents_of
+from ..engine.checkpoint import Checkpoint
 from ..engine.distributed import Comm
-from ..errors import DamagedFile, InputError, PoorConversion
+from ..engine.run_folder import RunFolder
+from ..errors import DamagedFile, InputError, PoorConversion, UnreadableFile, capped
 from ..files import cache_folder, replacing
+from ..modeling.builders import parts_of
 from ..modeling.norm_settings import GN_DEFAULTS
-from ..modeling.norm_table import WIDE_GN
+from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
 from ..progress import progress
 from ..tasks import task_of
 from ..weights.contents import ADOPTED_KEYS, Weights
 from ..weights.convert import convert_to_group_norm
 from ..weights.convert.convert import MIN_AGREEMENT
-from ..weights.convert.samples import Forward
+from ..weights.convert.samples import Forward, tensors_in
 from ..weights.load import load_weights
 from ..weights.provenance import describe
 from ..weights.rename import canonical_tensors, is_resnet
-from ..weights.settings import resnet_settings
+from ..weights.settings import following_norms, is_2d_resnet, resnet_settings
 from .inputs import read_weights
 from .models import build_on_cpu
+from .predictor import Predictor, TrainedModel
+from .request import Request
 from .resolve import Settings, resolve
 
 logger = logging.getLogger(__name__)
@@ -45,6 +53,130 @@ CLASSIFIER = str(SHIPPED_CONFIGS / "imagenet/resnet_50_gn.yaml")
 _SAMPLES = 160
 _BATCH = 8
 _LARGEST_SIDE = 224
+# The conversion reads the model's structure from its gradients, which these would hide.
+_PLAIN_MODEL = {
+    "MODEL.GN.BATCHING": "apart",
+    "MODEL.GN.RECOMPUTE": "none",
+    "MODEL.GN.CHANNELS_LAST": False,
+    "MODEL.GN.COMPILE": False,
+}
+_FEWEST_FILES = 10
+_MOST_FILES = 300
+# A CPU takes minutes over this many values: 300 photos of 448x448, or 56 of 800x1333.
+_MOST_VALUES_ON_A_CPU = 300 * 3 * 448 * 448
+
+
+def wide_norms_for(cfg: CfgNode) -> Values:
+    """Returns the norms that the config's model has after its BN has been converted."""
+    return {part.norm_key: WIDE_GN for part in parts_of(cfg) if part.norm in BATCH_NORMS}
+
+
+def is_convertible_model(cfg: CfgNode, weights: Weights) -> bool:
+    """Whether ``weights`` are a whole BN model, beyond a ResNet, and ``cfg`` is its GN form."""
+    if weights.config is None or (is_2d_resnet(weights) and has_classifier(weights)):
+        return False
+    trained = saved_settings(weights).cfg
+    norms = wide_norms_for(trained)
+    is_wanted = all(get_value(cfg, key) == WIDE_GN for key in norms)
+    return bool(norms) and is_wanted and task_of(trained).data.kind == task_of(cfg).data.kind
+
+
+def saved_settings(weights: Weights) -> Settings:
+    """Returns the unchecked settings that a whole model brings with it."""
+    return resolve([ConfigSource(Origin.RUN, weights.source, weights.config or {})])
+
+
+def converted_model(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
+    """Returns the whole model of ``weights`` with GN, fitted on ``train`` and cached."""
+    keys = ("MODEL.DEVICE", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.CROP_SIZE")
+    values = {key: get_value(cfg, key) for key in keys} | {"DATALOADER.SKIP_BAD": True}
+
+    def convert(path: Path) -> float:
+        source = TrainedModel.of_checkpoint(Request(None), weights, RunFolder(path.parent))
+        source.settings = source.settings.changed(values | {"INPUT.TILE": 0})
+        _, checkpoint = convert_model(source, train, 0, path)
+        with replacing(path) as file:
+            torch.save(checkpoint.to_dict(), file)
+        return checkpoint.record["agreement"]
+
+    return _cached(weights, f"{values} {sorted(contents_of(train))}".encode(), convert)
+
+
+def convert_model(
+    source: TrainedModel, dataset: Dataset, min_agreement: float, path: Path
+) -> tuple[CfgNode, Checkpoint]:
+    """Converts every BN layer of a model, in its heads too.
+
+    Args:
+        source: The BN model.
+        dataset: The files to fit the GN model on. Their labels are not used.
+        min_agreement: Below this agreement with the BN model, ``InputError`` is raised.
+        path: Where the result will be saved.
+
+    Returns:
+        The GN model's config and its checkpoint.
+    """
+    classes = source.classes_for(None)
+    teacher = Predictor(source.settings.changed(_PLAIN_MODEL), source.weights, classes)
+    settings = teacher.settings.changed({key: source.settings[key] for key in _PLAIN_MODEL})
+    norms = wide_norms_for(settings.cfg)
+    if not norms or settings.lazy is not None:
+        raise InputError(
+            f"The config of {source.weights.source} names no BN to convert. For a Python config, "
+            "or a part that has its own BN, use gn_plugins.convert_to_group_norm."
+        )
+    is_deformable = any(settings["MODEL.RESNETS.DEFORM_ON_PER_STAGE"])
+    if settings["MODEL.WEIGHT_STANDARDIZATION"] or is_deformable:
+        raise InputError(
+            "convert rescales the filters, so it takes neither deformable nor standardized convs."
+        )
+    settings = settings.changed(norms | {"MODEL.WEIGHTS": str(path.absolute())})
+    settings = settings.changed(following_norms(settings.cfg))
+    cfg = settings.cfg
+    task = task_of(cfg)
+    model = build_on_cpu(settings)
+
+    batches, forward = task.inference.calibration(read_samples(cfg, dataset))
+    teacher.model.to(Comm().device(cfg.MODEL.DEVICE))
+    student = fit_group_norm(teacher.model, batches, forward, min_agreement)
+    if unplaced := student.state_dict().keys() ^ model.state_dict().keys():
+        raise InputError(
+            "No config builds the converted model, which differs in "
+            f"{capped(sorted(unplaced), 2)}. Use gn_plugins.convert_to_group_norm on it."
+        )
+    model.load_state_dict(student.state_dict())
+    record = describe(cfg, model, task.config.recorded_keys(cfg))
+    record["agreement"] = student.gn_agreement
+    return cfg, Checkpoint(model.state_dict(), record, flatten(cfg), source.weights.files)
+
+
+def read_samples(cfg: CfgNode, dataset: Dataset) -> list[Sample]:
+    """Returns test samples of a seeded choice of the files, so that no subfolder stands for all."""
+    task = task_of(cfg)
+    mapper = task.data.mapper(cfg, False)
+    failures = [f"{name}: {reason}" for name, reason in dataset.skipped]
+    samples = []
+    values = 0
+    for record in random.Random(0).sample(dataset.records, len(dataset.records)):
+        try:
+            samples.append(mapper(record))
+        except UnreadableFile as error:
+            failures.append(str(error))
+            continue
+        values += sum(tensor.numel() for tensor in tensors_in(samples[-1]))
+        is_slow = cfg.MODEL.DEVICE == "cpu" and values > _MOST_VALUES_ON_A_CPU
+        if len(samples) == _MOST_FILES or (is_slow and len(samples) >= 3 * _FEWEST_FILES):
+            break
+    for failure in failures:
+        if not cfg.DATALOADER.SKIP_BAD:
+            raise InputError(f"{failure}. Remove it, or add --skip-bad.")
+        logger.warning(f"Passing over {failure}")
+    if len(samples) < _FEWEST_FILES:
+        raise InputError(
+            f"{dataset.source} has {len(samples)} {task.data.files_name}. "
+            f"At least {_FEWEST_FILES} are needed; {_MOST_FILES} is best."
+        )
+    return samples
 
 
 def converted_backbone(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
@@ -58,10 +190,19 @@ def converted_backbone(cfg: CfgNode, weights: Weights, train: Dataset) -> Weight
             f"Only the ResNet of {weights.source} is used. "
             "To keep its heads, run gn-plugins convert first."
         )
-    description = f"{__version__} {file_digest(weights.path)} {values}"
-    key = digest(description.encode(), views.numpy().tobytes())
-    path = cache_folder() / "converted" / f"{key:016x}.pth"
 
+    def convert(path: Path) -> float:
+        settings = resolve(read_config(CLASSIFIER))
+        settings = settings.changed(values | {"MODEL.DEVICE": cfg.MODEL.DEVICE})
+        return convert_resnet(settings, weights, views.split(_BATCH), groups, 0, path)
+
+    return _cached(weights, str(values).encode() + views.numpy().tobytes(), convert)
+
+
+def _cached(weights: Weights, inputs: bytes, convert: Callable[[Path], float]) -> Weights:
+    """Calls ``convert``, which writes a file and returns its agreement, unless that was done."""
+    key = digest(f"{__version__} {file_digest(weights.path)}".encode(), inputs)
+    path = cache_folder() / "converted" / f"{key:016x}.pth"
     converted = None
     if path.is_file():
         with suppress(DamagedFile):
@@ -70,16 +211,14 @@ def converted_backbone(cfg: CfgNode, weights: Weights, train: Dataset) -> Weight
         logger.info(
             f"Converting {weights.source} from BN to GN on the training data. The result is cached."
         )
-        settings = resolve(read_config(CLASSIFIER))
-        settings = settings.changed(values | {"MODEL.DEVICE": cfg.MODEL.DEVICE})
         with seeded_everywhere(0):
-            agreement = convert_resnet(settings, weights, views.split(_BATCH), groups, 0, path)
+            agreement = convert(path)
         if agreement < MIN_AGREEMENT:
             logger.warning(
                 "The conversion is inaccurate. To keep BN, add: MODEL.RESNETS.NORM FrozenBN"
             )
         converted = read_weights(str(path))
-    return replace(converted, source=f"{weights.source}, converted to GN", files=weights.files)
+    return replace(converted, source=f"{weights.source}, converted to GN")
 
 
 def has_classifier(weights: Weights) -> bool:

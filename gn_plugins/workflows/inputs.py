@@ -17,7 +17,7 @@ from ..data.media import suffix_of
 from ..data.records import Record
 from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET, stream_start
-from ..data.training_files import contents_of
+from ..data.training_files import TrainingFiles, contents_of
 from ..data.verify import report_skipped
 from ..engine.checkpoint import Checkpoint
 from ..errors import InputError, capped
@@ -65,6 +65,7 @@ class RunData:
         training: Each training set, without its held-out part.
         validation: Each validation set.
         held_out: The key and the name of each file that DATASETS.HOLD_OUT keeps from training.
+        held_out_contents: The digests of those files.
         listed: The keys of all training files, also of those that turn out to be bad.
         skip_bad: Whether bad files are counted, and not refused.
     """
@@ -73,6 +74,7 @@ class RunData:
     training: list[Dataset]
     validation: list[Dataset]
     held_out: dict[int, str]
+    held_out_contents: set[int]
     listed: set[int]
     skip_bad: bool
     _is_checked: bool = False
@@ -119,17 +121,37 @@ def read_training_sets(settings: Settings, classes: Sequence[str] = ()) -> list[
 
     Args:
         settings: Only the command line's MODEL.CLASS_NAMES outranks ``classes``.
-        classes: The classes to match the labels to. By default they are the first set's own.
+        classes: The classes to match the labels to. By default they are those of all the sets.
     """
     cfg = settings.adopt(Proposal(Rule.ADAPTED, {"MODEL.CLASS_NAMES": classes})).cfg
     if not cfg.DATASETS.TRAIN:
         raise InputError("There is no training data: give --train DATA.")
-    names = [str(name) for name in cfg.MODEL.CLASS_NAMES] or None
-    datasets = []
-    for name in cfg.DATASETS.TRAIN:
-        datasets.append(_read(cfg, name, names))
-        names = datasets[0].classes
-    return datasets
+    given = [str(name) for name in cfg.MODEL.CLASS_NAMES]
+    datasets = [_read(cfg, name, given or None) for name in cfg.DATASETS.TRAIN]
+    joined = given or _joined_classes(datasets)
+    return [
+        dataset if dataset.classes == joined else _read(cfg, name, joined)
+        for name, dataset in zip(cfg.DATASETS.TRAIN, datasets, strict=True)
+    ]
+
+
+def _joined_classes(datasets: Sequence[Dataset]) -> list[str]:
+    """Returns the first set's classes, and then those that only later sets have."""
+    classes = list(datasets[0].classes)
+    for dataset in datasets[1:]:
+        if dataset.numbered and not datasets[0].numbered:  # Its labels index the first set's names.
+            continue
+        spellings = {name.casefold(): name for name in classes}
+        for name in dataset.classes:
+            usual = spellings.get(name.casefold())
+            if usual is None:
+                classes.append(name)
+            elif usual not in dataset.classes:
+                raise InputError(
+                    f"{dataset.source} has the class {name!r}, and another training set has "
+                    f"{usual!r}. Spell them alike, or rename one."
+                )
+    return classes
 
 
 def open_run_data(
@@ -137,6 +159,7 @@ def open_run_data(
     settings: Settings,
     training: list[Dataset],
     held_out: Mapping[int, str] | None = None,
+    earlier: TrainingFiles | None = None,
 ) -> tuple[Settings, RunData]:
     """Holds out a part of the training sets if the config says so, and reads the validation sets.
 
@@ -145,6 +168,7 @@ def open_run_data(
         settings: The run's settings so far.
         training: What ``read_training_sets`` returned.
         held_out: The files that the run has held out before, if it is being resumed.
+        earlier: The files of the run whose weights a new run starts from.
 
     Returns:
         The settings with the validation sets in DATASETS.TEST, and the data.
@@ -159,15 +183,19 @@ def open_run_data(
         training = [_training_stream(cfg, training[0])]
 
     if request.train is not None:  # The config's validation set belongs to its training set.
-        own = [name for split, name in training[0].other_splits.items() if split == "val"]
+        own = [dataset.other_splits.get("val") for dataset in training]
+        if not all(own):
+            own = []
         settings = settings.adopt(Proposal(Rule.ADAPTED, {"DATASETS.TEST": own}))
     names = validation_names(settings.cfg)
 
     held_parts = {}
+    held_contents: set[int] = set()
     all_held_out = dict(held_out or {})
     for number, name in enumerate(cfg.DATASETS.TRAIN):
-        training[number], part = _hold_out(cfg, training[number], number, held_out)
+        training[number], part = _hold_out(cfg, training[number], number, held_out, earlier)
         all_held_out |= {record["key"]: record["name"] for record in part.records}
+        held_contents |= contents_of(part)
         if cfg.DATASETS.HOLD_OUT and request.val is None:
             held_parts[name] = part
 
@@ -181,7 +209,9 @@ def open_run_data(
         names = (validation[0].source,)
 
     listed = {record["key"] for dataset in training for record in dataset.records}
-    data = RunData(task, training, validation, all_held_out, listed, cfg.DATALOADER.SKIP_BAD)
+    data = RunData(
+        task, training, validation, all_held_out, held_contents, listed, cfg.DATALOADER.SKIP_BAD
+    )
     if data.skip_bad or any(dataset.skipped for dataset in (*training, *validation)):
         data.check_files()  # It changes what is trained on, or ends the run.
     return settings.changed({"DATASETS.TEST": names}), data
@@ -328,7 +358,11 @@ def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:
 
 
 def _hold_out(
-    cfg: CfgNode, dataset: Dataset, number: int, held_out: Mapping[int, str] | None
+    cfg: CfgNode,
+    dataset: Dataset,
+    number: int,
+    held_out: Mapping[int, str] | None,
+    earlier: TrainingFiles | None = None,
 ) -> tuple[Dataset, Dataset]:
     """Splits training set ``number`` into its rest and its held-out part, as before or afresh."""
     assign_keys([*dataset.records, *dataset.unlabelled], number)
@@ -338,7 +372,7 @@ def _hold_out(
         places = {i for i, record in enumerate(dataset.records) if record["key"] in held_out}
         rest, part = dataset.parted(places)
     else:
-        rest, part = task_of(cfg).data.hold_out(cfg, dataset)
+        rest, part = dataset.parted(_choose_held_out(cfg, dataset, earlier or TrainingFiles()))
     part.findings = Findings(dataset.source)  # The training set's notes are logged once.
     if held_out and len(cfg.DATASETS.TRAIN) == 1:
         # Release 0.3.0 also held out images that have no labels.
@@ -347,6 +381,33 @@ def _hold_out(
             if key not in found:
                 part.skipped.append((name, "gone, or in another class now"))
     return rest, part
+
+
+def _choose_held_out(cfg: CfgNode, dataset: Dataset, earlier: TrainingFiles) -> set[int]:
+    """Returns the positions to hold out: those that ``earlier`` did, and a share of the new files.
+
+    A file that the weights have been trained on is held out only if there is no other.
+    """
+    keys = set()
+    new = dataset.records
+    if earlier.contents:
+        new = []
+        # Checkpoints of 0.3.0 know their held-out files only by name.
+        names = set() if earlier.held_out_contents else set(earlier.held_out.values())
+        for record, digests in zip(dataset.records, identities(dataset.records), strict=True):
+            if digests & earlier.contents:
+                continue
+            if digests & earlier.held_out_contents or record["name"] in names:
+                keys.add(record["key"])
+            else:
+                new.append(record)
+    for records in (new, dataset.records):
+        if records:
+            _, part = task_of(cfg).data.hold_out(cfg, replace(dataset, records=records))
+            keys |= {record["key"] for record in part.records}
+        if keys or not earlier.contents:
+            break
+    return {place for place, record in enumerate(dataset.records) if record["key"] in keys}
 
 
 def _require_held_out(cfg: CfgNode, part: Dataset) -> Dataset:

@@ -76,7 +76,7 @@ def build_on_cpu(settings: Settings, seed: int = 0) -> nn.Module:
 
 
 def require_nothing_frozen(settings: Settings, model: nn.Module) -> None:
-    """Raises ``InputError`` if a model without weights has frozen layers, which would stay random."""
+    """Refuses a model without weights if it has frozen layers, which would stay random."""
     cfg = settings.cfg
     remedy = "Give --weights, or train from scratch with"
     frozen_types = (FrozenBatchNorm, FrozenBatchNorm2d)

@@ -27,7 +27,7 @@ class Request:
 
     config: str | None
     options: Sequence[str] = ()
-    train: str | None = None
+    train: str | Sequence[str] | None = None
     val: str | None = None
     root: str | None = None
     out: str | None = None
@@ -46,7 +46,8 @@ class Request:
         """Returns the KEY VALUE options, and over them the keys that the flags stand for."""
         values = read_options(self.options, self.config) | self.overrides
         if self.train is not None:
-            values["DATASETS.TRAIN"] = (locate(self.train),)
+            names = [self.train] if isinstance(self.train, str) else self.train
+            values["DATASETS.TRAIN"] = tuple(dict.fromkeys(map(locate, names)))
         if self.val is not None:
             values["DATASETS.TEST"] = (locate(self.val),)
         if self.root is not None:

@@ -65,8 +65,12 @@ def propose_saved(cfg: CfgNode, saved: Values, with_schedule: bool) -> list[Prop
         saved: The run's config, from its checkpoint.
         with_schedule: Whether the schedule was fitted to --minutes.
     """
-    suggested = ("MODEL.WEIGHTS", "INPUT.VALUE_RANGE")
-    adapted = [*ADOPTED_KEYS, "MODEL.CLASS_NAMES"]
+    suggested = (
+        "INPUT.VALUE_RANGE",
+        "MODEL.ANCHOR_GENERATOR.SIZES",
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
+    )
+    adapted = [*ADOPTED_KEYS, "MODEL.CLASS_NAMES", "MODEL.WEIGHTS", "MODEL.LICENCE"]
     has_same_weights = cfg.MODEL.WEIGHTS and saved["MODEL.WEIGHTS"] == cfg.MODEL.WEIGHTS
     if has_same_weights and saved["MODEL.RESNETS.NORM"] in ("GN", WIDE_GN):
         adapted += SHAPE_KEYS  # Converted weights brought their shape.

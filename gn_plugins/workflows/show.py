@@ -11,13 +11,21 @@ from ..tasks import Table
 
 logger = logging.getLogger(__name__)
 
+_FEWEST_FOR_A_STEADY_SCORE = 30
+
 
 def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
-    """Shows the scores, and then raises if files failed without leave, or the scores are not as expected."""
+    """Shows the scores. Then raises if files failed, or if the scores are not as expected."""
     for evaluation in evaluations:
         if seen := evaluation.results.get("seen_in_training"):
             logger.info(
-                f"This is a training score: {seen} of these files, or copies, were in the training data.\n"
+                f"This is a training score: {seen} of these files, or copies, were in the "
+                "training data.\n"
+            )
+        if evaluation.num_files and evaluation.num_files < _FEWEST_FOR_A_STEADY_SCORE:
+            logger.info(
+                f"This score is from only {evaluation.num_files} files, so chance can move it by "
+                "many points.\n"
             )
         for table in evaluation.task.evaluator.tables(evaluation.results):
             show_table(table)
@@ -44,19 +52,17 @@ def require_none_failed(failed: Sequence[tuple[str, str]], skip_bad: bool) -> No
 
 def show_table(table: Table) -> None:
     if table.rows:
-        logger.info(
-            tabulate(
-                table.rows, table.headers, floatfmt=".1f", missingval="-", disable_numparse=[0]
-            )
-            + "\n"
+        text = tabulate(
+            table.rows, table.headers, floatfmt=".1f", missingval="-", disable_numparse=[0]
         )
+        logger.info(f"{text}\n")
 
 
 def _show_median(evaluation: Evaluation) -> None:
-    median, headlines = evaluation.results.get("median") or {}, evaluation.task.headlines
+    median = evaluation.results.get("median") or {}
     scores = [
         f"{title} {median[kind][name]:.1f}"
-        for title, (kind, name) in headlines.items()
+        for title, (kind, name) in evaluation.task.headlines.items()
         if name in median.get(kind, {})
     ]
     if (count := len(median.get("steps", ()))) > 1:

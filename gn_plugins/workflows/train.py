@@ -12,7 +12,7 @@ from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
 from torch import nn
 
-from ..config import ConfigSource, Proposal, Rule
+from ..config import ConfigSource, Origin, Proposal, Rule
 from ..config.lazy import lazy_part
 from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
 from ..data.dataset import Dataset
@@ -38,7 +38,7 @@ from ..extensions import AUGMENTATIONS, HOOKS, import_parts, registered
 from ..tasks import task_of
 from ..weights.load import load_weights
 from ..weights.settings import needs_conversion, propose_conversion, propose_for_training
-from .conversion import converted_backbone
+from .conversion import converted_backbone, converted_model, is_convertible_model
 from .inputs import RunData, open_run_data, read_training_sets, read_weights, trainable
 from .models import adopt_data, adopt_weights, build_on_cpu, require_nothing_frozen
 from .recipe import choose_recipe
@@ -103,7 +103,7 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     # The config, the data and the weights are each read once.
     if request.config is None:
         datasets, seconds_used = _read_timed(resolve(sources))
-        recipe, weights = choose_recipe(sources[-1], datasets[0], comm.world_size)
+        recipe, weights = choose_recipe(sources[-1], datasets, comm.world_size, request.minutes)
         settings = _configure([*recipe, *sources], folder, comm)
     else:
         settings = _configure(sources, folder, comm)
@@ -112,12 +112,18 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     began = time.monotonic() - seconds_used  # --minutes leaves the download out.
     if settings["SEED"] < 0:
         settings = settings.changed({"SEED": secrets.randbelow(2**31)})
+    if weights is not None and weights.licence:
+        logger.info(f"The licence of {weights.source} is {weights.licence}.")
+        settings = settings.changed({"MODEL.LICENCE": weights.licence})
 
-    settings, data = open_run_data(request, settings, datasets)
+    earlier = None if weights is None else weights.files
+    settings, data = open_run_data(request, settings, datasets, earlier=earlier)
     candidates = data.without_validation_files()
     train = trainable(settings.cfg, candidates)
     files = _training_files(data, train)
     files.contents = contents_of(candidates)
+    if earlier is not None:
+        files.contents |= earlier.contents
 
     # They propose values, and the weights have the last word on how the input is scaled.
     settings = adopt_data(settings, train.classes, train, train, data.validation)
@@ -127,7 +133,10 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     settings = _with_epochs(settings, request.epochs, train)
     _require_fit(settings.cfg, data)
 
-    if weights is not None and needs_conversion(settings.cfg, weights):
+    if weights is not None and is_convertible_model(settings.cfg, weights):
+        data.check_files()
+        weights = converted_model(settings.cfg, weights, train)
+    elif weights is not None and needs_conversion(settings.cfg, weights):
         data.check_files()
         weights = converted_backbone(settings.cfg, weights, train)
     model = build_on_cpu(settings, settings["SEED"])
@@ -136,8 +145,6 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     else:
         for line in load_weights(model, weights, settings.cfg, evaluating=False):
             logger.info(line)
-        if weights.files is not None:
-            files.contents |= weights.files.contents
     job = _build_job(request, settings, model, train, data, files, comm)
 
     if request.config is None or request.minutes is not None:
@@ -223,19 +230,25 @@ def training_sources(request: Request) -> list[ConfigSource]:
 
 
 def _for_training(file: ConfigSource, request: Request) -> ConfigSource:
-    """A run's config repeats that run from its first weights, or resumes it where it now lies."""
+    """A run's config resumes that run, goes on from its model with --train, or else repeats it."""
     if "FORMAT_VERSION" not in file.values:
         return file
     values = dict(file.values)
     trained = values.pop("MODEL.TRAINED_WEIGHTS", "")
     initial = values.pop("MODEL.INITIAL_WEIGHTS", "")
-    if trained and values.get("MODEL.WEIGHTS") == trained:
-        values["MODEL.WEIGHTS"] = initial
+    folder = RunFolder(Path(file.name).parent)
     names_own_folder = not trained or Path(trained).parent == Path(values.get("OUTPUT_DIR", ""))
-    if request.resume and names_own_folder and Path(file.name).name == "config.yaml":
-        values["OUTPUT_DIR"] = str(Path(file.name).parent)
-    if request.train is not None:
-        values.pop("INPUT.VALUE_RANGE", None)
+    if request.resume and names_own_folder and Path(file.name) == folder.config:
+        values["OUTPUT_DIR"] = str(folder.path)
+    out = RunFolder(request.out or values.get("OUTPUT_DIR", ""))
+    goes_on = request.train is not None and out.path.resolve() != folder.path
+    is_edited = trained and values.get("MODEL.WEIGHTS") != trained
+    if goes_on and not is_edited and file.origin is Origin.RUN:  # The run may have been moved.
+        values["MODEL.WEIGHTS"] = str(folder.final)
+    elif trained and not is_edited and not goes_on:
+        values["MODEL.WEIGHTS"] = initial
+    if request.train is not None and (is_edited or request.weights is not None):
+        values.pop("INPUT.VALUE_RANGE", None)  # It is of neither this data nor these weights.
     return replace(file, values=values)
 
 
@@ -263,7 +276,8 @@ def _read_timed(settings: Settings) -> tuple[list[Dataset], float]:
 
 def _training_files(data: RunData, train: Dataset) -> TrainingFiles:
     trained = [record["key"] for record in train.records]
-    return TrainingFiles(trained, sorted(data.listed.difference(trained)), data.held_out)
+    left_out = sorted(data.listed.difference(trained))
+    return TrainingFiles(trained, left_out, data.held_out, held_out_contents=data.held_out_contents)
 
 
 def _with_epochs(settings: Settings, epochs: float | None, train: Dataset) -> Settings:

@@ -218,7 +218,7 @@ def chosen_from(path, *options):
     """The config that train would start from, and the data."""
     command_line = Request(None, [*COMMON, *options], train=str(path)).command_line()
     data = read_dataset(str(path))
-    sources, _ = choose.choose_recipe(command_line, data, 1)
+    sources, _ = choose.choose_recipe(command_line, [data], 1)
     return resolve([*sources, command_line]).cfg, data
 
 

@@ -19,6 +19,9 @@ from ..job import names_of
 
 logger = logging.getLogger(__name__)
 
+# One to resume from, and one in case that is damaged or has diverged.
+_KEPT_UNTIL_THE_END = 2
+
 
 class Checkpoints(HookBase):
     """Writes the checkpoints.
@@ -72,7 +75,10 @@ class Checkpoints(HookBase):
                 minutes=trainer.job.minutes,
             )
             trainer.folder.save(path, checkpoint)
-            trainer.folder.prune(trainer.cfg.SOLVER.KEEP_CHECKPOINTS)
+            keep = trainer.cfg.SOLVER.KEEP_CHECKPOINTS
+            if path != trainer.folder.final:
+                keep = keep or _KEPT_UNTIL_THE_END
+            trainer.folder.prune(keep)
 
         trainer.comm.run_on_main(write)  # The others wait, so that none exits and ends the save.
         self.saved_steps = trainer.steps_done

@@ -17,6 +17,7 @@ _SLIM_RESNET = {
     "MODEL.GN.NUM_GROUPS": 8,
 }
 _SLIM_I3D = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 8, "MODEL.GN.NUM_GROUPS": 8}
+_KINETICS_MODEL = "I3D_8x8_R50"
 
 
 def image_recipe(data: Dataset, hardware: Hardware) -> Recipe:
@@ -62,12 +63,16 @@ def video_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         f"Clips of {frames} frames, {stride} apart, at {side} pixels, "
         f"from videos of about {length} frames at {native_side} pixels."
     ]
+    recipe = Recipe("auto/videos_cpu.yaml", changes, reasons, holds_out=True)
+    recipe.published = _KINETICS_MODEL
     if hardware.gpu_memory:
+        recipe.config = "auto/videos_gpu.yaml"
+        recipe.samples = clamp(30 * len(data.records), 5000, 1_000_000)
         changes["SOLVER.MICRO_BATCH"] = hardware.fitting(16, 0.8 * (side / 224) ** 2 * frames / 32)
-        samples = clamp(30 * len(data.records), 5000, 1_000_000)
-        return Recipe("auto/videos_gpu.yaml", changes, reasons, samples, holds_out=True)
-    samples = clamp(15 * len(data.records), 600, 10_000)
-    return Recipe("auto/videos_cpu.yaml", changes, reasons, samples, _SLIM_I3D, holds_out=True)
+    else:
+        recipe.samples = clamp(15 * len(data.records), 600, 10_000)
+        recipe.from_scratch = _SLIM_I3D
+    return recipe
 
 
 def _median_of(data: Dataset, measure: Callable[[str], int], default: int) -> int:

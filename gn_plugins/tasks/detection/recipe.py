@@ -17,6 +17,10 @@ _MAX_ENLARGEMENT = 1.5
 _IMAGES_TO_MEASURE = 5000
 _IMAGES_TO_DECODE = 20
 _SLIM = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 32, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
+_COCO_MODEL = "Misc/mask_rcnn_R_50_FPN_3x_gn"
+_FINE_TUNING_RATES = {"SOLVER.BASE_LR": 2e-4, "SOLVER.BACKBONE_LR_FACTOR": 0.5}
+# That of detectron2's COCO models, whose short sides run from 640 to 800.
+_SMALLEST_SCALE = 0.8
 
 
 def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
@@ -42,6 +46,8 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         _choose_heads(recipe, data, head_width=64)
         usual_side = 256 if hardware.cores < 8 else 384
         growth = 1.75
+    recipe.published = _COCO_MODEL
+    recipe.from_published = _FINE_TUNING_RATES
 
     side, tile = _choose_side_and_tile(objects, sizes, short, usual_side, growth * usual_side)
     num_views = len(data.records)
@@ -69,6 +75,9 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         _choose_shape_of_squares(recipe, data, int(images.max()))
 
     if hardware.gpu_memory:
+        sides = range(multiple_of_32(_SMALLEST_SCALE * side), side + 1, 32)
+        recipe.changes["INPUT.MIN_SIZE_TRAIN"] = tuple(sides)
+        recipe.changes["INPUT.MIN_SIZE_TRAIN_SAMPLING"] = "choice"
         _choose_pyramid(recipe, sizes, objects, range(2, 7))
         recipe.samples = clamp(40 * num_views, 8000, 3_000_000)
         gibibytes_each = 0.7 + 1.5 * side * max_side / 1e6

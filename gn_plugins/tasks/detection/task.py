@@ -68,7 +68,7 @@ _MOST_DETECTIONS = 6400
 
 
 def refuse_classifier_keys(cfg: CfgNode, reader: str) -> Proposal:
-    """Refuses the keys that only a classifier reads. Returns those that only a user must not set."""
+    """Refuses the keys that only a classifier reads. Returns those that a user must not set."""
     neutral = {
         "MODEL.CLASSIFIER.INIT": "default",
         "MODEL.CLASSIFIER.LOSS": "log",
