@@ -24,14 +24,12 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         Fused SGD or AdamW, which clips gradients if the config says so.
     """
     solver = cfg.SOLVER
-    options: dict[str, dict[str, Any]] = {
-        "SGD": {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV},
-        "AdamW": {"betas": tuple(solver.BETAS or (solver.MOMENTUM, 0.99))},
-    }
-    if solver.OPTIMIZER not in options:
-        raise InputError(
-            f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of {', '.join(options)}."
-        )
+    if solver.OPTIMIZER == "SGD":
+        options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
+    elif solver.OPTIMIZER == "AdamW":
+        options = {"betas": tuple(solver.BETAS or (solver.MOMENTUM, 0.99))}
+    else:
+        raise InputError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of SGD, AdamW.")
     groups = get_default_optimizer_params(
         model,
         base_lr=solver.BASE_LR,
@@ -42,13 +40,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     if solver.BACKBONE_LR_FACTOR != 1:
         groups = _with_own_backbone_rate(groups, model, solver.BASE_LR, solver.BACKBONE_LR_FACTOR)
     clipped = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
-    return clipped(
-        groups,
-        solver.BASE_LR,
-        weight_decay=solver.WEIGHT_DECAY,
-        fused=True,
-        **options[solver.OPTIMIZER],
-    )
+    return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)
 
 
 def _with_own_backbone_rate(

@@ -1,6 +1,6 @@
 """BN's and Batch Renorm's statistics during a run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,7 +10,6 @@ from fvcore.nn.precise_bn import get_bn_modules
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..layers.batch_norm import BatchRenorm
 
 
 def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
@@ -42,12 +41,7 @@ def has_precise_bn(cfg: CfgNode, model: nn.Module) -> bool:
     return cfg.TEST.PRECISE_BN.ENABLED and bool(get_bn_modules(model))
 
 
-def renorm_layers(model: nn.Module) -> list[nn.Module]:
-    """The layers whose running statistics take part in training."""
-    return [layer for layer in get_bn_modules(model) if isinstance(layer, BatchRenorm)]
-
-
-def share_statistics(layers: list[nn.Module], group: dist.ProcessGroup | None) -> None:
+def share_statistics(layers: Sequence[nn.Module], group: dist.ProcessGroup | None) -> None:
     """Gives every process the running statistics of the main one, which are those it saves."""
     tensors = _statistics(layers)
     if group is not None and tensors:
@@ -59,7 +53,7 @@ def share_statistics(layers: list[nn.Module], group: dist.ProcessGroup | None) -
 
 
 @contextmanager
-def restoring_statistics(layers: list[nn.Module]) -> Iterator[None]:
+def restoring_statistics(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Puts the running statistics of ``layers`` back when the block ends."""
     before = [tensor.clone() for tensor in _statistics(layers)]
     yield
@@ -67,5 +61,5 @@ def restoring_statistics(layers: list[nn.Module]) -> Iterator[None]:
         tensor.copy_(values)
 
 
-def _statistics(layers: list[nn.Module]) -> list[Tensor]:
+def _statistics(layers: Sequence[nn.Module]) -> list[Tensor]:
     return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]

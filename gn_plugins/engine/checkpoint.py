@@ -104,9 +104,7 @@ class Checkpoint:
 
     def to_dict(self) -> Json:
         """Returns the contents of the file: only tensors and plain data."""
-        contents: Json = {"model": self.model, "gn_plugins": self.record}
-        if self.config is not None:
-            contents["config"] = self.config
+        contents: Json = {"model": self.model, "gn_plugins": self.record, "config": self.config}
         if self.files is not None:
             contents["files"] = _without_none(vars(self.files)) | {
                 "trained": _as_tensor(self.files.trained),
@@ -116,7 +114,7 @@ class Checkpoint:
             }
         if self.trainer is not None:
             contents["trainer"] = _without_none(vars(self.trainer))
-        return contents
+        return _without_none(contents)
 
 
 def dump_run_config(cfg: CfgNode, final: Path) -> str:
@@ -124,12 +122,13 @@ def dump_run_config(cfg: CfgNode, final: Path) -> str:
 
     Its MODEL.WEIGHTS is the trained model ``final``, so that detectron2's predictor runs that one.
     """
+    final = final.absolute()
     values = {
         "FORMAT_VERSION": FORMAT_VERSION,
-        "MODEL.WEIGHTS": str(final.absolute()),
-        "MODEL.TRAINED_WEIGHTS": str(final.absolute()),
+        "MODEL.WEIGHTS": str(final),
+        "MODEL.TRAINED_WEIGHTS": str(final),
         "MODEL.INITIAL_WEIGHTS": cfg.MODEL.WEIGHTS,
-        "OUTPUT_DIR": str(final.parent.absolute()),
+        "OUTPUT_DIR": str(final.parent),
     }
     return changed(cfg, values).dump(allow_unicode=True)
 

@@ -171,10 +171,9 @@ def _child(
     work = cloudpickle.loads(pickled_work)
     torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
     rank = cluster.machine_rank * cluster.processes + local_rank
+    comm = Comm(rank, cluster.processes * cluster.machines, local_rank)
     try:
-        result = _run_in_group(
-            work, Comm(rank, cluster.processes * cluster.machines, local_rank), url
-        )
+        result = _run_in_group(work, comm, url)
     except (InputError, OSError, KeyboardInterrupt) as error:
         outcomes.put(error)
         sys.exit(1)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from ..data.dataset import Dataset
@@ -42,9 +43,8 @@ def result_files(folder: Path) -> list[Path]:
 
 def require_no_input_among(outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
     """Raises ``InputError`` if one of ``outputs`` is the same file as one of ``inputs``."""
-    existing = [path for path in map(Path, inputs) if path.is_file()]
-    for output in outputs:
-        if output.exists() and any(output.samefile(path) for path in existing):
+    for output, path in product(outputs, map(Path, inputs)):
+        if output.exists() and path.is_file() and output.samefile(path):
             raise InputError(
                 f"{output} is an input and would be overwritten. Choose another --out."
             )
@@ -97,7 +97,8 @@ def require_room(
 
 def folder_below(home: Path, provenances: Sequence[Provenance], options: Sequence[str]) -> Path:
     """Returns a folder in ``home``/eval, the same one for the same data, weights and options."""
-    mark = digest(json.dumps([[*map(_digests, provenances)], list(options)]).encode())
+    digests = list(map(_digests, provenances))
+    mark = digest(json.dumps([digests, options]).encode())
     names = (Path(provenances[0][part]["path"]).stem[:40] for part in ("data", "weights"))
     return home / "eval" / f"{'-'.join(names)}-{mark % 16**8:08x}"
 

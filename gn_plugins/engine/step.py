@@ -21,13 +21,12 @@ from .devices import autocast_dtype, catch_out_of_memory
 from .distributed import Comm
 
 
-class NonFiniteLoss(Diverged):
-    @classmethod
-    def of(cls, step: int, losses: list[str], samples: list[str]) -> "NonFiniteLoss":
-        return cls(
-            f"The loss is not finite at step {step}",
-            f" ({', '.join(losses)}), on {capped(samples, 16)}. Check these samples.",
-        )
+def non_finite_loss(step: int, losses: list[str], samples: list[str]) -> Diverged:
+    """Returns the error that names these losses and the samples of their micro-batch."""
+    return Diverged(
+        f"The loss is not finite at step {step}",
+        f" ({', '.join(losses)}), on {capped(samples, 16)}. Check these samples.",
+    )
 
 
 class TrainStep:
@@ -112,7 +111,7 @@ class TrainStep:
                     losses = self.model(samples)
             except FloatingPointError:  # detectron2's RPN raises this before it has a loss.
                 names = [sample["name"] for sample in samples]
-                raise NonFiniteLoss.of(step, ["proposals"], names) from None
+                raise non_finite_loss(step, ["proposals"], names) from None
             shares = torch.stack([loss.float() for loss in losses.values()])
             shares = shares * (len(samples) / self.batch_size)
             # DDP averages over processes, and the shares already add up to one.
@@ -143,10 +142,10 @@ class TrainStep:
 
     def load_state(self, optimizer: dict[int, StateDict], scaler: Json) -> None:
         """Loads what ``optimizer_state`` and the loss scaler's ``state_dict`` have returned."""
-        moments = {p: optimizer.get(index) for index, p in enumerate(self.model.parameters())}
-        grouped = [moments[p] for group in self.optimizer.param_groups for p in group["params"]]
-        state = {index: entry for index, entry in enumerate(grouped) if entry is not None}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        for index, parameter in enumerate(self.model.parameters()):
+            if index in optimizer and parameter.requires_grad:
+                self.optimizer.state[parameter] = optimizer[index]
+        self.optimizer.load_state_dict(self.optimizer.state_dict())  # Moves it to the device.
         _start_momentum(self.optimizer)
         if scaler:
             self.scaler.load_state_dict(scaler)

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from detectron2.engine import HookBase, TrainerBase
+from fvcore.nn.precise_bn import get_bn_modules
 
 from ..data.loaders import TrainingSamples, build_loader
 from ..data.records import Sample
 from ..data.sampling import MicroBatches, SampleStream, Split
 from ..errors import Diverged, InputError, capped
+from ..layers.batch_norm import BatchRenorm
 from ..signals import handling_signals
-from .batch_statistics import renorm_layers, require_whole_sub_batches, share_statistics
+from .batch_statistics import require_whole_sub_batches, share_statistics
 from .devices import torch_settings
 from .distributed import Comm
 from .hooks.checkpoints import Checkpoints, FinalModel
@@ -21,7 +23,7 @@ from .hooks.monitor import Monitor
 from .hooks.validation import Validation
 from .job import Job
 from .run_folder import RunFolder
-from .step import NonFiniteLoss, TrainStep
+from .step import TrainStep
 
 
 class Trainer(TrainerBase):
@@ -35,6 +37,7 @@ class Trainer(TrainerBase):
 
     Attributes:
         steps_done: The number of optimizer steps so far, also before a resume.
+        renorm_layers: The layers whose running statistics take part in training.
         latest_batches: This process's micro-batches of the latest step.
     """
 
@@ -49,7 +52,9 @@ class Trainer(TrainerBase):
         require_whole_sub_batches(cfg, job.micro_batch)
         self.device = comm.device(cfg.MODEL.DEVICE)
         self.model = job.model.to(self.device).train()
-        self.renorm_layers = renorm_layers(self.model)
+        self.renorm_layers = [
+            bn for bn in get_bn_modules(self.model) if isinstance(bn, BatchRenorm)
+        ]
         self.train_step = TrainStep(cfg, self.model, self.device, comm, job.lr_multiplier)
         self.optimizer = self.train_step.optimizer
         self.steps_done = 0
@@ -113,7 +118,7 @@ class Trainer(TrainerBase):
         data_time = time.perf_counter() - start
         try:
             losses = self.train_step(self.iter, self.latest_batches)
-        except NonFiniteLoss as error:
+        except Diverged as error:
             # The main process is in the middle of the step, and will be ended.
             if not self.comm.is_main_process:
                 raise self.folder.set_aside_diverged(error) from None
@@ -129,7 +134,7 @@ class Trainer(TrainerBase):
             "data_time": data_time,
         }
         names = [[sample["name"] for sample in batch] for batch in self.latest_batches]
-        self.metrics.unread.append(StepMetrics(self.iter, losses, names, scalars))
+        self.metrics.unread.append(StepMetrics(losses, names, scalars))
 
     def micro_batches(self, split: Split, steps: range) -> Iterator[list[Sample]]:
         """Loads training data.

@@ -86,8 +86,8 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     settings = {arm.name: _checked_settings(_with_settings(request, arm.settings)) for arm in arms}
     _claim(out, {"study": name, "data": data, "arms": settings})
 
-    runs = [[_plan(request, arm, seed, out) for arm in arms] for seed in range(seeds)]
-    distinct = {run.folder: run for of_seed in runs for run in of_seed}.values()
+    runs = [_plan(request, arm, seed, out) for seed in range(seeds) for arm in arms]
+    distinct = {run.folder: run for run in runs}.values()  # Some arms share a run.
     pending = [run for run in distinct if not run.outcome_file.exists()]
     done = len(distinct) - len(pending)
     logger.info(f"{name}: {len(distinct)} runs, of which {done} are already done.")
@@ -99,10 +99,10 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
             f"[{count}/{len(distinct)}] {run.name}: {score} in {outcome.cpu_seconds:.0f} s of CPU"
         )
 
-    rows = [
-        Row(arm, [run.outcome() for run in of_arm], [run.folder for run in of_arm])
-        for arm, *of_arm in zip(arms, *runs, strict=True)
-    ]
+    rows = []
+    for index, arm in enumerate(arms):
+        own = runs[index :: len(arms)]
+        rows.append(Row(arm, [run.outcome() for run in own], [run.folder for run in own]))
     examples = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
     # With its parent, because the folder itself is often just "train".
     source = capped([Path(*Path(source).parts[-2:]).as_posix() for source in cfg.DATASETS.TRAIN])

@@ -76,10 +76,9 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
 
 def _sizes(dataset: Dataset) -> Table:
     records: list[Any] = dataset.records
-    sizes = {
-        key: [record[key] for record in records if key in record]
-        for key in ("width", "height", "frames")
-    }
+    sizes = {}
+    for key in ("width", "height", "frames"):
+        sizes[key] = [record[key] for record in records if key in record]
     sizes["values"] = [record["values"].size for record in records if "values" in record]
     sizes["object size"] = [
         round((item["bbox"][2] * item["bbox"][3]) ** 0.5) for item in dataset.objects()

@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 from detectron2.engine import HookBase
+from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils.events import EventStorage, TensorboardXWriter, get_event_storage
 
 from ...files import replacing
 from ...modeling.batched.statistics import LOG_PERIOD
 from ...progress import progress
-from ..step import NonFiniteLoss
+from ..checkpoint import Scores
+from ..step import non_finite_loss
 
 logger = logging.getLogger(__name__)
 
@@ -32,23 +34,21 @@ class StepMetrics:
     """What one process has measured in one step.
 
     Attributes:
-        iteration: The step, counted from 0.
         losses: Each loss's share of the global batch's, for each of the M micro-batches: a tensor
             of shape (M,) until it is read from the device, and then a list.
         sample_names: The names of each micro-batch's samples.
         scalars: The learning rate and the times.
     """
 
-    iteration: int
     losses: dict[str, Any]
     sample_names: list[list[str]]
     scalars: dict[str, float]
 
-    def require_finite(self) -> None:
+    def require_finite(self, iteration: int) -> None:
         for index, names in enumerate(self.sample_names):
             bad = [name for name, loss in self.losses.items() if not math.isfinite(loss[index])]
             if bad:
-                raise NonFiniteLoss.of(self.iteration, bad, names)
+                raise non_finite_loss(iteration, bad, names)
 
 
 class Metrics(HookBase):
@@ -85,7 +85,7 @@ class Metrics(HookBase):
         """Records the steps since the last call. Every process must call it.
 
         Raises:
-            NonFiniteLoss: At the first step with a loss that is not finite in any process.
+            Diverged: At the first step with a loss that is not finite in any process.
         """
         trainer = self.trainer
         steps = self.unread
@@ -97,21 +97,23 @@ class Metrics(HookBase):
         trainer.steps_done -= len(steps)
         _copy_losses_to_host(steps)
         for own, *by_process in zip(steps, *trainer.comm.all_gather(steps), strict=True):
+            iteration = trainer.steps_done
             for step in by_process:
-                step.require_finite()
+                step.require_finite(iteration)
             values = {}
             for name in own.losses:
                 values[name] = sum(sum(step.losses[name]) for step in by_process)
             values["total_loss"] = sum(values.values())
             values |= own.scalars
             trainer.steps_done += 1
-            trainer.storage.iter = own.iteration
+            trainer.storage.iter = iteration
             trainer.storage.put_scalars(**values)
             if self.is_writing:
-                self._write_step(own.iteration, values)
+                self._write_step(iteration, values)
 
-    def add_scores(self, scores: dict[str, float]) -> None:
+    def add_scores(self, by_kind: Scores) -> None:
         """Adds validation scores to the latest step, whose line is already on the disk."""
+        scores = flatten_results_dict(by_kind)  # By names such as bbox/AP.
         get_event_storage().put_scalars(**scores, smoothing_hint=False)
         self.board_is_behind = True
         if not self.is_writing:
@@ -122,7 +124,7 @@ class Metrics(HookBase):
             self._write_line(values | scores)
             self.file.truncate()
 
-    def add_final_scores(self, scores: dict[str, float]) -> None:
+    def add_final_scores(self, scores: Scores) -> None:
         """Opens the files of a finished run again, and adds ``scores`` to its last step."""
         self._open()
         with closing(self), EventStorage(self.trainer.steps_done - 1):

@@ -7,12 +7,10 @@ from statistics import median
 
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase
-from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
 from ...config import Values, as_lists, flatten
-from ...data.dataset import Dataset
 from ...data.sampling import Split
 from ...errors import DamagedFile
 from ...layers.batch_norm import measuring_population
@@ -62,17 +60,14 @@ class Validation(HookBase):
     def after_step(self) -> None:
         trainer = self.trainer
         step = trainer.steps_done
-        datasets = self.job.validation
         is_periodic = trainer.at_end_of(trainer.cfg.TEST.EVAL_PERIOD)
         is_for_median = step in self.median_steps and step not in self.epoch_scores
-        if trainer.finished or not datasets or not (is_periodic or is_for_median):
+        if trainer.finished or not self.job.validation or not (is_periodic or is_for_median):
             return
-        if not is_for_median:
-            datasets = datasets[:1]
         trainer.checkpoints.save()
         with restoring_statistics(trainer.renorm_layers):
             self.update_bn_statistics()
-            evaluations = self._evaluate(datasets)
+            evaluations = self._evaluate(first_only=not is_for_median)
             first = evaluations[0]
             if is_periodic:
                 self._save_if_best(first.headline)
@@ -80,7 +75,7 @@ class Validation(HookBase):
             self.epoch_scores[step] = [evaluation.scores() for evaluation in evaluations]
         kind = "training" if "seen_in_training" in first.results else "validation"
         logger.info(f"Step {step}: {kind} score {first.headline or 0:.1f}")
-        trainer.metrics.add_scores(flatten_results_dict(first.scores()))
+        trainer.metrics.add_scores(first.scores())
 
     def evaluate_final_model(self) -> list[Evaluation]:
         """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win.
@@ -90,13 +85,13 @@ class Validation(HookBase):
         """
         trainer = self.trainer
         test = trainer.cfg.TEST
-        evaluations = self._evaluate(self.job.validation)
+        evaluations = self._evaluate()
         if not evaluations:
             return []
         # A finished run that is opened again may hold its best model in place of its last.
         state = self.job.state
         if state is None or state.last_model is None or state.steps_done < trainer.steps_done:
-            trainer.metrics.add_final_scores(flatten_results_dict(evaluations[0].scores()))
+            trainer.metrics.add_final_scores(evaluations[0].scores())
         last = evaluations[0].headline
         if test.EVAL_PERIOD or self._has_best_model():
             self._save_if_best(last)
@@ -107,7 +102,7 @@ class Validation(HookBase):
                 f"An earlier step scored {best:.1f} and the last {last:.1f}, "
                 "so the earlier model is kept."
             )
-            evaluations = self._evaluate(self.job.validation)
+            evaluations = self._evaluate()
         if test.MEDIAN_EPOCHS:
             self._add_medians(evaluations)
         return evaluations
@@ -129,8 +124,10 @@ class Validation(HookBase):
         with seeded(job.cfg.SEED, trainer.device), EventStorage(), measuring_population(job.model):
             update_bn_stats(job.model, batches, count)
 
-    def _evaluate(self, datasets: list[Dataset]) -> list[Evaluation]:
-        return evaluate_model(self.job.cfg, self.job.model, datasets, self.trainer.comm)
+    def _evaluate(self, first_only: bool = False) -> list[Evaluation]:
+        job = self.job
+        datasets = job.validation[:1] if first_only else job.validation
+        return evaluate_model(job.cfg, job.model, datasets, self.trainer.comm)
 
     def _has_best_model(self) -> bool:
         return self.trainer.comm.run_on_main(self.trainer.folder.best.exists)
@@ -155,7 +152,7 @@ class Validation(HookBase):
         current = deepcopy(model.state_dict())
         try:
             model.load_state_dict(best)
-            return self._evaluate(self.job.validation[:1])[0].headline
+            return self._evaluate(first_only=True)[0].headline
         finally:
             model.load_state_dict(current)
 

@@ -74,7 +74,7 @@ class PanopticConfig(SemanticConfig):
 
 
 class PanopticData(SemanticData):
-    mapper_class = PanopticMapper
+    mapper = PanopticMapper
 
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
         if not super().accept(cfg, dataset).things:
@@ -154,12 +154,15 @@ def _add_image(tally: np.ndarray, record: Record, prediction: Segments) -> None:
     alike = true[:, None] == predicted
     iou = both / np.maximum(true_area[:, None] + predicted_area - both - unlabelled, 1)
     matches = alike & ~crowd[:, None] & (iou > 0.5)
-    np.add.at(tally[:, 0], true, (iou * matches).sum(axis=1))
-    np.add.at(tally[:, 1], true, matches.any(axis=1))
-    np.add.at(tally[:, 2], true, ~matches.any(axis=1) & ~crowd & (true_area > 0))
+    is_found = matches.any(axis=1)
     # A segment that lies mostly on unlabelled pixels, or on a crowd of its class, is not false.
-    excused = unlabelled + (both * (alike & crowd[:, None])).sum(axis=0) > predicted_area / 2
-    np.add.at(tally[:, 2], predicted, ~matches.any(axis=0) & ~excused)
+    on_crowd = (both * (alike & crowd[:, None])).sum(axis=0)
+    excused = unlabelled + on_crowd > predicted_area / 2
+    iou_sum, matched, wrong = tally.T
+    np.add.at(iou_sum, true, (iou * matches).sum(axis=1))
+    np.add.at(matched, true, is_found)
+    np.add.at(wrong, true, ~is_found & ~crowd & (true_area > 0))
+    np.add.at(wrong, predicted, ~matches.any(axis=0) & ~excused)
 
 
 @register_task

@@ -16,7 +16,6 @@ from torch import nn
 from ...config import Proposal, Rule
 from ...config.validate import require_registered, require_unset
 from ...data.dataset import Dataset
-from ...data.loaders import Mapper
 from ...data.records import Annotation, Json, Record, Sample, Segment
 from ...errors import InputError, UnreadableFile
 from ...modeling.builders import is_a
@@ -112,7 +111,7 @@ class SemanticConfig(TaskConfig):
 
 class SemanticData(TaskData):
     kind = "segments"
-    mapper_class = SemanticMapper
+    mapper = SemanticMapper
 
     def verify(self, dataset: Dataset) -> None:
         super().verify(dataset)
@@ -135,15 +134,6 @@ class SemanticData(TaskData):
 
     def labels_of(self, record: Record) -> list[int]:
         return category_ids(record["segments"])
-
-    def mapper(
-        self,
-        cfg: CfgNode,
-        training: bool,
-        extra: Sequence[T.Augmentation] = (),
-        instead: Sequence[T.Augmentation] | None = None,
-    ) -> Mapper:
-        return self.mapper_class(cfg, training, extra, instead)
 
 
 def _classes_in_mask(record: Record) -> set[int] | str:
@@ -172,7 +162,7 @@ class SemanticEvaluator(TaskEvaluator):
     predictions_file = "segments.json"
 
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Segments]) -> Results:
-        confusion = np.zeros((len(dataset.classes),) * 2, np.int64)
+        confusion = np.zeros((len(dataset.classes), len(dataset.classes)), np.int64)
         for record, prediction in zip(dataset.records, predictions, strict=True):
             cells = np.ix_(self.task.data.labels_of(record), category_ids(prediction))
             np.add.at(confusion, cells, overlaps(record, prediction)[1:, 1:])
@@ -214,12 +204,14 @@ class SemanticVisualizer(TaskVisualizer):
         self, dataset: Dataset, record: Record, prediction: Segments, threshold: float
     ) -> tuple[Image.Image, str]:
         labels = category_ids(prediction)
-        size = tuple(prediction[0]["segmentation"]["size"]) if prediction else (1, 1)
+        size = (1, 1)
+        if prediction:
+            size = prediction[0]["segmentation"]["size"]
         segment_map = as_map(prediction, size)
         names = keyed(dataset.classes)
         areas: Counter[str] = Counter()
         for number, label in enumerate(labels, 1):
-            areas[names[label]] += np.count_nonzero(segment_map == number)
+            areas[names[label]] += (segment_map == number).sum()
         summary = ", ".join(
             f"{name} {area / segment_map.size:.0%}" for name, area in areas.most_common()
         )
