@@ -116,7 +116,7 @@ class TrainedModel:
                 raise InputError(f"{name} holds weights already. Leave out --weights.")
             home = folder.path.parent if folder.path.is_file() else Path("output")
             weights = read_weights(name)
-            if weights.licence:
+            if weights.licence and not weights.exact:
                 logger.info(f"The licence of {name} is {weights.licence}.")
             return cls.of_checkpoint(request, weights, RunFolder(home))
 
@@ -135,7 +135,8 @@ class TrainedModel:
     @classmethod
     def of_checkpoint(cls, request: Request, weights: Weights, home: RunFolder) -> "TrainedModel":
         """Takes the config from ``weights``, or else from the run ``home`` in which they lie."""
-        request = replace(request, weights=str(weights.path))
+        # The name of a published model may end in .py, but is no Python config.
+        request = replace(request, config=None, weights=str(weights.path))
         if weights.config is not None:
             saved = ConfigSource(Origin.RUN, str(weights.path), weights.config)
             return cls(_configure_saved(request, [saved], home), weights)

@@ -246,8 +246,8 @@ def test_every_name_of_a_model_predicts(gn_file, server, cli, monkeypatch):  # n
     printed = cli("predict", f"{GN}.yaml", "photo.png", *as_words(SLIM), "--out", "found")
     assert printed.count("CC BY-SA 3.0") == 1
     address = PUBLISHED[GN].address
-    for name in (GN, address, address.replace("detectron2:/", server.url)):
-        trained = TrainedModel.open(Request(name))
+    for name in (GN, f"{GN}.py", address, address.replace("detectron2:/", server.url)):
+        trained = TrainedModel.open(Request(name, ["MODEL.DEVICE", "cpu"]))
         assert trained.class_names[0] == "person"
         assert trained.settings["OUTPUT_DIR"] == "output"
     assert server.downloads == 1
