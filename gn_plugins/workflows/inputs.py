@@ -25,6 +25,7 @@ from ..tasks import Task, task_of
 from ..weights.contents import Weights
 from ..weights.fetch import fetch
 from ..weights.read import own_weights, published_weights, read_tensor_file
+from .prediction_folder import is_output
 from .request import Request
 from .resolve import Settings
 
@@ -286,7 +287,11 @@ def check_files(task: Task, dataset: Dataset, skip_bad: bool, labelled: bool = T
 
 
 def read_unlabelled(
-    inputs: Sequence[str], task: Task, root: str, more_suffixes: Collection[str] = ()
+    inputs: Sequence[str],
+    task: Task,
+    root: str,
+    more_suffixes: Collection[str] = (),
+    out: Path | None = None,
 ) -> Dataset:
     """Returns the files that a trained model is to be run on.
 
@@ -295,6 +300,7 @@ def read_unlabelled(
         task: The model's task.
         root: The folder of a dataset's files, or "".
         more_suffixes: What to take from a folder beside the task's own kind of file.
+        out: The folder that predict writes. Its outputs are left out of a folder above it.
     """
     wanted = task.data.files_name
     if any(map(_names_a_dataset, inputs)):
@@ -311,7 +317,7 @@ def read_unlabelled(
     suffixes = {*task.data.suffixes, *more_suffixes}
     paths = []
     for name in inputs:
-        paths += _files_in(Path(name).expanduser(), suffixes, wanted)
+        paths += _files_in(Path(name).expanduser(), suffixes, wanted, out)
     records = [Record(file_name=str(p.absolute()), name=str(p)) for p in dict.fromkeys(paths)]
     return Dataset(f"The {wanted}", "files", records, [], Findings(f"The {wanted}"))
 
@@ -424,7 +430,7 @@ def _names_a_dataset(name: str) -> bool:
     return has_ending or name == SHAPESET or name in DatasetCatalog
 
 
-def _files_in(path: Path, suffixes: Collection[str], wanted: str) -> list[Path]:
+def _files_in(path: Path, suffixes: Collection[str], wanted: str, out: Path | None) -> list[Path]:
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
     if not path.is_dir():
@@ -432,6 +438,9 @@ def _files_in(path: Path, suffixes: Collection[str], wanted: str) -> list[Path]:
     inventory = Inventory(path)
     found = inventory.with_suffix(suffixes)
     others = [Path(name) for name in inventory.files if suffix_of(name) not in suffixes]
+    if out is not None and out.resolve().is_relative_to(path.resolve()):
+        found = [file for file in found if not is_output(file, out)]
+        others = [file for file in others if not is_output(file, out)]
     if not found:
         only = f", only {capped(others)}" if others else ""
         raise InputError(f"There are no {wanted} in {path}{only}.")

@@ -59,7 +59,7 @@ def predict(
     classes = trained.classes_for(None)
 
     video_suffixes = VIDEO_SUFFIXES if task.video.endings else frozenset()
-    dataset = read_unlabelled(inputs, task, request.root or "", video_suffixes)
+    dataset = read_unlabelled(inputs, task, request.root or "", video_suffixes, out)
     is_dataset = dataset.kind != "files"
     videos = [r for r in dataset.records if suffix_of(r["file_name"]) in video_suffixes]
     only_annotated = video_suffixes - task.data.suffixes

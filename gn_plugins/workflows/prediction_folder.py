@@ -7,8 +7,17 @@ from ..data.records import Json, Record
 from ..engine.results_folder import SOURCES, require_no_input_among, result_files
 from ..errors import InputError
 from ..files import read_json, write_json
+from ..tasks import TASKS
 
 _PICTURE_ENDING = "_pred.png"
+
+
+def is_output(file: Path, out: Path) -> bool:
+    """Whether ``file`` is in the folder ``out``, under a name that predict writes there."""
+    names = {SOURCES, *(task.evaluator.predictions_file for task in TASKS)}
+    video_endings = [ending for task in TASKS for ending in task.video.endings]
+    has_our_name = file.name in names or file.name.endswith((_PICTURE_ENDING, *video_endings))
+    return has_our_name and file.parent.resolve() == out.resolve()
 
 
 class PredictionFolder:
