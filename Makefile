@@ -24,10 +24,12 @@ test test-quick: export MALLOC_MMAP_THRESHOLD_ := 33554432
 test test-quick: export MALLOC_TRIM_THRESHOLD_ := 268435456
 test test-quick: export OMP_NUM_THREADS := 1
 test-quick: SELECTION := -m "not slow"
+# xdist would start the files with the fewest tests last, and those are the slowest.
 # conda-forge's Triton needs CUDA. PyPI's interprets and compiles the kernels without a GPU.
 test test-quick: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore 'triton==3.6.*; sys_platform == "linux"'
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(SELECTION)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder $(SELECTION)
 
 lint: $(READY)
 	$(BIN)/python -m pip install --quiet --root-user-action=ignore import-linter

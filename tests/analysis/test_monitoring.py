@@ -51,6 +51,7 @@ def test_a_detector_ends_the_same_with_monitors(cli, command, watched, tmp_path)
     assert [line["findings"] for line in read_monitor(watched)] == [{}] * 4
 
 
+@pytest.mark.slow
 def test_a_video_model_with_bn_and_dropout_ends_the_same_with_monitors(cli, motions, tmp_path):
     command = ["train", *VIDEO_MODEL, "SOLVER.MAX_ITER", "2", "--train", motions]
     command += ["MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32"]
@@ -74,12 +75,14 @@ def train_on_and_off(rank, scenes, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_with_sync_bn_end_the_same_with_monitors(scenes, tmp_path):
     mp.spawn(train_on_and_off, (scenes, tmp_path), nprocs=2)
     require_same_result(tmp_path / "on", tmp_path / "off")
     assert steps(tmp_path / "on") == [0, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("checkpoint", "whole_lines"), [(3, 2), (1, 3)])
 def test_no_line_is_lost_or_doubled_by_a_kill(
     checkpoint, whole_lines, cli, command, watched, tmp_path
@@ -117,6 +120,7 @@ def test_tensorboard_shows_the_same_figures(watched):
     assert histogram.bucket == layers[-1]["activation"]["histogram"]["counts"]
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_says_where_once(cli, command, tmp_path):
     wild = ["SOLVER.OPTIMIZER", "SGD", "SOLVER.BASE_LR", "1e30", "MONITOR.PERIOD", "100"]
     printed = cli(*command, *wild, "--out", tmp_path, status=1)
@@ -127,6 +131,7 @@ def test_a_run_that_diverges_says_where_once(cli, command, tmp_path):
     assert (tmp_path / "log.txt").read_text().count(warning) == 1
 
 
+@pytest.mark.slow
 def test_a_probe_that_runs_out_of_memory_does_not_end_the_run(
     cli, command, watched, tmp_path, monkeypatch
 ):

@@ -180,6 +180,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_layer_of_a_healthy_model_is_seen_and_none_is_blamed(name):
     torch.manual_seed(0)

@@ -154,6 +154,7 @@ def invert(pixels):
     return 255 - pixels if torch.rand(()) < 0.5 else pixels
 
 
+@pytest.mark.slow
 def test_hooks_and_augmentations_survive_an_interruption(train, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(hooks=[Counter(interrupt_at=1)], augmentations=[invert])

@@ -64,6 +64,7 @@ def parts():
     CONFIG_KEYS.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("parts")
 @pytest.mark.parametrize("model", ["GNGeneralizedRCNN", "PointRCNN"])
 def test_parts_like_pointrends_train_score_and_predict(model, cli, tmp_path):
@@ -85,6 +86,7 @@ def test_parts_like_pointrends_train_score_and_predict(model, cli, tmp_path):
     ).read_text()
 
 
+@pytest.mark.slow
 def test_every_process_imports_them_and_a_run_never_does(tmp_path, monkeypatch):
     monkeypatch.setenv("POINT_DATA", str(write_tiles(tmp_path / "a.json", 4, 0, COLOURS)))
     options = [*POINTS, "SOLVER.MAX_ITER=2"]
@@ -134,6 +136,7 @@ def test_a_timm_network_gets_the_input_that_it_expects(name):
     assert expected.abs().max() > 0 and model.backbone(pixels)["p2"].shape[2:] == (16, 24)
 
 
+@pytest.mark.slow
 def test_the_lazy_recipe_is_detectron2s_with_our_gn():
     ours, theirs = (
         LazyConfig.load(str(path))
@@ -156,6 +159,7 @@ def test_the_lazy_recipe_is_detectron2s_with_our_gn():
     )
 
 
+@pytest.mark.slow
 def test_train_net_runs_a_python_config_and_its_run_folder_runs_no_code(cli, tmp_path):
     data, run = write_tiles(tmp_path / "a.json", 4, 0, COLOURS), tmp_path / "run"
     options = [*SMALL_LSJ, f"DATASETS.TRAIN={data}", "DATASETS.TEST=[]", f"train.output_dir={run}"]

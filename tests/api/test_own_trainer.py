@@ -128,6 +128,7 @@ def test_default_trainer_gets_the_backbone_and_keeps_its_heads(publish, tmp_path
     assert_same_features(trainer.model.eval(), source)
 
 
+@pytest.mark.slow
 def test_stock_builders_are_checked_for_the_norm_and_the_stride(publish):
     source = publish(torch.nn.BatchNorm2d, Bottleneck, (3, 4, 6, 3))
     cfg = config(FPN, "MODEL.WEIGHTS", NAME, "MODEL.RESNETS.STRIDE_IN_1X1", True)
@@ -138,6 +139,7 @@ def test_stock_builders_are_checked_for_the_norm_and_the_stride(publish):
     assert_same_features(load(cfg), source)
 
 
+@pytest.mark.slow
 def test_c4_gets_res5_in_its_head_and_i3d_gets_inflated_kernels(publish, caplog):
     source = publish(group_norm, Bottleneck, (3, 4, 6, 3))
     models = []
@@ -150,6 +152,7 @@ def test_c4_gets_res5_in_its_head_and_i3d_gets_inflated_kernels(publish, caplog)
     assert "does not record MODEL.WEIGHT_STANDARDIZATION" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key, value, message",
     [("MODEL.GN.NUM_GROUPS", 16, "in 32 groups"), ("MODEL.RESNETS.DEPTH", 34, "does not fit")],
@@ -168,6 +171,7 @@ def test_a_name_that_no_config_holds_is_refused():
         DetectionCheckpointer(torch.nn.Linear(1, 1)).load("hf://someone/another")
 
 
+@pytest.mark.slow
 def test_a_resnet_from_the_hub_gives_timms_features():
     timm = pytest.importorskip("timm")
     name = "hf://timm/resnet18.tv_in1k"

@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from ..support import ROOT
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_through_on_a_cpu(tmp_path):
     settings = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "GN_TEST_DATA": ""}
     command = [sys.executable, ROOT / "benchmarks/benchmark_gpu.py", "--out", tmp_path / "table.md"]

@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from ..support import DETECTOR, ROOT, finish, results, scores, start
 
 # Makes Python act as if only torch were installed.
@@ -13,6 +15,7 @@ sys.modules.update(dict.fromkeys(absent.split()))
 """
 
 
+@pytest.mark.slow
 def test_layers_and_conversion_need_torch_alone():
     code = """
 import torch
@@ -23,6 +26,7 @@ print(tuple(GroupNorm(2, 4)(torch.ones(1, 4, 3), relu=True).shape))
     assert finish(start(launcher=["-c", TORCH_ONLY + code]))[0] == "(1, 4, 3)\n"
 
 
+@pytest.mark.slow
 def test_the_command_says_how_to_get_detectron2():
     code = "from gn_plugins.cli import main; sys.exit(main())"
     _, message = finish(start("demo", launcher=["-c", TORCH_ONLY + code]), 1)
@@ -30,6 +34,7 @@ def test_the_command_says_how_to_get_detectron2():
     assert "Traceback" not in message
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scenes, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(
@@ -59,6 +64,7 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
     )
 
 
+@pytest.mark.slow
 def test_train_net_takes_detectron2s_flags(scenes, tmp_path):
     data = ["DATASETS.TRAIN", f"('{scenes}',)"]
     data += ["DATASETS.TEST", f"('{scenes}',)", "OUTPUT_DIR", tmp_path]
@@ -84,6 +90,7 @@ def test_make_says_what_to_install_without_a_conda_client(tmp_path):
     assert "Install Miniforge" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path):
     (tmp_path / "data").mkdir()
     assert "not from a demo" in cli("demo", "--out", tmp_path, status=1)

@@ -51,12 +51,14 @@ def test_settings(model, setting, pattern, cli, train):
     follow(cli, [*train(model), *wide, *setting.split()], pattern)
 
 
+@pytest.mark.slow
 def test_bn_weights_of_a_video_model_for_a_gn_one(cli, train, tmp_path):
     command = train(VIDEO_MODEL)
     cli(*command, "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
     follow(cli, [*command, "--weights", tmp_path / "bn"], r"or set (.*)\.")
 
 
+@pytest.mark.slow
 def test_the_convert_command_that_is_named(cli, train, tmp_path):
     cli(*train(RESNET), "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
     photos, converted = write_tinted_noise(tmp_path / "photos", 4), tmp_path / "gn"

@@ -23,6 +23,7 @@ NAMES = sorted(
 ZOO = Path(detectron2.__file__).parent / "model_zoo/configs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_each_builds_in_a_users_own_script(name):
     cfg = get_cfg()
@@ -66,6 +67,7 @@ def architectures():
     return sorted({str(model): name for name, model in models.items()}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", architectures())
 def test_each_architecture_takes_a_training_step(name):
     torch.manual_seed(0)

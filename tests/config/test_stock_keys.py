@@ -91,6 +91,7 @@ def test_nesterov_is_refused_with_adamw(cli):
     assert "AdamW needs SOLVER.NESTEROV False" in message
 
 
+@pytest.mark.slow
 def test_a_copy_of_each_shipped_config_passes_as_the_users_own(tmp_path):
     for path in shutil.copytree(SHIPPED_CONFIGS, tmp_path / "configs").rglob("*.yaml"):
         if not path.name.startswith("base"):

@@ -217,6 +217,7 @@ def test_a_box_off_by_a_pixel_is_clipped(tmp_path):
     assert read_dataset(str(data)).objects()[0]["bbox"] == [0, 40, 29, 24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unusual",
     [

@@ -217,6 +217,7 @@ def test_yolos_fractions_are_of_the_upright_photo(tmp_path):
     assert objects(read_dataset(str(folder))) == [BOX, TRIANGLE]
 
 
+@pytest.mark.slow
 def test_an_exports_own_splits_are_used(cli, tmp_path):
     files = {
         "data.yaml": "train: ../train/images\nval: ../valid/images\n"

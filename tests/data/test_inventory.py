@@ -507,6 +507,7 @@ def test_folders_that_are_refused_with_their_cause(files, message, tmp_path):
         read(write(tmp_path, files))
 
 
+@pytest.mark.slow
 def test_our_own_outputs_are_never_classes(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(write_tinted_noise(tmp_path, 2))
     command = ["train", *RESNET, "SOLVER.MAX_ITER=1", "--train", "."]

@@ -87,6 +87,7 @@ def test_paths_and_class_names_both_hold_spaces_and_commas(read):
     assert not data.numbered
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text("ab ,;'\"é", max_size=6), min_size=1, max_size=5),
     st.sampled_from(",;\t "),

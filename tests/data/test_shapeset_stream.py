@@ -16,6 +16,7 @@ def pictures(records):
     return {record["values"].tobytes() for record in records}
 
 
+@pytest.mark.slow
 def test_an_example_depends_only_on_the_seed_and_its_place():
     first = stream.stream_record(3, 10**9)["values"].copy()
     for place in range(0, 2 * stream.drawn.capacity, 200)[:140]:  # Pushes it out of memory.
@@ -60,6 +61,7 @@ def test_shapes_are_those_that_pillow_draws(kind):
         assert np.abs(cover - expected).sum() < 3
 
 
+@pytest.mark.slow
 def test_pictures_show_their_class_as_those_drawn_one_by_one_do():
     def areas(examples):
         shares = [(np.abs(image - np.median(image)) > 10).mean() for image, _ in examples]

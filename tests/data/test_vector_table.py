@@ -97,6 +97,7 @@ def test_the_fingerprint_follows_the_values(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_mnist_equals_numpys_reading_and_splits_by_class(real_data):
     expected = np.loadtxt(real_data / "mnist_5k.csv.gz", delimiter=",")
     table = read_dataset(str(real_data / "mnist_5k.csv.gz"))

@@ -28,6 +28,7 @@ def driver(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
+@pytest.mark.slow
 def test_training_stops_beside_a_gpu_that_torch_cannot_use(
     driver, cli, scenes, tmp_path, monkeypatch
 ):
@@ -77,6 +78,7 @@ def test_make_asks_for_cuda_builds_and_checks_what_it_got(words, asked, driver, 
     assert (done.returncode == 0) == (tmp_path / ".conda/.ready").exists() == (not asked)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None, reason="needs CPU builds")
 def test_cpu_builds_fail_the_check():
     done = subprocess.run(

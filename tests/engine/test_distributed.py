@@ -28,6 +28,7 @@ def require_close(first, second):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "batching", [["apart", "SOLVER.MICRO_BATCH=1"], ["together", "SOLVER.MICRO_BATCH=4"]]
 )
@@ -49,6 +50,7 @@ def test_two_processes_equal_one_and_resume_on_one(batching, cli, scenes, tmp_pa
     require_close(tmp_path / "one", tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_torchrun_equals_one_process_and_scores_five_videos_five_times(cli, motions, tmp_path):
     videos = sorted(motions.rglob("*.mp4"))[:5]
     (tmp_path / "five.txt").write_text("".join(f"{path} {path.parent.name}\n" for path in videos))
@@ -62,6 +64,7 @@ def test_torchrun_equals_one_process_and_scores_five_videos_five_times(cli, moti
     assert [entry["file_name"] for entry in scored] == [str(path) for path in videos]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["apart", "together", "video"])
 def test_the_micro_batch_does_not_change_a_gn_run(task, cli, scenes, motions, tmp_path):
     model, data = (
@@ -77,6 +80,7 @@ def test_the_micro_batch_does_not_change_a_gn_run(task, cli, scenes, motions, tm
     require_close(tmp_path / "3", tmp_path / "4")
 
 
+@pytest.mark.slow
 def test_a_mistake_is_reported_once(tmp_path):
     process = start(
         *("train", *DETECTOR),
@@ -87,6 +91,7 @@ def test_a_mistake_is_reported_once(tmp_path):
     assert "absent.json" in message
 
 
+@pytest.mark.slow
 def test_one_process_dying_ends_the_others(scenes, tmp_path):
     process = start("train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--num-gpus", "2")
     wait_for_steps(process, tmp_path, 2)
@@ -96,6 +101,7 @@ def test_one_process_dying_ends_the_others(scenes, tmp_path):
     assert len(metrics(tmp_path)) < 100
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_run_of_two_processes(scenes, tmp_path):
     workers = "DATALOADER.NUM_WORKERS=1"
     process = start(

@@ -69,6 +69,7 @@ def test_a_folder_with_only_its_best_model_is_not_started_over(cli, original, tm
     assert "Loaded" in cli(*command, "--out", tmp_path / "new", *remedy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kept", "start"), [(20, "continue from model_0000059.pth"), (1, "start over")]
 )

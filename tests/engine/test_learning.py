@@ -18,6 +18,7 @@ def scores_after(cli, tmp_path, model, sets, steps, *options):
     return results(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["together", "apart"])
 def test_a_detector_learns(batching, device, cli, tmp_path):
     sets = [write_tiles(tmp_path / f"{seed}.json", 40, seed, ("red", "green")) for seed in (0, 1)]
@@ -33,6 +34,7 @@ def test_a_detector_learns(batching, device, cli, tmp_path):
     assert min(scores[kind]["AP"] for kind in ("bbox", "segm")) > 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "suffix"), [(RESNET, ".png"), (VIDEO_MODEL, ".mp4")], ids=["image", "video"]
 )
@@ -47,6 +49,7 @@ def test_a_classifier_learns(model, suffix, device, cli, tmp_path):
     assert scores["classification"]["top1"] >= 95
 
 
+@pytest.mark.slow
 def test_an_mlp_learns(device, cli, tmp_path):
     generator, sets = np.random.default_rng(0), [tmp_path / "train.csv", tmp_path / "val.csv"]
     for path in sets:

@@ -110,6 +110,7 @@ def test_scores_on_other_data_are_dropped_and_each_set_gets_a_median(
     assert [results(run)[name]["median"]["steps"] for name in sets] == [[9, 12]] * 2
 
 
+@pytest.mark.slow
 def test_evaluating_with_precise_bn_leaves_training_alone(cli, command, unbroken, tmp_path):
     cli(
         *(*command, "--out", tmp_path),
@@ -129,6 +130,7 @@ def train_and_resume(request, resumed, comm):
     train(replace(request, out=str(resumed), resume=True), comm)
 
 
+@pytest.mark.slow
 def test_two_processes_score_what_they_save_and_resume_exactly(cli, command, data, tmp_path):
     run, resumed = tmp_path / "two", tmp_path / "resumed"
     options = [*command[2 : command.index("--train")], "SOLVER.MICRO_BATCH", "2"]
@@ -143,6 +145,7 @@ def test_two_processes_score_what_they_save_and_resume_exactly(cli, command, dat
     torch.testing.assert_close(final_weights(resumed), final_weights(run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_detector_gets_medians_too(cli, scenes, tmp_path):
     options = ["TEST.MEDIAN_EPOCHS", "2", "SOLVER.IMS_PER_BATCH", "4", "--epochs", "2"]
     assert "last 2 epochs: box AP" in cli(

@@ -40,6 +40,7 @@ def numbers(path):
     ]
 
 
+@pytest.mark.slow
 def test_it_evaluates_and_predicts_as_it_did(version, cli):
     name, val, photo = RUNS[version]
     expected = numbers(f"run/{name}")

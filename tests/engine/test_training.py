@@ -91,7 +91,8 @@ def test_the_run_folder_holds_config_metrics_log_and_tensorboard(detection_run):
     losses = [line["total_loss"] for line in metrics(detection_run)]
     assert sum(losses[-10:]) < sum(losses[:10])
     assert "step 19" in (detection_run / "log.txt").read_text()
-    assert next(detection_run.glob("events.out.tfevents.*")).stat().st_size > 1000
+    # A later file holds the final scores.
+    assert min(detection_run.glob("events.out.tfevents.*")).stat().st_size > 1000
 
 
 def test_epochs_set_the_length(cli, scenes, tmp_path):
@@ -99,6 +100,7 @@ def test_epochs_set_the_length(cli, scenes, tmp_path):
     assert len(metrics(tmp_path)) == 4  # Seven images, two a step.
 
 
+@pytest.mark.slow
 def test_periodic_evaluation_keeps_the_best_and_does_not_change_the_run(cli, scenes, tmp_path):
     cli("train", *DETECTOR, "--train", scenes, "--out", tmp_path / "plain", "SOLVER.MAX_ITER", "30")
     options = ["SOLVER.MAX_ITER", "30", "TEST.EVAL_PERIOD", "10"]
@@ -126,6 +128,7 @@ def test_random_weights_that_would_stay_frozen_are_refused(name, setting, cli, s
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["COCO-Detection/faster_rcnn_R_50_C4_1x", "Misc/cascade_mask_rcnn_R_50_FPN_1x"]
 )
@@ -141,6 +144,7 @@ def test_detectron2s_own_files_train_and_evaluate(name, cli, scenes, tmp_path):
     assert ("segm" in results(tmp_path)) == ("mask" in name)
 
 
+@pytest.mark.slow
 def test_bn_statistics_are_recomputed_for_the_final_weights(cli, motions, tmp_path):
     batch_norm = ["MODEL.RESNETS.NORM", "BN", "MODEL.GN.NUM_GROUPS", "32", "SOLVER.MAX_ITER", "2"]
     cli(
@@ -186,6 +190,7 @@ def test_labels_counted_from_one_are_refused_for_a_400_class_config(cli, motions
     assert "400 classes" in message
 
 
+@pytest.mark.slow
 def test_images_train_on_the_same_trainer(cli, tmp_path):
     for index in range(6):
         (tmp_path / f"data/{index % 2}").mkdir(parents=True, exist_ok=True)

@@ -201,6 +201,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -218,6 +219,7 @@ def test_other_detectors_pass_their_own_check(name, cli, scenes, tmp_path):
     assert (tmp_path / "out/gn_model.py").exists() == (name == "stock RetinaNet")
 
 
+@pytest.mark.slow
 @needs_onnx
 def test_classifiers(cli, video_run, tmp_path):
     photos = write_tinted_noise(tmp_path / "photos", 2)

@@ -82,14 +82,19 @@ def scenes(polygons=True):
     ]
 
 
-def built(device, name, *options):
-    """In float64, where no rounding changes which proposals come first."""
+def seeded_model(device, name, *options):
     torch.manual_seed(0)
     cfg = config(name, *SLIM, *ALONE, "MODEL.DEVICE", device, *options)
     model = build_model(cfg)
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):  # With zeros, padding would stay zero by itself.
             torch.nn.init.normal_(parameter, std=0.1)
+    return cfg, model
+
+
+def built(device, name, *options):
+    """Ours and stock, in float64, where no rounding changes which proposals come first."""
+    cfg, model = seeded_model(device, name, *options)
     return in_float64(model), in_float64(stock_twin(cfg, model))
 
 
@@ -120,17 +125,31 @@ def require_close(ours, expected, tolerance=1e-5):
             assert (actual[key] - value).norm() <= tolerance * value.norm() + 1e-12, key
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.fixture(scope="module", params=VARIANTS)
+def stock_results(request, device):
+    """A variant's name, and stock's training step and detections on each image alone."""
+    variant = request.param
+    _, stock = built(device, *VARIANTS[variant])
+    samples = scenes(polygons="C4" not in variant)
+    mean_step = mean_of_each_alone(stock, samples)
+    return variant, mean_step, [detect(stock, [sample])[0] for sample in samples]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["together", "apart"])
-def test_losses_gradients_and_detections_are_stocks_on_each_image_alone(variant, mode, device):
-    model, stock = built(device, *VARIANTS[variant], "MODEL.GN.BATCHING", mode)
+def test_losses_gradients_and_detections_are_stocks_on_each_image_alone(
+    stock_results, mode, device
+):
+    variant, mean_step, detections = stock_results
+    _, model = seeded_model(device, *VARIANTS[variant], "MODEL.GN.BATCHING", mode)
+    model = in_float64(model)
     samples = scenes(polygons="C4" not in variant)
     assert has_known_heads(model) == (variant not in ("unknown RoI heads", "two RPN convs"))
-    require_close(step(model, samples), mean_of_each_alone(stock, samples))
-    alone = [detect(stock, [sample])[0] for sample in samples]
-    assert_close(detect(model, samples), alone, rtol=1e-5, atol=1e-4)
+    require_close(step(model, samples), mean_step)
+    assert_close(detect(model, samples), detections, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [FPN, C4])
 def test_together_runs_each_part_once(name, device):
     model, _ = built(device, name, "MODEL.GN.BATCHING=together")
@@ -152,6 +171,7 @@ def test_auto_is_together_only_on_a_gpu(device):
     assert build_model(config(*DETECTOR, "MODEL.DEVICE", device)).is_together == (device == "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [[FPN], [C4], [FPN, *R18, *CASCADE], [FPN, *R18, "MODEL.FPN.NORM=BN"]]
 )
@@ -185,6 +205,7 @@ def test_objects_without_masks_and_matching_in_pieces(monkeypatch, device):
     require_close(step(model, samples), mean_of_each_alone(stock, samples))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], CASCADE])
 def test_seeds_come_from_the_samples_and_leave_torchs_generator_alone(options, device):
     losses = {}
@@ -202,6 +223,7 @@ def test_seeds_come_from_the_samples_and_leave_torchs_generator_alone(options, d
     assert len({own["loss_rpn_cls"].item() for own in losses["together"]}) == 3
 
 
+@pytest.mark.slow
 def test_a_hook_on_the_heads_is_not_passed_over():
     model, stock = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
     seen = []
@@ -212,6 +234,7 @@ def test_a_hook_on_the_heads_is_not_passed_over():
     assert seen == [(64, 96), (131, 70), (45, 50)]
 
 
+@pytest.mark.slow
 def test_detectron2s_diagnostics_are_logged_on_every_twentieth_step():
     logged = []
     for model in built(
@@ -228,9 +251,8 @@ def test_detectron2s_diagnostics_are_logged_on_every_twentieth_step():
 def test_proposals_that_are_not_finite_spoil_the_loss():
     model, _ = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
     model.proposal_generator.rpn_head.anchor_deltas.bias.detach()[0] = torch.nan
-    assert step(model, scenes()[2:])[0][
-        "loss_rpn_loc"
-    ].isnan()  # With no object, no anchor's box is trained.
+    # With no object, no anchor's box is trained.
+    assert step(model, scenes()[2:])[0]["loss_rpn_loc"].isnan()
 
 
 class HostWork(TorchDispatchMode):
@@ -242,6 +264,7 @@ class HostWork(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 def test_together_takes_fewer_ops_than_stock_and_half_its_waits():
     counts = []
     for model in built("cpu", FPN, "MODEL.GN.BATCHING=together"):
@@ -252,6 +275,7 @@ def test_together_takes_fewer_ops_than_stock_and_half_its_waits():
     assert 0 < counts[0].waits < counts[1].waits / 2
 
 
+@pytest.mark.slow
 def test_the_backbone_compiles_whole_and_once_for_each_fixed_size(monkeypatch, device):
     graphs = []
 

@@ -81,6 +81,7 @@ def test_detections_do_not_depend_on_batch_mates(pair):
     assert not torch.allclose(detect(stock, samples)[0][1], alone[0][1], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [FPN, C4])
 def test_training_without_padding_is_the_mean_of_stock_on_each_image_alone(name):
     torch.manual_seed(0)
@@ -164,6 +165,7 @@ def test_channels_that_do_not_divide_name_their_layer(name, key, layer):
         build_model(config(name, *SLIM, key, "48"))
 
 
+@pytest.mark.slow
 def test_a_trained_checkpoint_runs_in_stock_detectron2(cli, scenes, tmp_path):
     short = ["SOLVER.IMS_PER_BATCH", "1", "SOLVER.MAX_ITER", "1", "INPUT.MIN_SIZE_TRAIN", "64"]
     name = "coco/scratch_mask_rcnn_R_50_FPN_gn_3x.yaml"

@@ -188,6 +188,7 @@ def test_torchs_own_group_norm_never_gets_channels_last():
     assert seen == {False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [FPN, C4])
 def test_the_commands_give_a_detectron2_config_our_builders_and_its_own_results(name, tmp_path):
     cfg = config(name, *SLIM, "MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR", "False")

@@ -86,6 +86,7 @@ def test_the_custom_op_keeps_torchs_rules():
     torch.library.opcheck(group_norm_op, (x, norm.weight, norm.bias, x.detach() * 2, 2, 1e-5, True))
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_and_once_for_every_size():
     norm, graphs = random_norm(2, 4), []
 

@@ -88,6 +88,7 @@ def test_the_gradient_has_a_gradient(add):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_script_trace_and_export_follow_other_extents():
     norm = random_norm(3, 12)
@@ -108,6 +109,7 @@ def test_script_trace_and_export_follow_other_extents():
         assert_close(twin(x, residual, extents), norm(x, residual, True, extents))
 
 
+@pytest.mark.slow
 def test_the_custom_op_keeps_torchs_rules():
     norm = random_norm(3, 12)
     x, residual, extents = padded(2, torch.float32, True, "cpu")

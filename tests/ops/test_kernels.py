@@ -28,11 +28,13 @@ def printed_by(device, *words):
     return json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.slow
 @needs("triton")
 def test_interpreted_kernels_equal_the_formula():
     assert printed_by("cpu", ROOT / "benchmarks/common/kernel_checks.py", "cpu", "0", "1")[0] > 80
 
 
+@pytest.mark.slow
 @needs("triton")
 @pytest.mark.parametrize("fault", ["none", "forward", "backward", "extents", "error"])
 def test_a_wrong_kernel_gives_way_to_torch_with_one_message(fault, device):
@@ -78,6 +80,7 @@ def launches(shape, last, padded):
     return {name: start for name, start in vars(plan).items() if isinstance(start, _Launch)}
 
 
+@pytest.mark.slow
 @needs("triton")
 @pytest.mark.parametrize(
     ("architecture", "dtype", "last"),

@@ -34,6 +34,7 @@ def test_every_arm_is_a_valid_config(name):
         validate(config(study.config, *(f"{key}={value}" for key, value in arm.settings.items())))
 
 
+@pytest.mark.slow
 def test_the_batch_size_study_changes_only_the_statistics_and_trains_gn_once(cli, tmp_path):
     data, out = write_ramps(tmp_path / "data", 20, 0, classes=COLOURS), tmp_path / "study"
     short = ["SOLVER.MAX_ITER", 2, "SOLVER.IMS_PER_BATCH", 32, "MODEL.DEVICE", "cpu"]
@@ -46,6 +47,7 @@ def test_the_batch_size_study_changes_only_the_statistics_and_trains_gn_once(cli
     assert steps[0][0]["total_loss"] != steps[1][0]["total_loss"]
 
 
+@pytest.mark.slow
 def test_the_sigmoid_net_learns_mnist(cli, real_data, tmp_path):
     cfg = config("study/mlp.yaml")
     (arm,) = [arm for arm in STUDIES["init"].arms(cfg) if arm.name == "Sigmoid"]
@@ -61,6 +63,7 @@ def test_the_sigmoid_net_learns_mnist(cli, real_data, tmp_path):
     assert results(tmp_path)["classification"]["top1"] > 70
 
 
+@pytest.mark.slow
 def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
     out, steps = tmp_path / "study", ["SOLVER.MAX_ITER", "60", "SOLVER.BASE_LR", "0.3"]
     command = ["study", "init", "--train", table, "--out", out]
@@ -89,6 +92,7 @@ def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
     assert "other data" in cli(*command, status=1)
 
 
+@pytest.mark.slow
 def test_divergence_is_a_result(cli, tmp_path):
     for index in range(10):
         (tmp_path / f"data/{index % 2}").mkdir(parents=True, exist_ok=True)
@@ -121,6 +125,7 @@ def test_mistakes_are_refused_before_any_run(cli, tmp_path, words, cause):
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.slow
 def test_a_run_on_the_stream_resumes_exactly(cli, tmp_path):
     def train(name, steps, *more):
         settings = [*TINY_MLP, "SEED", 1, "SOLVER.MAX_ITER", steps]

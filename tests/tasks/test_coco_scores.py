@@ -73,6 +73,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("scores")
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31))
 def test_scores_equal_pycocotools_on_clean_files(folder, seed):
     content, predictions = random_case(random.Random(seed))
@@ -83,6 +84,7 @@ def test_scores_equal_pycocotools_on_clean_files(folder, seed):
         )
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31))
 def test_scores_do_not_change_with_ids_or_order(folder, seed):
     rng = random.Random(seed)

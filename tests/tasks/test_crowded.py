@@ -32,6 +32,7 @@ def test_perfect_boxes_score_100(count, limit, cli, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_limits_follow_the_data(cli, tmp_path):
     sparse, dense = tray(tmp_path / "sparse.json", 100), tray(tmp_path / "dense.json", 300)
     model = [*DETECTOR, "SOLVER.MAX_ITER=1", "INPUT.MIN_SIZE_TEST=150", "MODEL.MASK_ON=False"]

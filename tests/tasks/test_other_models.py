@@ -61,18 +61,21 @@ def through_every_command(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_retinanet(through_every_command):
     found, instances = through_every_command("quick/retinanet_gn.yaml", tiles, 150)
     assert found["bbox"]["AP50"] > 60 and "segm" not in found
     assert instances.pred_classes[0] == 0
 
 
+@pytest.mark.slow
 def test_cascade(through_every_command):
     found, instances = through_every_command("quick/cascade_mask_rcnn_gn.yaml", tiles, 100)
     assert min(found["bbox"]["AP50"], found["segm"]["AP50"]) > 60
     assert instances.pred_masks.shape[1:] == (64, 64)
 
 
+@pytest.mark.slow
 def test_keypoints_score_as_in_pycocotools(through_every_command, tmp_path):
     found, instances = through_every_command(
         "quick/keypoint_rcnn_gn.yaml",
@@ -93,6 +96,7 @@ def test_keypoints_score_as_in_pycocotools(through_every_command, tmp_path):
     assert found["keypoints"]["AP"] == pytest.approx(100 * evaluation.stats[0])
 
 
+@pytest.mark.slow
 def test_semantic_segmentation_scores_the_pixels_that_it_returns(through_every_command, tmp_path):
     found, _ = through_every_command("quick/semantic_fpn_gn.yaml", write_segments, 200)
     names = sorted(path.name for path in (tmp_path / "val/images").iterdir())
@@ -105,6 +109,7 @@ def test_semantic_segmentation_scores_the_pixels_that_it_returns(through_every_c
     assert min(ious) > 0.7
 
 
+@pytest.mark.slow
 def test_panoptic_segmentation(through_every_command):
     found, (ids, segments) = through_every_command(
         "quick/panoptic_fpn_gn.yaml",

@@ -80,6 +80,7 @@ class Mixed(nn.Module):
         return {"maps": [self.last(y.relu_())]}
 
 
+@pytest.mark.slow
 def test_detectron2_resnet_beats_copying_and_keeps_its_shape():
     resnet = pytest.importorskip("detectron2.modeling.backbone.resnet")
     blocks = [resnet.BottleneckBlock(width, 64, bottleneck_channels=32) for width in (32, 64)]
@@ -345,6 +346,7 @@ def awkward():
     return model.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pack", "forward"),
     [
@@ -372,6 +374,7 @@ def test_an_image_beside_its_label_in_a_dict():
     assert convert_to_group_norm(trained(plain_net()), batches).gn_agreement > 0.99
 
 
+@pytest.mark.slow
 def test_the_agreement_is_measured_on_other_samples_and_has_a_floor():
     model, x = trained(plain_net()), images(80)
     x[72:] += 3 * torch.randn(8, 3, 1, 1)  # The tenth that is kept out.
@@ -403,6 +406,7 @@ def test_a_step_of_sgd_changes_the_output_as_much_as_with_frozen_bn(num_groups):
     ] == pytest.approx([1, 1], rel=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads_have_bn", [False, True])
 def test_torchvisions_faster_rcnn(heads_have_bn):
     detection = pytest.importorskip("torchvision.models.detection")
@@ -463,6 +467,7 @@ def test_a_model_that_ranks_its_features_is_compared_before_that():
     assert 0 < lost < 0.01 < error(converted(x), model(x))
 
 
+@pytest.mark.slow
 def test_a_saved_model_comes_back_whole_and_only_into_its_own_network(awkward, tmp_path):
     converted = convert_to_group_norm(awkward, [(images(48), torch.rand(48))])
     save_converted(converted, tmp_path / "gn.safetensors")
@@ -497,6 +502,7 @@ def as_onnx(model, inputs):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "transform",

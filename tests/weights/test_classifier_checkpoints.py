@@ -52,6 +52,7 @@ def saved(folder, name, settings):
     return save_ours(folder / "a.pth", cfg, trained(cfg))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "options"),
     [("FPN", []), ("C4", []), ("I3D", []), ("FPN", WS)],
@@ -80,6 +81,7 @@ def test_every_backbone_tensor_arrives(cli, tints, scenes, motions, tmp_path, ta
     assert read_weights(str(tmp_path / "next")).settings["INPUT.FORMAT"] == "RGB"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -135,6 +137,7 @@ def test_evaluation_adopts_the_architecture_and_fine_tuning_asks_for_it(tmp_path
     assert cfg == config(name, settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("evaluating", [False, True])
 @pytest.mark.parametrize(
     ("file", "model", "message"),

@@ -80,6 +80,7 @@ def assert_same_logits(source, original, mean=IMAGENET[0], std=IMAGENET[1]):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.tv_in1k"])
 def test_hub_models_give_timms_logits_on_real_photos(real_data, name):
     timm = pytest.importorskip("timm")

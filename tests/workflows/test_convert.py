@@ -30,6 +30,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_stock_detectron2_loads_the_whole_backbone(folder):
     model = build_model(config(ZOO / "Misc/mask_rcnn_R_50_FPN_3x_gn.yaml", *R18))
     DetectionCheckpointer(model).load(str(folder / "gn.pth"))
@@ -43,6 +44,7 @@ def test_stock_detectron2_loads_the_whole_backbone(folder):
     )
 
 
+@pytest.mark.slow
 def test_eval_scores_it(cli, folder, tmp_path):
     (folder / "list.txt").write_text(
         "".join(f"photos/{index}.png {index % 3}\n" for index in range(12))
@@ -52,6 +54,7 @@ def test_eval_scores_it(cli, folder, tmp_path):
     assert results(tmp_path)["classification"]["top5"] == 100
 
 
+@pytest.mark.slow
 def test_a_detector_starts_from_it_with_its_preprocessing(cli, folder, scenes, tmp_path):
     command = ["train", "quick/mask_rcnn_R_50_gn_finetune.yaml"]
     command += ["--train", scenes, "--out", tmp_path, *R18, *COMMON]
@@ -68,6 +71,7 @@ def test_a_detector_starts_from_it_with_its_preprocessing(cli, folder, scenes, t
     assert torch.equal(frozen, torch.load(folder / "gn.pth")["model"]["res2.1.conv2.norm.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "photos", "out", "options", "message"),
     [
@@ -83,6 +87,7 @@ def test_mistakes_are_refused_before_the_work(source, photos, out, options, mess
     assert message in cli("convert", *paths, *options, status=1)
 
 
+@pytest.mark.slow
 def test_a_detector_that_does_not_say_how_its_input_was_prepared_is_not_guessed_at(
     cli, folder, tmp_path
 ):

@@ -42,14 +42,12 @@ def norms_of(run):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DETECTORS)
 def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
-    train, val = (
-        write_tiles(tmp_path / "a.json", 60, 0, COLOURS),
-        write_tiles(
-            tmp_path / "b.json", 100, 1, COLOURS
-        ),  # On a dozen, one box moves the AP by a tenth.
-    )
+    train = write_tiles(tmp_path / "a.json", 60, 0, COLOURS)
+    # On a dozen images, one box moves the AP by a tenth.
+    val = write_tiles(tmp_path / "b.json", 100, 1, COLOURS)
     options = [*BN, *DETECTORS[kind]]
     options += ["MODEL.RESNETS.RES2_OUT_CHANNELS=16", "INPUT.MIN_SIZE_TRAIN=64,64"]
     options += ["SOLVER.MAX_ITER=160", "SOLVER.BASE_LR=0.004", "SOLVER.WARMUP_ITERS=5"]
@@ -73,6 +71,7 @@ def test_a_detector_keeps_its_ap_and_fine_tunes(kind, cli, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_an_i3d_with_its_config(cli, tmp_path):
     videos, model = (
         write_ramps(tmp_path / "videos", 10, 0, ".mp4"),
@@ -95,6 +94,7 @@ def test_an_i3d_with_its_config(cli, tmp_path):
     assert norms_of(tmp_path / "gn") == {GroupNorm}
 
 
+@pytest.mark.slow
 def test_a_resnet_from_elsewhere_becomes_a_run_that_any_gn_config_starts_from(
     cli, scenes, tmp_path
 ):
@@ -123,6 +123,7 @@ def test_a_resnet_from_elsewhere_becomes_a_run_that_any_gn_config_starts_from(
     assert "Set MODEL.RESNETS.NORM WideGN" in cli(*refused, status=1)
 
 
+@pytest.mark.slow
 def test_a_poor_copy_is_not_written(cli, tmp_path):
     photos = write_tinted_noise(tmp_path / "photos", 4)
     cli("train", *with_norm("BN"), "SOLVER.MAX_ITER=2", "--train", photos, "--out", tmp_path / "bn")

@@ -17,6 +17,7 @@ PRECISIONS = {
 }
 
 
+@pytest.mark.slow
 def test_a_detector_learns_and_finds_what_it_finds_on_a_cpu_image_by_image(
     device, cli, scenes, tmp_path
 ):
@@ -41,6 +42,7 @@ def test_a_detector_learns_and_finds_what_it_finds_on_a_cpu_image_by_image(
     assert len(scores[1]) > 20 and scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_video_model_scores_as_on_a_cpu(device, cli, motions, tmp_path):
     run, data = tmp_path / "run", ["--train", motions, "--val", motions]
     cli("train", *VIDEO_MODEL, "MODEL.DEVICE", device, "SOLVER.MAX_ITER", "4", *data, "--out", run)
@@ -55,6 +57,7 @@ def test_a_video_model_scores_as_on_a_cpu(device, cli, motions, tmp_path):
     assert len(set(scores[1].values())) > 1 and scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "precision"),
     [*(("detection", precision) for precision in PRECISIONS), ("video", "fp32")],

@@ -92,6 +92,7 @@ def test_a_gpu_gets_a_full_model_in_a_micro_batch_that_follows_its_memory(motion
         assert not chosen_for(data, Hardware(2)).SOLVER.AMP.ENABLED
 
 
+@pytest.mark.slow
 def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
     write_tiles(tmp_path / "train.json", 12, 0, COLOURS)
     content = json.loads((tmp_path / "train.json").read_text())
@@ -119,6 +120,7 @@ def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
     assert "training score" not in cli("eval", run)
 
 
+@pytest.mark.slow
 def test_a_video_model(cli, motions, tmp_path):
     cli(
         *("train", "--train", motions, "--out", tmp_path, *COMMON),
@@ -127,6 +129,7 @@ def test_a_video_model(cli, motions, tmp_path):
     assert results(tmp_path)["classification"]["scored"] == 8
 
 
+@pytest.mark.slow
 def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "_SAMPLES", 48)
     photos = write_tinted_noise(tmp_path / "photos", 6)
@@ -156,6 +159,7 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
     assert (resnet.NORM, resnet.STEM_OUT_CHANNELS) == ("WideGN", 8)
 
 
+@pytest.mark.slow
 def test_minutes_set_the_length_once(cli, scenes, tmp_path, monkeypatch):
     command = ["train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--minutes"]
     assert "above 0" in cli(*command, 0, status=1)
@@ -167,6 +171,7 @@ def test_minutes_set_the_length_once(cli, scenes, tmp_path, monkeypatch):
     assert "has finished its 5 steps" in cli(*command, 8.5 * 60, "--resume", status=1)
 
 
+@pytest.mark.slow
 def test_the_best_model_is_handed_back_and_a_longer_run_goes_on_from_the_last(tmp_path):
     from detectron2.engine import HookBase
 

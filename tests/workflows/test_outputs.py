@@ -137,6 +137,7 @@ def test_detectron2s_predictor_runs_the_trained_weights_of_a_runs_config(detecti
     assert ours and found["instances"].scores.tolist() == pytest.approx(ours)
 
 
+@pytest.mark.slow
 def test_a_runs_config_repeats_the_run_unless_it_is_given_other_weights(cli, scenes, tmp_path):
     first = tmp_path / "first"
     cli("train", *DETECTOR, "--train", scenes, "--out", first, "SOLVER.MAX_ITER=2")

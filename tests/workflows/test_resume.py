@@ -59,6 +59,7 @@ def unfinished(unbroken, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["detection", "video"])
 def test_kill_and_resume_equals_unbroken(task, cli, command, motions, tmp_path):
     if task == "video":  # With AdamW, dropout and BN's statistics.
@@ -74,6 +75,7 @@ def test_kill_and_resume_equals_unbroken(task, cli, command, motions, tmp_path):
     process.communicate(timeout=60)  # Returns only once the orphaned workers have gone too.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(
     number, cli, command, unbroken, tmp_path
@@ -95,6 +97,7 @@ def test_a_signal_saves_and_stops_and_a_live_run_keeps_its_folder(
     require_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_a_kill_during_validation_costs_no_step_and_no_score(
     cli, command, scenes, tmp_path, monkeypatch
 ):
@@ -208,6 +211,7 @@ def test_a_diverging_run_names_step_and_samples_and_keeps_its_checkpoint(cli, co
     assert (unfinished / "model_0000014.pth").read_bytes() == kept
 
 
+@pytest.mark.slow
 def test_the_loss_scaler_resumes_too(cli, command, tmp_path):
     half = ["SOLVER.AMP.ENABLED", "True", "SOLVER.AMP.DTYPE", "float16", "SOLVER.MAX_ITER", "5"]
     cli(*command, "--out", tmp_path / "a", *half)

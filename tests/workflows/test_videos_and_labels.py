@@ -111,6 +111,7 @@ def test_a_timeline_changes_where_the_video_does(fps, tmp_path):
     assert [own["start"] for own in segments] == [0, *(own["end"] for own in segments[:-1])]
 
 
+@pytest.mark.slow
 def test_only_a_long_video_gets_a_timeline_unasked(cli, video_run, motions, tmp_path):
     short = next(motions.rglob("*.mp4"))
     write_video(
