@@ -15,7 +15,16 @@ from torch import Tensor, nn
 from torchvision.transforms import v2
 
 from .. import __version__
-from ..config import SHIPPED_CONFIGS, ConfigSource, Origin, Values, flatten, get_value, read_config
+from ..config import (
+    SHIPPED_CONFIGS,
+    ConfigSource,
+    Origin,
+    Values,
+    changed,
+    flatten,
+    get_value,
+    read_config,
+)
 from ..data.dataset import Dataset
 from ..data.digests import digest, file_digest
 from ..data.loaders import TrainingSamples, seeded_everywhere
@@ -62,6 +71,7 @@ _PLAIN_MODEL = {
 }
 _FEWEST_FILES = 10
 _MOST_FILES = 300
+_MOST_CLIPS = 5  # Of each video, since all samples are held in memory.
 # A CPU takes minutes over this many values: 300 photos of 448x448, or 56 of 800x1333.
 _MOST_VALUES_ON_A_CPU = 300 * 3 * 448 * 448
 
@@ -153,7 +163,8 @@ def convert_model(
 def read_samples(cfg: CfgNode, dataset: Dataset) -> list[Sample]:
     """Returns test samples of a seeded choice of the files, so that no subfolder stands for all."""
     task = task_of(cfg)
-    mapper = task.data.mapper(cfg, False)
+    few_views = {"TEST.NUM_CLIPS": min(cfg.TEST.NUM_CLIPS, _MOST_CLIPS), "TEST.NUM_CROPS": 1}
+    mapper = task.data.mapper(changed(cfg, few_views), False)
     failures = [f"{name}: {reason}" for name, reason in dataset.skipped]
     samples = []
     values = 0

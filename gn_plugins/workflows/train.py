@@ -112,9 +112,9 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     began = time.monotonic() - seconds_used  # --minutes leaves the download out.
     if settings["SEED"] < 0:
         settings = settings.changed({"SEED": secrets.randbelow(2**31)})
-    if weights is not None and weights.licence:
-        logger.info(f"The licence of {weights.source} is {weights.licence}.")
-        settings = settings.changed({"MODEL.LICENCE": weights.licence})
+    settings = settings.changed({"MODEL.LICENCE": weights.licence if weights else ""})
+    if settings["MODEL.LICENCE"]:
+        logger.info(f"The licence of the weights is {settings['MODEL.LICENCE']}.")
 
     earlier = None if weights is None else weights.files
     settings, data = open_run_data(request, settings, datasets, earlier=earlier)

@@ -95,7 +95,7 @@ def test_it_survives_a_kill(cli, command, unbroken, tmp_path, steps_done):
 
 def test_a_lengthened_run_counts_its_former_end(cli, command, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    cli(*command, "--out", run, "--resume", "--epochs", "5")
+    cli(*command[:-2], "--out", run, "--resume", "--epochs", "5")
     assert results(run)["median"]["steps"] == [9, 12, 15]
 
 

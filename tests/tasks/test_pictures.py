@@ -4,7 +4,7 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from gn_plugins.tasks.detection.pictures import choose_colours, place_labels
+from gn_plugins.tasks.detection.pictures import choose_colours, place_labels, worth_drawing
 
 
 def test_only_touching_objects_of_one_class_differ_in_shade():
@@ -24,3 +24,11 @@ def test_labels_of_one_corner_stay_apart_and_on_the_page():
         assert places.min() >= 0 and places.max() <= 600
         for one, other in combinations(places, 2):
             assert (np.minimum(one[2:], other[2:]) <= np.maximum(one[:2], other[:2])).any()
+
+
+def test_one_label_is_drawn_for_each_box_that_reaches_the_threshold():
+    rival, best, apart, faint = (
+        {"bbox": [x, 0, 20, 20], "score": score}
+        for x, score in [(1, 0.6), (0, 0.9), (15, 0.5), (60, 0.4)]
+    )
+    assert worth_drawing([rival, best, apart, faint], 0.5) == [best, apart]

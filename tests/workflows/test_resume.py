@@ -191,9 +191,9 @@ def test_data_may_move_but_not_change(cli, command, scenes, unbroken, unfinished
     changed = moved.with_name("changed.json")
     changed.write_text(moved.read_text().replace('"category_id": 1', '"category_id": 2', 1))
     assert "DATASETS.TRAIN" in cli(
-        *command, "--train", changed, "--out", unfinished, "--resume", status=1
+        *command[:-1], changed, "--out", unfinished, "--resume", status=1
     )
-    cli(*command, "--train", moved, "--out", unfinished, "--resume")
+    cli(*command[:-1], moved, "--out", unfinished, "--resume")
     require_same_run(unfinished, unbroken)
 
 

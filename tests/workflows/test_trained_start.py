@@ -15,7 +15,7 @@ import gn_plugins
 from gn_plugins.engine.checkpoint import Checkpoint
 from gn_plugins.tasks.recipe import Hardware
 from gn_plugins.weights.published import PUBLISHED
-from gn_plugins.workflows import recipe
+from gn_plugins.workflows import conversion, recipe
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..easy_data import COLOURS, write_ramps, write_tiles
@@ -195,13 +195,15 @@ def test_a_bad_download_gives_way_to_imagenet(fault, serve, server, cli, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_gpu_starts_a_video_model_from_kinetics_converted(serve, cli, tmp_path):
+def test_a_gpu_starts_a_video_model_from_kinetics_converted(serve, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "_MOST_FILES", 10)
     theirs = as_if_trained(video_models.i3d_r50(stem_dim_out=8))
     torch.save({"model_state": theirs.state_dict()}, tmp_path / "new")
     slim = {"STEM_OUT_CHANNELS": 8, "WIDTH_PER_GROUP": 8, "RES2_OUT_CHANNELS": 32}
     serve("I3D_8x8_R50", tmp_path / "new", {f"MODEL.RESNETS.{k}": v for k, v in slim.items()})
     videos = write_ramps(tmp_path / "videos", 10, 0, ".mp4", ("archery", "knitting socks"))
     options = ["SOLVER.IMS_PER_BATCH=2", "SOLVER.MICRO_BATCH=2", "TEST.NUM_CLIPS=1"]
+    options += ["INPUT.CROP_SIZE=32", "INPUT.MIN_SIZE_TEST=32"]
     said = train_by_default(cli, videos, "run", *options)
     assert "converted to GN" in said and "New classes: knitting socks." in said
     cfg = config("run/config.yaml")

@@ -115,12 +115,12 @@ class SemanticData(TaskData):
 
     def verify(self, dataset: Dataset) -> None:
         super().verify(dataset)
-        labelled = [record for record in dataset.records if "segments" in record]
+        labelled = {i: record for i, record in enumerate(dataset.records) if "segments" in record}
         with ThreadPoolExecutor() as pool:
-            outcomes = list(pool.map(_classes_in_mask, labelled))
+            outcomes = list(pool.map(_classes_in_mask, labelled.values()))
         reasons = {}
         shown: set[int] = set()
-        for index, outcome in enumerate(outcomes):
+        for index, outcome in zip(labelled, outcomes, strict=True):
             if isinstance(outcome, str):
                 reasons[index] = outcome
             else:
