@@ -17,7 +17,8 @@ class StoreOnce(Action):
     def __call__(
         self, parser: ArgumentParser, namespace: Namespace, value: object, flag: str | None = None
     ) -> None:
-        if flag is not None and self.is_given:
+        # Messages offer --weights "" as an addition to a command that has weights.
+        if flag is not None and self.is_given and value != "":
             parser.error(f"{flag} is given twice")
         self.is_given = True
         setattr(namespace, self.dest, value)
