@@ -35,10 +35,10 @@ def follow(cli, command, pattern):
 
 @pytest.fixture
 def train(scenes, motions, tmp_path):
-    def command(model):
+    def command(model, out="run"):
         data = {DETECTOR[0]: scenes, VIDEO_MODEL[0]: motions}.get(model[0])
         data = data or write_tinted_noise(tmp_path / "data", 2)
-        return ["train", *model, "SOLVER.MAX_ITER=1", "--train", data, "--out", tmp_path / "run"]
+        return ["train", *model, "SOLVER.MAX_ITER=1", "--train", data, "--out", tmp_path / out]
 
     return command
 
@@ -54,13 +54,13 @@ def test_settings(model, setting, pattern, cli, train):
 @pytest.mark.slow
 def test_bn_weights_of_a_video_model_for_a_gn_one(cli, train, tmp_path):
     command = train(VIDEO_MODEL)
-    cli(*command, "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
+    cli(*train(VIDEO_MODEL, "bn"), "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32")
     follow(cli, [*command, "--weights", tmp_path / "bn"], r"or set (.*)\.")
 
 
 @pytest.mark.slow
 def test_the_convert_command_that_is_named(cli, train, tmp_path):
-    cli(*train(RESNET), "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32", "--out", tmp_path / "bn")
+    cli(*train(RESNET, "bn"), "MODEL.RESNETS.NORM=BN", "MODEL.GN.NUM_GROUPS=32")
     photos, converted = write_tinted_noise(tmp_path / "photos", 4), tmp_path / "gn"
     command = ["eval", *RESNET, "--val", photos, "--out", tmp_path / "scores"]
     named = re.search(r"`gn-plugins (.*)`", cli(*command, "--weights", tmp_path / "bn", status=1))[

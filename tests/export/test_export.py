@@ -248,5 +248,6 @@ def test_nothing_is_kept_or_replaced_when_it_goes_wrong(cli, detection_run, tmp_
     monkeypatch.setitem(FORMATS, "torch", shifted)
     assert "does not match" in cli(*command, tmp_path / "out", status=1)
     monkeypatch.setitem(sys.modules, "onnx", None)
-    assert "pip install onnx" in cli(*command, tmp_path / "out", "--format", "onnx", status=1)
+    command[command.index("torch")] = "onnx"
+    assert "pip install onnx" in cli(*command, tmp_path / "out", status=1)
     assert not list(tmp_path.iterdir())
