@@ -236,16 +236,21 @@ def test_one_missing_tensor_is_refused(detector):
             )
 
 
-@pytest.mark.parametrize(
-    ("settings", "difference"),
-    [
-        ({"MODEL.ROI_HEADS.NUM_CLASSES": 2, "MODEL.CLASS_NAMES": []}, "3 classes, not 2"),
-        ({"MODEL.CLASS_NAMES": ["date", "hazelnut", "fig"]}, "'fig' in the place of 'hazelnut'"),
-    ],
-)
-def test_a_predictor_for_other_classes_is_replaced_or_refused(detector, settings, difference):
+def test_classes_in_another_order_keep_their_rows_or_are_refused(detector):
     source, original = detector
-    cfg = config(FPN, FRUIT | settings)
+    cfg = config(FPN, FRUIT | {"MODEL.CLASS_NAMES": ["date", "hazelnut", "fig"]})
+    model, (_, line) = load(source, cfg)
+    assert "know 3 of the 3 classes" in line
+    trained_rows = original.roi_heads.box_predictor.cls_score.weight
+    assert torch.equal(model.roi_heads.box_predictor.cls_score.weight, trained_rows[[0, 2, 1, 3]])
+    with pytest.raises(InputError, match="'fig' in the place of 'hazelnut'"):
+        load(source, cfg, evaluating=True)
+
+
+def test_a_predictor_for_other_classes_is_replaced_or_refused(detector):
+    source, original = detector
+    cfg = config(FPN, FRUIT | {"MODEL.ROI_HEADS.NUM_CLASSES": 2, "MODEL.CLASS_NAMES": []})
+    difference = "3 classes, not 2"
     model, (_, line) = load(source, cfg)
     assert line.startswith("Replaced the box predictor and mask predictor")
     assert difference in line
