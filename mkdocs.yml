@@ -32,6 +32,7 @@ nav:
   - Home: index.md
   - How to:
       - train.md
+      - improve.md
       - deploy.md
       - convert.md
       - python.md

@@ -21,7 +21,8 @@ SESSIONS = {
         *("output/detector/model_final.pth", "output/layer_norm/results.json"),
         "output/two/results.json",
     ],
-    "train.md deploy.md monitors.md detectron2.md": [
+    "train.md improve.md deploy.md monitors.md detectron2.md": [
+        *("output/week2/coco_labels", "output/better/results.json", "output/weeks.html"),
         *("sheet.png", "output/bright/results.json"),
         *("output/video/drive_pred.mp4", "output/new/yolo_labels"),
         *("output/compare.html", "exported_d2/gn_model.py", "output/lazy_pictures/photo_pred.png"),
@@ -90,6 +91,7 @@ def write_inputs():
     write_tiles(Path("val.json"), 2, 1, COLOURS)
     write_tiles(Path("my_export/annotations.json"), 12, 2, COLOURS)
     write_tiles(Path("test_export/annotations.json"), 2, 3, COLOURS)
+    write_tiles(Path("more_export/annotations.json"), 10, 4, COLOURS)
     Path("photos").mkdir()
     for path in Path().glob("train_*.png"):
         shutil.copy(path, "photos")
@@ -172,6 +174,7 @@ def test_every_job_page_is_run():
     assert {path.name for path in (ROOT / "docs").glob("*.md")} <= set(" ".join(SESSIONS).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pages", SESSIONS)
 def test_the_examples_run(pages, tmp_path, monkeypatch):
     for page in pages.split():

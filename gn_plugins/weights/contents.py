@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +93,21 @@ class Weights:
     @property
     def has_bottlenecks(self) -> bool:
         return "res2.0.conv3.weight" in self.tensors
+
+    def without_stuff(self) -> "Weights":
+        """Returns the Mask R-CNN within a whole Panoptic FPN, and any other model as it is."""
+        kept = {name: x for name, x in self.tensors.items() if not name.startswith("sem_seg_head.")}
+        if self.config is None or self.num_classes is None or len(kept) == len(self.tensors):
+            return self
+        things = self.class_names[: self.num_classes]
+        config = {"MODEL.META_ARCHITECTURE": "GeneralizedRCNN", "MODEL.CLASS_NAMES": things}
+        return replace(
+            self,
+            tensors=kept,
+            class_names=things,
+            category_ids=self.category_ids[: self.num_classes],
+            config=self.config | config,
+        )
 
 
 def count_classes(tensors: dict[str, Tensor]) -> int | None:

@@ -109,7 +109,8 @@ def converted_model(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
             torch.save(checkpoint.to_dict(), file)
         return checkpoint.record["agreement"]
 
-    return _cached(weights, f"{values} {sorted(contents_of(train))}".encode(), convert)
+    inputs = f"{values} {list(weights.tensors)} {sorted(contents_of(train))}"
+    return _cached(weights, inputs.encode(), convert)
 
 
 def convert_model(

@@ -21,7 +21,7 @@ from ..tasks.recipe import Hardware, Recipe
 from ..weights.classes import match_classes
 from ..weights.contents import Weights
 from ..weights.fetch import fetch
-from ..weights.rename import is_resnet
+from ..weights.rename import any_match, is_resnet
 from ..weights.settings import is_2d_resnet, resnet_settings
 from .conversion import saved_settings, wide_norms_for
 from .inputs import read_weights
@@ -49,8 +49,6 @@ _OF_THE_RECIPE = (
     "MODEL.DEVICE",
     "MODEL.CLASS_NAMES",
     "MODEL.CATEGORY_IDS",
-    "MODEL.MASK_ON",
-    "MODEL.KEYPOINT_ON",
     "MODEL.GN.RECOMPUTE",
     "MODEL.GN.CHANNELS_LAST",
     "MODEL.GN.BATCHING",
@@ -112,6 +110,8 @@ def choose_recipe(
     if recipe.published and has_time and "MODEL.WEIGHTS" not in command_line.values:
         weights = _published_model(recipe.published, data)
     weights = weights or _initial_weights(requested.MODEL.WEIGHTS, shipped.MODEL.WEIGHTS)
+    if weights is not None and weights.config is not None and not _suits(weights, data):
+        weights = weights.without_stuff()
     values = dict(recipe.changes)
     samples = recipe.samples
     if weights is None:
@@ -193,6 +193,8 @@ def _model_of(weights: Weights, recipe: Recipe, data: Dataset, requested: CfgNod
         trained = adopt_weights(trained, [Proposal(Rule.ADAPTED, wide_norms_for(trained.cfg))])
     taken = ["MODEL.", "INPUT.FORMAT", "INPUT.VIDEO."]
     of_recipe = list(_OF_THE_RECIPE)
+    if any_match(r"^roi_heads\.", weights.tensors):  # Only an R-CNN can gain or lose a head.
+        of_recipe += ["MODEL.MASK_ON", "MODEL.KEYPOINT_ON"]
     if not trained["MODEL.KEYPOINT_ON"]:
         of_recipe.append("MODEL.ROI_KEYPOINT_HEAD.")
     recipe.reasons[:] = [f"The architecture and the preprocessing are those of {weights.source}."]

@@ -23,6 +23,7 @@ from ..support import COMMON, DETECTOR, config, final_weights, results
 from ..weights.test_fetch import server  # noqa: F401
 from ..weights.test_published import (
     GN,
+    PANOPTIC,
     SLIM,
     as_if_trained,
     publish,  # noqa: F401
@@ -174,6 +175,22 @@ def test_a_gpu_starts_a_detector_from_coco(serve, cli, tmp_path):
     train_by_default(cli, data, "run", *SMALL, "--resume", "SOLVER.MAX_ITER=2")
     cli("export", "run", "--format", "hub", "--out", "hub", "--check-on", "data/a_1.png")
     assert "CC BY-SA 3.0" in (tmp_path / "hub/README.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [PANOPTIC, "COCO-Detection/retinanet_R_50_FPN_3x"])
+def test_other_kinds_of_detector_keep_a_class(name, serve, cli, tmp_path):
+    theirs = zoo_model(name)
+    serve(name, write_zoo_file(theirs, tmp_path / "new"), SLIM)
+    data = write_tiles(tmp_path / "data/a.json", 4, 0, ("tile", "car"))
+    keeping_bn = ["--weights", name, "MODEL.RESNETS.NORM=FrozenBN"]
+    assert "newly init" not in train_by_default(cli, data, "run", *SMALL, *keeping_bn).lower()
+    ((key, ours),) = [x for x in final_weights(tmp_path / "run").items() if "cls_score.w" in x[0]]
+    trained = theirs.state_dict()[key]
+    if name == PANOPTIC:
+        assert torch.equal(ours[1], trained[2])
+    else:  # One row for each anchor and class.
+        assert torch.equal(ours[1::2], trained[2::80])
 
 
 @pytest.mark.slow
