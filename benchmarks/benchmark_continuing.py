@@ -41,7 +41,7 @@ def write_without_new_class(source: str, path: Path, every: int) -> Path:
     return path
 
 
-def add_a_class(data: Path, out: Path, steps: int, seed: int) -> dict[str, float]:
+def add_a_class(data: Path, out: Path, steps: int, first_steps: int, seed: int) -> dict[str, float]:
     """Trains on half of BCCD without platelets, goes on with all of it, and compares."""
     training = f"{data}/bccd#train"
     test = f"{data}/bccd#test"
@@ -50,7 +50,7 @@ def add_a_class(data: Path, out: Path, steps: int, seed: int) -> dict[str, float
     everything = ["--train", training, "--val", test]
     going_on = [*everything, "--weights", out / "first"]
 
-    first = train(out / "first", steps, seed, "--train", half, "--val", old_test)
+    first = train(out / "first", first_steps, seed, "--train", half, "--val", old_test)
     start = train(out / "start", 1, seed, *going_on, "SOLVER.BASE_LR", 1e-12)
     old = [score for name, score in start.items() if name.startswith("AP-") and name in first]
     continued = train(out / "continued", steps // 3, seed, *going_on)
@@ -77,7 +77,12 @@ def main() -> None:
     )
     parser.add_argument("--car-parts", type=Path, required=True, help="a run on Car Parts")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
-    parser.add_argument("--steps", type=int, default=300, help="the length of a full BCCD run")
+    parser.add_argument(
+        "--steps", type=int, default=1025, help="the length of a run on all of BCCD"
+    )
+    parser.add_argument(
+        "--first-steps", type=int, default=515, help="that of the run on half of it"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     args = parser.parse_args()
 
@@ -85,7 +90,7 @@ def main() -> None:
     for seed in args.seeds:
         out = args.out / f"seed_{seed}"
         out.mkdir(parents=True, exist_ok=True)
-        scores = add_a_class(args.data.resolve(), out, args.steps, seed)
+        scores = add_a_class(args.data.resolve(), out, args.steps, args.first_steps, seed)
         columns.append(scores | change_the_subject(args.data, out, args.car_parts, seed))
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
     print(tabulate(rows, ["Box AP", *(f"Seed {seed}" for seed in args.seeds)], floatfmt=".1f"))

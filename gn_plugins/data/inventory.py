@@ -15,8 +15,7 @@ from .dataset import Dataset
 from .media import enclosing_folders, head_of, is_folder, is_media_name, suffix_of, visible_entries
 
 # What predict writes beside its sources.json.
-_PREDICTED = ("_pred.png", "_pred.mp4", "_pred.jsonl", "_timeline.png")
-_RESULTS = ("sources.json", "coco_results.json", "predictions.json", "segments.json")
+_PREDICTED = ("_pred.png", "_pred.mp4", "_timeline.png")
 _PREDICTED_LABELS = "_labels"
 # What check writes: a picture, and a COCO file with this description.
 CONTACT_SHEET = "contact_sheet.png"
@@ -196,5 +195,4 @@ def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:
         if beside_predictions and entry.name.endswith(_PREDICTED_LABELS):
             return True
         return any(os.path.exists(f"{entry.path}/{mark}") for mark in OUTPUT_MARKS)
-    is_prediction = entry.name in _RESULTS or entry.name.endswith(_PREDICTED)
-    return entry.name == CONTACT_SHEET or (beside_predictions and is_prediction)
+    return entry.name == CONTACT_SHEET or (beside_predictions and entry.name.endswith(_PREDICTED))

@@ -73,7 +73,7 @@ def propose_flip(cfg: CfgNode, name_lists: Sequence[Sequence[str]]) -> Proposal:
         note = (
             "Not flipping, since these seem to name a side and have no clear opposite: "
             f"{capped(obstacles)}. If they name none, "
-            f"add INPUT.RANDOM_FLIP {direction} in place of"
+            f"add INPUT.RANDOM_FLIP {direction} to flip. This run has"
         )
         return Proposal(Rule.ADAPTED, {"INPUT.RANDOM_FLIP": "none"}, note=note)
     pairs = []

@@ -167,7 +167,7 @@ def _without_masks(record: Record) -> list[Annotation]:
 def _published_model(name: str, data: Dataset) -> Weights | None:
     """Returns None, and says why, unless the model can be downloaded and loaded whole."""
     try:
-        weights = read_weights(name)
+        weights = read_weights(name, fetch(name))
         cfg = TrainedModel.of_checkpoint(Request(None), weights, RunFolder("")).predictor().cfg
         if wide_norms_for(cfg) and len(data.records) < _FEWEST_TO_CONVERT_ON:
             raise InputError(f"Its conversion to GN needs {_FEWEST_TO_CONVERT_ON} files.")

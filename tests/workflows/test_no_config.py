@@ -18,6 +18,7 @@ from gn_plugins.errors import InputError
 from gn_plugins.tasks import task_for, task_of
 from gn_plugins.tasks.recipe import Hardware
 from gn_plugins.weights.fetch import fetch
+from gn_plugins.weights.published import PUBLISHED
 from gn_plugins.workflows import conversion, train
 from gn_plugins.workflows import recipe as choose
 from gn_plugins.workflows.request import Request, check_settings
@@ -47,7 +48,7 @@ SMALL = [
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     def fail(name):
-        if "://" not in name:
+        if "://" not in name and name not in PUBLISHED:
             return fetch(name)
         raise InputError(f"Cannot download {name}.")
 

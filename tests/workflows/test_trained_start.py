@@ -195,7 +195,15 @@ def test_other_kinds_of_detector_keep_a_class(name, serve, cli, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["absent", "changed", "another model"])
-def test_a_bad_download_gives_way_to_imagenet(fault, serve, server, cli, tmp_path, monkeypatch):  # noqa: F811
+def test_a_bad_download_gives_way_to_imagenet(
+    fault,
+    serve,
+    server,  # noqa: F811
+    cli,
+    tmp_path,
+    monkeypatch,
+    caplog,
+):
     values = SLIM | {"MODEL.ROI_BOX_HEAD.FC_DIM": 16 if fault == "another model" else 32}
     path = serve(GN, write_zoo_file(zoo_model(GN), tmp_path / "new"), values)
     if fault == "absent":
@@ -203,12 +211,13 @@ def test_a_bad_download_gives_way_to_imagenet(fault, serve, server, cli, tmp_pat
     elif fault == "changed":
         server.files[path.name] = server.files[path.name].replace(b"Model Zoo", b"model Zoo")
 
-    def stop(name):
+    def stop(name, _):
         raise SystemExit(name)
 
-    monkeypatch.setattr(recipe, "fetch", stop)
+    monkeypatch.setattr(recipe, "_initial_weights", stop)
     with pytest.raises(SystemExit, match="hf://timm/resnet50"):
         train_by_default(cli, write_tiles(tmp_path / "data/a.json", 4, 0), "run")
+    assert f"Starting from ImageNet, since {GN} cannot be used" in caplog.text
 
 
 @pytest.mark.slow
