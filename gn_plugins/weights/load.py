@@ -126,8 +126,8 @@ def load_weights(
         matches = match_classes(weights.class_names, names)
         new = [name for name, index in zip(names, matches, strict=True) if index is None]
         lines.append(
-            f"The weights know {len(names) - len(new)} of the {len(names)} classes by name, and "
-            f"keep what they have learned of them. New classes: {capped(new) or 'none'}."
+            f"The weights know {len(names) - len(new)} of the {len(names)} classes by name. "
+            f"New classes: {capped(new) or 'none'}."
         )
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
