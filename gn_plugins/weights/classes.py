@@ -56,7 +56,7 @@ def _select_rows(
     if name.startswith("head."):
         # A dense head has a sigmoid for each anchor and class, and its initial prior is low.
         rows = trained.unflatten(0, (-1, count)).transpose(0, 1)
-        new = initial[: len(initial) // len(matches) * len(matches) : len(matches)]
+        new = initial[:: len(matches)]
         if new.shape != rows.shape[1:]:
             return trained
         return _stack(rows, new, matches).transpose(0, 1).flatten(0, 1)

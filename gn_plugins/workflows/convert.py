@@ -18,11 +18,12 @@ from .conversion import (
     has_classifier,
     read_samples,
 )
-from .inputs import read_unlabelled, read_weights
+from .inputs import read_weights
 from .models import build_on_cpu
 from .predictor import TrainedModel
 from .request import Request, configure
 from .resolve import Settings
+from .unlabelled import read_unlabelled
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from ..export.check import compare, outputs_of
 from ..export.subject import Outputs
 from ..files import require_folder, staging
 from ..tasks import Results, task_of
-from .inputs import read_unlabelled
 from .predictor import Predictor, TrainedModel
 from .request import Request
+from .unlabelled import read_unlabelled
 
 logger = logging.getLogger(__name__)
 

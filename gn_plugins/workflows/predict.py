@@ -22,10 +22,11 @@ from ..files import require_folder
 from ..tasks import Task, task_of
 from ..tasks.base import Prediction
 from ..weights.contents import Weights
-from .inputs import check_files, read_unlabelled
+from .inputs import check_files
 from .prediction_folder import PredictionFolder
 from .predictor import Predictor, TrainedModel
 from .request import Request
+from .unlabelled import read_unlabelled
 
 logger = logging.getLogger(__name__)
 
