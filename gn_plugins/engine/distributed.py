@@ -117,7 +117,14 @@ def _run_in_group(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:
     )
     if not comm.is_main_process:
         logging.getLogger("gn_plugins").setLevel(logging.ERROR)
-    result = work(comm)
+    try:
+        result = work(comm)
+    except BaseException:
+        # A Gloo thread that outlives the interpreter aborts the process. A second group is NCCL's,
+        # and closing that would wait for processes that have not failed.
+        if dist.get_pg_count() == 1:
+            dist.destroy_process_group()
+        raise
     dist.barrier()
     dist.destroy_process_group()
     return result if comm.is_main_process else None

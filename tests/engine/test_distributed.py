@@ -1,3 +1,4 @@
+import atexit
 import json
 import os
 import signal
@@ -6,6 +7,9 @@ import socket
 import psutil
 import pytest
 import torch
+
+from gn_plugins.engine.distributed import Cluster, launch
+from gn_plugins.errors import InputError
 
 from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, results, start
 from ..workflows.test_resume import wait_for_steps
@@ -89,6 +93,29 @@ def test_a_mistake_is_reported_once(tmp_path):
     _, message = finish(process, 1)
     assert len(message.splitlines()) == 1
     assert "absent.json" in message
+
+
+@pytest.mark.slow
+def test_gloos_threads_end_before_a_failed_process_does(tmp_path):
+    def fail(comm):
+        def note_threads():
+            with (tmp_path / str(comm.rank)).open("a") as notes:
+                print(psutil.Process().num_threads(), file=notes)
+
+        def refuse():
+            raise InputError("refused")
+
+        comm.all_gather(None)
+        note_threads()
+        atexit.register(note_threads)
+        comm.run_on_main(refuse)
+
+    with pytest.raises(InputError, match="refused"):
+        launch(fail, Cluster(processes=2))
+    notes = [path.read_text().split() for path in tmp_path.iterdir()]
+    # One of the two may be ended before it exits by itself.
+    ended = [int(counts[0]) - int(counts[1]) for counts in notes if len(counts) == 2]
+    assert min(ended) >= 2  # Gloo's two workers.
 
 
 @pytest.mark.slow
