@@ -3,6 +3,10 @@ _BASE_: ../coco/base_fpn.yaml
 MODEL:
   WEIGHTS: hf://timm/resnet18.tv_in1k
   PIXEL_STD: [57.375, 57.12, 58.395]
+  GN:
+    # Small maps need little memory, and under wide layers they are slow in channels_last.
+    RECOMPUTE: none
+    CHANNELS_LAST: False
   RESNETS:
     DEPTH: 18
     RES2_OUT_CHANNELS: 64
@@ -16,6 +20,8 @@ MODEL:
   ROI_HEADS:
     BATCH_SIZE_PER_IMAGE: 64
     POSITIVE_FRACTION: 0.375
+    JITTERED_BOXES: 4
+    IOU_SCORES: True
     SCORE_THRESH_TEST: 0.01
   ROI_BOX_HEAD:
     NUM_CONV: 2
@@ -36,11 +42,11 @@ TEST:
   KEEP_BEST: True
   EVAL_PERIOD: 250
 SOLVER:
-  OPTIMIZER: AdamW
+  OPTIMIZER: Muon
   IMS_PER_BATCH: 2
   MICRO_BATCH: 2
   BASE_LR: 0.002
-  BACKBONE_LR_FACTOR: 0.15
+  BACKBONE_LR_FACTOR: 0.3
   WEIGHT_DECAY: 0.05
   WEIGHT_DECAY_BIAS: 0.0
   LR_SCHEDULER_NAME: WarmupCosineLR

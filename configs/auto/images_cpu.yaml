@@ -4,6 +4,10 @@ MODEL:
   WEIGHTS: hf://timm/resnet18.tv_in1k
   BACKBONE:
     FREEZE_AT: 2
+  GN:
+    # Small maps need little memory, and under wide layers they are slow in channels_last.
+    RECOMPUTE: none
+    CHANNELS_LAST: False
   RESNETS:
     DEPTH: 18
     RES2_OUT_CHANNELS: 64
@@ -17,11 +21,11 @@ TEST:
   KEEP_BEST: True
   EVAL_PERIOD: 250
 SOLVER:
-  OPTIMIZER: AdamW
+  OPTIMIZER: Muon
   IMS_PER_BATCH: 16
   MICRO_BATCH: 16
   BASE_LR: 0.002
-  BACKBONE_LR_FACTOR: 0.1
+  BACKBONE_LR_FACTOR: 0.3
   WEIGHT_DECAY: 0.05
   WEIGHT_DECAY_NORM: 0.0
   WEIGHT_DECAY_BIAS: 0.0

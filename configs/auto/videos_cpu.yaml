@@ -4,6 +4,10 @@ MODEL:
   WEIGHTS: hf://timm/resnet50.tv_in1k
   BACKBONE:
     FREEZE_AT: 2
+  GN:
+    # Small maps need little memory, and under wide layers they are slow in channels_last.
+    RECOMPUTE: none
+    CHANNELS_LAST: False
   CLASSIFIER:
     DROPOUT: 0.2
 DATASETS:
@@ -13,11 +17,11 @@ TEST:
   KEEP_BEST: True
   EVAL_PERIOD: 250
 SOLVER:
-  OPTIMIZER: AdamW
+  OPTIMIZER: Muon
   IMS_PER_BATCH: 8
   MICRO_BATCH: 8
   BASE_LR: 0.001
-  BACKBONE_LR_FACTOR: 0.1
+  BACKBONE_LR_FACTOR: 0.3
   WEIGHT_DECAY: 0.05
   WEIGHT_DECAY_BIAS: 0.0
   LR_SCHEDULER_NAME: WarmupCosineLR

@@ -30,6 +30,8 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.WEIGHT_STANDARDIZATION = False
     cfg.MODEL.VGG = CfgNode(dict(VGG_DEFAULTS))
     cfg.MODEL.RESNETS.ZERO_LAST_GAMMA = False
+    cfg.MODEL.ROI_HEADS.JITTERED_BOXES = 0
+    cfg.MODEL.ROI_HEADS.IOU_SCORES = False
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.ROI_KEYPOINT_HEAD.NORM = ""
     cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True})

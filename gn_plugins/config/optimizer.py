@@ -1,19 +1,22 @@
 """The optimizer that a config names."""
 
+import math
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
-from torch import nn
+from torch import Tensor
 
 from ..errors import InputError
+from .muon import Muon, hidden_weights
 
 Group = dict[str, Any]
+OPTIMIZERS = {"SGD": torch.optim.SGD, "AdamW": torch.optim.AdamW, "Muon": Muon}
 
 
-def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(cfg: CfgNode, model: Any) -> torch.optim.Optimizer:
     """Builds the optimizer that SOLVER.OPTIMIZER names, in place of detectron2's function.
 
     Args:
@@ -21,15 +24,16 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         model: The model, already on its device.
 
     Returns:
-        Fused SGD or AdamW, which clips gradients if the config says so.
+        Fused SGD, AdamW or Muon, which clips gradients if the config says so.
     """
     solver = cfg.SOLVER
+    if solver.OPTIMIZER not in OPTIMIZERS:
+        raise InputError(
+            f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of {', '.join(OPTIMIZERS)}."
+        )
+    options = {"betas": tuple(solver.BETAS or (solver.MOMENTUM, 0.99))}
     if solver.OPTIMIZER == "SGD":
         options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}
-    elif solver.OPTIMIZER == "AdamW":
-        options = {"betas": tuple(solver.BETAS or (solver.MOMENTUM, 0.99))}
-    else:
-        raise InputError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of SGD, AdamW.")
     groups = get_default_optimizer_params(
         model,
         base_lr=solver.BASE_LR,
@@ -38,21 +42,25 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
     if solver.BACKBONE_LR_FACTOR != 1:
-        groups = _with_own_backbone_rate(groups, model, solver.BASE_LR, solver.BACKBONE_LR_FACTOR)
-    clipped = maybe_add_gradient_clipping(cfg, getattr(torch.optim, solver.OPTIMIZER))
+        # An FPN is new like the heads, so only the network below it counts.
+        backbone = getattr(model.backbone, "bottom_up", model.backbone)
+        groups, pretrained = _split(groups, set(backbone.parameters()))
+        for group in pretrained:
+            group["lr"] = group.get("lr", solver.BASE_LR) * solver.BACKBONE_LR_FACTOR
+        groups += pretrained
+    if solver.OPTIMIZER == "Muon":
+        groups, hidden = _split(groups, hidden_weights(model))
+        groups += [group | {"eps": math.inf} for group in hidden]
+    clipped = maybe_add_gradient_clipping(cfg, OPTIMIZERS[solver.OPTIMIZER])
     return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)
 
 
-def _with_own_backbone_rate(
-    groups: list[Group], model: Any, rate: float, factor: float
-) -> list[Group]:
-    """Splits each group into its heads' part and its backbone's. The heads' groups come first."""
-    # An FPN is new like the heads, so only the network below it counts.
-    backbone = set(getattr(model.backbone, "bottom_up", model.backbone).parameters())
-    split = []
-    for in_backbone, scale in ((False, 1), (True, factor)):
-        for group in groups:
-            params = [p for p in group["params"] if (p in backbone) == in_backbone]
+def _split(groups: list[Group], chosen: set[Tensor]) -> list[list[Group]]:
+    """Returns the groups without the ``chosen`` parameters, and the groups of those alone."""
+    halves: list[list[Group]] = [[], []]
+    for group in groups:
+        for is_chosen, half in zip((False, True), halves, strict=True):
+            params = [p for p in group["params"] if (p in chosen) == is_chosen]
             if params:
-                split.append(group | {"params": params, "lr": group.get("lr", rate) * scale})
-    return split
+                half.append(group | {"params": params})
+    return halves

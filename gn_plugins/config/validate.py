@@ -18,6 +18,7 @@ from ..modeling.memory_policy import RECOMPUTE_LEVELS
 from ..modeling.meta_arch.classifier import LOSSES
 from .keys import flatten, get_value
 from .load import default_config
+from .optimizer import OPTIMIZERS
 from .sources import Proposal, Rule
 
 _CHOICES = {
@@ -34,7 +35,7 @@ _CHOICES = {
     ),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),
-    "SOLVER.OPTIMIZER": ("SGD", "AdamW"),
+    "SOLVER.OPTIMIZER": tuple(OPTIMIZERS),
     "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
     "MODEL.I3D.STEM_TIME_STRIDE": (1, 2),
     "TEST.NUM_CROPS": (1, 3),
@@ -53,6 +54,7 @@ _AT_LEAST = {
     "DATALOADER.NUM_WORKERS": 0,
     "MODEL.BACKBONE.FREEZE_AT": 0,
     "SOLVER.BACKBONE_LR_FACTOR": 0,
+    "MODEL.ROI_HEADS.JITTERED_BOXES": 0,
     "INPUT.SCALE_JITTER": 0,
     "INPUT.CROP_SIZE": 32,
     "INPUT.VIDEO.NUM_FRAMES": 8,

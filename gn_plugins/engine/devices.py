@@ -1,9 +1,11 @@
 """Which device and precision a run uses, and what to say when memory runs out."""
 
+import ctypes
 import logging
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -20,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _INSTALL_CUDA = "Install a CUDA build: in a clone of gn_plugins, run `make env CUDA=yes`."
 _PRECISIONS = {None: "fp32", torch.bfloat16: "mixed, bf16", torch.float16: "mixed, fp16"}
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def choose_device(name: str, training: bool) -> Proposal:
@@ -53,6 +57,14 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each step's tensors to the system, and faulting them in again."""
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # The highest that it takes.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 @contextmanager

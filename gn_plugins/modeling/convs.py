@@ -76,6 +76,11 @@ class NormedConv2d(Conv2d):
 
 class RepeatableConv3d(nn.Conv3d):
     def forward(self, input: Tensor) -> Tensor:
+        is_short = input.shape[2] < self.kernel_size[0]
+        if input.is_cpu and torch.is_autocast_enabled("cpu") and is_short:
+            # oneDNN's bf16 weight gradient is then garbage.
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(input.float())
         return _repeatable_conv(F.conv3d, self, input, self.weight, _is_cheap(self))
 
 

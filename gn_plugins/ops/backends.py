@@ -70,4 +70,6 @@ def obstacle_to_kernels(device: int) -> str | None:
 
 def cpu_has_bf16() -> bool:
     """Whether this CPU computes in bf16 natively."""
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # torch has no public way to ask.
+    # torch has no public way to ask. oneDNN also says yes where it emulates bf16 with AVX-512.
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not is_emulated

@@ -25,13 +25,7 @@ T = TypeVar("T")
 
 # Each process holds torch and its own data, about 1 GB.
 _MOST_BY_DEFAULT = 16
-_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "TQDM_DISABLE": "1",
-    # glibc would give each step's activations back to the system, and fault them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**28),
-}
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
 _comm = Comm()
 
 

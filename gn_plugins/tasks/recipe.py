@@ -13,11 +13,13 @@ class Hardware:
         cores: The number of CPU cores.
         gpu_memory: The GiB of one GPU, or 0 without one.
         processes: The number of training processes.
+        cpu_has_bf16: Whether mixed precision is faster than fp32 on the CPU.
     """
 
     cores: int
     gpu_memory: float = 0
     processes: int = 1
+    cpu_has_bf16: bool = False
 
     def fitting(self, batch: int, gibibytes_each: float) -> int:
         """Returns the largest micro-batch that fits a GPU and is a power of two.

@@ -16,6 +16,7 @@ from ..engine.devices import usable_cores
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..modeling.norm_table import BATCH_NORMS
+from ..ops.backends import cpu_has_bf16
 from ..tasks import task_for, task_of
 from ..tasks.recipe import Hardware, Recipe
 from ..weights.classes import match_classes
@@ -57,6 +58,8 @@ _OF_THE_RECIPE = (
     "MODEL.RPN.POST_NMS_TOPK_TRAIN",
     "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
     "MODEL.ROI_HEADS.POSITIVE_FRACTION",
+    "MODEL.ROI_HEADS.JITTERED_BOXES",
+    "MODEL.ROI_HEADS.IOU_SCORES",
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST",
 )
 _IMAGE_SIZES = (
@@ -215,7 +218,7 @@ def _hardware(device: str, processes: int) -> Hardware:
     memory = 0
     if device != "cpu":
         memory = torch.cuda.get_device_properties(torch.device(device)).total_memory
-    return Hardware(usable_cores(), memory / 2**30, processes)
+    return Hardware(usable_cores(), memory / 2**30, processes, cpu_has_bf16())
 
 
 def _initial_weights(name: str, default: str) -> Weights | None:

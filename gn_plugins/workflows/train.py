@@ -19,7 +19,7 @@ from ..data.dataset import Dataset
 from ..data.training_files import TrainingFiles, contents_of
 from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
 from ..engine.checkpoint import Checkpoint
-from ..engine.devices import log_hardware
+from ..engine.devices import keep_freed_memory, log_hardware
 from ..engine.distributed import Comm
 from ..engine.inference import Evaluation, write_results
 from ..engine.job import Job
@@ -57,6 +57,7 @@ def train(request: Request, comm: Comm) -> list[Evaluation]:
         The final evaluation of each validation set.
     """
     import_parts(request.imports)
+    keep_freed_memory()
     with ExitStack() as claims:
         job = comm.run_on_main(lambda: prepare_job(request, comm, claims))
         cfg = job.cfg

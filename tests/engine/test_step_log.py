@@ -68,7 +68,7 @@ class Reads(TorchFunctionMode, HookBase):
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "Muon"])
 def test_nothing_is_read_between_logging_steps(optimizer, trainer_with):
     trainer, reads = (
         trainer_with("SOLVER.OPTIMIZER", optimizer, "MODEL.CLASSIFIER.DROPOUT=0.1"),
@@ -102,7 +102,7 @@ class Spoiler(HookBase):
             trainer.batches = iter(batches)
 
 
-@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "Muon"])
 def test_a_bad_loss_between_logging_steps_is_named_and_changes_no_weight(optimizer, trainer_with):
     trainer, spoiler = (
         trainer_with("SOLVER.OPTIMIZER", optimizer, "SOLVER.CHECKPOINT_PERIOD=6"),

@@ -123,6 +123,10 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
             nn.init.zeros_(module.norm_c.weight)  # pytorchvideo does this for BN only.
         elif isinstance(module, nn.Conv3d) and settings.NORM == WIDE_GN:
             add_bias(module)
+    for parent in list(backbone.modules()):
+        for name, conv in list(parent.named_children()):
+            if isinstance(conv, nn.Conv3d):
+                setattr(parent, name, rebuilt(conv, RepeatableConv3d))
     if settings.NORM in GROUP_NORMS:
         _fuse(backbone.blocks)
 
@@ -136,10 +140,6 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
 
 
 def _fuse(blocks: nn.ModuleList) -> None:
-    for parent in list(blocks.modules()):
-        for name, conv in list(parent.named_children()):
-            if isinstance(conv, nn.Conv3d):
-                setattr(parent, name, rebuilt(conv, RepeatableConv3d))
     blocks[0] = GNStem3d(blocks[0])
     for stage in blocks:
         if isinstance(stage, ResStage):

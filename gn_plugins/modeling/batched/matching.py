@@ -81,7 +81,7 @@ def match(
 def _match(
     matcher: Matcher, gt_boxes: Tensor, gt_valid: Tensor, boxes: Tensor, valid: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    overlaps = _iou(gt_boxes[:, :, None], boxes[:, None])
+    overlaps = iou(gt_boxes[:, :, None], boxes[:, None])
     best, matched = overlaps.max(dim=1)
     labels = torch.full_like(matched, matcher.labels[0], dtype=torch.int8)
     for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
@@ -94,8 +94,8 @@ def _match(
     return matched, labels
 
 
-def _iou(first: Tensor, second: Tensor) -> Tensor:
-    """Has the bits of detectron2's ``pairwise_iou``, and holds fewer temporaries."""
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """Returns the IoU (*) of boxes (*, 4), with ``pairwise_iou``'s bits and fewer temporaries."""
     shared = _overlap(first, second, 0).mul_(_overlap(first, second, 1))
     union = (_area(first) + _area(second)).sub_(shared)
     return shared.div_(union.clamp_(min=torch.finfo(shared.dtype).tiny))

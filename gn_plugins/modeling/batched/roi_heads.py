@@ -1,5 +1,6 @@
 """detectron2's StandardROIHeads and Res5ROIHeads over a batch."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,9 +15,12 @@ from ...transfer import upload
 from ..heads import GNRes5ROIHeads
 from .feature_maps import FeatureMaps, assign_levels, pool
 from .mask_targets import mask_targets
-from .matching import Generators, GroundTruth, Sample, match, subsample
+from .matching import Generators, GroundTruth, Sample, iou, match, subsample
 from .rpn import Proposals, box_regression_loss
 from .statistics import log_classes, log_masks
+
+# How far a side may move, as a share of the box. Most such boxes are still positives.
+_JITTER = 0.25
 
 
 def roi_losses(
@@ -26,6 +30,7 @@ def roi_losses(
     gt: GroundTruth,
     generators: Generators,
     per_image: bool,
+    iou_scores: bool = False,
 ) -> dict[str, Tensor]:
     """Samples RoIs, runs the box and mask heads on them, and returns their losses.
 
@@ -36,6 +41,7 @@ def roi_losses(
         gt: The batch's objects.
         generators: Each image's source of random numbers.
         per_image: Whether a loss is the mean of each image's own, and not the mean over all RoIs.
+        iou_scores: Whether a class's score learns the IoU of the predicted box, in place of 1.
     """
     chosen, boxes, classes, matched = _sample_rois(heads, proposals, gt, generators)
     device = boxes.device
@@ -67,8 +73,13 @@ def roi_losses(
     log_classes(chosen, scores, classes)
     weights = upload(_roi_weights(image, num_images, per_image), device, torch.float32)
     deltas = _select_class(deltas[:num_pos].unflatten(1, (-1, 4)), classes[:num_pos])
+    targets = classes
+    if iou_scores:
+        transform = heads.box_predictor.box2box_transform
+        predicted = transform.apply_deltas(deltas.detach(), boxes[:num_pos])
+        targets = _soft_targets(classes, iou(predicted, gt_boxes), heads.num_classes)
     losses = {
-        "loss_cls": (F.cross_entropy(scores, classes, reduction="none") * weights).sum(),
+        "loss_cls": (F.cross_entropy(scores, targets, reduction="none") * weights).sum(),
         "loss_box_reg": (box_loss(deltas) * weights[:num_pos]).sum(),
     }
     for name in losses:
@@ -87,6 +98,26 @@ def roi_losses(
     mask_weights = _roi_weights(mask_image, num_images, per_image) * heads.mask_head.loss_weight
     weights = upload(mask_weights, device, torch.float32)
     return losses | {"loss_mask": (errors.mean(dim=(1, 2)) * weights).sum()}
+
+
+def with_jittered_boxes(
+    proposals: Proposals, gt: GroundTruth, generators: Generators, copies: int
+) -> Proposals:
+    """Adds ``copies`` of each true box with its sides moved at random.
+
+    The box head then has boxes to refine from the first step on, and for objects that the RPN
+    still misses.
+    """
+    jittered = gt.boxes.repeat_interleave(copies, dim=1)
+    for padded, count, generator in zip(jittered, gt.counts, generators, strict=True):
+        boxes = padded[: count * copies]
+        sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+        boxes += sides * torch.empty_like(boxes).uniform_(-_JITTER, _JITTER, generator=generator)
+    return replace(
+        proposals,
+        boxes=torch.cat([proposals.boxes, jittered], dim=1),
+        valid=torch.cat([proposals.valid, gt.valid.repeat_interleave(copies, dim=1)], dim=1),
+    )
 
 
 def detect(heads: ROIHeads, maps: FeatureMaps, proposals: Proposals) -> list[Instances]:
@@ -158,6 +189,22 @@ def _sample_rois(
     )
     rows = (chosen.image, chosen.index)
     return chosen, boxes[rows], classes[rows], matched[rows]
+
+
+def _soft_targets(classes: Tensor, overlaps: Tensor, background: int) -> Tensor:
+    """Each positive's class gets its box's overlap, and the background gets the rest.
+
+    Args:
+        classes: (R,), the positives first.
+        overlaps: (P,), one for each positive.
+        background: Its index, which is the last.
+
+    Returns:
+        Probabilities of shape (R, background + 1).
+    """
+    shares = F.pad(overlaps, (0, len(classes) - len(overlaps)))[:, None]
+    targets = F.pad(1 - shares, (background, 0))
+    return targets.scatter_add_(1, classes[:, None], shares)
 
 
 def _rows_with_masks(

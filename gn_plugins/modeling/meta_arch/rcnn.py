@@ -16,7 +16,7 @@ from ...seeding import seeded
 from ...transfer import upload
 from ..batched.feature_maps import FeatureMaps, Size
 from ..batched.matching import GroundTruth
-from ..batched.roi_heads import detect, roi_losses
+from ..batched.roi_heads import detect, roi_losses, with_jittered_boxes
 from ..batched.rpn import AnchorPredictions
 from ..batching import Batching, compiled_backbone, follows_extents, has_known_heads, round_up
 from ..heads import pool_in_full_precision, skip_unmasked_objects
@@ -54,6 +54,9 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         batching: With ``MODEL.GN.BATCHING together``, the images run as one batch and GN is given
             each one's size. With ``apart``, only images that pad to the same size share a pass of
             the backbone.
+        jittered_boxes: How many randomly moved copies of each true box join the proposals.
+        iou_scores: Whether scores learn the IoU of their boxes. Both options apply only on the
+            route with batched heads.
     """
 
     @configurable
@@ -63,11 +66,15 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
         ignore_padding: bool = True,
         memory_policy: MemoryPolicy = MemoryPolicy(),
         batching: Batching = Batching(),
+        jittered_boxes: int = 0,
+        iou_scores: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.ignore_padding = ignore_padding
         self.batching = batching
+        self.jittered_boxes = jittered_boxes
+        self.iou_scores = iou_scores
         self.memory_policy = memory_policy.suited_to(self)
         pool_in_full_precision(self)
         skip_unmasked_objects(self)
@@ -85,6 +92,8 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
             "ignore_padding": cfg.MODEL.GN.IGNORE_PADDING,
             "memory_policy": MemoryPolicy.from_config(cfg),
             "batching": Batching.from_config(cfg),
+            "jittered_boxes": cfg.MODEL.ROI_HEADS.JITTERED_BOXES,
+            "iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES,
         }
 
     def train(self, mode: bool = True) -> "GNGeneralizedRCNN":
@@ -195,7 +204,11 @@ class GNGeneralizedRCNN(GeneralizedRCNN):
             generators = [_generator(seed, self.device) for seed in seeds]
             rpn_losses, proposals = anchors.losses_and_proposals(gt, generators)
             del anchors
-            losses = roi_losses(self.roi_heads, maps, proposals, gt, generators, route.per_image)
+            if self.jittered_boxes:
+                proposals = with_jittered_boxes(proposals, gt, generators, self.jittered_boxes)
+            losses = roi_losses(
+                self.roi_heads, maps, proposals, gt, generators, route.per_image, self.iou_scores
+            )
             return losses | rpn_losses
 
         # The heads' own forward is given either one image, or a batch without seeds.

@@ -40,6 +40,7 @@ def image_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         changes["SOLVER.MICRO_BATCH"] = hardware.fitting(64, 0.1 * (side / 224) ** 2)
         samples = clamp(30 * len(data.records), 20_000, 3_000_000)
         return Recipe("auto/images_gpu.yaml", changes, reasons, samples, holds_out=True)
+    changes["SOLVER.AMP.ENABLED"] = hardware.cpu_has_bf16
     samples = clamp(15 * len(data.records), 2000, 50_000)
     return Recipe("auto/images_cpu.yaml", changes, reasons, samples, _SLIM_RESNET, holds_out=True)
 
@@ -72,6 +73,7 @@ def video_recipe(data: Dataset, hardware: Hardware) -> Recipe:
     else:
         recipe.samples = clamp(15 * len(data.records), 600, 10_000)
         recipe.from_scratch = _SLIM_I3D
+        changes["SOLVER.AMP.ENABLED"] = hardware.cpu_has_bf16
     return recipe
 
 

@@ -43,6 +43,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         growth = 1.3
     else:
         recipe = Recipe("auto/detection_cpu.yaml", from_scratch=_SLIM, holds_out=True)
+        recipe.changes["SOLVER.AMP.ENABLED"] = hardware.cpu_has_bf16
         _choose_heads(recipe, data, head_width=64)
         usual_side = 256 if hardware.cores < 8 else 384
         growth = 1.75
