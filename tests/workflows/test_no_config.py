@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,6 +82,33 @@ def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware):
     assert not cfg.MODEL.MASK_ON
 
 
+@pytest.mark.parametrize(
+    ("side", "classes", "expected"), [(900, "a", 192), (900, "ab", 256), (300, "a", 256)]
+)
+def test_a_cpu_sees_one_class_of_large_objects_in_fewer_pixels(side, classes, expected):
+    data = replace(boxes_of(side), classes=list(classes))
+    assert expected == chosen_for(data, Hardware(2)).INPUT.MIN_SIZE_TEST
+    assert chosen_for(data, Hardware(2, 24)).INPUT.MIN_SIZE_TEST == 800
+
+
+@pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
+@pytest.mark.parametrize(
+    ("sides", "zoom"),
+    [
+        ([(100, 300), (150, 400)], 0.25),
+        ([(200, 208), (240, 250)], 0.02),  # Coins under a fixed camera.
+        ([(100, 300), (200, 200)], 0),
+    ],
+)
+def test_the_zoom_cannot_confuse_classes_that_differ_in_size(sides, zoom, hardware):
+    data = replace(boxes_of(300), classes=["a", "b", "rare"])
+    objects = [{"category_id": 2, "bbox": [5, 5, 300, 300], "iscrowd": 0}]
+    for label, own in enumerate(sides):
+        objects += 5 * [{"category_id": label, "bbox": [5, 5, s, s], "iscrowd": 0} for s in own]
+    data.records = [data.records[0] | {"annotations": objects}]
+    assert zoom == chosen_for(data, hardware).INPUT.SCALE_JITTER
+
+
 def test_a_gpu_gets_a_full_model_in_a_micro_batch_that_follows_its_memory(motions, tmp_path):
     for data in (
         boxes_of(300),
@@ -90,7 +118,9 @@ def test_a_gpu_gets_a_full_model_in_a_micro_batch_that_follows_its_memory(motion
         small, large = (chosen_for(data, Hardware(8, memory)) for memory in (2.5, 80))
         assert large.MODEL.RESNETS.DEPTH == 50 and large.SOLVER.AMP.ENABLED
         assert small.SOLVER.MICRO_BATCH < large.SOLVER.MICRO_BATCH == large.SOLVER.IMS_PER_BATCH
+        assert large.MODEL.GN.CHANNELS_LAST and large.MODEL.GN.RECOMPUTE == "cheap"
         assert not chosen_for(data, Hardware(2)).SOLVER.AMP.ENABLED
+        assert chosen_for(data, Hardware(2, cpu_has_bf16=True)).SOLVER.AMP.ENABLED
 
 
 @pytest.mark.slow

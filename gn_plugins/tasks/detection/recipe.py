@@ -14,6 +14,8 @@ from ..recipe import Hardware, Recipe, clamp, multiple_of_32
 _SMALL_PERCENTILE = 20
 _MIN_OBJECT_SIDE = 16
 _MAX_ENLARGEMENT = 1.5
+_MOST_ZOOM = 0.25
+_FEWEST_FOR_A_RANGE = 5
 _IMAGES_TO_MEASURE = 5000
 _IMAGES_TO_DECODE = 20
 _SLIM = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 32, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
@@ -33,7 +35,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
     Returns:
         A shipped config, the changes that fit it to both, and the reasons for them.
     """
-    images, objects = _measure_objects(data)
+    images, objects, labels = _measure_objects(data)
     short, long = np.sort(images).T
     sizes = np.sqrt(objects.prod(axis=1))
     if hardware.gpu_memory:
@@ -47,6 +49,9 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         _choose_heads(recipe, data, head_width=64)
         usual_side = 256 if hardware.cores < 8 else 384
         growth = 1.75
+        # With no classes to tell apart, large objects gain more from steps than from detail.
+        if len(data.classes) == 1 and np.percentile(sizes / short, _SMALL_PERCENTILE) > 0.5:
+            usual_side = usual_side * 3 // 4
     recipe.published = _COCO_MODEL
     recipe.from_published = _FINE_TUNING_RATES
 
@@ -63,6 +68,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         resizing = "Images are resized to a short side of"
     recipe.changes |= {
         "INPUT.TILE": tile,
+        "INPUT.SCALE_JITTER": _choose_zoom(sizes, labels[:, 0]),
         "INPUT.MIN_SIZE_TRAIN": (side,),
         "INPUT.MIN_SIZE_TEST": side,
         "INPUT.MAX_SIZE_TRAIN": max_side,
@@ -91,7 +97,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
 
 
 def _measure_objects(data: Dataset) -> list[np.ndarray]:
-    """Returns the width and height of each object's image, and of the object, each as (N, 2)."""
+    """Returns the width and height (N, 2) of each object's image, its own, and its class (N, 1)."""
     labelled = [record for record in data.records if record["annotations"]]
     rows = []
     for record in labelled[:: max(len(labelled) // _IMAGES_TO_MEASURE, 1)]:
@@ -100,13 +106,14 @@ def _measure_objects(data: Dataset) -> list[np.ndarray]:
                 size = (record["width"], record["height"])
             else:
                 size = shown_size(record["file_name"])
-            rows += [(*size, *o["bbox"][2:]) for o in record["annotations"] if not o["iscrowd"]]
+            objects = [item for item in record["annotations"] if not item["iscrowd"]]
+            rows += [(*size, *item["bbox"][2:], item["category_id"]) for item in objects]
     if not rows:
         raise InputError(
             f"No labelled image of {data.source} can be read. "
             "For the causes, run gn-plugins check on it."
         )
-    return np.hsplit(np.array(rows, float).clip(1), 2)
+    return np.hsplit(np.array(rows, float).clip((1, 1, 1, 1, 0)), [2, 4])
 
 
 def _choose_heads(recipe: Recipe, data: Dataset, head_width: int) -> None:
@@ -148,6 +155,17 @@ def _choose_side_and_tile(
     if tile < 0.75 * native_side:
         return side, round(tile)
     return side, 0
+
+
+def _choose_zoom(sizes: np.ndarray, labels: np.ndarray) -> float:
+    """Zooms no further than sizes vary within any class, since size may tell classes apart."""
+    zoom = _MOST_ZOOM
+    for label in np.unique(labels):
+        own = sizes[labels == label]
+        if len(own) >= _FEWEST_FOR_A_RANGE:
+            low, high = np.percentile(own, [10, 90])
+            zoom = min(zoom, (high / low) ** 0.5 - 1)
+    return round(float(zoom), 2)
 
 
 def _choose_shape_of_squares(recipe: Recipe, data: Dataset, side: int) -> None:
