@@ -16,9 +16,13 @@ from gn_plugins.studies.workers import side_by_side
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import train
 
-# What train chooses for this data on a CPU, but smaller and without masks.
+# What train chooses for this data on a CPU, but smaller, without masks and with plain AdamW.
 # The last model is scored.
 _RECIPE = {
+    "SOLVER.OPTIMIZER": "AdamW",
+    "SOLVER.BACKBONE_LR_FACTOR": 0.15,
+    "MODEL.ROI_HEADS.JITTERED_BOXES": 0,
+    "MODEL.ROI_HEADS.IOU_SCORES": False,
     "MODEL.MASK_ON": False,
     "MODEL.ROI_MASK_HEAD.NORM": "",
     "MODEL.FPN.IN_FEATURES": ["res3", "res4", "res5"],

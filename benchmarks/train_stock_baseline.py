@@ -1,7 +1,7 @@
 """Trains stock detectron2's Mask R-CNN with frozen BN, to compare a run without a config with.
 
 It gets the run's own sizes, anchors, widths and box loss, so that only what detectron2 lacks
-differs: GN, AdamW, the backbone's own rate, scale jitter and a flip that swaps left and right.
+differs: GN, the optimizer, the backbone's own rate, the zoom and how the box head is trained.
 gn_plugins only reads the pre-trained file. Both data files are COCO annotations.
 """
 
