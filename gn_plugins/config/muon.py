@@ -25,7 +25,7 @@ _OUTPUT_LAYERS = re.compile(r"predictor|cls_score|bbox_pred|rpn_head\.(?!conv)|^
 
 def hidden_weights(model: nn.Module) -> set[Tensor]:
     """Returns the weights that suit Muon: those of hidden layers with whole blocks of filters."""
-    hidden = set()
+    hidden = set[Tensor]()
     for name, weight in model.named_parameters():
         has_blocks = weight.dim() > 1 and len(weight) % _BLOCK == 0 and weight.is_contiguous()
         if has_blocks and not _OUTPUT_LAYERS.search(name):
