@@ -1,28 +1,36 @@
 #!/usr/bin/env python
-"""Fine-tunes a ResNet-18 with frozen BN and its conversion to GN, at frozen BN's best rate.
+"""Fine-tunes a ResNet-18 at a batch of two: with frozen BN, and converted to GN in both ways.
 
-The task is to name the part in a crop of Car Parts.
-A fifth of the training photos chooses the rate.
+The task is to name the part in a crop of Car Parts. Each model is trained with five learning rates
+over a range of 100, and a fifth of the training photos chooses among them. Every result is kept in
+--out, so the command can be repeated to go on, and one process for each of --seeds can share it.
 """
 
 import argparse
 import copy
 import json
+from itertools import product
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 import timm
 import torch
 from PIL import Image
+from tabulate import tabulate
 from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms import v2
 
-from gn_plugins import convert_to_group_norm
+from gn_plugins import convert_to_group_norm, load_converted, save_converted
 
-RATES = {"SGD": (1e-4, 2e-4, 5e-4), "AdamW": (2.5e-5, 5e-5, 1e-4, 2e-4)}
-SIZE, BATCH, STEPS, SEEDS = 64, 2, 300, (1, 2, 3)
+RATES = {"SGD": (3e-5, 1e-4, 3e-4, 1e-3, 3e-3), "AdamW": (1e-5, 3e-5, 1e-4, 3e-4, 1e-3)}
+# Each arm's groups, if it is converted.
+ARMS = {"Frozen BN": None, "Default conversion": None, "32 groups": 32}
+SIZE, BATCH, STEPS = 64, 2, 300
+LOW_CONTRAST = 0.4
+# A rate works if its top-1 on the tuning photos is within this of the best of any arm.
+MARGIN = 10
 Crops = tuple[Tensor, Tensor]
 
 
@@ -44,53 +52,88 @@ def crops(folder: Path, photos: slice) -> Crops:
     ), torch.tensor(labels)
 
 
-def fine_tune(
-    start: nn.Module, train: Crops, test: Crops, name: str, rate: float, seed: int
-) -> float:
+def starting_model(arm: str, train: Crops, out: Path) -> nn.Module:
+    original = timm.create_model("resnet18.tv_in1k", pretrained=True).eval()
+    if arm == "Frozen BN":
+        return freeze_batch_norm_2d(original)
+    path = out / f"{arm}.safetensors"
+    if not path.exists():
+        batches = train[0][:: len(train[0]) // 300].split(8)
+        converted = convert_to_group_norm(original, batches, num_groups=ARMS[arm], min_agreement=0)
+        print(f"{arm}: agreement {converted.gn_agreement:.2f}", flush=True)
+        save_converted(converted, path)
+    return load_converted(original, path)
+
+
+def fine_tune(start: nn.Module, train: Crops, name: str, rate: float, seed: int) -> nn.Module:
     torch.manual_seed(seed)
     model = copy.deepcopy(start).requires_grad_()
     model.fc = nn.Linear(512, int(train[1].max()) + 1)
-    optimizer = getattr(torch.optim, name)(
-        model.parameters(), rate, fused=True, **{"momentum": 0.9} if name == "SGD" else {}
-    )
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    optimizer = getattr(torch.optim, name)(model.parameters(), rate, fused=True, **options)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     for rows in torch.randint(len(train[0]), (STEPS, BATCH)):
         optimizer.zero_grad()
-        F.cross_entropy(model(train[0][rows]), train[1][rows]).backward()
+        loss = F.cross_entropy(model(train[0][rows]), train[1][rows])
+        if not loss.isfinite():
+            break
+        loss.backward()
         optimizer.step()
         schedule.step()
-    with torch.no_grad():
-        return (
-            100
-            * (torch.cat([model(x) for x in test[0].split(32)]).argmax(1) == test[1])
-            .float()
-            .mean()
-            .item()
-        )
+    return model
+
+
+@torch.no_grad()
+def top1(model: nn.Module, data: Crops, contrast: float = 1) -> float:
+    pixels, labels = data
+    mean = pixels.mean((2, 3), keepdim=True)
+    logits = torch.cat([model(x) for x in mean.lerp(pixels, contrast).split(32)])
+    return 100 * (logits.argmax(1) == labels).float().mean().item()
+
+
+def print_table(out: Path) -> None:
+    runs = [json.loads(path.read_text()) for path in out.glob("*.json")]
+
+    def scores(arm: str, name: str, rate: float, split: str) -> list[float]:
+        return [run[split] for run in runs if run["setting"] == [arm, name, rate]]
+
+    rows = []
+    for name, rates in RATES.items():
+        tuning = {arm: [fmean(scores(arm, name, rate, "tune")) for rate in rates] for arm in ARMS}
+        least = max(map(max, tuning.values())) - MARGIN
+        for arm, curve in tuning.items():
+            best = rates[curve.index(max(curve))]
+            working = [f"{rate:g}" for rate, top in zip(rates, curve, strict=True) if top >= least]
+            tests = [scores(arm, name, best, split) for split in ("test", "low contrast")]
+            cells = [f"{fmean(own):.1f} ± {stdev(own) if own[1:] else 0:.1f}" for own in tests]
+            by_rate = ", ".join(f"{top:.0f}" for top in curve)
+            rows.append([name, arm, by_rate, ", ".join(working), f"{best:g}", *cells])
+    header = ["Optimizer", "Model", "Tuning top-1 by rate", "Rates that work", "Best rate"]
+    print(tabulate(rows, [*header, "Test", "Low contrast"], "github", disable_numparse=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="as in docs/results/setup.md")
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2, 3])
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    train = crops(args.data / "car_parts/train", slice(80, None))
+    tune = crops(args.data / "car_parts/train", slice(80))
+    test = crops(args.data / "car_parts/test", slice(None))
+    for arm in ARMS:
+        start = starting_model(arm, train, args.out)
+        for seed, name in product(args.seeds, RATES):
+            for rate in RATES[name]:
+                path = args.out / f"{arm} {name} {rate:g} {seed}.json"
+                if not path.exists():
+                    model = fine_tune(start, train, name, rate, seed)
+                    run = {"tune": top1(model, tune), "test": top1(model, test)}
+                    run["low contrast"] = top1(model, test, LOW_CONTRAST)
+                    path.write_text(json.dumps({"setting": [arm, name, rate], **run}))
+    print_table(args.out)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data", type=Path, required=True, help="the folder that docs/results/setup.md describes"
-    )
-    data = parser.parse_args().data
-    train, tune = (crops(data / "car_parts/train", part) for part in (slice(80, None), slice(80)))
-    test = crops(data / "car_parts/test", slice(None))
-    original = timm.create_model("resnet18.tv_in1k", pretrained=True).eval()
-    models = {
-        "GN": convert_to_group_norm(original, train[0][:: len(train[0]) // 300].split(8)),
-        "frozen BN": freeze_batch_norm_2d(original),
-    }
-    for name, rates in RATES.items():
-        tuned = {
-            rate: round(fine_tune(models["frozen BN"], train, tune, name, rate, 0), 1)
-            for rate in rates
-        }
-        rate = max(tuned, key=tuned.__getitem__)
-        print(f"{name}: frozen BN's top-1 by rate is {tuned}")
-        for arm, model in models.items():
-            scores = [round(fine_tune(model, train, test, name, rate, seed), 1) for seed in SEEDS]
-            print(
-                f"{name} at {rate:g}, {arm}: top-1 {scores}, mean {fmean(scores):.1f}", flush=True
-            )
+    main()

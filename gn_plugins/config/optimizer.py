@@ -10,7 +10,7 @@ from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import Tensor
 
 from ..errors import InputError
-from .muon import Muon, hidden_weights
+from ..ops.muon import Muon, hidden_weights
 
 Group = dict[str, Any]
 OPTIMIZERS = {"SGD": torch.optim.SGD, "AdamW": torch.optim.AdamW, "Muon": Muon}

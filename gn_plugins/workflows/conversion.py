@@ -273,7 +273,7 @@ def convert_resnet(
     load_weights(teacher, weights, frozen.cfg, evaluating=False)
     teacher.to(Comm().device(settings["MODEL.DEVICE"]))
     forward = _logits if has_classifier(weights) else _pooled_features
-    student = fit_group_norm(teacher, batches, forward, min_agreement, groups)
+    student = fit_group_norm(teacher, map(Tensor.float, batches), forward, min_agreement, groups)
 
     cfg = settings.cfg
     tensors = canonical_tensors(student.cpu().state_dict())

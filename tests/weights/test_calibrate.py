@@ -14,15 +14,14 @@ from torch.nn import functional as F
 from gn_plugins.errors import InputError, PoorConversion
 from gn_plugins.layers.group_norm import wide_groups
 from gn_plugins.weights.convert import convert_to_group_norm, load_converted, save_converted
-from gn_plugins.weights.convert.balance import fit_affine
+from gn_plugins.weights.convert.layer_fit import fit_affine
 from gn_plugins.weights.convert.norms import (
     FixedNorm,
     copy_with_norms,
     fitting_groups,
     make_group_norm,
 )
-from gn_plugins.weights.convert.student import sample_patches
-from gn_plugins.weights.convert.teacher import Moments, Target, pick_positions
+from gn_plugins.weights.convert.teacher import Moments, Target
 
 
 @pytest.fixture(autouse=True)
@@ -299,22 +298,13 @@ def test_group_counts():
     assert [wide_groups(channels) for channels in (16, 511, 512, 960, 16384)] == [1, 1, 2, 3, 32]
 
 
-def test_patches_reproduce_the_conv():
-    conv = nn.Conv3d(
-        2, 3, (1, 3, 2), stride=(1, 2, 1), padding=(0, 1, 2), dilation=(1, 1, 2), bias=False
-    )
-    x = torch.randn(2, 2, 3, 7, 6)
-    full = conv(x).flatten(2)
-    expected = full[:, :, pick_positions(full.shape[2], 9, 5)].transpose(1, 2).flatten(0, 1)
-    torch.testing.assert_close(sample_patches(conv, x, 9, 5) @ conv.weight.flatten(1).T, expected)
-
-
 def test_affine_fit_recovers_a_true_group_norm():
     x = torch.randn(20, 6, 30, dtype=torch.float64) + torch.randn(20, 6, 1)
     gamma, beta = torch.rand(6, dtype=torch.float64) + 0.5, torch.randn(6, dtype=torch.float64)
     target = Target(Moments.of(F.group_norm(x, 2, gamma, beta)), torch.ones(6), torch.ones(6))
-    fit = fit_affine(Moments.of(x), target, 2, 1e-5)
-    torch.testing.assert_close((fit.gamma, fit.beta), (gamma, beta), rtol=1e-3, atol=1e-3)
+    norm = nn.GroupNorm(2, 6).double().requires_grad_(False)
+    fit_affine(norm, Moments.of(x), target, ridge=1e-4)
+    torch.testing.assert_close((norm.weight, norm.bias), (gamma, beta), rtol=1e-3, atol=1e-3)
 
 
 class Awkward(nn.Module):

@@ -1,9 +1,7 @@
 """The conversion from start to end."""
 
 import copy
-import ctypes
 import itertools
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +11,8 @@ from torch import nn
 
 from ...errors import InputError, PoorConversion, capped
 from ...layers.group_norm import wide_groups
-from .anchored import fit_anchored
+from .distill import count_steps, distill
+from .layer_fit import fit_anchored, fit_equalized
 from .norms import (
     FixedNorm,
     check_convertible,
@@ -24,9 +23,8 @@ from .norms import (
     match_dtype_and_mode,
 )
 from .outputs import find_parts, measure_agreement
-from .samples import Forward, gather_chunks, hold_out, limit_memory
-from .structure import find_structure
-from .student import Student, count_refit_positions
+from .samples import Forward, gather_chunks, hold_out
+from .structure import find_sites
 from .teacher import match_sensitivities, measure_teacher
 
 MIN_AGREEMENT = 0.8
@@ -53,7 +51,7 @@ def convert_to_group_norm(
             tuples with a value for each argument that ``model.forward`` requires.
         num_groups: By default each layer gets groups of at least 256 channels, and its conv gets a
             bias. With a count, every layer that it divides gets that count, and no parameter is
-            added. That is slower and less faithful.
+            added. The copy is then trained to follow ``model``, which takes far longer.
         forward: Takes a model and a batch and returns the model's output, for batches of any other
             form.
         max_samples: Later batches are not read.
@@ -76,7 +74,11 @@ def convert_to_group_norm(
         chunks, held_out = hold_out(gather_chunks(original, batches, forward, max_samples))
         teacher = copy_with_norms(model, lambda _, layer: FixedNorm(layer)).requires_grad_()
         parts = find_parts(teacher, chunks[:2])
-        sites, streams = find_structure(teacher, chunks[:2], parts)
+        if num_groups and len(parts) > 1:
+            raise InputError(
+                f"{parts[-1]} may run on regions that the model selects. Leave out num_groups."
+            )
+        sites = find_sites(teacher, chunks[:2], parts)
         teacher.requires_grad_(False)
 
         def make_norm(name: str, layer: Any) -> nn.Module:
@@ -89,26 +91,21 @@ def convert_to_group_norm(
             return make_group_norm(layer, fitting_groups(channels, num_groups, positions))
 
         student = copy_with_norms(model, make_norm)
-        refit_positions = {}
-        if num_groups is not None:
-            chunks = limit_memory(chunks, max_samples)
-            refit_positions = count_refit_positions(student, sites, chunks, parts)
-        steps = itertools.count(1)
+        steps = count_steps(original, chunks) if num_groups else 0
+        work_done = itertools.count(1)
 
         def after_step() -> None:
-            _release_freed_memory()
             if progress is not None:
-                progress(next(steps), len(chunks) + len(sites))
+                progress(next(work_done), len(chunks) + len(sites) + steps)
 
-        targets, sensitivities = measure_teacher(
-            teacher, chunks, parts, sites, refit_positions, after_step
-        )
-        if num_groups is None:
-            for name, site in sites.items():
-                fit_anchored(student, site, targets[name])
-                after_step()
-        else:
-            Student(student, streams, targets).fit(sites, chunks, after_step)
+        targets, sensitivities = measure_teacher(teacher, chunks, parts, sites, after_step)
+        fit_layer = fit_equalized if num_groups else fit_anchored
+        for name, site in sites.items():
+            fit_layer(student, site, targets[name])
+            after_step()
+        if steps:
+            torch.default_generator.manual_seed(0)
+            distill(student, original, chunks, parts, sites, steps, after_step)
         match_sensitivities(student, chunks, parts, sensitivities)
         if not all(tensor.isfinite().all() for tensor in student.parameters()):
             raise InputError(
@@ -138,9 +135,3 @@ def _remedies(num_groups: int | None, samples: int) -> list[str]:
     if samples < 200:
         remedies.append(f"give about 300 samples, and not {samples}")
     return [*remedies, "check that the samples are prepared as in training"]
-
-
-def _release_freed_memory() -> None:
-    """glibc keeps what each thread frees for that thread, which would multiply the peak."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -41,8 +41,9 @@ class ChannelAffine(nn.Module):
 
     def __init__(self, scale: Tensor, shift: Tensor) -> None:
         super().__init__()
-        self.scale = nn.Buffer(scale)
-        self.shift = nn.Buffer(shift)
+        # Not buffers, which Opacus refuses.
+        self.scale = nn.Parameter(scale, requires_grad=False)
+        self.shift = nn.Parameter(shift, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.scale + self.shift
@@ -62,7 +63,6 @@ class FixedNorm(nn.Module):
         super().__init__()
         self.fused = find_activation(batch_norm)
         self.affine = TeacherAffine(*measure_affine(batch_norm, self.fused))
-        self.affine.shift.requires_grad_()  # So that a backward pass reaches every norm.
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fused(self.affine(x))

@@ -43,7 +43,7 @@ def _submodules(model: nn.Module, parts: list[str]) -> Layers:
     return {name: model.get_submodule(name) for name in parts if name != WHOLE}
 
 
-def _run_parts(model: nn.Module, chunk: Chunk, parts: list[str], hook: Callable) -> None:
+def run_parts(model: nn.Module, chunk: Chunk, parts: list[str], hook: Callable) -> None:
     """Runs the model, and calls ``hook(name, args, output)`` for each of ``parts``."""
     with watch_outputs(_submodules(model, parts), hook):
         output = chunk.run(model)
@@ -94,7 +94,7 @@ def find_parts(teacher: nn.Module, chunks: list[Chunk]) -> list[str]:
         watch_inputs(_submodules(teacher, candidates), lambda name, *_: detector.running.add(name)),
     ):
         for chunk in chunks:
-            _run_parts(teacher, chunk, candidates, check_output)
+            run_parts(teacher, chunk, candidates, check_output)
     if is_smooth[WHOLE]:
         return [WHOLE]
     parts: list[str] = []
@@ -111,7 +111,7 @@ def find_parts(teacher: nn.Module, chunks: list[Chunk]) -> list[str]:
 def outputs_of(model: nn.Module, chunk: Chunk, parts: list[str]) -> list[Tensor]:
     """Runs the model, and returns the outputs of ``parts`` that have a gradient."""
     outputs: list[Tensor] = []
-    _run_parts(model, chunk, parts, lambda _, __, output: outputs.extend(tensors_in(output)))
+    run_parts(model, chunk, parts, lambda _, __, output: outputs.extend(tensors_in(output)))
     return [x for x in outputs if x.requires_grad and x.numel()]
 
 
@@ -152,7 +152,7 @@ def measure_agreement(
 
     with watch_inputs(_submodules(teacher, parts), keep_inputs):
         for chunk in chunks:
-            _run_parts(teacher, chunk, parts, compare)
+            run_parts(teacher, chunk, parts, compare)
     variances: dict[str, float] = defaultdict(float)
     for (name, _, _), table in sums.items():
         if table[0, 0] == 1:  # Of one sample, only the spread between its channels is known.

@@ -89,16 +89,6 @@ def hold_out(chunks: list[Chunk]) -> tuple[list[Chunk], list[Chunk]]:
     return fitted, chunks[step - 1 :: step]
 
 
-def limit_memory(chunks: list[Chunk], max_samples: int) -> list[Chunk]:
-    """Returns the first chunks that are about as large as ``max_samples`` images of 224x224."""
-    total = 0
-    for count, chunk in enumerate(chunks, 1):
-        total += chunk.numel()
-        if total >= max_samples * VALUES_PER_SAMPLE:
-            return chunks[:count]
-    return chunks
-
-
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Returns ``value`` with ``function`` applied to each tensor in its dicts, lists and tuples."""
     if isinstance(value, Tensor):

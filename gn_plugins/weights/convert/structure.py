@@ -18,19 +18,6 @@ _Node = Any
 # For each node, the nodes that use its result. None stands for the model's caller.
 _Users = dict[_Node, list[_Node]]
 
-# Operations that treat all channels alike and keep a constant channel constant.
-_CHANNELWISE = (
-    "AddBackward",
-    "CloneBackward",
-    "GeluBackward",
-    "HardswishBackward",
-    "HardtanhBackward",
-    "LeakyReluBackward",
-    "MaxPool",
-    "ReluBackward",
-    "SiluBackward",
-)
-
 
 @dataclass(frozen=True)
 class Site:
@@ -43,7 +30,6 @@ class Site:
     conv: str | None
     # Of the norm's input in its first call: (N, C, ...).
     shape: torch.Size
-    num_calls: int
 
     @property
     def positions(self) -> int:
@@ -55,53 +41,24 @@ Sites = dict[str, Site]
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Norms that write to the same channels, and the convs that alone read those channels.
-
-    Nothing else sees a stream, so its channels can be reordered or put to another use.
-    """
-
-    norms: list[str]
-    readers: list[str]
-
-
-@dataclass(frozen=True)
 class _Call:
     """One call of a norm. ``conv`` is the conv whose output equals its input, if there is one."""
 
     conv: str | None
     shape: torch.Size
     input_node: _Node
-    output_node: _Node
 
 
-def find_structure(
-    teacher: nn.Module, chunks: list[Chunk], parts: list[str]
-) -> tuple[Sites, list[Stream]]:
-    """Returns the sites and the streams of ``teacher``, whose norms are ``FixedNorm`` layers."""
+def find_sites(teacher: nn.Module, chunks: list[Chunk], parts: list[str]) -> Sites:
+    """Returns the sites of ``teacher``, whose norms are ``FixedNorm`` layers."""
     # A head may get no regions in one image, so take the trace in which most norms ran.
     traces = (_trace(teacher, chunk, parts) for chunk in chunks)
     calls_by_norm, users = max(traces, key=lambda trace: len(trace[0]))
     affines = find_affines(teacher)
-    sites = {}
-    writers = {}
-    readers = {}
-    for name, calls in calls_by_norm.items():
-        first = calls[0]
-        conv = _find_own_conv(teacher, calls, users)
-        sites[name] = Site(name, affines[name], conv, first.shape, len(calls))
-        writers[first.output_node] = name
-        if conv and _can_read_a_constant(get_conv(teacher, conv)):
-            readers[first.input_node] = conv
-
-    streams: list[Stream] = []
-    for node, name in writers.items():
-        if any(name in stream.norms for stream in streams):
-            continue
-        stream = _find_stream(node, users, writers, readers)
-        if stream and len({sites[norm].shape[1] for norm in stream.norms}) == 1:
-            streams.append(stream)
-    return sites, streams
+    return {
+        name: Site(name, affines[name], _find_own_conv(teacher, calls, users), calls[0].shape)
+        for name, calls in calls_by_norm.items()
+    }
 
 
 def get_conv(model: nn.Module, name: str) -> Conv:
@@ -128,14 +85,14 @@ def _trace(
             last_conv = name
             last_output = conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach()
 
-    def after_norm(name: str, args: tuple, output: Tensor) -> None:
+    def after_norm(name: str, args: tuple, _: Tensor) -> None:
         x = args[0]
         conv = None
         # Comparing values rules out subclasses that pad or standardize on their own.
         if last_output is not None and last_output.shape == x.shape and last_output.allclose(x):
             conv = last_conv
         if x.numel():
-            calls[name].append(_Call(conv, x.shape, x.grad_fn, output.grad_fn))
+            calls[name].append(_Call(conv, x.shape, x.grad_fn))
 
     convs = {name: layer for name, layer in teacher.named_modules() if isinstance(layer, Conv)}
     with (
@@ -167,7 +124,11 @@ def _find_own_conv(teacher: nn.Module, calls: list[_Call], users: _Users) -> str
     conv = calls[0].conv
     for call in calls:
         node = call.input_node
-        if not conv or call.conv != conv or not _is_operation(node, "ConvolutionBackward"):
+        if (
+            not conv
+            or call.conv != conv
+            or not (node and node.name().startswith("ConvolutionBackward"))
+        ):
             return None
         weight_node = node.next_functions[1][0]
         if getattr(weight_node, "variable", None) is not get_conv(teacher, conv).weight:
@@ -175,45 +136,3 @@ def _find_own_conv(teacher: nn.Module, calls: list[_Call], users: _Users) -> str
         if len(users[weight_node]) > len(calls) or len(users[node]) > 1:
             return None
     return conv
-
-
-def _is_operation(node: _Node, prefix: str | tuple) -> bool:
-    return node is not None and node.name().startswith(prefix)
-
-
-def _can_read_a_constant(conv: Conv) -> bool:
-    """Whether each filter sees every channel, through a centre tap that never falls on padding."""
-    if conv.groups > 1:
-        return False
-    if isinstance(conv.padding, str):
-        return True
-    axes = zip(conv.padding, conv.dilation, conv.kernel_size, strict=True)
-    return all(padding <= dilation * ((size - 1) // 2) for padding, dilation, size in axes)
-
-
-def _find_stream(
-    start: _Node, users: _Users, writers: dict[_Node, str], readers: dict[_Node, str]
-) -> Stream | None:
-    """Returns the stream that ``start`` writes to, or None if anything else uses its channels."""
-    members = set()
-    convs = set()
-    pending = [start]
-    while pending:
-        node = pending.pop()
-        if node in members:
-            continue
-        members.add(node)
-        if node not in writers:
-            if not _is_operation(node, _CHANNELWISE):
-                return None
-            pending += [source for source, _ in node.next_functions]
-        for user in users[node]:
-            if user in readers:
-                convs.add(readers[user])
-            elif user in writers:
-                return None
-            else:
-                pending.append(user)
-    if not convs:
-        return None
-    return Stream([name for node, name in writers.items() if node in members], sorted(convs))

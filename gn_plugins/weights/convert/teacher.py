@@ -6,7 +6,7 @@ How much something matters is its squared gradient from random projections of th
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -54,9 +54,6 @@ class Moments(NamedTuple):
         """Returns the moments of ``scale * x + offset``. The std takes the sign of ``scale``."""
         return Moments(self.mean * scale + offset, self.std * scale)
 
-    def reordered(self, order: Tensor) -> "Moments":
-        return Moments(self.mean[:, order], self.std[:, order])
-
     def pooled_std(self) -> Tensor:
         """Returns each channel's deviation over all samples and positions, with shape (C,)."""
         return (self.mean.var(0, correction=0) + self.std.square().mean(0)).sqrt()
@@ -70,25 +67,15 @@ class Target:
     # What a squared error in each channel's mean or deviation costs the model, with shape (C,).
     mean_cost: Tensor
     std_cost: Tensor
-    # For a refit of the conv: each chunk's output at ``pick_positions``, with shape (N, C, P).
-    outputs: list[Tensor] = field(default_factory=list)
 
     def importance(self) -> Tensor:
         """Returns what it would cost to replace each channel by a constant, with shape (C,)."""
         mean, std = self.moments
         return self.mean_cost * mean.var(0, correction=0) + self.std_cost * std.square().mean(0)
 
-    def reordered(self, order: Tensor) -> "Target":
-        return Target(self.moments.reordered(order), self.mean_cost[order], self.std_cost[order])
-
 
 # By the norm's name.
 Targets = dict[str, Target]
-
-
-def pick_positions(total: int, count: int, chunk_index: int) -> Tensor:
-    """Returns random places in a flattened map: the same ones for the teacher and the student."""
-    return torch.randperm(total, generator=torch.Generator().manual_seed(chunk_index))[:count]
 
 
 def measure_teacher(
@@ -96,13 +83,11 @@ def measure_teacher(
     chunks: list[Chunk],
     parts: list[str],
     sites: Sites,
-    refit_positions: dict[str, int],
     after_chunk: Callable,
 ) -> tuple[Targets, Sensitivities]:
     """Runs the teacher on all chunks.
 
     Args:
-        refit_positions: By the norm's name, at how many places of each sample to keep its output.
         after_chunk: Is called without arguments.
 
     Returns:
@@ -112,7 +97,6 @@ def measure_teacher(
     # The squared gradients to each channel's mean and deviation, with shape (2, C).
     totals = {name: layer.scale.new_zeros(2, len(layer.scale)) for name, layer in affines.items()}
     moments = defaultdict(list)
-    outputs: dict[str, list] = defaultdict(list)
 
     def record_gradient(name: str, _: tuple, output: Tensor) -> None:
         if not (output.numel() and output.requires_grad):
@@ -136,13 +120,9 @@ def measure_teacher(
             raise InputError(
                 f"{name} outputs NaN or infinite values: check the weights and preprocessing"
             )
-        if refit_positions.get(name):
-            flat = output.flatten(2)
-            places = pick_positions(flat.shape[2], refit_positions[name], len(outputs[name]))
-            outputs[name].append(flat[:, :, places].bfloat16())
 
     convs = [site.conv for site in sites.values() if site.conv]
-    shifts = [layer.shift for layer in affines.values()]
+    shifts = [layer.shift.requires_grad_() for layer in affines.values()]  # To reach every norm.
     with watch_outputs(affines, record_gradient):
         sensitivities = _measure_sensitivities(teacher, chunks, parts, convs, *shifts)
     with watch_outputs(affines, record_output):
@@ -154,7 +134,7 @@ def measure_teacher(
     for name, total in totals.items():
         floored = total + _SENSITIVITY_FLOOR * total.mean(1, keepdim=True)
         mean_cost, std_cost = floored / (total.mean() + 1e-30) + 1e-6
-        targets[name] = Target(Moments.cat(moments[name]), mean_cost, std_cost, outputs[name])
+        targets[name] = Target(Moments.cat(moments[name]), mean_cost, std_cost)
     return targets, sensitivities
 
 

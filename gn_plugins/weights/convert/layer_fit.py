@@ -1,9 +1,12 @@
-"""The default fit: each layer by itself, from the teacher's statistics, with a bias in its conv.
+"""Fits each layer by itself, from the teacher's statistics.
 
-It finds scales and offsets for a layer's channels under which GN acts almost as a fixed affine map.
-Large fixed offsets make up nearly all of a group's variance. To first order, GN then takes only two
-things from the channels' means in a sample: their projections on the constant vector and on the
-offsets. The scales and offsets are chosen so that those two hold little that the model needs.
+Both fits give a group's channels signs under which its mean varies little between samples. The
+*equalized* fit gives them equal deviations, so that GN really normalizes.
+
+The *anchored* fit also adds large fixed offsets, which make up nearly all of a group's variance, so
+that GN acts almost as a fixed affine map. To first order, GN then takes only two things from the
+channels' means in a sample: their projections on the constant vector and on the offsets. The scales
+and offsets are chosen so that those two hold little that the model needs.
 
 Shapes are given for G groups of K channels.
 """
@@ -13,10 +16,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .balance import fit_affine
 from .norms import ChannelAffine, per_channel, scale_rows
 from .structure import Site, get_conv, get_norm
-from .teacher import Target
+from .teacher import Moments, Target
 
 # A group's deviation, in units of a typical channel's.
 _SPREAD = 16.0
@@ -30,6 +32,24 @@ _STEPS = 100
 _LEARNING_RATE = 0.15
 
 
+def fit_equalized(student: nn.Module, site: Site, target: Target) -> None:
+    """Sets the weights of the student's norm at ``site``, and scales the filters before it."""
+    norm = get_norm(student, site.norm)
+    bn = site.affine
+    scale = 1 / torch.where(bn.scale.abs() > 1e-12, bn.scale, 1)  # This undoes BN.
+    if site.conv is not None:
+        conv = get_conv(student, site.conv)
+        std, signs, _ = _standardize(target, norm.num_groups, least_std=0.03)
+        scale = signs.ravel() / std
+        # GN ignores the size of a group's filters, but an optimizer does not: give all the same.
+        filters = scale_rows(conv.weight, scale * bn.scale).reshape(norm.num_groups, -1)
+        resize = conv.weight.norm() / norm.num_groups**0.5 / filters.norm(dim=1).clamp(min=1e-6)
+        scale *= resize.repeat_interleave(signs.shape[1])
+        for tensor in conv.parameters(recurse=False):
+            tensor.movedim(0, -1).mul_(scale * bn.scale)
+    fit_affine(norm, target.moments.scaled(scale, -scale * bn.shift), target, ridge=1e-4)
+
+
 def fit_anchored(student: nn.Module, site: Site, target: Target) -> None:
     """Sets the weights of the student's norm at ``site``, and of the conv before it.
 
@@ -38,10 +58,7 @@ def fit_anchored(student: nn.Module, site: Site, target: Target) -> None:
     norm = get_norm(student, site.norm)
     bn = site.affine
     scale, offset = _find_anchors(target, norm.num_groups, 1 / bn.scale.abs().clamp(min=1e-12))
-    moments = target.moments.scaled(scale, offset)
-    fit = fit_affine(moments, target, norm.num_groups, norm.eps, ridge=1e-7)
-    norm.weight.copy_(fit.gamma)
-    norm.bias.copy_(fit.beta)
+    fit_affine(norm, target.moments.scaled(scale, offset), target, ridge=1e-7)
 
     # So far they apply to BN's output. From here on they apply to its input.
     offset = scale * bn.shift + offset
@@ -57,22 +74,51 @@ def fit_anchored(student: nn.Module, site: Site, target: Target) -> None:
     conv.bias = nn.Parameter(offset, conv.weight.requires_grad)
 
 
+def fit_affine(norm: nn.GroupNorm, x: Moments, target: Target, ridge: float) -> None:
+    """Fits GN's gamma and beta to ``target`` by weighted least squares over the samples' moments.
+
+    ``x`` describes GN's input. Its std is negative for a channel that runs opposite to its target.
+    """
+    mean = x.mean.unflatten(1, (norm.num_groups, -1))
+    std = x.std.reshape_as(mean)
+    mean = mean - mean.mean(2, keepdim=True)
+    inverse_std = ((mean * mean + std * std).mean(2, keepdim=True) + norm.eps).rsqrt()
+    mean = (mean * inverse_std).flatten(1)
+    std = (std * inverse_std).flatten(1)
+
+    wanted_mean, wanted_std = target.moments
+    centre = mean.mean(0)
+    mean = mean - centre
+    covariance = target.mean_cost * (mean * wanted_mean).mean(0)
+    covariance = covariance + target.std_cost * (std * wanted_std).mean(0)
+    power = target.mean_cost * ((mean * mean).mean(0) + ridge / 2)
+    power = power + target.std_cost * ((std * std).mean(0) + ridge / 2)
+    norm.weight.copy_(covariance / (power + 1e-30))
+    norm.bias.copy_(wanted_mean.mean(0) - norm.weight * centre)
+
+
+def _standardize(target: Target, groups: int, least_std: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the channels' deviations (C,) and signs (G, K), and what varies after those.
+
+    That is the covariance (G, K, K) of the channels' means over the samples. A deviation is at
+    least ``least_std`` times the usual one, or a dead channel would be blown up to dwarf its group.
+    """
+    means = target.moments.mean
+    std = target.moments.pooled_std()
+    std = std.clamp(min=least_std * float(std.mean()) + 1e-12)
+    varying = ((means - means.mean(0)) / std).view(len(means), groups, -1).transpose(0, 1)
+    covariance = varying.mT @ varying / len(means)
+    covariance.diagonal(dim1=1, dim2=2).mul_(1 + _SHRINKAGE / len(means) ** 0.5)
+    signs = _balancing_signs(covariance)
+    return std, signs, covariance * signs[:, None] * signs[..., None]
+
+
 def _find_anchors(target: Target, groups: int, usual_scale: Tensor) -> tuple[Tensor, Tensor]:
     """Returns ``scale`` and ``offset`` (C,). GN is to get ``scale * y + offset`` for BN's output y.
 
     ``usual_scale`` (C,) is positive, and would leave the size of each of the conv's filters.
     """
-    means = target.moments.mean
-    std = target.moments.pooled_std()
-    # A channel that was dead on these samples must not be blown up until it dwarfs its group.
-    std = std.clamp(min=1e-3 * float(std.mean()) + 1e-12)
-    centre = means.mean(0)
-    varying = ((means - centre) / std).view(len(means), groups, -1).transpose(0, 1)
-    covariance = varying.mT @ varying / len(means)
-    covariance.diagonal(dim1=1, dim2=2).mul_(1 + _SHRINKAGE / len(means) ** 0.5)
-    signs = _balancing_signs(covariance)
-    covariance = covariance * signs[:, None] * signs[..., None]
-
+    std, signs, covariance = _standardize(target, groups, least_std=1e-3)
     unit = target.importance().mean() + 1e-30
     mean_cost = (target.mean_cost * std**2).view(groups, -1) / unit
     noise_cost = (target.std_cost * std**2).view(groups, -1) / unit
@@ -80,7 +126,7 @@ def _find_anchors(target: Target, groups: int, usual_scale: Tensor) -> tuple[Ten
     usual = (usual - usual.median(dim=1, keepdim=True).values).clamp(-1.5, 1.5)
     scale, offset = _optimize(covariance, mean_cost, noise_cost, usual)
     scale = (scale * signs).ravel() / std
-    return scale, offset.ravel() - scale * centre
+    return scale, offset.ravel() - scale * target.moments.mean.mean(0)
 
 
 def _balancing_signs(covariance: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from detectron2.modeling import build_model
 from torch import nn
 
 from gn_plugins import build_optimizer
-from gn_plugins.config.muon import hidden_weights
+from gn_plugins.ops.muon import hidden_weights
 
 from ..support import SLIM, config
 
