@@ -18,7 +18,7 @@ from pytorchvideo.data.clip_sampling import ConstantClipsPerVideoSampler
 from pytorchvideo.data.encoded_video import EncodedVideo
 from torch.utils.data import DataLoader, Dataset
 
-from gn_plugins.data.video.clips import probe_video, read_clips, read_random_clip
+from gn_plugins.data.video.clips import ClipSampler, probe_video, read_clips, sample_clips
 from gn_plugins.errors import InputError
 
 NUM_CLIPS, NUM_FRAMES = 10, 64
@@ -68,7 +68,9 @@ def compare(path: Path, repeats: int) -> None:
 
 def measure_alone(path: Path, short_side: int) -> None:
     before = resident_megabytes()
-    clip_wall, _ = timed(lambda: read_random_clip(path, NUM_FRAMES, 1, 0.9, short_side=short_side))
+    clip_wall, _ = timed(
+        lambda: sample_clips(path, ClipSampler(NUM_FRAMES, 1, position=0.9), short_side)
+    )
     wall, _ = timed(lambda: read_clips(path, NUM_FRAMES, 1, NUM_CLIPS, short_side=short_side))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     print(f"one training clip: {clip_wall:.2f} s; {NUM_CLIPS} test clips: {wall:.2f} s")
@@ -92,7 +94,9 @@ class RandomClips(Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, float]:
         position = self.positions[index]
-        clip = read_random_clip(self.path, NUM_FRAMES // 2, 2, position, short_side=self.short_side)
+        clip = sample_clips(
+            self.path, ClipSampler(NUM_FRAMES // 2, 2, position=position), self.short_side
+        )[0]
         return clip, resident_megabytes()
 
 

@@ -74,6 +74,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.DATASETS.ROOT = ""
     cfg.DATASETS.HOLD_OUT = 0.0
     cfg.DATASETS.HOLD_OUT_GROUPS = False
+    cfg.DATALOADER.CACHE_GB = 10.0
     cfg.DATALOADER.SKIP_BAD = False
     cfg.DATALOADER.MAX_BAD_SHARE = 0.1
 

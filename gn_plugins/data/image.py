@@ -52,6 +52,7 @@ def read_resized(
     size: tuple[int, int] | None,
     value_range: Sequence[float],
     new_size: Callable[[int, int], tuple[int, int]],
+    draft_side: int = 0,
 ) -> tuple[Image.Image, tuple[int, int]]:
     """Like ``read_picture``, but resizes the picture, which is cheaper before it is turned.
 
@@ -60,6 +61,7 @@ def read_resized(
         size: As in ``read_picture``.
         value_range: As in ``read_picture``.
         new_size: Maps the picture's height and width to the wanted ones.
+        draft_side: If above 0, a JPEG may be decoded at a reduced size, with no side below this.
 
     Returns:
         The resized picture, and its height and width before the resize.
@@ -67,6 +69,7 @@ def read_resized(
     with _open_image(path) as image:
         deep = _deep_colour(image, path)  # Decoding hides the depth, and _layout may decode a PNG.
         stored, orientation = _layout(image)
+        reduced = draft_side and image.draft(None, (draft_side, draft_side))
         if _is_deep_grey(image):
             deep = np.asarray(image)
         picture = _rgb(image, deep, value_range)
@@ -81,9 +84,9 @@ def read_resized(
         wanted = new_size(*upright)
         if wanted != upright:
             # Bilinear, as in detectron2.
-            picture = picture.resize(
-                turned_size(wanted, orientation)[::-1], Image.Resampling.BILINEAR
-            )
+            box = reduced[1] if reduced else None
+            stored_size = turned_size(wanted, orientation)[::-1]
+            picture = picture.resize(stored_size, Image.Resampling.BILINEAR, box)
         if orientation > 1:
             picture = picture.transpose(_TRANSPOSES[orientation])
         return picture, upright

@@ -78,7 +78,7 @@ class MicroBatches:
 
     stream: SampleStream
     split: Split
-    steps: range
+    steps: Sequence[int]
     # Of each record. A step's samples are ordered by it, so that like shapes meet and pad least.
     aspect_ratios: Sequence[float] | None = None
 

@@ -7,7 +7,9 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
+from PIL import Image
 
+from ..data.copies import is_worth_copying, read_small_copy
 from ..data.image import read_resized
 from ..data.records import Record, Sample
 from .mirror import mirrored_labels
@@ -36,6 +38,17 @@ class ImageMapper:
         self.cfg = cfg
         self.training = training
         self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
+        options = cfg.INPUT
+        # Tiles, crops and augmentations that we do not know may need the original's pixels.
+        needs_original = options.TILE or options.CROP.ENABLED or instead is not None
+        self.copy_side = 0
+        if (
+            training
+            and cfg.DATALOADER.CACHE_GB
+            and min(options.MIN_SIZE_TRAIN)
+            and not needs_original
+        ):
+            self.copy_side = round(max(options.MIN_SIZE_TRAIN) * (1 + options.SCALE_JITTER))
         if instead is None:
             instead = _build_augmentations(cfg)
         elif cfg.INPUT.RANDOM_FLIP == "none":
@@ -43,23 +56,34 @@ class ImageMapper:
         self.augment = T.AugmentationList([*instead, *extra])
 
     def __call__(self, record: Record) -> Sample:
-        picture, size = read_resized(
-            record.get("picture") or record["file_name"],
-            annotated_size(record),
-            self.cfg.INPUT.VALUE_RANGE,
-            self._size_to_read,
-        )
+        picture, size = self.read(record)
         sample = Sample(height=size[0], width=size[1])
         image = np.array(picture)
         if self.training:
             aug_input = T.AugInput(image)
             transforms = self.augment(aug_input)
+            if size != image.shape[:2]:  # The labels are those of the original.
+                transforms = T.TransformList(
+                    [T.ResizeTransform(*size, *image.shape[:2]), transforms]
+                )
             image = aug_input.image
             sample |= self.targets(record, transforms, size, image.shape[:2])
         if self.cfg.INPUT.FORMAT == "BGR":
             image = image[:, :, ::-1]
         sample["image"] = torch.from_numpy(image.transpose(2, 0, 1).copy())
         return sample
+
+    def read(self, record: Record) -> tuple[Image.Image, tuple[int, int]]:
+        """Returns a record's picture, which may be shrunk, and its full height and width."""
+        size = annotated_size(record)
+        value_range = self.cfg.INPUT.VALUE_RANGE
+        if self.training and size and "picture" in record:  # A window of what was read before.
+            return record["picture"], size
+        path = record["file_name"]
+        if size and is_worth_copying(size, self.copy_side):
+            gigabytes = self.cfg.DATALOADER.CACHE_GB
+            return read_small_copy(path, size, value_range, self.copy_side, gigabytes), size
+        return read_resized(record.get("picture") or path, size, value_range, self._size_to_read)
 
     def targets(
         self,

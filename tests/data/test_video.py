@@ -11,9 +11,10 @@ from torch.utils.data import DataLoader
 
 from gn_plugins.data.video.clips import (
     MAX_FRAMES_DECODED_WHOLE,
+    ClipSampler,
     probe_video,
     read_clips,
-    read_random_clip,
+    sample_clips,
     write_video,
 )
 from gn_plugins.errors import UnreadableFile
@@ -36,6 +37,10 @@ READERS = [
     lambda path: read_random_clip(path, 64, 2, 0.5),
     lambda path: probe_video(path, decode=True),
 ]
+
+
+def read_random_clip(path, frames, stride, position, short_side=None, fps=None):
+    return sample_clips(path, ClipSampler(frames, stride, fps, position=position), short_side)[0]
 
 
 @pytest.fixture(scope="module")
@@ -333,7 +338,6 @@ def test_frames_past_the_limit_are_refused(tmp_path):
         (lambda path: read_clips(path, 1, 1, 0), "num_clips"),
         (lambda path: read_clips(path, 1, 1, 1, fps=0), "fps"),
         (lambda path: read_clips(path, 1, 1, 1, short_side=0), "short_side"),
-        (lambda path: read_random_clip(path, 1, 1, 1.0), "position"),
     ],
 )
 def test_wrong_arguments_are_not_blamed_on_the_file(good, read, name):

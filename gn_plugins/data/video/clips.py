@@ -19,7 +19,7 @@ from PIL import Image
 from ...errors import UnreadableFile
 from ..image import read_picture
 from ..media import IMAGE_SUFFIXES, natural_key, suffix_of, visible_entries
-from .container import VideoFile, frame_seconds, open_video, scan
+from .container import VideoFile, frame_seconds, open_video, timeline_of
 from .frames import FrameConverter, InexactSeek, decode_frames, seek_frames
 
 # read_clips decodes videos up to this long to their end, which finds damage between clips too.
@@ -39,7 +39,7 @@ class VideoInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _ClipSampler:
+class ClipSampler:
     """Chooses windows of ``num_frames * stride`` frames, counted at ``fps`` if that is given."""
 
     num_frames: int
@@ -103,7 +103,7 @@ def read_clips(
     """
     if num_clips < 1:
         raise ValueError(f"num_clips must be positive, not {num_clips}")
-    return _read_clips(path, _ClipSampler(num_frames, stride, fps, num_clips), short_side)
+    return sample_clips(path, ClipSampler(num_frames, stride, fps, num_clips), short_side)
 
 
 def clips_of_frames(
@@ -114,42 +114,10 @@ def clips_of_frames(
     Returns:
         uint8 RGB (clips, 3, T, H, W).
     """
-    indices = _ClipSampler(num_frames, stride, None, num_clips).frame_indices(
-        np.arange(len(frames))
-    )
+    indices = ClipSampler(num_frames, stride, None, num_clips).frame_indices(np.arange(len(frames)))
     sides = frames.shape[1:3]
     height, width = (int(short_side * side / min(sides) + 0.5) for side in sides)
     return _stack_pictures(lambda index: Image.fromarray(frames[index]), indices, (width, height))
-
-
-def read_random_clip(
-    path: str | Path,
-    num_frames: int,
-    stride: int,
-    position: float,
-    *,
-    short_side: int | None = None,
-    fps: float | None = None,
-) -> torch.Tensor:
-    """Reads one training clip. Raises ``UnreadableFile``.
-
-    No more is decoded than the clip needs, so damage to other frames goes unseen.
-
-    Args:
-        path: A video file, or a folder of numbered frames.
-        num_frames: The number of frames T in the clip.
-        stride: The step between its frames.
-        position: Where it starts, in [0, 1). A uniform position gives a uniform start.
-        short_side: As in ``read_clips``.
-        fps: As in ``read_clips``.
-
-    Returns:
-        uint8 RGB (3, T, H, W).
-    """
-    if not 0 <= position < 1:
-        raise ValueError(f"position must lie in [0, 1), not {position}")
-    sampler = _ClipSampler(num_frames, stride, fps, position=position)
-    return _read_clips(path, sampler, short_side)[0]
 
 
 def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
@@ -166,8 +134,7 @@ def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
             for frame_path in paths[1:]:
                 _read_frame(path, frame_path)
         return VideoInfo(len(paths), height, width)
-    with open_video(path) as video:
-        count = len(scan(video))
+    count = len(timeline_of(path))
     with open_video(path) as video:
         frames = decode_frames(video)
         first = next(frames, None)
@@ -199,13 +166,13 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
         container.mux(stream.encode(None))
 
 
-def _read_clips(path: str | Path, sampler: _ClipSampler, short_side: int | None) -> torch.Tensor:
+def sample_clips(path: str | Path, sampler: ClipSampler, short_side: int | None) -> torch.Tensor:
+    """Like ``read_clips``. For a training clip no more is decoded than it needs."""
     if short_side is not None and short_side < 1:
         raise ValueError(f"short_side must be positive, not {short_side}")
     if Path(path).is_dir():
         return _read_folder(path, sampler, short_side)
-    with open_video(path) as video:
-        timeline = scan(video)
+    timeline = timeline_of(path)
     indices = sampler.frame_indices(timeline.seconds)
 
     thorough = sampler.position is None  # In training, speed counts for more than finding damage.
@@ -282,7 +249,7 @@ def _probe_folder(folder: str | Path) -> tuple[list[str], int, int]:
     return paths, *_read_frame(folder, paths[0]).size
 
 
-def _read_folder(folder: str | Path, sampler: _ClipSampler, short_side: int | None) -> torch.Tensor:
+def _read_folder(folder: str | Path, sampler: ClipSampler, short_side: int | None) -> torch.Tensor:
     if sampler.fps is not None:
         raise UnreadableFile(
             folder, "a folder of frames has no frame rate, so set INPUT.VIDEO.FPS 0"

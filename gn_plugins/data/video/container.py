@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +158,19 @@ class Timeline:
 
     def __len__(self) -> int:
         return len(self.seconds)
+
+
+def timeline_of(path: str | Path) -> Timeline:
+    """Scans a file, unless this process has just done so. A long one would take seconds a clip."""
+    _check_file(path)
+    status = Path(path).stat()
+    return _timeline(str(path), (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(256)
+def _timeline(path: str, _version: tuple[int, ...]) -> Timeline:
+    with open_video(path) as video:
+        return scan(video)
 
 
 def scan(video: VideoFile) -> Timeline:

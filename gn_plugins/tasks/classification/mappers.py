@@ -17,13 +17,17 @@ from torch import Tensor
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
-from ...data.image import Readable, read_picture
+from ...data.copies import is_worth_copying, read_small_copy
+from ...data.image import Readable, read_picture, shown_size
 from ...data.records import Record, Sample
-from ...data.video.clips import clips_of_frames, read_clips, read_random_clip
+from ...data.video.clips import ClipSampler, clips_of_frames, read_clips
+from ...data.video.copies import read_training_clip
 from ...errors import InputError
 from ..mirror import mirrored_labels
 
 _CACHED_IMAGES = 100_000
+# The smallest random crop of an image is enlarged about this many times more than the largest.
+_MOST_ZOOM = 4
 _FLIP_DIMS = {"horizontal": -1, "vertical": -2}
 # The principal components of ImageNet's RGB values in 0-1 (Krizhevsky et al., 2012), as columns.
 _RGB_EIGENVALUES = torch.tensor([0.2175, 0.0188, 0.0045])
@@ -91,7 +95,13 @@ class ImageMapper(_Mapper):
         if self.options.SMALL_IMAGES:
             return self._small_view(path)
         jitter = self.options.COLOR_JITTER
-        picture = read_picture(path, value_range=self.options.VALUE_RANGE)
+        value_range = self.options.VALUE_RANGE
+        side = _MOST_ZOOM * self.options.CROP_SIZE
+        gigabytes = self.cfg.DATALOADER.CACHE_GB
+        if gigabytes and is_worth_copying(shown_size(path), side):
+            picture = read_small_copy(path, None, value_range, side, gigabytes)
+        else:
+            picture = read_picture(path, value_range=value_range)
         picture = v2.RandomResizedCrop(self.options.CROP_SIZE)(picture)
         pixels = F.pil_to_tensor(v2.ColorJitter(jitter, jitter, jitter)(picture))
         weights = torch.randn(3) * self.options.PCA_LIGHTING * _RGB_EIGENVALUES
@@ -129,15 +139,15 @@ class VideoMapper(_Mapper):
         else:
             side = random.choice(self.options.MIN_SIZE_TRAIN)
         video = self.options.VIDEO
-        clip = read_random_clip(
-            path,
-            video.NUM_FRAMES,
-            video.STRIDE,
-            random.random(),
-            short_side=side,
-            fps=video.FPS or None,
+        sampler = ClipSampler(
+            video.NUM_FRAMES, video.STRIDE, video.FPS or None, position=random.random()
         )
-        return v2.RandomCrop(self.options.CROP_SIZE)(clip).contiguous()
+        largest_side = max(self.options.MIN_SIZE_TRAIN)
+        clip = read_training_clip(path, sampler, side, largest_side, self.cfg.DATALOADER.CACHE_GB)
+        # The crop comes first, so that fewer pixels are scaled.
+        crop = self.options.CROP_SIZE
+        frames = v2.RandomCrop(round(crop * min(clip.shape[2:]) / side))(clip.transpose(0, 1))
+        return F.resize(frames, [crop, crop]).transpose(0, 1).contiguous()
 
     def test_views(self, source: str | np.ndarray) -> Tensor:
         video = self.options.VIDEO

@@ -11,7 +11,6 @@ from PIL import Image
 from pycocotools import mask as mask_utils
 
 from ...data.formats.coco.objects import as_rle
-from ...data.image import read_picture
 from ...data.records import Annotation, Json, Record, Sample
 from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import mirrored_labels
@@ -47,8 +46,7 @@ class DetectionMapper(ImageMapper):
         tile = self.cfg.INPUT.TILE
         jitter = self.cfg.INPUT.SCALE_JITTER
         if self.training and (tile or jitter):
-            size = (record["height"], record["width"])
-            picture = read_picture(record["file_name"], size, self.cfg.INPUT.VALUE_RANGE)
+            picture, _ = self.read(record)
             record = _crop_record(record, picture, _random_window(record, tile, jitter))
         return super().__call__(record)
 
@@ -73,6 +71,10 @@ class DetectionMapper(ImageMapper):
                 item.pop("segmentation", None)
             elif crops and "segmentation" in item:
                 item["segmentation"] = as_rle(item["segmentation"], before)
+            elif isinstance(item.get("segmentation"), list):  # A resize would truncate integers.
+                item["segmentation"] = [
+                    np.array(polygon, float) for polygon in item["segmentation"]
+                ]
             detection_utils.transform_instance_annotations(item, transforms, size)
             if mask_on and "segmentation" not in item:
                 if mask_format == "polygon":
@@ -125,9 +127,12 @@ def _random_window(record: Record, tile: int, jitter: float) -> _Window:
 
 
 def _crop_record(record: Record, picture: Image.Image, window: _Window) -> Record:
-    left, top, width, height = window
-    crop = Image.new("RGB", (width, height), _PADDING_COLOUR)
+    """``picture`` may be smaller than the record says, and then so is the new record's."""
+    scale = picture.width / record["width"]
+    left, top, *size = (round(scale * length) for length in window)
+    crop = Image.new("RGB", size, _PADDING_COLOUR)
     crop.paste(picture, (-left, -top))
+    width, height = window[2:]
     objects = [_crop_object(item, window) for item in record["annotations"] if not item["iscrowd"]]
     visible = list(filter(None, objects))
     return {**record, "picture": crop, "width": width, "height": height, "annotations": visible}
