@@ -27,6 +27,19 @@ Scores = dict[str, dict[str, float]]
 
 
 @dataclass
+class Pace:
+    """The seconds that a training step and a validation take, and those left of --minutes."""
+
+    step: float
+    validation: float
+    left: float = 0
+
+    def steps_left(self) -> int:
+        """Returns how many steps fit before the final validation."""
+        return max(int((self.left - self.validation) / self.step), 0)
+
+
+@dataclass
 class TrainerState:
     """All that a resumed run needs beside the model.
 
@@ -40,6 +53,9 @@ class TrainerState:
         augmentations: The names of the augmentations that were given in Python.
         hooks: The ``state_dict`` of each of the user's hooks.
         minutes: The --minutes that the run's length was fitted to.
+        pace: The fields of the run's ``Pace``, if its length follows the clock.
+        most_steps: The greatest length, if the length follows the validation scores.
+        scores: The headline score of each periodic validation, by the number of steps done.
         last_model: The last step's weights, if the checkpoint's model is an earlier, better one.
     """
 
@@ -52,6 +68,9 @@ class TrainerState:
     augmentations: list[str] = field(default_factory=list)
     hooks: dict[str, Json] = field(default_factory=dict)
     minutes: float | None = None
+    pace: dict[str, float] | None = None
+    most_steps: int = 0
+    scores: dict[int, float] = field(default_factory=dict)
     last_model: StateDict | None = None
 
 

@@ -43,6 +43,7 @@ class Comm:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
+    local_size: int = 1
 
     @property
     def is_main_process(self) -> bool:
@@ -78,6 +79,11 @@ class Comm:
     def device(self, name: str) -> torch.device:
         """Returns this process's device for a MODEL.DEVICE, and makes a GPU the current one."""
         device = torch.device(name)
+        if name.startswith("cuda:") and self.local_size > 1:
+            raise InputError(
+                f"MODEL.DEVICE {name} would put every process on one GPU. Leave it out, and "
+                "choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
         if name == "cuda":
             count = torch.cuda.device_count()
             if self.local_rank >= count:
@@ -104,7 +110,9 @@ def launch(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
     if world_size > 1 and "RANK" in os.environ:
         if cluster.processes > 1:
             raise InputError("torchrun starts the processes: leave out --num-gpus.")
-        comm = Comm(int(os.environ["RANK"]), world_size, int(os.environ.get("LOCAL_RANK", 0)))
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+        comm = Comm(int(os.environ["RANK"]), world_size, local_rank, local_size)
         return _run_in_group(work, comm, "env://")
     if cluster.processes * cluster.machines == 1:
         return work(Comm())
@@ -112,8 +120,11 @@ def launch(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
 
 
 def _run_in_group(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:
+    # naiveSyncBN reduces its statistics in this group. NCCL starts only when it is first used.
+    has_nccl = dist.is_nccl_available() and torch.cuda.is_available()
+    backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
     dist.init_process_group(
-        "gloo", init_method=url, timeout=_TIMEOUT, world_size=comm.world_size, rank=comm.rank
+        backend, init_method=url, timeout=_TIMEOUT, world_size=comm.world_size, rank=comm.rank
     )
     if not comm.is_main_process:
         logging.getLogger("gn_plugins").setLevel(logging.ERROR)
@@ -125,7 +136,7 @@ def _run_in_group(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:
         if dist.get_pg_count() == 1:
             dist.destroy_process_group()
         raise
-    dist.barrier()
+    comm.all_gather(None)  # A barrier over Gloo.
     dist.destroy_process_group()
     return result if comm.is_main_process else None
 
@@ -178,7 +189,7 @@ def _child(
     work = cloudpickle.loads(pickled_work)
     torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
     rank = cluster.machine_rank * cluster.processes + local_rank
-    comm = Comm(rank, cluster.processes * cluster.machines, local_rank)
+    comm = Comm(rank, cluster.processes * cluster.machines, local_rank, cluster.processes)
     try:
         result = _run_in_group(work, comm, url)
     except (InputError, OSError, KeyboardInterrupt) as error:

@@ -1,6 +1,6 @@
-"""All that a trainer is given. Nothing in it is still to be decided."""
+"""All that a trainer is given. Only the run's length may still change."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from detectron2.config import CfgNode
@@ -11,7 +11,7 @@ from torch import nn
 from ..data.dataset import Dataset
 from ..data.training_files import TrainingFiles
 from ..tasks import Task, task_of
-from .checkpoint import TrainerState
+from .checkpoint import Pace, TrainerState
 
 
 @dataclass
@@ -30,7 +30,10 @@ class Job:
         extra_augmentations: Augmentations that follow the config's.
         augmentations: Those of a Python config. With None they follow from ``cfg``.
         lr_multiplier: The schedule of a Python config. With None it follows from ``cfg``.
-        minutes: The --minutes that the run's length was fitted to when it began.
+        minutes: The --minutes that the run began with.
+        pace: If it is given, the run's length follows the clock.
+        most_steps: If above 0, the length follows the validation scores, up to this many steps.
+        given_keys: The config keys that the user has set, and that a new length leaves alone.
     """
 
     cfg: CfgNode
@@ -45,6 +48,9 @@ class Job:
     augmentations: Sequence[Augmentation] | None = None
     lr_multiplier: ParamScheduler | None = None
     minutes: float | None = None
+    pace: Pace | None = None
+    most_steps: int = 0
+    given_keys: Collection[str] = ()
 
     @property
     def task(self) -> Task:

@@ -54,12 +54,8 @@ class TrainStep:
         self.world_size = comm.world_size
         self.device = device
         self.optimizer = build_optimizer(cfg, model)
-        if lr_multiplier is None:
-            # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
-            nonzero = changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1})
-            self.scheduler = build_lr_scheduler(nonzero, self.optimizer)
-        else:
-            self.scheduler = LRMultiplier(self.optimizer, lr_multiplier, cfg.SOLVER.MAX_ITER)
+        self.lr_multiplier = lr_multiplier
+        self.set_schedule(cfg)
         self.dtype = autocast_dtype(cfg, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.model = model
@@ -69,6 +65,15 @@ class TrainStep:
             self.gradient_group = self.model.process_group
         self.diverged = torch.zeros((), device=device)
         _start_momentum(self.optimizer)
+
+    def set_schedule(self, cfg: CfgNode) -> None:
+        """Takes the learning rates from this config from now on."""
+        if self.lr_multiplier is None:
+            # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
+            nonzero = changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1})
+            self.scheduler = build_lr_scheduler(nonzero, self.optimizer)
+        else:
+            self.scheduler = LRMultiplier(self.optimizer, self.lr_multiplier, cfg.SOLVER.MAX_ITER)
 
     def __call__(self, step: int, micro_batches: Sequence[list[Sample]]) -> dict[str, Tensor]:
         """Takes one optimizer step.
@@ -161,16 +166,13 @@ def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
 
 def _create_ddp_model(model: nn.Module, device: torch.device) -> DistributedDataParallel:
     sync_norms = [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
-    if device.type == "cpu":
-        if sync_norms:
-            raise InputError("SyncBN across processes needs GPUs. On CPUs use NORM naiveSyncBN.")
-        return DistributedDataParallel(model, broadcast_buffers=False)
-    group = dist.new_group(backend="nccl")
+    if device.type == "cpu" and sync_norms:
+        raise InputError("SyncBN across processes needs GPUs. On CPUs use NORM naiveSyncBN.")
+    group = dist.new_group(backend="nccl") if device.type == "cuda" else None
     for norm in sync_norms:
         norm.process_group = group
-    return DistributedDataParallel(
-        model, [device.index], broadcast_buffers=False, process_group=group
-    )
+    # With device_ids, DDP would move every input to the GPU in a blocking copy.
+    return DistributedDataParallel(model, broadcast_buffers=False, process_group=group)
 
 
 def _memory_advice(micro_batch: int) -> str:

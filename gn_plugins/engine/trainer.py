@@ -1,12 +1,16 @@
 """The one trainer, for every task. Its step only steps, and its hooks do the rest."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from detectron2.engine import HookBase, TrainerBase
+from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 
+from ..config import changed
+from ..config.schedule import at_length
 from ..data.loaders import TrainingSamples, build_loader
 from ..data.records import Sample
 from ..data.sampling import MicroBatches, SampleStream, Split
@@ -17,7 +21,9 @@ from .batch_statistics import require_whole_sub_batches, share_statistics
 from .devices import torch_settings
 from .distributed import Comm
 from .hooks.checkpoints import Checkpoints, FinalModel
+from .hooks.data_wait import DataWait
 from .hooks.interruptions import Interruptions
+from .hooks.length import Clock
 from .hooks.metrics import Metrics, StepMetrics
 from .hooks.monitor import Monitor
 from .hooks.validation import Validation
@@ -57,6 +63,7 @@ class Trainer(TrainerBase):
         ]
         self.train_step = TrainStep(cfg, self.model, self.device, comm, job.lr_multiplier)
         self.optimizer = self.train_step.optimizer
+        self.max_iter = cfg.SOLVER.MAX_ITER
         self.steps_done = 0
         if job.state:
             self.steps_done = job.state.steps_done
@@ -74,6 +81,8 @@ class Trainer(TrainerBase):
         self.validation = Validation(job, self.stream.epoch_size)
         self.register_hooks(
             [
+                job.pace and Clock(job.pace),
+                DataWait(),
                 self.metrics,
                 FinalModel(),
                 *hooks,
@@ -86,7 +95,17 @@ class Trainer(TrainerBase):
 
     @property
     def finished(self) -> bool:
-        return self.steps_done == self.cfg.SOLVER.MAX_ITER
+        return self.steps_done == self.max_iter
+
+    def set_length(self, steps: int) -> None:
+        """Rescales the schedule to ``steps``. Every process must call it."""
+        if steps != self.max_iter:
+            schedule = at_length(self.cfg, steps)
+            for key in (*self.job.given_keys, "TEST.EVAL_PERIOD"):
+                schedule.pop(key, None)
+            self.cfg = self.job.cfg = changed(self.cfg, schedule)
+            self.max_iter = steps
+            self.train_step.set_schedule(self.cfg)
 
     def at_end_of(self, period: int) -> bool:
         """Whether the steps done are a multiple of ``period``. They never are of 0."""
@@ -96,21 +115,35 @@ class Trainer(TrainerBase):
         """Takes the steps that are left. Raises ``Stopped``, after saving, on Ctrl-C or SIGTERM."""
         if self.finished and self.comm.run_on_main(self.folder.final.exists):
             return
-        end = self.cfg.SOLVER.MAX_ITER
+        end = sys.maxsize if self.job.pace or self.job.most_steps else self.max_iter
         self.batches = self.micro_batches(self.split, range(self.steps_done, end))
         try:
             with (
                 torch_settings(self.cfg),
                 closing(self.metrics),
                 handling_signals(self.interruptions.note_signal),
+                EventStorage(self.steps_done) as self.storage,
             ):
-                self.train(self.steps_done, end)
+                self._train_until_finished()
         except Diverged as error:
             if self.comm.is_main_process:
                 raise self.folder.set_aside_diverged(error) from None
             raise
         finally:
             del self.batches  # Ends the loader's workers.
+
+    def _train_until_finished(self) -> None:
+        """``TrainerBase.train``, for a length that may change."""
+        self.iter = self.start_iter = self.steps_done
+        try:
+            self.before_train()
+            while not self.finished:
+                self.before_step()
+                self.run_step()
+                self.after_step()
+                self.iter += 1
+        finally:
+            self.after_train()
 
     def run_step(self) -> None:
         start = time.perf_counter()
@@ -136,7 +169,7 @@ class Trainer(TrainerBase):
         names = [[sample["name"] for sample in batch] for batch in self.latest_batches]
         self.metrics.unread.append(StepMetrics(losses, names, scalars))
 
-    def micro_batches(self, split: Split, steps: range) -> Iterator[list[Sample]]:
+    def micro_batches(self, split: Split, steps: Sequence[int]) -> Iterator[list[Sample]]:
         """Loads training data.
 
         Args:

@@ -75,10 +75,6 @@ class TaskConfig(_Part, ABC):
         """Chooses the config and its settings for a run that is given no config."""
         return Recipe(self.task.default_config)
 
-    def timing_values(self, cfg: CfgNode) -> Values:
-        """Returns the values with which an untrained model has as much work as a trained one."""
-        return {}
-
 
 class TaskData(_Part, ABC):
     """Accepts datasets, and maps their records to a model's samples.

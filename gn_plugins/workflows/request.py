@@ -1,5 +1,6 @@
 """What the user asked for, and the sources of the config that follow from it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,6 +42,8 @@ class Request:
     augmentations: Sequence[Any] = ()
     # Config values that a caller sets in code. They count as part of the command line.
     overrides: Values = field(default_factory=dict)
+    # When --minutes began to count.
+    began: float = field(default_factory=time.monotonic)
 
     def command_line(self) -> ConfigSource:
         """Returns the KEY VALUE options, and over them the keys that the flags stand for."""

@@ -28,6 +28,7 @@ _MAY_CHANGE = (
     "TEST.",
     "DATASETS.",  # The training files are compared instead.
     "DATALOADER.NUM_WORKERS",
+    "DATALOADER.CACHE_GB",
     "DATALOADER.SKIP_BAD",
     "DATALOADER.MAX_BAD_SHARE",
     "INPUT.MIN_SIZE_TEST",
@@ -149,6 +150,6 @@ def require_same_minutes(job: Job, minutes: float, folder: RunFolder) -> None:
     if minutes != job.minutes:
         remedy = "Leave it out" if job.minutes is None else f"Repeat --minutes {job.minutes}"
         raise InputError(
-            f"This run's length was set to {steps} steps when it began, and --minutes {minutes:g} "
-            f"cannot change it. {remedy} to finish the run."
+            f"This run's length was set when it began, and --minutes {minutes:g} cannot change it. "
+            f"{remedy} to finish the run."
         )

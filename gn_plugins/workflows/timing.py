@@ -1,15 +1,18 @@
-"""Times a few steps before a run, to say how long it will take or to fit it into --minutes."""
+"""Times a few steps and a validation before a run, to plan its length and its validations."""
 
 import logging
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
+from torch import nn
 
 from ..config import Proposal, Rule
 from ..config.schedule import at_length
+from ..data.dataset import Dataset
+from ..engine.checkpoint import Pace
 from ..engine.devices import torch_settings
 from ..engine.distributed import Comm
 from ..engine.inference import predict_dataset
@@ -22,46 +25,36 @@ from .resolve import Settings
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_TO_TIME = 4
+_SECONDS_TO_TIME = 2
 _MOST_STEPS = 200
-_FILES_TO_TIME = 4
-# For checkpoints, and since a machine under steady load runs slower than in its first seconds.
-_RESERVE = 0.13
-_MOST_FOR_VALIDATION = 0.15
-
-
-@dataclass(frozen=True)
-class Pace:
-    """The seconds that one training step and one validation take."""
-
-    step: float
-    validation: float
-
-    def seconds_for(self, cfg: CfgNode) -> float:
-        """Returns how long the config's whole schedule takes."""
-        steps = cfg.SOLVER.MAX_ITER
-        validations = math.ceil(steps / (cfg.TEST.EVAL_PERIOD or steps))
-        return steps * self.step + validations * self.validation
+_MOST_FOR_VALIDATION = 0.1
 
 
 def measure_pace(settings: Settings, job: Job, processes: int) -> Pace:
-    """Times a copy of the job's model, which is made as busy as a trained one."""
-    values = job.task.config.timing_values(job.cfg)
-    settings = settings.changed(values | {"SOLVER.BASE_LR": 0.0, "MODEL.GN.COMPILE": False})
+    """Times a copy of the job's model."""
+    # Too low to diverge. At 0, gammas of zero would keep the kernels under their slow check.
+    rate = {"SOLVER.BASE_LR": job.cfg.SOLVER.BASE_LR / 100, "SOLVER.WARMUP_ITERS": 0}
+    settings = settings.changed(rate | {"MODEL.GN.COMPILE": False})
     cfg = settings.cfg
     model = build_on_cpu(settings)
     model.load_state_dict(job.model.state_dict())
     trainer = Trainer(replace(job, cfg=cfg, model=model), RunFolder(cfg.OUTPUT_DIR), Comm())
     step_seconds = _time_steps(trainer)
+    validation_seconds = sum(_time_validation(cfg, model, data) for data in job.validation)
+    return Pace(step_seconds / processes, validation_seconds / processes)
 
-    validation_seconds = 0.0
-    for dataset in job.validation:
-        few = dataset.records[: 1 if cfg.INPUT.TILE else _FILES_TO_TIME]
+
+def _time_validation(cfg: CfgNode, model: nn.Module, dataset: Dataset) -> float:
+    """Times more and more files, so that compiling kernels and starting workers hardly count."""
+    count = 1
+    while True:
+        few = dataset.records[:count]
         began = time.perf_counter()
         predict_dataset(cfg, model, replace(dataset, records=few), Comm())
-        seconds_each = (time.perf_counter() - began) / max(len(few), 1)
-        validation_seconds += seconds_each * len(dataset.records)
-    return Pace(step_seconds / processes, validation_seconds / processes)
+        seconds = time.perf_counter() - began
+        if count > 1 and (seconds > _SECONDS_TO_TIME / 4 or count >= len(dataset.records)):
+            return seconds * len(dataset.records) / max(len(few), 1)
+        count *= 4
 
 
 def _time_steps(trainer: Trainer) -> float:
@@ -69,7 +62,8 @@ def _time_steps(trainer: Trainer) -> float:
     # The first steps start the workers, and on a GPU they compile kernels and plan convolutions.
     warm_up = 1 if cfg.MODEL.DEVICE == "cpu" else 20
     ends = []
-    batches = trainer.micro_batches(trainer.split, range(_MOST_STEPS))
+    # Always the same samples, since the first reading of a file also fills the cache.
+    batches = trainer.micro_batches(trainer.split, [0] * _MOST_STEPS)
     with torch_settings(cfg), EventStorage():
         for step in range(min(_MOST_STEPS, warm_up + cfg.SOLVER.MAX_ITER + 1)):
             losses = trainer.train_step(0, [next(batches) for _ in trainer.split.starts])
@@ -80,33 +74,29 @@ def _time_steps(trainer: Trainer) -> float:
     return (ends[-1] - ends[warm_up]) / (len(ends) - warm_up - 1)
 
 
-def fit_length(settings: Settings, pace: Pace, seconds: float) -> Settings:
-    """Returns the settings with the longest schedule that ends within ``seconds``.
+def fit_length(settings: Settings, pace: Pace) -> Settings:
+    """Returns the settings with the schedule that fits the time left. The run corrects it."""
+    if not pace.steps_left():
+        raise InputError(
+            "--minutes is too short: preparing and scoring the run take all of it. Give more."
+        )
+    return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, pace.steps_left())))
 
-    Validations that would take more than their share of the time are spaced further apart, unless
-    the user has set their period.
-    """
-    seconds *= 1 - _RESERVE
-    steps = int(seconds / pace.step)
-    while steps > 0:
-        schedule = at_length(settings.cfg, steps)
-        period = schedule.get("TEST.EVAL_PERIOD", settings["TEST.EVAL_PERIOD"])
-        spacing = {}
-        if period and pace.validation:
-            validations = max(int(_MOST_FOR_VALIDATION * seconds / pace.validation), 1)
-            spacing["TEST.EVAL_PERIOD"] = max(period, math.ceil(steps / validations))
-        fitted = settings.adopt(Proposal(Rule.ADAPTED, schedule), Proposal(Rule.SUGGESTED, spacing))
-        if pace.seconds_for(fitted.cfg) <= seconds:
-            return fitted
-        steps -= max(steps // 100, 1)
-    raise InputError(
-        "--minutes is too short: preparing and scoring the run take all of it. Give more."
-    )
+
+def space_validations(settings: Settings, pace: Pace) -> Settings:
+    """Keeps periodic validation to its share of the time, unless the user has set its period."""
+    period = settings["TEST.EVAL_PERIOD"]
+    least = math.ceil(pace.validation / pace.step / _MOST_FOR_VALIDATION)
+    spacing = {"TEST.EVAL_PERIOD": period and max(period, least)}
+    return settings.adopt(Proposal(Rule.SUGGESTED, spacing))
 
 
 def announce(cfg: CfgNode, pace: Pace) -> None:
     """Logs how long the run should take, and how often it validates."""
-    minutes = pace.seconds_for(cfg) / 60
+    steps = cfg.SOLVER.MAX_ITER
+    period = cfg.TEST.EVAL_PERIOD
+    validations = math.ceil(steps / (period or steps))
+    minutes = (pace.left or steps * pace.step + validations * pace.validation) / 60
     if minutes > 120:
         expected = f"{minutes / 60:.1f} hours"
     elif minutes >= 10:
@@ -114,7 +104,6 @@ def announce(cfg: CfgNode, pace: Pace) -> None:
     else:
         expected = f"{max(minutes, 0.1):.1f} minutes"
     logger.info(f"A step takes {pace.step:.2g} s here, so training should take about {expected}.")
-    period = cfg.TEST.EVAL_PERIOD
     if pace.validation and period:
-        when = f"every {period} steps" if period < cfg.SOLVER.MAX_ITER else "only at the end"
+        when = f"every {period} steps" if period < steps else "only at the end"
         logger.info(f"A validation takes {pace.validation:.1f} s, and is done {when}.")

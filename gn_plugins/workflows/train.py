@@ -18,7 +18,7 @@ from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
 from ..data.dataset import Dataset
 from ..data.training_files import TrainingFiles, contents_of
 from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
-from ..engine.checkpoint import Checkpoint
+from ..engine.checkpoint import Checkpoint, Pace
 from ..engine.devices import keep_freed_memory, log_hardware
 from ..engine.distributed import Comm
 from ..engine.inference import Evaluation, write_results
@@ -45,9 +45,14 @@ from .recipe import choose_recipe
 from .request import Request, configure
 from .resolve import Settings, resolve
 from .resume import propose_saved, require_same_minutes, require_same_run, same_training_files
-from .timing import announce, fit_length, measure_pace
+from .timing import announce, fit_length, measure_pace, space_validations
 
 logger = logging.getLogger(__name__)
+
+# How many times its planned length a run may take, if its validation score keeps climbing.
+_MOST_GROWTH = 4
+# These have passed before a request is made, and count towards --minutes.
+_SECONDS_TO_IMPORT = 3
 
 
 def train(request: Request, comm: Comm) -> list[Evaluation]:
@@ -103,12 +108,14 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     """Prepares a new run. Nothing but the log is written until every check has passed."""
     # The config, the data and the weights are each read once.
     if request.config is None:
-        datasets, seconds_used = _read_timed(resolve(sources))
+        datasets = read_training_sets(resolve(sources))
+        seconds_used = time.monotonic() - request.began
         recipe, weights = choose_recipe(sources[-1], datasets, comm.world_size, request.minutes)
         settings = _configure([*recipe, *sources], folder, comm)
     else:
         settings = _configure(sources, folder, comm)
-        datasets, seconds_used = _read_timed(settings)
+        datasets = read_training_sets(settings)
+        seconds_used = time.monotonic() - request.began
         weights = read_weights(settings["MODEL.WEIGHTS"]) if settings["MODEL.WEIGHTS"] else None
     began = time.monotonic() - seconds_used  # --minutes leaves the download out.
     if settings["SEED"] < 0:
@@ -151,7 +158,12 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     if request.config is None or request.minutes is not None:
         pace = measure_pace(settings, job, comm.world_size)
         if request.minutes is not None:
-            settings = fit_length(settings, pace, began + 60 * request.minutes - time.monotonic())
+            pace.left = began + 60 * request.minutes - _SECONDS_TO_IMPORT - time.monotonic()
+            settings = fit_length(settings, pace)
+            job.pace = pace
+        elif request.epochs is None and MAX_ITER not in job.given_keys and job.cfg.TEST.KEEP_BEST:
+            job.most_steps = _MOST_GROWTH * settings[MAX_ITER]
+        settings = space_validations(settings, pace)
         announce(settings.cfg, pace)
         logger.info(
             f"The settings are in {folder.config}. "
@@ -193,6 +205,10 @@ def resume_run(
     model = build_on_cpu(settings, settings["SEED"])
     job = _build_job(request, settings, model, train, data, files, comm)
     job = replace(job, state=state, minutes=state.minutes)
+    # A length that the user has now set stays as it is.
+    if settings[MAX_ITER] == state.settings[MAX_ITER] and MAX_ITER not in job.given_keys:
+        job.pace = Pace(**state.pace) if state.pace else None
+        job.most_steps = state.most_steps
     require_same_run(job, state)
     if request.minutes is not None:
         require_same_minutes(job, request.minutes, folder)
@@ -270,11 +286,6 @@ def _configure(sources: list[ConfigSource], folder: RunFolder, comm: Comm) -> Se
     return settings
 
 
-def _read_timed(settings: Settings) -> tuple[list[Dataset], float]:
-    began = time.monotonic()
-    return read_training_sets(settings), time.monotonic() - began
-
-
 def _training_files(data: RunData, train: Dataset) -> TrainingFiles:
     trained = [record["key"] for record in train.records]
     left_out = sorted(data.listed.difference(trained))
@@ -321,6 +332,7 @@ def _build_job(
         extra_augmentations=[*augmentations, *request.augmentations],
         augmentations=lazy_part(settings.lazy, "dataloader.train.mapper.augmentations"),
         lr_multiplier=lazy_part(settings.lazy, "lr_multiplier"),
+        given_keys=request.command_line().values,
     )
 
 

@@ -1,60 +1,210 @@
-"""--minutes with validation and --resume, and the end of a run's curves."""
+"""A run's length under --minutes or by its scores, its validations, and the end of its curves."""
+
+import shutil
+import time
 
 import pytest
+import torch
 from detectron2.engine import HookBase
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gn_plugins
-from gn_plugins.workflows import train
-from gn_plugins.workflows.timing import Pace
+from gn_plugins.engine.checkpoint import Pace
+from gn_plugins.engine.hooks import length, validation
+from gn_plugins.engine.hooks.length import length_for_scores
+from gn_plugins.engine.inference import Evaluation
+from gn_plugins.errors import InputError, Stopped
+from gn_plugins.workflows import timing, train
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import DETECTOR, config, metrics, results
+from ..support import config, final_weights, metrics, results
 
 HOUR = 3600
 
 
-def validated(run, score="bbox/AP"):
+def validated(run, score="classification/top1"):
     return {line["iteration"] + 1: line[score] for line in metrics(run) if score in line}
 
 
-@pytest.mark.parametrize(("hours", "steps"), [(1, [6, 12, 18]), (4, [17])])
-def test_slow_validation_is_spaced_out(hours, steps, cli, scenes, tmp_path, monkeypatch):
-    """Of 25 hours, 21.75 are planned for, and 3.26 of those may go to validation."""
-    monkeypatch.setattr(train, "measure_pace", lambda *_: Pace(HOUR, hours * HOUR))
-    recipe = ["auto/detection_cpu.yaml", *DETECTOR[1:], "MODEL.BACKBONE.FREEZE_AT", 0]
-    data = ["--train", scenes, "--val", scenes, "--out", tmp_path]
-    said = cli("train", *recipe, *data, "--weights", "", "--minutes", 25 * 60)
-    assert list(validated(tmp_path)) == steps
-    assert ("every 6 steps" if hours == 1 else "only at the end") in said
-    assert (tmp_path / "model_best.pth").exists()
+class Machine(HookBase):
+    """A clock on which steps and validations take hours, so that real time does not count."""
+
+    def __init__(self):
+        self.now = 0
+        self.hours_of_step = lambda step: 1
+        self.validation_hours = 1
+        self.validations = 0
+
+    def monotonic(self):
+        return self.now
+
+    def before_step(self):
+        self.now += HOUR * self.hours_of_step(self.trainer.iter)
 
 
-def test_minutes_only_repeat_an_interrupted_command(cli, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "measure_pace", lambda *_: Pace(HOUR, HOUR))
-    run = tmp_path / "run"
-    command = ["train", *DETECTOR, "--train", scenes, "--val", scenes, "SOLVER.CHECKPOINT_PERIOD=2"]
-    resume = [*command, "--out", run, "--resume"]
-    cli(*resume, "--minutes", 360)
-    assert "has finished its 4 steps" in cli(*resume, "--minutes", 360, status=1)
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    evaluate = validation.evaluate_model
 
-    for name in ("results.json", "coco_results.json"):  # As if it were killed while it is scored.
-        (run / name).unlink()
-    cli(*resume, "--minutes", 360)
-    assert "bbox" in results(run)
-    (run / "model_final.pth").unlink()
-    assert "Repeat --minutes 360" in cli(*resume, "--minutes", 30, status=1)
-    assert "2 of 4 steps done" in cli(*resume, "--minutes", 360)
+    def slowly(cfg, model, datasets, comm):
+        machine.validations += len(datasets)
+        machine.now += HOUR * machine.validation_hours * len(datasets)
+        return evaluate(cfg, model, datasets, comm)
 
-    said = cli(*resume, "--minutes", 300, status=1)
-    assert f"--weights {run / 'model_final.pth'}" in said and "SOLVER.MAX_ITER above 4" in said
-    cli(*command, "--weights", run / "model_final.pth", "--out", tmp_path / "on", "--minutes", 300)
-    assert config(tmp_path / "on/config.yaml").SOLVER.MAX_ITER == len(metrics(tmp_path / "on")) == 3
-    cli(*resume, "SOLVER.MAX_ITER=5")
-    assert len(metrics(run)) == 5
+    monkeypatch.setattr(validation, "evaluate_model", slowly)
+    monkeypatch.setattr(length, "time", machine)
+    monkeypatch.setattr(validation, "time", machine)
+    monkeypatch.setattr(
+        train, "measure_pace", lambda *_: Pace(HOUR, HOUR * machine.validation_hours)
+    )
+    return machine
 
 
-def test_the_curves_end_with_the_last_models_score(tmp_path):
+@pytest.fixture
+def fit(machine, tmp_path):
+    """Trains a tiny classifier on the machine, with a shipped recipe that validates four times."""
+    data = write_tinted_noise(tmp_path / "data", 4)
+    recipe = ["auto/images_cpu.yaml", *RESNET[1:], "MODEL.BACKBONE.FREEZE_AT", 0]
+    recipe += ["MODEL.GN.NUM_GROUPS", 2, "SOLVER.KEEP_CHECKPOINTS", 9]
+
+    def run(name, *opts, hooks=(), **arguments):
+        arguments = {"train": data, "val": data, "weights": "", **arguments}
+        opts = [*recipe[1:], *opts]
+        gn_plugins.train(
+            recipe[0], out=tmp_path / name, opts=opts, hooks=[machine, *hooks], **arguments
+        )
+        return tmp_path / name
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "hours_of_step",
+    [
+        lambda step: 1,
+        lambda step: 0.5,
+        lambda step: 1 if step < 30 else 3,
+        lambda step: 10 if step == 0 else 2 if step < 15 else 0.7,
+    ],
+    ids=["as timed", "faster", "busy later", "busy at first"],
+)
+def test_a_run_ends_on_time_with_its_rate_decayed(hours_of_step, machine, fit):
+    machine.hours_of_step = hours_of_step
+    run = fit("run", minutes=100 * 60)
+    assert 96 < machine.now / HOUR < 102
+    rates = [line["lr"] for line in metrics(run)]
+    assert rates[-1] < 0.02 * max(rates) < 0.1 * rates[len(rates) // 2]
+    assert config(run / "config.yaml").SOLVER.MAX_ITER == len(rates) == max(validated(run))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_repeats_the_lost_steps_on_a_machine_of_another_speed(machine, fit, tmp_path):
+    machine.hours_of_step = lambda step: 1 + step % 7 / 3
+    arguments = {"minutes": 80 * 60, "resume": True}
+    options = ["SOLVER.CHECKPOINT_PERIOD", 10, "TEST.EVAL_PERIOD", 0]
+    whole = fit("whole", *options, **arguments)
+    assert len({line["max_iter"] for line in metrics(whole)[10:]}) > 2
+    resumed = shutil.copytree(whole, tmp_path / "resumed")
+    for path in [*resumed.glob("model_*.pth"), *resumed.glob("*s.json")]:
+        if path.name not in ("model_0000009.pth", "metrics.json"):
+            path.unlink()
+    machine.hours_of_step = lambda step: 0.1
+    fit("resumed", *options, **arguments)
+    torch.testing.assert_close(final_weights(resumed), final_weights(whole), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_gets_the_rest_of_its_time(machine, fit):
+    class Interrupt(HookBase):
+        def after_step(self):
+            self.trainer.interruptions.signal = 2 * (self.trainer.steps_done == 10)
+
+    with pytest.raises(Stopped):
+        fit("run", minutes=40 * 60, hooks=[Interrupt()])
+    with pytest.raises(InputError, match="Repeat --minutes 2400"):
+        fit("run", minutes=30, resume=True)
+    machine.hours_of_step = lambda step: 0.5
+    run = fit("run", minutes=40 * 60, resume=True)
+    steps = len(metrics(run))
+    assert 38 < machine.now / HOUR < 42 and steps > 50
+
+    with pytest.raises(InputError, match=f"--weights .*model_final.pth.* above {steps}"):
+        fit("run", minutes=40 * 60, resume=True)
+    (run / "results.json").unlink()  # As if it were killed while it is scored.
+    (run / "predictions.json").unlink()
+    fit("run", minutes=40 * 60, resume=True)
+    assert "classification" in results(run)
+    fit("run", "SOLVER.MAX_ITER", steps + 2, resume=True)
+    assert len(metrics(run)) == steps + 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hours", "periodic"), [(0.5, [15, 30, 45]), (3, [30]), (9, [])])
+def test_periodic_validation_takes_a_tenth_at_most(hours, periodic, machine, fit):
+    machine.validation_hours = hours
+    run = fit("run", minutes=(60 + hours) * 60)
+    assert list(validated(run))[:-1] == periodic
+    assert (run / "model_best.pth").exists()
+
+
+def test_a_first_pass_that_compiles_is_not_taken_for_every_file(monkeypatch, scenes):
+    """2.1 seconds of compiling, 0.3 to start the workers, and 10 ms a file."""
+    now = [0.0]
+
+    def predict(cfg, model, dataset, comm):
+        now[0] += 2.1 * (now[0] == 0) + 0.3 + 0.01 * len(dataset.records)
+
+    dataset = gn_plugins.data.sources.read_dataset(str(scenes))
+    dataset.records = dataset.records[:1] * 2000
+    monkeypatch.setattr(timing, "predict_dataset", predict)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    assert 20 <= timing._time_validation(None, None, dataset) < 40
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [
+        ([5, 12, 18], 2000),  # A steep climb, shortly before the end.
+        ([5, 12], 1000),
+        ([56, 57, 59], 1000),
+        ([100, 100], 1000),
+        ([100, 100, 100], 813),
+        ([60, 55, 58], 813),
+        ([0, 0, 0], 1000),
+    ],
+)
+def test_the_length_that_scores_ask_for(scores, expected):
+    by_step = dict(zip((250, 500, 750), scores, strict=False))
+    assert length_for_scores(by_step, 1000, 250, 4000) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("curve", "options", "steps"),
+    [
+        (lambda step: min(step, 90), [], 160),
+        (lambda step: 50, [], 66),
+        (lambda step: min(step, 90), ["SOLVER.MAX_ITER", 80], 80),
+    ],
+)
+def test_a_run_without_a_config_follows_its_scores(
+    curve, options, steps, machine, monkeypatch, tmp_path
+):
+    machine.validation_hours = 0.1
+    monkeypatch.setattr("gn_plugins.tasks.classification.recipes.clamp", lambda *_: 320)
+    monkeypatch.setattr("gn_plugins.workflows.recipe._LONGER_FROM_SCRATCH", 1)
+    monkeypatch.setattr(Evaluation, "headline", property(lambda _: curve(machine.now / HOUR)))
+    data = write_tinted_noise(tmp_path / "data", 4)
+    arguments = {"train": data, "val": data, "weights": "", "hooks": [machine]}
+    opts = [*RESNET[1:], "SOLVER.IMS_PER_BATCH", 4, "MODEL.GN.NUM_GROUPS", 2, *options]
+    gn_plugins.train(out=tmp_path / "run", opts=opts, **arguments)
+    assert len(metrics(tmp_path / "run")) == steps
+    assert steps == config(tmp_path / "run/config.yaml").SOLVER.MAX_ITER
+
+
+def test_the_curves_end_with_the_last_models_score(machine, tmp_path):
     class Spoil(HookBase):
         def after_step(self):
             if self.trainer.finished:
@@ -63,11 +213,13 @@ def test_the_curves_end_with_the_last_models_score(tmp_path):
     data = write_tinted_noise(tmp_path / "data", 8, faintest=50)
     run = tmp_path / "run"
     opts = [*RESNET[1:], "TEST.KEEP_BEST", True, "TEST.EVAL_PERIOD", 15, "SOLVER.MAX_ITER", 30]
+    opts += ["TEST.MEDIAN_EPOCHS", 0]
     for _ in range(2):  # The second time, model_final.pth holds the best weights.
         best = gn_plugins.train(
             RESNET[0], train=data, val=data, out=run, opts=opts, hooks=[Spoil()], resume=True
         )
-        curve = validated(run, "classification/top1")
+        curve = validated(run)
         assert best["classification"]["top1"] == curve[15] > curve[30]
         events = EventAccumulator(str(run)).Reload().Scalars("classification/top1")
         assert {event.step + 1: event.value for event in events} == pytest.approx(curve)
+    assert machine.validations == 2 + 2  # The second run scores both models, and neither twice.

@@ -20,11 +20,10 @@ from gn_plugins.tasks import task_for, task_of
 from gn_plugins.tasks.recipe import Hardware
 from gn_plugins.weights.fetch import fetch
 from gn_plugins.weights.published import PUBLISHED
-from gn_plugins.workflows import conversion, train
+from gn_plugins.workflows import conversion
 from gn_plugins.workflows import recipe as choose
 from gn_plugins.workflows.request import Request, check_settings
 from gn_plugins.workflows.resolve import resolve
-from gn_plugins.workflows.timing import Pace
 
 from ..classifiers import RESNET, with_norm, write_tinted_noise
 from ..easy_data import (
@@ -191,15 +190,11 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
 
 
 @pytest.mark.slow
-def test_minutes_set_the_length_once(cli, scenes, tmp_path, monkeypatch):
+def test_minutes_that_cannot_work_are_refused(cli, scenes, tmp_path):
     command = ["train", *DETECTOR, "--train", scenes, "--out", tmp_path, "--minutes"]
     assert "above 0" in cli(*command, 0, status=1)
     assert "only one of" in cli(*command, 1, "--epochs", 2, status=1)
     assert "too short" in cli(*command, 1e-5, status=1)
-    monkeypatch.setattr(train, "measure_pace", lambda *_: Pace(step=3600, validation=7200))
-    cli(*command, 8.5 * 60)
-    assert len(metrics(tmp_path)) == config(tmp_path / "config.yaml").SOLVER.MAX_ITER == 5
-    assert "has finished its 5 steps" in cli(*command, 8.5 * 60, "--resume", status=1)
 
 
 @pytest.mark.slow

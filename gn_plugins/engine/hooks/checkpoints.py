@@ -57,6 +57,7 @@ class Checkpoints(HookBase):
     def write(self, path: Path) -> None:
         """Writes a checkpoint to resume from. Every process must call it."""
         trainer = self.trainer
+        job = trainer.job
         trainer.metrics.read_losses()  # Nothing is saved past a loss that is not finite.
 
         def write() -> None:
@@ -70,11 +71,15 @@ class Checkpoints(HookBase):
                 scaler=trainer.train_step.scaler.state_dict(),
                 failed=trainer.interruptions.failed,
                 epoch_scores=trainer.validation.epoch_scores,
-                augmentations=names_of(trainer.job.extra_augmentations),
+                augmentations=names_of(job.extra_augmentations),
                 hooks={name: state for name, state in hook_states.items() if state},
-                minutes=trainer.job.minutes,
+                minutes=job.minutes,
+                pace=job.pace and vars(job.pace),
+                most_steps=job.most_steps,
+                scores=trainer.validation.scores,
             )
             trainer.folder.save(path, checkpoint)
+            trainer.folder.save_config(job.cfg)  # The length may have changed.
             keep = trainer.cfg.SOLVER.KEEP_CHECKPOINTS
             if path != trainer.folder.final:
                 keep = keep or _KEPT_UNTIL_THE_END

@@ -70,6 +70,7 @@ class Metrics(HookBase):
     def after_step(self) -> None:
         trainer = self.trainer
         if self.is_writing:
+            self.bar.total = trainer.max_iter
             self.bar.update()
         self.board_is_behind = trainer.finished or trainer.at_end_of(LOG_PERIOD)
         if self.board_is_behind or trainer.at_end_of(trainer.cfg.MONITOR.PERIOD):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from copy import deepcopy
 from statistics import median
 
@@ -11,6 +12,7 @@ from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
 from ...config import Values, as_lists, flatten
+from ...data.dataset import Dataset
 from ...data.sampling import Split
 from ...errors import DamagedFile
 from ...layers.batch_norm import measuring_population
@@ -23,6 +25,7 @@ from ..batch_statistics import (
 from ..checkpoint import Checkpoint, Scores, StateDict
 from ..inference import Evaluation, evaluate_model
 from ..job import Job
+from .length import length_for_scores
 
 logger = logging.getLogger(__name__)
 
@@ -35,21 +38,28 @@ class Validation(HookBase):
     """Evaluates the model. The first validation set's scores are logged, and choose the best model.
 
     Attributes:
-        best_score: That of model_best.pth, which only a higher score on the same data replaces.
-        median_steps: The steps done at the end of each epoch that TEST.MEDIAN_EPOCHS covers.
-        epoch_scores: For those steps so far, the scores of each validation set.
+        best: That of model_best.pth, which only a higher score on the same data replaces.
+        scores: The headline score of each periodic validation, by the number of steps done.
+        epoch_scores: For each of ``median_steps`` so far, the scores of each validation set.
     """
 
     def __init__(self, job: Job, epoch_size: int) -> None:
-        cfg = job.cfg
         self.job = job
-        self.best_score: float | None = None
-        self.median_steps = last_epoch_ends(
-            cfg.TEST.MEDIAN_EPOCHS, epoch_size, cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
-        )
+        self.epoch_size = epoch_size
+        self.best: Evaluation | None = None
+        self.scores: dict[int, float] = {}
         self.epoch_scores: dict[int, list[Scores]] = {}
-        if job.state and _same_test_settings(cfg, job.state.settings):
+        if job.state and _same_test_settings(job.cfg, job.state.settings):
+            self.scores |= job.state.scores
             self.epoch_scores |= job.state.epoch_scores
+
+    @property
+    def median_steps(self) -> list[int]:
+        """The steps done at the end of each epoch that TEST.MEDIAN_EPOCHS covers."""
+        cfg = self.job.cfg
+        return last_epoch_ends(
+            cfg.TEST.MEDIAN_EPOCHS, self.epoch_size, cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+        )
 
     def before_train(self) -> None:
         # The checkpoint came before its step's validation, or is where a lengthened run had ended.
@@ -60,22 +70,33 @@ class Validation(HookBase):
     def after_step(self) -> None:
         trainer = self.trainer
         step = trainer.steps_done
-        is_periodic = trainer.at_end_of(trainer.cfg.TEST.EVAL_PERIOD)
+        job = self.job
+        period = job.cfg.TEST.EVAL_PERIOD
+        # So close to the final validation, another could overrun --minutes.
+        is_too_late = job.pace and trainer.max_iter - step < period / 2
+        is_periodic = trainer.at_end_of(period) and not is_too_late
         is_for_median = step in self.median_steps and step not in self.epoch_scores
-        if trainer.finished or not self.job.validation or not (is_periodic or is_for_median):
+        if trainer.finished or not job.validation or not (is_periodic or is_for_median):
             return
+        began = time.monotonic()
         trainer.checkpoints.save()
         with restoring_statistics(trainer.renorm_layers):
             self.update_bn_statistics()
-            evaluations = self._evaluate(first_only=not is_for_median)
+            evaluations = self._evaluate(job.validation if is_for_median else job.validation[:1])
             first = evaluations[0]
             if is_periodic:
-                self._save_if_best(first.headline)
+                self._save_if_best(first)
         if is_for_median:
             self.epoch_scores[step] = [evaluation.scores() for evaluation in evaluations]
         kind = "training" if "seen_in_training" in first.results else "validation"
         logger.info(f"Step {step}: {kind} score {first.headline or 0:.1f}")
         trainer.metrics.add_scores(first.scores())
+        if job.pace and len(evaluations) == len(job.validation):
+            job.pace.validation = time.monotonic() - began
+        if job.most_steps and is_periodic:
+            self.scores[step] = first.headline or 0
+            length = length_for_scores(self.scores, trainer.max_iter, period, job.most_steps)
+            trainer.set_length(length)
 
     def evaluate_final_model(self) -> list[Evaluation]:
         """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win.
@@ -85,24 +106,24 @@ class Validation(HookBase):
         """
         trainer = self.trainer
         test = trainer.cfg.TEST
-        evaluations = self._evaluate()
+        evaluations = self._evaluate(self.job.validation)
         if not evaluations:
             return []
         # A finished run that is opened again may hold its best model in place of its last.
         state = self.job.state
         if state is None or state.last_model is None or state.steps_done < trainer.steps_done:
             trainer.metrics.add_final_scores(evaluations[0].scores())
-        last = evaluations[0].headline
+        last = evaluations[0]
         if test.EVAL_PERIOD or self._has_best_model():
             self._save_if_best(last)
-        best = self.best_score
-        if test.KEEP_BEST and best is not None and last is not None and best > last:
+        best = self.best
+        if test.KEEP_BEST and best and _score_of(best) > _score_of(last):
             trainer.model.load_state_dict(trainer.comm.run_on_main(self._make_best_final))
             logger.info(
-                f"An earlier step scored {best:.1f} and the last {last:.1f}, "
+                f"An earlier step scored {_score_of(best):.1f} and the last {_score_of(last):.1f}, "
                 "so the earlier model is kept."
             )
-            evaluations = self._evaluate()
+            evaluations = [best, *self._evaluate(self.job.validation[1:])]
         if test.MEDIAN_EPOCHS:
             self._add_medians(evaluations)
         return evaluations
@@ -124,23 +145,21 @@ class Validation(HookBase):
         with seeded(job.cfg.SEED, trainer.device), EventStorage(), measuring_population(job.model):
             update_bn_stats(job.model, batches, count)
 
-    def _evaluate(self, first_only: bool = False) -> list[Evaluation]:
-        job = self.job
-        datasets = job.validation[:1] if first_only else job.validation
-        return evaluate_model(job.cfg, job.model, datasets, self.trainer.comm)
+    def _evaluate(self, datasets: list[Dataset]) -> list[Evaluation]:
+        return evaluate_model(self.job.cfg, self.job.model, datasets, self.trainer.comm)
 
     def _has_best_model(self) -> bool:
         return self.trainer.comm.run_on_main(self.trainer.folder.best.exists)
 
-    def _save_if_best(self, score: float | None) -> None:
+    def _save_if_best(self, evaluation: Evaluation) -> None:
         trainer = self.trainer
-        if self.best_score is None and self._has_best_model():
-            self.best_score = self._score_best_model()
-        if score is not None and (self.best_score is None or score > self.best_score):
-            self.best_score = score
+        if self.best is None and self._has_best_model():
+            self.best = self._score_best_model()
+        if _score_of(evaluation) > _score_of(self.best):
+            self.best = evaluation
             trainer.comm.run_on_main(trainer.checkpoints.write_best)
 
-    def _score_best_model(self) -> float | None:
+    def _score_best_model(self) -> Evaluation | None:
         """After a resume it is scored again, since the data or the settings may have changed."""
         model = self.job.model
         path = self.trainer.folder.best
@@ -152,7 +171,7 @@ class Validation(HookBase):
         current = deepcopy(model.state_dict())
         try:
             model.load_state_dict(best)
-            return self._evaluate(first_only=True)[0].headline
+            return self._evaluate(self.job.validation[:1])[0]
         finally:
             model.load_state_dict(current)
 
@@ -183,6 +202,12 @@ class Validation(HookBase):
                 for name in scores:
                     scores[name] = median(own[kind][name] for own in epochs if name in own[kind])
             evaluation.results["median"] = {"steps": steps, **medians}
+
+
+def _score_of(evaluation: Evaluation | None) -> float:
+    if evaluation is None or evaluation.headline is None:
+        return -math.inf
+    return evaluation.headline
 
 
 def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> list[int]:

@@ -173,13 +173,6 @@ class DetectionConfig(TaskConfig):
     def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
         return detection_recipe(data, hardware)
 
-    def timing_values(self, cfg: CfgNode) -> Values:
-        """The heads' work grows with the number of regions that match an object."""
-        heads = cfg.MODEL.ROI_HEADS
-        if heads.NAME == "CascadeROIHeads" or len(heads.IOU_THRESHOLDS) != 1:
-            return {}
-        return {"MODEL.ROI_HEADS.IOU_THRESHOLDS": [0.01]}
-
 
 class DetectionData(TaskData):
     kind = "coco"

@@ -1,0 +1,46 @@
+"""Says once that a run spends much of its time waiting for data, and what would help."""
+
+import logging
+
+from detectron2.engine import HookBase
+
+from ..devices import usable_cores
+
+logger = logging.getLogger(__name__)
+
+_MOST_WAITING = 1 / 3
+_SECONDS_TO_JUDGE_BY = 30
+# The first pass over the data fills the cache, so it does not count unless it is longer than this.
+_MOST_FIRST_STEPS = 1000
+
+
+class DataWait(HookBase):
+    """Judges the first steps after the first pass over the data."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.waiting = 0.0
+
+    def after_step(self) -> None:
+        trainer = self.trainer
+        first_pass = trainer.stream.epoch_size / trainer.split.batch
+        is_early = trainer.iter <= trainer.start_iter or trainer.iter < min(
+            first_pass, _MOST_FIRST_STEPS
+        )
+        if is_early or self.seconds > _SECONDS_TO_JUDGE_BY:
+            return
+        scalars = trainer.metrics.unread[-1].scalars
+        self.seconds += scalars["time"]
+        self.waiting += scalars["data_time"]
+        share = self.waiting / self.seconds
+        if self.seconds > _SECONDS_TO_JUDGE_BY and share > _MOST_WAITING:
+            logger.warning(f"This run waits for data {share:.0%} of the time. {self._remedy()}")
+
+    def _remedy(self) -> str:
+        workers = usable_cores() // self.trainer.comm.local_size
+        if self.trainer.cfg.DATALOADER.NUM_WORKERS < workers > 1:
+            return f"Press Ctrl-C, and add: --resume DATALOADER.NUM_WORKERS {workers}"
+        return (
+            "Every core is loading already. Resume it on a machine with more cores, or, if the "
+            "files are on a network drive, from a local disk."
+        )
