@@ -1,5 +1,7 @@
 """Mask targets made for a whole batch equal detectron2's, pixel for pixel."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -54,7 +56,13 @@ def test_cocos_own_polygons(real_data, device):
     require_pycocotools_pixels(shapes, boxes_near(shapes, np.random.default_rng(0)), 28, device)
 
 
-def test_a_batch_may_mix_bitmasks_polygons_and_images_without_objects(device):
+@pytest.mark.parametrize("masks_at_once", [1, 2, 3])
+def test_a_batch_may_mix_bitmasks_polygons_and_images_without_objects(
+    masks_at_once, device, monkeypatch
+):
+    monkeypatch.setattr(
+        sys.modules[mask_targets.__module__], "_MOST_PIXELS", masks_at_once * 40 * 40
+    )
     generator = np.random.default_rng(0)
     polygons = PolygonMasks([[generator.uniform(0, 40, 10)] for _ in range(3)])
     kinds = [BitMasks.from_polygon_masks(polygons, 40, 40), None, polygons]

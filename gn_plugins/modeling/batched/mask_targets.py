@@ -1,5 +1,7 @@
 """The masks that a mask head is trained towards, made on the device and equal to detectron2's."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from detectron2.structures import BitMasks, Instances, PolygonMasks
@@ -10,6 +12,8 @@ from ...transfer import upload
 
 # COCO draws a polygon on a grid this many times finer than the mask.
 _FINER = 5
+# Of the bitmasks that are on the device at once, as floats.
+_MOST_PIXELS = 2**25
 
 
 def mask_targets(
@@ -31,19 +35,28 @@ def mask_targets(
     if all(type(gt_masks) is PolygonMasks for gt_masks in masks.values()):
         shapes = [masks[i].polygons[j] for i, j in zip(image, matched, strict=True)]
         return rasterize(shapes, boxes, side)
-    device = boxes.device
-    crops = []
+    crops: list[Tensor] = []
     for index, gt_masks in masks.items():
         rows = slice(*np.searchsorted(image, [index, index + 1]))
         if type(gt_masks) is BitMasks:
-            # Unlike crop_and_resize, this needs no copy of the whole mask for each box.
-            rois = torch.cat([upload(matched[rows, None], device, boxes.dtype), boxes[rows]], dim=1)
-            bits = upload(gt_masks.tensor, device)[:, None].to(boxes.dtype)
-            crop = roi_align(bits, rois, side, 1.0, 0, aligned=True)[:, 0] >= 0.5
+            crops += _crop_bitmasks(gt_masks.tensor, matched[rows], boxes[rows], side)
         else:
-            crop = gt_masks[matched[rows].tolist()].crop_and_resize(boxes[rows], side).to(device)
-        crops.append(crop)
+            own = gt_masks[matched[rows].tolist()]
+            crops.append(own.crop_and_resize(boxes[rows], side).to(boxes.device))
     return torch.cat(crops)
+
+
+def _crop_bitmasks(bits: Tensor, matched: np.ndarray, boxes: Tensor, side: int) -> Iterator[Tensor]:
+    """Yields the crops in pieces. crop_and_resize would copy a whole mask for each box."""
+    step = len(boxes)
+    if bits.numel() > _MOST_PIXELS:
+        step = max(_MOST_PIXELS // bits[0].numel(), 1)
+    for start in range(0, len(boxes), step):
+        rows = slice(start, start + step)
+        used, places = np.unique(matched[rows], return_inverse=True)
+        rois = torch.cat([upload(places[:, None], boxes.device, boxes.dtype), boxes[rows]], dim=1)
+        masks = upload(bits[used], boxes.device)[:, None]
+        yield roi_align(masks.to(boxes.dtype), rois, side, 1.0, 0, aligned=True)[:, 0] >= 0.5
 
 
 def rasterize(shapes: list[list[np.ndarray]], boxes: Tensor, side: int) -> Tensor:

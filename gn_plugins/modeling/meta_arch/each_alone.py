@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.modeling import META_ARCH_REGISTRY, PanopticFPN, RetinaNet, SemanticSegmentor
+from detectron2.modeling import (
+    META_ARCH_REGISTRY,
+    Backbone,
+    PanopticFPN,
+    RetinaNet,
+    SemanticSegmentor,
+)
 from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
 from torch import Tensor
 
@@ -32,7 +38,7 @@ class EachAlone:
     Args:
         ignore_padding: Without it, or with trainable BN, training takes the whole batch as
             detectron2 does.
-        memory_policy: What the backward pass recomputes.
+        memory_policy: What the backward pass recomputes, and the layout of the maps.
     """
 
     @configurable
@@ -46,6 +52,11 @@ class EachAlone:
         super().__init__(**kwargs)
         self.trains_alone = ignore_padding and not has_batch_statistics(self)
         self.memory_policy = memory_policy.suited_to(self)
+        self.backbone.register_forward_pre_hook(self._arrange_images)
+
+    def _arrange_images(self: Any, _: Backbone, inputs: tuple[Tensor]) -> Tensor:
+        """A hook, since not every one of these models has a ``preprocess_image``."""
+        return self.memory_policy.arrange(*inputs)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
