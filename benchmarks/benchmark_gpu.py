@@ -2,8 +2,8 @@
 
 python benchmarks/benchmark_gpu.py --out gpu.md
 
-It writes one table. Without a GPU it goes through the same steps at a tiny size, and its
-figures mean nothing.
+It writes one report, which keeps every result so far if a part fails. Without a GPU it goes through
+the same steps at a tiny size, and its figures mean nothing.
 """
 
 import argparse
@@ -14,8 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -28,11 +29,17 @@ from common.trainers import CONFIG, Figures, Setting, measure
 from tabulate import tabulate
 
 from gn_plugins.data.synthetic.files import write_motions, write_scenes
+from gn_plugins.engine.devices import usable_cores
+from gn_plugins.errors import InputError
 from gn_plugins.ops.backends import BACKENDS, obstacle_to_kernels
 
+# The largest check holds about twelve float64 tensors of 51 million values.
+_BYTES_OF_A_CHECK = 6 * 2**30
 COMPILED = "ours, compiled"
 _COCO = "coco/annotations/instances_train2017.json"
 _COCO_SIZES = [(480, 640), (427, 640), (640, 480), (375, 500), (640, 427), (612, 612)]
+_HEADER = ["Batch", "Precision", "Model"]
+_HEADER += ["Training, images/s", "Peak, MB", "Inference, images/s", "Peak, MB"]
 _TINY = """MODEL.RESNETS.DEPTH=18 MODEL.RESNETS.STEM_OUT_CHANNELS=32
 MODEL.RESNETS.RES2_OUT_CHANNELS=64 MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.CONV_DIM=32
 MODEL.ROI_BOX_HEAD.FC_DIM=32 MODEL.ROI_MASK_HEAD.CONV_DIM=32
@@ -49,7 +56,7 @@ def run(*words: object, **variables: str) -> str:
         text=True,
     )
     if done.returncode:
-        sys.exit(f"This failed: python {' '.join(map(str, words))}\n{done.stdout}{done.stderr}")
+        raise RuntimeError(f"python {' '.join(map(str, words))}\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
@@ -63,7 +70,8 @@ def check_kernels(on_gpu: bool) -> str:
     if obstacle := obstacle_to_kernels(0):
         return f"Kernels: not used, because {obstacle}."
     # Nearly all the time goes to compiling, so the cores share it.
-    shares = min(max(len(os.sched_getaffinity(0)) - 4, 2), 10)
+    fitting = torch.cuda.mem_get_info()[0] // _BYTES_OF_A_CHECK
+    shares = max(min(usable_cores(), fitting, 10), 1)
     with ThreadPoolExecutor(shares) as pool:
         count = sum(map(int, pool.map(lambda share: checks("cuda", share, shares), range(shares))))
     return f"Kernels: {count} checks passed."
@@ -116,51 +124,77 @@ def _train(
     return json.loads((out / "results.json").read_text())
 
 
-def rows_of(setting: Setting, figures: dict[str, Figures]) -> list[list[str]]:
-    def cell(own: Figures, field: str, digits: int) -> str:
-        value = getattr(own, field)
-        return (
-            ""
-            if value is None
-            else f"{value:.{digits}f} ({value / getattr(figures[STOCK], field):.2f})"
-        )
-
-    columns = (("training", 1), ("training_peak", 0), ("inference", 1), ("inference_peak", 0))
-    lead = [str(setting.batch), "bf16" if setting.bf16 else "fp32"]
-    return [
-        [*lead, name.replace("*", "\\*"), *(cell(own, *c) for c in columns)]
-        for name, own in figures.items()
-    ]
+def row_of(figures: Figures, stock: Figures | None) -> list[str]:
+    columns = {"training": 1, "training_peak": 0, "inference": 1, "inference_peak": 0}
+    cells = []
+    for field, digits in columns.items():
+        value = getattr(figures, field)
+        cell = "" if value is None else f"{value:.{digits}f}"
+        if cell and stock:
+            cell += f" ({value / getattr(stock, field):.2f})"
+        cells.append(cell)
+    return cells
 
 
-def time_models(photos: Path, arguments: argparse.Namespace, on_gpu: bool) -> str:
-    workers = f"DATALOADER.NUM_WORKERS={min(len(os.sched_getaffinity(0)), 8)}"
-    rows = []
-    for batch, precision in product(
-        arguments.batches or ((2, 16) if on_gpu else (2,)), arguments.precisions
-    ):
+def time_models(photos: Path, arguments: argparse.Namespace, on_gpu: bool) -> Iterator[list[str]]:
+    """Yields the table's rows. A model that does not fit the GPU gets a row that says so."""
+    workers = f"DATALOADER.NUM_WORKERS={min(usable_cores(), 8)}"
+    options = (*([workers] if on_gpu else _TINY.split()), *arguments.options)
+    variants = {name: (name, options) for name in (STOCK, FROZEN, OURS)}
+    if arguments.compile:
+        variants[COMPILED] = (OURS, (*options, "MODEL.GN.COMPILE=True"))
+    batches = arguments.batches or ((2, 16) if on_gpu else (2,))
+    precisions = arguments.precisions
+    if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+        precisions = ["fp32"]
+    for batch, precision in product(batches, precisions):
         steps = max(96 // batch, 20) if on_gpu else 2
-        options = (*([workers] if on_gpu else _TINY.split()), *arguments.options)
-        setting = Setting(str(photos), batch, precision == "bf16", steps, options)
-        figures = {variant: measure(variant, setting) for variant in (STOCK, FROZEN, OURS)}
-        if arguments.compile:
-            figures[COMPILED] = measure(
-                OURS, replace(setting, options=(*options, "MODEL.GN.COMPILE=True"))
-            )
-        rows += rows_of(setting, figures)
-        print(*(" | ".join(row) for row in rows[-len(figures) :]), sep="\n", flush=True)
-    if "kernels" in BACKENDS and BACKENDS["kernels"].given_up:
-        sys.exit("A kernel differed from torch or failed, so these figures are not the kernels'.")
-    header = [
-        "Batch",
-        "Precision",
-        "Model",
-        "Training, images/s",
-        "Peak, MB",
-        "Inference, images/s",
-        "Peak, MB",
-    ]
-    return tabulate(rows, header, "github")
+        figures: dict[str, Figures] = {}
+        for name, (variant, own) in variants.items():
+            setting = Setting(str(photos), batch, precision == "bf16", steps, own)
+            try:
+                figures[name] = measure(variant, setting)
+                cells = row_of(figures[name], figures.get(STOCK))
+            except (torch.OutOfMemoryError, InputError) as error:
+                if "out of memory" not in str(error).lower():
+                    raise
+                cells = ["out of memory", "", "", ""]
+            yield [str(batch), precision, name.replace("*", "\\*"), *cells]
+            if "kernels" in BACKENDS and BACKENDS["kernels"].given_up:
+                raise RuntimeError("A kernel failed, so the last row is not the kernels'.")
+
+
+class Report:
+    """Paragraphs and a table, which are printed as they come and written anew after each."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.paragraphs: list[str] = []
+        self.rows: list[list[str]] = []
+        self.has_failures = False
+
+    def add(self, paragraph: str) -> None:
+        self.paragraphs.append(paragraph)
+        self._write(paragraph)
+
+    def add_rows(self, rows: Iterator[list[str]]) -> str:
+        for row in rows:
+            self.rows.append(row)
+            self._write(" | ".join(row))
+        return "In brackets are the ratios to stock GN."
+
+    def attempt(self, name: str, part: Callable[[], str]) -> None:
+        try:
+            self.add(part())
+        except Exception:
+            self.has_failures = True
+            self.add(f"**{name} failed:**\n\n```text\n{traceback.format_exc()[-3000:]}```")
+
+    def _write(self, news: str) -> None:
+        print(news, flush=True)
+        table = [tabulate(self.rows, _HEADER, "github")] if self.rows else []
+        if self.path:
+            self.path.write_text("\n\n".join([*self.paragraphs, *table]) + "\n")
 
 
 def main() -> None:
@@ -190,34 +224,29 @@ def main() -> None:
     )
     arguments, began, on_gpu = parser.parse_args(), time.perf_counter(), torch.cuda.is_available()
     data = arguments.data
-    logging.getLogger("detectron2").setLevel(
-        logging.INFO
-    )  # Or DefaultTrainer sets up a log on the terminal.
+    # Or DefaultTrainer sets up a log on the terminal.
+    logging.getLogger("detectron2").setLevel(logging.INFO)
 
-    lines = [f"{hardware('cuda' if on_gpu else 'cpu')}, torch {torch.__version__}."]
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(3 if on_gpu else 1) as pool:
-        folder, short = Path(name), [] if on_gpu else ["SOLVER.MAX_ITER=2", "TEST.NUM_CLIPS=1"]
-        # These are not timed, so they run side by side.
-        jobs = [] if "kernels" in arguments.skip else [pool.submit(check_kernels, on_gpu)]
+    report = Report(arguments.out)
+    report.add(f"{hardware('cuda' if on_gpu else 'cpu')}, torch {torch.__version__}.")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if "kernels" not in arguments.skip:
+            report.attempt("The kernel checks", partial(check_kernels, on_gpu))
         if "quick" not in arguments.skip:
-            jobs += [
-                pool.submit(train, data, folder, short)
-                for train in (train_detector, train_video_model)
-            ]
-        for job in jobs:
-            lines.append(job.result())
-            print(lines[-1], flush=True)
+            short = [] if on_gpu else ["SOLVER.MAX_ITER=2", "TEST.NUM_CLIPS=1"]
+            report.attempt("The detector", partial(train_detector, data, folder, short))
+            report.attempt("The video model", partial(train_video_model, data, folder, short))
         if "timing" not in arguments.skip:
             photos = arguments.photos or (data and data / _COCO)
             source = "generated scenes" if photos is None else photos.name
             sizes = _COCO_SIZES if on_gpu else [(48, 64), (96, 64)]
             photos = photos or write_scenes(folder / "photos.json", 48 if on_gpu else 4, 0, sizes)
-            lines.append(f"{CONFIG} on {source}. In brackets are the ratios to stock GN.")
-            lines.append(time_models(photos, arguments, on_gpu))
-    report = "\n\n".join([*lines, f"All this took {time.perf_counter() - began:.0f} s.\n"])
-    print(f"\n{report}")
-    if arguments.out:
-        arguments.out.write_text(report)
+            report.add(f"The table is of {CONFIG} on {source}.")
+            rows = time_models(photos, arguments, on_gpu)
+            report.attempt("The timing", partial(report.add_rows, rows))
+    report.add(f"All this took {time.perf_counter() - began:.0f} s.")
+    sys.exit(int(report.has_failures))
 
 
 if __name__ == "__main__":

@@ -1,25 +1,85 @@
+"""The GPU benchmark, and the notebook that installs the plugin and runs it. Both run on a CPU."""
+
+import json
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
+import torch
 
-from ..support import ROOT
+from ..easy_data import COLOURS, write_tiles
+from ..support import ROOT, needs
+
+SHORT = ["--weights", "", "SOLVER.MAX_ITER=2", "INPUT.MIN_SIZE_TRAIN=64,64"]
+SHORT += ["INPUT.MIN_SIZE_TEST=64", "MODEL.RPN.POST_NMS_TOPK_TEST=10"]
+
+
+def rows_of(report):
+    lines = [line for line in report.splitlines() if line.startswith("| ")]
+    return [[cell.strip() for cell in line.split("|")] for line in lines[1:]]
 
 
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs_through_on_a_cpu(tmp_path):
-    settings = {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "GN_TEST_DATA": ""}
-    command = [sys.executable, ROOT / "benchmarks/benchmark_gpu.py", "--out", tmp_path / "table.md"]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = (tmp_path / "table.md").read_text()
-    assert all(part in report for part in ("Kernels: ", "box AP", "top-1"))
-    rows = [
-        [cell.strip() for cell in line.split("|")] for line in report.splitlines() if "| " in line
-    ][1:]
+@needs("onnxruntime")
+def test_the_notebook_installs_measures_and_trains(tmp_path):
+    """pip has no index here, so the dependencies are those of this environment."""
+    write_tiles(tmp_path / "data/annotations.json", 6, 0, COLOURS)
+    shutil.make_archive(tmp_path / "my_export", "zip", tmp_path, "data")
+    venv = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip"]
+    subprocess.run([*venv, tmp_path / "env"], check=True)
+    notebook = json.loads((ROOT / "notebooks/train_on_a_gpu.ipynb").read_text())
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    cells.insert(1, f"PLUGIN = {str(ROOT)!r}; TRAINING = {SHORT}")
+    settings = {
+        "PIP_NO_INDEX": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "GN_TEST_DATA": "",
+        "PYTHONPATH": "",
+    }
+    done = subprocess.run(
+        [tmp_path / "env/bin/python", "-c", "\n".join(cells)],
+        cwd=tmp_path,
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    installed = [path.name for path in tmp_path.glob("env/lib/*/site-packages/*")]
+    assert "gn_plugins" in installed and "torch" not in installed
+    with zipfile.ZipFile(tmp_path / "results.zip") as archive:
+        assert {"mine/model_final.pth", "report.html", "onnx/model.onnx"} < set(archive.namelist())
+
+    report = (tmp_path / "gpu.md").read_text()
+    assert all(part in report for part in ("Kernels: ", "box AP", "top-1")), report
+    assert "failed" not in report
+    rows = rows_of(report)
     models = ("stock GN", "stock BN\\*", "ours")
     assert [row[2:4] for row in rows] == [
         [kind, name] for kind in ("fp32", "bf16") for name in models
     ]
     assert all(float(row[column].split()[0]) > 0 for row in rows for column in (4, 6))
+
+
+def test_the_benchmark_writes_what_it_has_when_parts_fail(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import benchmark_gpu
+
+    outcomes = [torch.OutOfMemoryError("CUDA out of memory."), None, ValueError("a planted bug")]
+
+    def measure(variant, setting):
+        if error := outcomes.pop(0):
+            raise error
+        return benchmark_gpu.Figures(3, None, 5, None)
+
+    monkeypatch.setattr(benchmark_gpu, "measure", measure)
+    monkeypatch.setattr(benchmark_gpu, "check_kernels", lambda _: benchmark_gpu.run("-c", "1 / 0"))
+    monkeypatch.setenv("GN_TEST_DATA", "")
+    monkeypatch.setattr(sys, "argv", ["", "--skip", "quick", "--out", str(tmp_path / "gpu.md")])
+    with pytest.raises(SystemExit, match="1"):
+        benchmark_gpu.main()
+    report = (tmp_path / "gpu.md").read_text()
+    assert "ZeroDivisionError" in report and "a planted bug" in report
+    assert [row[4] for row in rows_of(report)] == ["out of memory", "3.0"]
