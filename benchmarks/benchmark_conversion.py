@@ -3,6 +3,7 @@
 
 import argparse
 import io
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -32,6 +33,7 @@ _TIMM = (
 )
 NETWORKS: dict[str, Callable[[Path], Network]] = {
     **{name: partial(timm_network, name) for name in _TIMM},
+    "resnet50_at_224": partial(timm_network, _TIMM[0], size=224),
     "unet": unet,
     "3d": net_3d,
 }
@@ -115,7 +117,7 @@ def measure(network: Network, device: str, groups: int | None) -> list[str]:
     ratios = (
         gn / bn,
         score(student, bf16=True) / score(teacher, bf16=True),
-        score(student, 3) / score(teacher, 3),
+        math.nan if groups else score(student, 3) / score(teacher, 3),
     )
     share = input_share(student, network.inputs(1).to(device).split(8))
     scores = (f"{value:.1f}" for value in (bn, score(swapped), gn))
@@ -131,7 +133,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--data", type=Path, required=True, help="the folder that docs/results/setup.md describes"
     )
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=[*_TIMM, "unet", "3d"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--groups", type=int, help="default: the conversion chooses them")
     arguments = parser.parse_args()

@@ -47,7 +47,7 @@ def calibration_photos(data: Path, size: int = SIZE) -> Tensor:
     return photos(sorted((data / "photos/calibrate").iterdir()), size)
 
 
-def timm_network(name: str, data: Path) -> Network:
+def timm_network(name: str, data: Path, size: int = SIZE) -> Network:
     rows = [line.split() for line in (data / "photos/test.txt").read_text().splitlines()]
     paths, labels = (
         [data / "photos" / path for path, _ in rows],
@@ -55,7 +55,10 @@ def timm_network(name: str, data: Path) -> Network:
     )
     model = timm.create_model(name, pretrained=True).eval()
     return Network(
-        model, calibration_photos(data), lambda times: photos(paths, times * SIZE), _top1(labels)
+        model,
+        calibration_photos(data, size),
+        lambda times: photos(paths, times * size),
+        _top1(labels),
     )
 
 

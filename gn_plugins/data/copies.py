@@ -72,7 +72,7 @@ def read_copy(
 
 def _make_room(folder: Path, share: float) -> float:
     """Deletes unused copies if ``folder`` is half full, and returns the bytes still free."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # The originals may be private.
     entries = {entry: entry.stat() for entry in folder.glob("*.zip")}
     room = share - sum(status.st_size for status in entries.values())
     for entry, status in entries.items():

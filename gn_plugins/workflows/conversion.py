@@ -32,6 +32,7 @@ from ..data.records import Sample
 from ..data.sampling import SampleStream
 from ..data.training_files import contents_of
 from ..engine.checkpoint import Checkpoint
+from ..engine.devices import keep_freed_memory
 from ..engine.distributed import Comm
 from ..engine.run_folder import RunFolder
 from ..errors import DamagedFile, InputError, PoorConversion, UnreadableFile, capped
@@ -297,6 +298,7 @@ def fit_group_norm(
     groups: int | None = None,
 ) -> Any:
     """Calls ``convert_to_group_norm`` with a progress bar, and logs its warnings and agreement."""
+    keep_freed_memory()
     with progress(None, "Converting") as bar, warnings.catch_warnings(record=True) as caught:
 
         def advance(done: int, total: int) -> None:

@@ -75,6 +75,7 @@ def test_samples_are_the_same_whatever_the_cache_holds(samples, cache, monkeypat
     assert without_room.float().std() > 20 and not entries(cache)
     assert torch.equal(samples(), without_room)
     (entry,) = entries(cache)
+    assert entry.parent.stat().st_mode & 0o077 == 0
     whole = entry.read_bytes()
     for damaged in (b"", whole[: len(whole) // 2], whole[:99] + bytes(999) + whole[1098:]):
         entry.write_bytes(damaged)

@@ -15,7 +15,7 @@ _MOST_FIRST_STEPS = 1000
 
 
 class DataWait(HookBase):
-    """Judges the first steps after the first pass over the data."""
+    """Judges the steps after the first pass over the data. Workers would not speed up a table."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -27,7 +27,7 @@ class DataWait(HookBase):
         is_early = trainer.iter <= trainer.start_iter or trainer.iter < min(
             first_pass, _MOST_FIRST_STEPS
         )
-        if is_early or self.seconds > _SECONDS_TO_JUDGE_BY:
+        if is_early or trainer.samples.in_memory or self.seconds > _SECONDS_TO_JUDGE_BY:
             return
         scalars = trainer.metrics.unread[-1].scalars
         self.seconds += scalars["time"]
@@ -41,6 +41,6 @@ class DataWait(HookBase):
         if self.trainer.cfg.DATALOADER.NUM_WORKERS < workers > 1:
             return f"Press Ctrl-C, and add: --resume DATALOADER.NUM_WORKERS {workers}"
         return (
-            "Every core is loading already. Resume it on a machine with more cores, or, if the "
-            "files are on a network drive, from a local disk."
+            "Every core is loading already. If the files are large, resume it with a higher "
+            "DATALOADER.CACHE_GB. Otherwise it needs more cores or a faster disk."
         )

@@ -77,7 +77,8 @@ def length_for_scores(scores: dict[int, float], length: int, period: int, most: 
     def best_until(step: float) -> float:
         return max((score for own, score in scores.items() if own <= step), default=-1)
 
-    if 0 <= _STEEP * best_until(done / 1.5) < scores[done] and length - period <= done:
+    is_climbing = 0 <= _STEEP * best_until(done / 1.5) < scores[done]
+    if is_climbing and length <= done + period and length < most:
         longer = min(2 * length, most)
         logger.info(f"The score still climbs steeply, so the run takes {longer} steps.")
         return longer

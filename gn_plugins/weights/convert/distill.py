@@ -20,17 +20,15 @@ from .samples import Chunk, map_tensors, tensors_in
 from .structure import Sites, get_conv, get_norm
 
 _EPOCHS = 50
-# Of the teacher's forward passes. Two cores then take about twelve minutes, whatever the model.
-_MOST_FLOPS_ON_A_CPU = 2.6e13
+# Of the teacher's forward passes. Two cores then take under a quarter of an hour.
+_MOST_FLOPS_ON_A_CPU = 3.1e13
 # As a share of the root mean square of a layer's weights.
 _LEARNING_RATE = 0.001
 _WARMUP_STEPS = 20
 # Muon's updates are a fifth of its rate.
 _MUON_FACTOR = 5
-# Of the model's output in the loss. The norms' outputs together have a weight of 1.
+# Of the model's output in the loss. The blocks' outputs together have a weight of 1.
 _OUTPUT_WEIGHT = 0.05
-# Comparing every norm would take as long as the convs.
-_COMPARED_EVERY = 3
 
 
 def count_steps(teacher: nn.Module, chunks: list[Chunk]) -> int:
@@ -60,9 +58,9 @@ def distill(
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / _WARMUP_STEPS, 1) * (1 - step / steps)
     )
-    # An error in a late layer counts more, since few layers are left to make up for it.
-    compared = list(sites)[::-_COMPARED_EVERY]
-    shares = torch.linspace(2, 0, len(compared)).softmax(0).tolist()
+    # An error in a late block counts more, since few layers are left to make up for it.
+    compared = list(dict.fromkeys(_block_of(name, sites) for name in sites))
+    shares = torch.linspace(0, 2, len(compared)).softmax(0).tolist()
     weights = dict(zip(compared, shares, strict=True)) | dict.fromkeys(parts, _OUTPUT_WEIGHT)
     for step in range(steps):
         chunk = chunks[step % len(chunks)]
@@ -74,6 +72,17 @@ def distill(
         after_step()
     for tensor in frozen:
         tensor.requires_grad_(False)
+
+
+def _block_of(norm: str, sites: Sites) -> str:
+    """Returns the smallest part around a norm that holds another, such as a residual block.
+
+    The norm stands for itself if that part is the whole model.
+    """
+    block = norm
+    while block and sum(name.startswith(f"{block}.") for name in sites) < 2:
+        block = block.rpartition(".")[0]
+    return block or norm
 
 
 def _build_optimizer(student: nn.Module, sites: Sites) -> Muon:
@@ -122,8 +131,9 @@ def _augment(x: Tensor) -> Tensor:
     warps = torch.eye(2, 3) + torch.randn(count, 2, 3) * torch.tensor([0.15, 0.15, 0.45])
     warps[:, 0] *= torch.randn(count, 1).sign()  # A mirror.
     grid = F.affine_grid(warps, list(planes.shape), align_corners=False)
-    # Interpolation would smooth away fine texture, and the fit would not hold for the real samples.
-    planes = F.grid_sample(planes, grid, "nearest", "reflection", align_corners=False)
+    # One smooths fine texture away and the other adds some, so the real samples lie between them.
+    mode = "bicubic" if torch.rand(1) < 0.6 else "nearest"
+    planes = F.grid_sample(planes, grid, mode, "reflection", align_corners=False)
 
     regions = F.interpolate(torch.rand(count, 1, 2, 2), planes.shape[2:], mode="bilinear")
     planes = planes.lerp(planes[torch.randperm(count)], (8 * regions - 4.3).clamp(0, 1))
