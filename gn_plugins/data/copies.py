@@ -31,8 +31,9 @@ _SUBFOLDERS = 16
 _UNUSED_SECONDS = 24 * 3600
 _BYTES_KEPT_FREE = 5e9
 _BYTES_OF_HEADERS = 128
-# Below this, a copy would save little.
+# Below either of these, a copy would save little.
 _LEAST_SHRINKING = 2
+_SMALLEST_SIDE = 600
 
 
 def read_copy(
@@ -97,7 +98,7 @@ def from_jpeg(encoded: bytes) -> Image.Image:
 
 def is_worth_copying(size: Sequence[int], side: int) -> bool:
     """Whether an image of ``size`` is much larger than the short ``side`` that training needs."""
-    return 0 < _LEAST_SHRINKING * side <= min(size)
+    return side > 0 and min(size) >= max(_LEAST_SHRINKING * side, _SMALLEST_SIDE)
 
 
 def read_small_copy(

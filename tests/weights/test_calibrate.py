@@ -357,6 +357,7 @@ def test_any_way_of_calling_a_model(pack, forward, awkward):
         isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in converted.modules()
     )
     assert error(converted(x, t)[0], awkward(x, t)[0]) < 0.01 and converted.gn_agreement > 0.99
+    assert not list(converted.buffers())  # Opacus refuses them.
 
 
 def test_an_image_beside_its_label_in_a_dict():
