@@ -180,6 +180,13 @@ def test_the_length_that_scores_ask_for(scores, expected):
     assert length_for_scores(by_step, 1000, 250, 4000) == expected
 
 
+def test_a_climb_that_has_levelled_off_does_not_lengthen_the_run_again():
+    scores = dict(
+        zip(range(125, 900, 125), [19.2, 31.1, 39.7, 37.7, 46.7, 46.5, 46.5], strict=True)
+    )
+    assert length_for_scores(scores, 1000, 125, 2000) == 1000
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("curve", "options", "steps"),

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 # A smaller correction, as a share of the steps that are left, is not worth a new schedule.
 _LEAST_CORRECTION = 0.03
-# A score still climbs if the last third of the steps has raised it by this factor.
+# A score still climbs if the last quarter of the steps has raised it by this factor.
 _STEEP = 1.15
 
 
@@ -77,7 +77,7 @@ def length_for_scores(scores: dict[int, float], length: int, period: int, most: 
     def best_until(step: float) -> float:
         return max((score for own, score in scores.items() if own <= step), default=-1)
 
-    is_climbing = 0 <= _STEEP * best_until(done / 1.5) < scores[done]
+    is_climbing = 0 <= _STEEP * best_until(0.75 * done) < scores[done]
     if is_climbing and length <= done + period and length < most:
         longer = min(2 * length, most)
         logger.info(f"The score still climbs steeply, so the run takes {longer} steps.")
