@@ -6,7 +6,7 @@ CONFIG_FOLDERS = sorted(path.name for path in Path("configs").iterdir() if path.
 
 setup(
     name="gn-plugins",
-    version="0.3.0",
+    version="0.4.0",
     description="Group Normalization for detectron2 and pytorchvideo",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .tasks import register_task
     from .weights.convert import convert_to_group_norm, load_converted, save_converted
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AUGMENTATIONS",
     "HOOKS",
