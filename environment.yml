@@ -19,6 +19,7 @@ dependencies:
   - matplotlib-base
   - jinja2
   - networkx
+  - python-xxhash
   - tqdm
   - pip
   # For development

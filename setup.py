@@ -33,6 +33,7 @@ setup(
         "huggingface_hub>=0.34",
         "jinja2>=3.1",
         "networkx>=3",
+        "xxhash>=3.4",
     ],
     extras_require={"onnx": ["onnx>=1.17", "onnxruntime>=1.20"]},
     entry_points={"console_scripts": ["gn-plugins = gn_plugins.cli:main"]},
