@@ -68,6 +68,11 @@ def time_samples(folder: Path, gigabytes: list[str]) -> None:
     times: dict[str, list[float]] = {}
     for name, config in FILES.items():
         record = {"file_name": str(folder / name), "height": 3024, "width": 4032, "label": 0}
+        if gigabytes:  # A run has hashed its files before it trains.
+            from gn_plugins.data.digests import file_digest
+            from gn_plugins.data.remembered import stamp_of
+
+            record |= {"digest": file_digest(folder / name), "stamp": stamp_of(str(folder / name))}
         for bound in gigabytes or [""]:
             cfg = get_cfg()
             gn_plugins.add_gn_config(cfg)

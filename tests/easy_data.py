@@ -144,3 +144,24 @@ def shapeset_example(seed, index):
 
 def read_image(*arguments):
     return np.array(read_picture(*arguments))
+
+
+def write_same_ends(folder):
+    """Two photos whose files have the same length, and the same first and last 16 kB."""
+    folder.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)
+    paths = [folder / "dark.png", folder / "light.png"]
+    for path, level in zip(paths, (0, 255), strict=True):
+        pixels[80:120] = level
+        Image.fromarray(pixels).save(path, compress_level=0)
+        with path.open("ab") as file:  # Keeps the stream's own checksum away from the end.
+            file.write(bytes(2**14))
+    first, second = (path.read_bytes() for path in paths)
+    assert len(first) == len(second) and first[: 2**14] == second[: 2**14]
+    return paths
+
+
+def smooth_picture(seed):
+    """Has a thumbnail that is unlike any other seed's."""
+    coarse = np.random.default_rng(seed).integers(40, 200, (8, 8, 3), np.uint8)
+    return np.array(Image.fromarray(coarse).resize((64, 48)))

@@ -16,7 +16,7 @@ from ..modeling.batching import BATCHING_MODES
 from ..modeling.builders import OURS_FOR_STOCK
 from ..modeling.memory_policy import RECOMPUTE_LEVELS
 from ..modeling.meta_arch.classifier import LOSSES
-from .keys import flatten, get_value
+from .keys import Values, flatten, get_value
 from .load import default_config
 from .optimizer import OPTIMIZERS
 from .sources import Proposal, Rule
@@ -76,6 +76,16 @@ _AT_LEAST = {
     "MONITOR.PERIOD": 0,
     "MONITOR.PROBE_SIZE": 0,
 }
+# How the keys start that have no effect unless another key is set.
+_NEEDS = {
+    "SOLVER.CLIP_GRADIENTS.": "SOLVER.CLIP_GRADIENTS.ENABLED",
+    "SOLVER.AMP.": "SOLVER.AMP.ENABLED",
+    "INPUT.CROP.": "INPUT.CROP.ENABLED",
+    "TEST.AUG.": "TEST.AUG.ENABLED",
+    "TEST.PRECISE_BN.": "TEST.PRECISE_BN.ENABLED",
+    "TEST.KEEP_BEST": "TEST.EVAL_PERIOD",
+    "MONITOR.": "MONITOR.PERIOD",
+}
 
 
 def validate(cfg: CfgNode) -> list[Proposal]:
@@ -124,6 +134,22 @@ def validate(cfg: CfgNode) -> list[Proposal]:
     require_registered(cfg, "MODEL.META_ARCHITECTURE", modeling.META_ARCH_REGISTRY)
     require_registered(cfg, "MODEL.BACKBONE.NAME", modeling.BACKBONE_REGISTRY)
     return _unread_keys(cfg)
+
+
+def require_effect(cfg: CfgNode, given: Values) -> None:
+    """Refuses a new run's setting that does nothing without another.
+
+    Args:
+        cfg: The run's config.
+        given: The values from the command line. A file may have inherited such a value.
+    """
+    needs = {key: _NEEDS[start] for key in given for start in _NEEDS if key.startswith(start)}
+    if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
+        needs["DATALOADER.SAMPLER_TRAIN"] = "DATALOADER.REPEAT_THRESHOLD"
+    for key, needed in needs.items():
+        value = get_value(cfg, key)
+        if value and not get_value(cfg, needed):
+            raise InputError(f"{key} {value} has no effect without {needed}. Set that too.")
 
 
 def ignored_by(reader: str, *prefixes: str) -> Proposal:

@@ -5,6 +5,7 @@ the cache holds.
 """
 
 import io
+import math
 import os
 import shutil
 import time
@@ -16,17 +17,19 @@ from zipfile import ZipFile
 
 from PIL import Image
 
-from ..files import cache_folder, replacing
-from .digests import digest, file_digest
+from ..files import cache_folder
+from .digests import current_digest, digest
 from .image import read_resized
+from .records import Record
 
 # Files by name, which are kept as a zip archive for its index and its checksums.
 Copy = dict[str, bytes]
 
 # Raise it when a copy's pixels change.
-_VERSION = 1
-# Each subfolder gets its share of the bound, so a miss has to add up only that one.
-_SUBFOLDERS = 16
+_VERSION = 2
+# The cache is searched once in this time. In between, a tally counts what is added to it.
+_SECONDS_BETWEEN_SWEEPS = 600
+_BYTES_A_TALLY_MARK = 2**10
 # Copies that are in use never give way. Data that outgrows the cache would replace each in turn.
 _UNUSED_SECONDS = 24 * 3600
 _BYTES_KEPT_FREE = 5e9
@@ -37,7 +40,7 @@ _SMALLEST_SIDE = 600
 
 
 def read_copy(
-    path: str,
+    record: Record,
     settings: object,
     gigabytes: float,
     make: Callable[[float], Copy | None],
@@ -46,43 +49,63 @@ def read_copy(
     """Returns some pictures of a file's copy, from the cache if it is there.
 
     Args:
-        path: The original.
+        record: Names the original.
         settings: All else that the copy depends on.
         gigabytes: The bound of the cache.
         make: Makes the copy, given the bytes that are free. With None, the result is empty.
         pick: Takes the pictures from it, with a function from a name to the bytes.
     """
+    folder = cache_folder() / "copies"
+    tally = folder / f"{int(time.time() // _SECONDS_BETWEEN_SWEEPS)}.tally"
     try:
-        key = digest(repr((_VERSION, file_digest(path), settings)).encode())
-        entry = cache_folder() / f"copies/{key % _SUBFOLDERS:x}/{key:016x}.zip"
-        with suppress(Exception), ZipFile(entry) as archive:  # It may be damaged in any way.
+        key = digest(repr((_VERSION, current_digest(record), settings)).encode())
+        entry = folder / f"{key:016x}.zip"
+        with suppress(Exception), ZipFile(entry) as archive:  # It may be half written, or damaged.
             entry.touch()
             return pick(archive.read)
-        room = _make_room(entry.parent, gigabytes * 1e9 / _SUBFOLDERS)
+        room = _room_left(tally, gigabytes * 1e9)
     except OSError:  # If it is the original's fault, its reader says so.
         room = 0
     copy = make(room)
     if copy is None:
         return []
-    if sum(len(data) + _BYTES_OF_HEADERS for data in copy.values()) <= room:
-        with suppress(OSError), replacing(entry) as file, ZipFile(file, "w") as archive:
+    size = sum(len(data) + _BYTES_OF_HEADERS for data in copy.values())
+    if size <= room:
+        with suppress(OSError), ZipFile(entry, "w") as archive:
+            _add_to(tally, size)
             for name, data in copy.items():
                 archive.writestr(name, data)
     return pick(copy.__getitem__)
 
 
-def _make_room(folder: Path, share: float) -> float:
-    """Deletes unused copies if ``folder`` is half full, and returns the bytes still free."""
-    folder.mkdir(0o700, parents=True, exist_ok=True)  # The originals may be private.
-    entries = {entry: entry.stat() for entry in folder.glob("*.zip")}
-    room = share - sum(status.st_size for status in entries.values())
-    for entry, status in entries.items():
-        if room < share / 2 and time.time() - status.st_mtime > _UNUSED_SECONDS:
-            entry.unlink()
-            room += status.st_size
-    if not os.access(folder, os.W_OK):
+def _room_left(tally: Path, bound: float) -> float:
+    """Returns the bytes that are free. The length of ``tally`` stands for those in use."""
+    if not tally.exists():
+        _sweep(tally, bound)
+    if not os.access(tally, os.W_OK):
         return 0
-    return min(room, shutil.disk_usage(folder).free - _BYTES_KEPT_FREE)
+    room = bound - tally.stat().st_size * _BYTES_A_TALLY_MARK
+    return min(room, shutil.disk_usage(tally).free - _BYTES_KEPT_FREE)
+
+
+def _sweep(tally: Path, bound: float) -> None:
+    """Deletes unused copies while the cache is over half full, and starts ``tally`` anew."""
+    folder = tally.parent
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # The originals may be private.
+    for earlier in set(folder.glob("*.tally")) - {tally}:
+        earlier.unlink(missing_ok=True)
+    entries = {entry: entry.stat() for entry in folder.rglob("*.zip")}
+    used = sum(status.st_size for status in entries.values())
+    for entry, status in entries.items():
+        if used > bound / 2 and time.time() - status.st_mtime > _UNUSED_SECONDS:
+            entry.unlink(missing_ok=True)
+            used -= status.st_size
+    tally.write_bytes(bytes(math.ceil(used / _BYTES_A_TALLY_MARK)))
+
+
+def _add_to(tally: Path, size: int) -> None:
+    with tally.open("ab") as file:  # Any number of processes may append at once.
+        file.write(bytes(math.ceil(size / _BYTES_A_TALLY_MARK)))
 
 
 def to_jpeg(picture: Image.Image, **options: Any) -> bytes:
@@ -102,7 +125,7 @@ def is_worth_copying(size: Sequence[int], side: int) -> bool:
 
 
 def read_small_copy(
-    path: str,
+    record: Record,
     size: tuple[int, int] | None,
     value_range: Sequence[float],
     side: int,
@@ -115,8 +138,8 @@ def read_small_copy(
         return round(scale * height), round(scale * width)
 
     def make(_room: float) -> Copy:
-        picture, _ = read_resized(path, size, value_range, new_size, draft_side=side)
+        picture, _ = read_resized(record["file_name"], size, value_range, new_size, draft_side=side)
         return {"image": to_jpeg(picture, quality=95, subsampling=0)}
 
     settings = (size, tuple(value_range), side)
-    return from_jpeg(*read_copy(path, settings, gigabytes, make, lambda read: [read("image")]))
+    return from_jpeg(*read_copy(record, settings, gigabytes, make, lambda read: [read("image")]))

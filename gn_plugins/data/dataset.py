@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -72,15 +72,19 @@ class Dataset:
         """Holds out a part of each class, the same every time. No class is emptied.
 
         Args:
-            share: The part to hold out, from 0 to 1.
+            share: The part to hold out, from 0 to 1, of the records that are new to the weights.
 
         Returns:
             What remains, and what is held out.
         """
         members = defaultdict(list)
-        for position in np.random.default_rng(0).permutation(len(self.records)).tolist():
-            members[self.records[position]["label"]].append(position)
         held = set()
+        for position in np.random.default_rng(0).permutation(len(self.records)).tolist():
+            record = self.records[position]
+            if record.get("held_out"):
+                held.add(position)
+            elif not record.get("seen"):
+                members[record["label"]].append(position)
         for group in members.values():
             held.update(group[: min(round(share * len(group)), len(group) - 1)])
         return self.parted(held)
@@ -122,6 +126,13 @@ class Dataset:
         for record in self.records:
             digest.update(listing(record))
         return digest.hexdigest()
+
+
+def joined(datasets: Sequence[Dataset]) -> Dataset:
+    """Returns datasets of the same classes as one, which shares their records."""
+    records = [record for dataset in datasets for record in dataset.records]
+    unlabelled = [record for dataset in datasets for record in dataset.unlabelled]
+    return replace(datasets[0], records=records, unlabelled=unlabelled)
 
 
 def listing(record: Record) -> bytes:

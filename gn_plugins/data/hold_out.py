@@ -1,15 +1,16 @@
 """Chooses validation files so that none has a close relative among the training files.
 
-Relatives are the frames of one video, and the augmented copies of one photo.
+Relatives are the copies of one photo, files that look alike, and neighbours in a numbered series.
 """
 
 import logging
+import math
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import networkx as nx
 import numpy as np
@@ -17,6 +18,7 @@ from PIL import Image
 
 from ..errors import UnreadableFile
 from .dataset import Dataset
+from .digests import identities
 from .image import read_thumbnail
 from .media import map_in_threads, natural_key
 from .records import Record
@@ -30,6 +32,9 @@ _MIN_SIMILARITY = 0.9
 # Each file is compared with this many that follow it by name, so that the time stays linear.
 _NEIGHBOURS = 8192
 _BLOCK = 512
+# A long series may be a video, or photos in some order. Several runs of it suit both.
+_FEWEST_RUNS = 3
+_LONGEST_RUN = 25
 # Roboflow's photo_jpg.rf.HASH.jpg, and the usual marks of augmentation.
 _COPY_MARK = re.compile(
     r"(_[a-z]{3,4}\.rf\.\w+"
@@ -38,88 +43,164 @@ _COPY_MARK = re.compile(
 )
 
 
+# The positions of two related records.
+Link = tuple[int, int]
+
+
 def hold_out_groups(dataset: Dataset, share: float) -> set[int]:
     """Chooses files to validate on, in whole groups of relatives and the same every time.
 
     Args:
-        dataset: Images or videos.
-        share: About which part to choose, of each class's files or of all of a detector's.
+        dataset: Images or videos. Those that are "seen" stay in training with their relatives.
+            Those that were "held_out" are so again, unless they have such a relative.
+        share: Which part to choose of the other files. It comes out at half to twice that.
 
     Returns:
         The positions of the chosen records.
     """
     names = [natural_key(record["name"]) for record in dataset.records]
-    by_label = defaultdict(list)
-    for position in sorted(range(len(names)), key=names.__getitem__):
-        by_label[dataset.records[position].get("label")].append(position)
-    thumbnails = _thumbnails(dataset)
-    held: set[int] = set()
-    one_scene = False
-    for positions in by_label.values():
-        if len(positions) < 2:
-            continue
-        records = [dataset.records[position] for position in positions]
-        wanted = max(round(share * len(records)), 1)
-        chosen = _choose_unrelated(records, list(_similar_pairs(thumbnails[positions])), wanted)
-        if not chosen:
-            runs = np.array_split(range(len(records)), max(len(records) // wanted, 2))
-            chosen = _choose(records, _shuffled([run.tolist() for run in runs]), wanted, 3 * wanted)
-            one_scene = True
-        held.update(positions[index] for index in chosen)
-    if one_scene:
+    order = sorted(range(len(names)), key=names.__getitem__)
+    dataset = replace(dataset, records=[dataset.records[position] for position in order])
+    records = dataset.records
+    choice = _Choice(records, share)
+    copies = [*_links(records, map(_copy_marks, records, identities(dataset)))]
+    alike = [*copies, *_look_alikes(dataset)]
+    series = _links(records, _series_marks(records, choice.total))
+    # Names are the weakest evidence, so they give way first.
+    named, unnamed = (_groups(len(records), links) for links in ([*alike, *series], alike))
+    choice.keep(named + unnamed)
+    choice.take(random.Random(0).sample(named, len(named)), choice.wanted)
+    choice.take(random.Random(0).sample(unnamed, len(unnamed)), choice.lacking())
+    unrelated = len(choice.chosen)
+    if choice.lacking():
+        in_order = _groups(len(records), copies)
+        choice.keep(in_order)
+        choice.take(in_order[::-1], choice.lacking(), is_last_resort=True)
+    if len(choice.chosen) > unrelated:
         logger.warning(
             f"Files of {dataset.source} look like one scene, so a consecutive part of them is held "
             "out. The score will be higher than on other scenes. For a fair one, give those with "
             "--val."
         )
-    return held
+    return {order[index] for index in choice.chosen}
 
 
-def _choose_unrelated(
-    records: Sequence[Record], similar: list[tuple[int, int]], wanted: int
-) -> list[int]:
-    """Returns the indexes of about ``wanted`` records in whole groups, or none if that fails."""
-    # Numbered photos look like one video, of which nothing could be held out.
-    for name_of in (_series_name, _original_name):
-        graph = nx.Graph(similar)
-        first: dict[str, int] = {}
-        for index, record in enumerate(records):
-            graph.add_edge(first.setdefault(name_of(record), index), index)
-        groups = sorted(map(sorted, nx.connected_components(graph)))
-        chosen = _choose(records, _shuffled(groups), wanted, 3 * wanted)
-        if 2 * len(chosen) < wanted:
-            # Of a few long videos, a whole one must go, although that is more than was asked for.
-            chosen = _choose(records, sorted(groups, key=len), wanted, len(records))
-        if 2 * len(chosen) >= wanted:
-            return chosen
-    return []
+class _Choice:
+    """The files that are held out so far. A classifier's are spread over its labels."""
+
+    def __init__(self, records: Sequence[Record], share: float) -> None:
+        self.records = records
+        new = Counter(record.get("label") for record in records if _is_new(record))
+        again = Counter(record.get("label") for record in records if record.get("held_out"))
+        self.wanted = {label: again[label] + share * new[label] for label in new | again}
+        self.total = sum(self.wanted.values())
+        self.available = self._count_classes(range(len(records)))
+        self.taken: Counter[Hashable] = Counter()
+        self.chosen: set[int] = set()
+
+    def lacking(self) -> set[int | None]:
+        """Returns the labels with under half of their share. A small one may go without."""
+        is_short = 2 * len(self.chosen) < self.total
+        return {
+            label
+            for label, wanted in self.wanted.items()
+            if 2 * self.taken[label] < wanted and (wanted >= 1 or is_short)
+        }
+
+    def keep(self, groups: list[list[int]]) -> None:
+        """Takes the groups of the files that were held out before."""
+        for group in filter(self._is_free, groups):
+            if any(self.records[index].get("held_out") for index in group):
+                self._add(group)
+
+    def take(
+        self, groups: list[list[int]], labels: Collection[int | None], is_last_resort: bool = False
+    ) -> None:
+        """Takes groups of these labels in turn."""
+        for group in filter(self._is_free, groups):
+            label = self.records[group[0]].get("label")
+            is_only_way = is_last_resort and not self.chosen
+            is_wanted = is_only_way or self._comes_closer(label, len(group))
+            if label in labels and is_wanted and self._suits(self._count_classes(group)):
+                self._add(group)
+
+    def _is_free(self, group: list[int]) -> bool:
+        return not any(self.records[index].get("seen") or index in self.chosen for index in group)
+
+    def _add(self, group: list[int]) -> None:
+        self.chosen.update(group)
+        self.taken.update(self._count_classes(group))
+
+    def _comes_closer(self, label: int | None, size: int) -> bool:
+        taken = self.taken[label]
+        is_closer = not taken or taken + size / 2 <= self.wanted[label]
+        return is_closer and len(self.chosen) + size <= max(2 * self.total, 1)
+
+    def _suits(self, counts: Counter[Hashable]) -> bool:
+        """Half of each class stays in training, and a detector needs objects to be scored on."""
+        scores_nothing = not self.chosen and [*counts] == [None] and len(self.available) > 1
+        return not scores_nothing and all(
+            2 * (self.taken[key] + count) <= self.available[key] for key, count in counts.items()
+        )
+
+    def _count_classes(self, group: Iterable[int]) -> Counter[Hashable]:
+        """Counts the files of each label, which is None for a detector, and of each category."""
+        counts: Counter[Hashable] = Counter()
+        for index in group:
+            record = self.records[index]
+            categories = {item["category_id"] for item in record.get("annotations", ())}
+            counts.update([record.get("label"), *categories])
+        return counts
 
 
-def _shuffled(groups: list[list[int]]) -> list[list[int]]:
-    return random.Random(0).sample(groups, len(groups))
+def _is_new(record: Record) -> bool:
+    return not record.get("seen") and not record.get("held_out")
 
 
-def _choose(
-    records: Sequence[Record], groups: list[list[int]], wanted: int, limit: int
-) -> list[int]:
-    """Takes groups in turn, but leaves half of the files, and of each class's images, to train."""
-    classes = [
-        {item["category_id"] for item in record.get("annotations", ())} for record in records
-    ]
-    totals = Counter(chain(*classes))
-    limit = min(limit, len(records) // 2)
-    chosen: list[int] = []
-    taken: Counter[int] = Counter()
-    for group in groups:
-        if len(chosen) >= wanted:
-            break
-        counts = Counter(label for index in group for label in classes[index])
-        scores_nothing = totals and not counts and not taken
-        leaves_enough = all(2 * (taken[label] + counts[label]) <= totals[label] for label in counts)
-        if len(chosen) + len(group) <= limit and leaves_enough and not scores_nothing:
-            chosen += group
-            taken.update(counts)
-    return chosen
+def _groups(count: int, links: list[Link]) -> list[list[int]]:
+    graph = nx.empty_graph(count)
+    graph.add_edges_from(links)
+    return sorted(map(sorted, nx.connected_components(graph)))
+
+
+def _links(records: Sequence[Record], marks: Iterable[Iterable[Hashable]]) -> Iterator[Link]:
+    """Links the records of one label that share any of their marks."""
+    first: dict[Hashable, int] = {}
+    for index, own in enumerate(marks):
+        for mark in own:
+            yield first.setdefault((records[index].get("label"), mark), index), index
+
+
+def _copy_marks(record: Record, digests: set[int]) -> list[Hashable]:
+    return [_original_name(record), *digests]
+
+
+def _series_marks(records: Sequence[Record], wanted: float) -> Iterator[list[Hashable]]:
+    """Marks a series as one if it could be held out whole, and else each run of its new files."""
+    sizes = Counter(map(_series_name, records))
+    length = min(math.ceil(wanted / _FEWEST_RUNS), _LONGEST_RUN)
+    passed: Counter[str] = Counter()
+    runs: dict[str, int] = {}
+    for record in records:
+        series = _series_name(record)
+        if sizes[series] <= 2 * wanted:
+            yield [series]
+        elif _is_new(record):
+            # The copies of a photo are in its run, or they would join two runs.
+            yield [(series, runs.setdefault(_original_name(record), passed[series] // length))]
+            passed[series] += 1
+        else:
+            yield []
+
+
+def _look_alikes(dataset: Dataset) -> Iterator[Link]:
+    thumbnails = _thumbnails(dataset)
+    by_label = defaultdict(list)
+    for index, record in enumerate(dataset.records):
+        by_label[record.get("label")].append(index)
+    for indexes in by_label.values():
+        for first, second in _similar_pairs(thumbnails[indexes]):
+            yield indexes[first], indexes[second]
 
 
 def _original_name(record: Record) -> str:
@@ -142,7 +223,7 @@ def _thumbnails(dataset: Dataset) -> np.ndarray:
     return pictures / np.linalg.norm(pictures, axis=(1, 2), keepdims=True).clip(1e-6)
 
 
-def _similar_pairs(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
+def _similar_pairs(thumbnails: np.ndarray) -> Iterator[Link]:
     """Pairs of positions that connect all thumbnails that are alike, in a mirror or not."""
     plain = thumbnails.reshape(len(thumbnails), -1)
     mirrored = thumbnails[:, :, ::-1].reshape(plain.shape)

@@ -59,7 +59,11 @@ class Record(TypedDict, total=False):
     # By these a run knows a file again: see digests.py.
     key: int
     digest: int
+    stamp: list[int] | None  # The file's size and times when it had that digest.
+    labels_digest: int | str
+    # Whether the weights have been trained on it, and whether their run has held it out.
     seen: bool
+    held_out: bool
     source: str  # By this a folder of predictions knows it again.
 
 

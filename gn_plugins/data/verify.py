@@ -1,16 +1,11 @@
 """Decodes a dataset's files ahead of a run, and remembers the outcome until they change."""
 
-import hashlib
-import os
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
-from ..errors import InputError, UnreadableFile
-from ..files import Json, cache_folder, read_json, write_json
+from ..errors import UnreadableFile
 from .dataset import Dataset
 from .image import inspect_image, size_mismatch, turned_size
-from .media import map_in_threads
+from .remembered import remembered
 from .video.clips import probe_video
 
 BAD_FILES = "files that are missing or unreadable; fix them, check --root, or add --skip-bad"
@@ -23,10 +18,12 @@ def verify_files(dataset: Dataset) -> None:
     """Decodes every file, moves the bad ones to ``dataset.skipped``, and gives the rest a size."""
     if dataset.in_memory:
         return
-    outcomes = _inspect_all(dataset)
+    paths = (record["file_name"] for record in dataset.records)
+    inspect = partial(_inspect, kind=dataset.kind)
+    outcomes = remembered(inspect, paths, dataset.source, "Checking files")
     bad = {}
     for index, record in enumerate(dataset.records):
-        outcome = outcomes[record["file_name"]]
+        _, outcome = outcomes[record["file_name"]]
         if isinstance(outcome, str):
             bad[index] = outcome
             continue
@@ -51,31 +48,6 @@ def report_skipped(dataset: Dataset) -> None:
         dataset.findings.error(BAD_FILES, f"{name}: {reason}")
 
 
-def _inspect_all(dataset: Dataset) -> dict[str, Outcome]:
-    cache_file = cache_folder() / "checks" / hashlib.sha256(os.fsencode(dataset.source)).hexdigest()
-    cached: Json = {}
-    with suppress(OSError, InputError):
-        cached = read_json(cache_file)
-    stamps = {record["file_name"]: _stamp(record["file_name"]) for record in dataset.records}
-    entries = {
-        path: cached[path] for path in stamps if path in cached and cached[path][0] == stamps[path]
-    }
-    stale = [path for path in stamps if path not in entries]
-    inspect = partial(_inspect, kind=dataset.kind)
-    try:
-        for outcome, path in zip(
-            map_in_threads(inspect, stale, "Checking files"), stale, strict=True
-        ):
-            entries[path] = (stamps[path], outcome)
-    finally:
-        # Failures are tried again, as their cause may lie outside the file.
-        good = {path: entry for path, entry in entries.items() if not isinstance(entry[1], str)}
-        if stale:
-            with suppress(OSError):  # The cache is only a saving.
-                write_json(cache_file, good)
-    return {path: outcome for path, (_, outcome) in entries.items()}
-
-
 def _inspect(path: str, kind: str) -> Outcome:
     try:
         if kind != "video":
@@ -84,11 +56,3 @@ def _inspect(path: str, kind: str) -> Outcome:
         return [video.width, video.height, video.frames]
     except UnreadableFile as error:
         return error.reason
-
-
-def _stamp(path: str) -> list[int] | None:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,7 +1,8 @@
 """What a checkpoint and a run's config hold, and the migrations from each released format.
 
 Format 2 added weight standardization and WN. Format 3 added the range of deep images, the training
-files and the config, and named the plugin's builders in a run's config.
+files and the config, and named the plugin's builders in a run's config. Format 4 knows a file by
+all its bytes, and stores the share of its --minutes that a run has used.
 """
 
 from dataclasses import dataclass, field, fields
@@ -28,11 +29,20 @@ Scores = dict[str, dict[str, float]]
 
 @dataclass
 class Pace:
-    """The seconds that a training step and a validation take, and those left of --minutes."""
+    """How fast a run goes, and with --minutes how far it has come.
+
+    Attributes:
+        step: The seconds that a training step takes.
+        validation: The seconds that a validation takes.
+        left: The seconds that are left of --minutes.
+        progress: The share of the time for training that is used, which is also the share of the
+            schedule that is done.
+    """
 
     step: float
     validation: float
     left: float = 0
+    progress: float = 0
 
     def steps_left(self) -> int:
         """Returns how many steps fit before the final validation."""
@@ -53,9 +63,7 @@ class TrainerState:
         augmentations: The names of the augmentations that were given in Python.
         hooks: The ``state_dict`` of each of the user's hooks.
         minutes: The --minutes that the run's length was fitted to.
-        pace: The fields of the run's ``Pace``, if its length follows the clock.
-        most_steps: The greatest length, if the length follows the validation scores.
-        scores: The headline score of each periodic validation, by the number of steps done.
+        pace: The fields of the run's ``Pace``, until its --minutes are over.
         last_model: The last step's weights, if the checkpoint's model is an earlier, better one.
     """
 
@@ -69,8 +77,6 @@ class TrainerState:
     hooks: dict[str, Json] = field(default_factory=dict)
     minutes: float | None = None
     pace: dict[str, float] | None = None
-    most_steps: int = 0
-    scores: dict[int, float] = field(default_factory=dict)
     last_model: StateDict | None = None
 
 
@@ -126,7 +132,8 @@ class Checkpoint:
         contents: Json = {"model": self.model, "gn_plugins": self.record, "config": self.config}
         if self.files is not None:
             contents["files"] = _without_none(vars(self.files)) | {
-                "trained": _as_tensor(self.files.trained),
+                "trained": _as_tensor([*self.files.trained]),
+                "versions": _as_tensor([*self.files.trained.values()]),
                 "left_out": _as_tensor(self.files.left_out),
                 "contents": _as_tensor(sorted(self.files.contents)),
                 "held_out_contents": _as_tensor(sorted(self.files.held_out_contents)),
@@ -185,6 +192,17 @@ def upgrade(contents: Json) -> None:
         trainer["settings"] = flatten(defaults) | trainer["settings"]
     if "trained_on" in contents:  # A Hugging Face export keeps only the files' digests.
         contents["files"] = {"contents": _as_tensor(contents["trained_on"])}
+
+    if record["version"] < 4:
+        files = contents.get("files") or {}
+        for name in files.keys() & {"contents", "held_out_contents"}:
+            files[name] = ~files[name]  # See format_3_identities.
+        if "trained" in files:
+            files["versions"] = torch.zeros_like(files["trained"])
+        # The clock changed the length in the settings as the run went.
+        if pace := trainer.pop("pace", None):
+            pace["progress"] = trainer["steps_done"] / trainer["settings"]["SOLVER.MAX_ITER"]
+            trainer["pace"] = pace if pace["progress"] < 1 else None
     record["version"] = FORMAT_VERSION
 
 
@@ -217,8 +235,9 @@ def _require_known_version(name: object, version: object) -> None:
 
 def _read_files(saved: Json) -> TrainingFiles:
     empty = _as_tensor([])
+    keys = saved.get("trained", empty).tolist()
     return TrainingFiles(
-        trained=saved.get("trained", empty).tolist(),
+        trained=dict(zip(keys, saved.get("versions", empty).tolist(), strict=False)),
         left_out=saved.get("left_out", empty).tolist(),
         held_out=dict(saved.get("held_out", {})),
         contents=set(saved.get("contents", empty).tolist()),

@@ -1,6 +1,6 @@
-"""All that a trainer is given. Only the run's length may still change."""
+"""All that a trainer is given."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from detectron2.config import CfgNode
@@ -31,9 +31,7 @@ class Job:
         augmentations: Those of a Python config. With None they follow from ``cfg``.
         lr_multiplier: The schedule of a Python config. With None it follows from ``cfg``.
         minutes: The --minutes that the run began with.
-        pace: If it is given, the run's length follows the clock.
-        most_steps: If above 0, the length follows the validation scores, up to this many steps.
-        given_keys: The config keys that the user has set, and that a new length leaves alone.
+        pace: If it is given, the run ends by the clock, and SOLVER.MAX_ITER is only a plan.
     """
 
     cfg: CfgNode
@@ -49,8 +47,6 @@ class Job:
     lr_multiplier: ParamScheduler | None = None
     minutes: float | None = None
     pace: Pace | None = None
-    most_steps: int = 0
-    given_keys: Collection[str] = ()
 
     @property
     def task(self) -> Task:

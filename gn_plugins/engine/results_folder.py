@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from ..data.dataset import Dataset
-from ..data.digests import content_digests, digest, file_digest
+from ..data.digests import content_digests, digest, results_digest
 from ..errors import InputError
 from ..files import Json, read_json
 from ..tasks import TASKS
@@ -21,14 +21,14 @@ Provenance = dict[str, dict[str, str]]
 
 def describe_file(path: Path) -> dict[str, str]:
     """Returns the file's "path" and "digest"."""
-    return {"path": str(path.absolute()), "digest": f"{file_digest(path):016x}"}
+    return {"path": str(path.absolute()), "digest": f"{results_digest(path):016x}"}
 
 
 def describe_data(dataset: Dataset, decoded: bool = True) -> dict[str, str]:
     """Returns the data's "path" and "digest". Without ``decoded``, only the annotations count."""
     contents = []
     if decoded:
-        contents = content_digests(dataset.records)
+        contents = content_digests(dataset)
     text = f"{dataset.fingerprint()}{contents}"
     return {"path": dataset.source, "digest": f"{digest(text.encode()):016x}"}
 
@@ -107,7 +107,7 @@ def move_results_aside(folder: Path) -> None:
     """Moves the folder's results and predictions into a folder in ``folder``/eval."""
     files = result_files(folder)
     if files:
-        aside = folder / "eval" / f"earlier-{file_digest(files[0]) % 16**8:08x}"
+        aside = folder / "eval" / f"earlier-{results_digest(files[0]) % 16**8:08x}"
         aside.mkdir(parents=True, exist_ok=True)
         for path in files:
             path.replace(aside / path.name)

@@ -57,8 +57,12 @@ class TrainStep:
         self.world_size = comm.world_size
         self.device = device
         self.optimizer = build_optimizer(cfg, model)
-        self.lr_multiplier = lr_multiplier
-        self.set_schedule(cfg)
+        if lr_multiplier is None:
+            # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
+            nonzero = changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1})
+            self.scheduler = build_lr_scheduler(nonzero, self.optimizer)
+        else:
+            self.scheduler = LRMultiplier(self.optimizer, lr_multiplier, cfg.SOLVER.MAX_ITER)
         self.dtype = autocast_dtype(cfg, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.model = self.bare_model = model
@@ -69,14 +73,11 @@ class TrainStep:
         self.diverged = torch.zeros((), device=device)
         _start_momentum(self.optimizer)
 
-    def set_schedule(self, cfg: CfgNode) -> None:
-        """Takes the learning rates from this config from now on."""
-        if self.lr_multiplier is None:
-            # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
-            nonzero = changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1})
-            self.scheduler = build_lr_scheduler(nonzero, self.optimizer)
-        else:
-            self.scheduler = LRMultiplier(self.optimizer, self.lr_multiplier, cfg.SOLVER.MAX_ITER)
+    def set_rates(self, position: float) -> None:
+        """Takes the schedule's rates after ``position`` steps. It has no other state to resume."""
+        self.scheduler.last_epoch = position
+        for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
+            group["lr"] = rate
 
     def __call__(self, step: int, micro_batches: Sequence[list[Sample]]) -> dict[str, Tensor]:
         """Takes one optimizer step.
@@ -89,10 +90,6 @@ class TrainStep:
             For each loss and training score, each micro-batch's share of it, of shape (M,). The
             shares of all processes add up to the batch's mean.
         """
-        # The rate depends on the step alone, so a resumed run needs no state of the schedule.
-        self.scheduler.last_epoch = step
-        for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
-            group["lr"] = rate
         self.optimizer.zero_grad()
         rows = []
         for samples in micro_batches:

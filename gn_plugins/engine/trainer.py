@@ -10,8 +10,6 @@ from detectron2.engine import HookBase, TrainerBase
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules
 
-from ..config import changed
-from ..config.schedule import at_length
 from ..data.loaders import TrainingSamples, build_loader
 from ..data.records import Sample
 from ..data.sampling import MicroBatches, SampleStream, Split
@@ -22,9 +20,9 @@ from .batch_statistics import require_whole_sub_batches, share_statistics
 from .devices import torch_settings
 from .distributed import Comm
 from .hooks.checkpoints import Checkpoints, FinalModel
+from .hooks.clock import Clock
 from .hooks.data_wait import DataWait
 from .hooks.interruptions import Interruptions
-from .hooks.length import Clock
 from .hooks.metrics import Metrics, StepMetrics
 from .hooks.monitor import Monitor
 from .hooks.validation import Validation
@@ -45,6 +43,7 @@ class Trainer(TrainerBase):
         hooks: The user's hooks, which run before a step is saved or scored.
 
     Attributes:
+        max_iter: The run's length. With --minutes it is an estimate until the last step.
         steps_done: The number of optimizer steps so far, also before a resume.
         renorm_layers: The layers whose running statistics take part in training.
         latest_batches: This process's micro-batches of the latest step.
@@ -71,6 +70,8 @@ class Trainer(TrainerBase):
         if job.state:
             self.steps_done = job.state.steps_done
             self.train_step.load_state(job.state.optimizer, job.state.scaler)
+        if job.pace:
+            self.max_iter = self.steps_done + max(job.pace.steps_left(), 1)
 
         mapper = job.task.data.mapper(cfg, True, job.extra_augmentations, job.augmentations)
         self.samples = TrainingSamples(job.train.records, mapper)
@@ -100,16 +101,6 @@ class Trainer(TrainerBase):
     def finished(self) -> bool:
         return self.steps_done == self.max_iter
 
-    def set_length(self, steps: int) -> None:
-        """Rescales the schedule to ``steps``. Every process must call it."""
-        if steps != self.max_iter:
-            schedule = at_length(self.cfg, steps)
-            for key in (*self.job.given_keys, "TEST.EVAL_PERIOD"):
-                schedule.pop(key, None)
-            self.cfg = self.job.cfg = changed(self.cfg, schedule)
-            self.max_iter = steps
-            self.train_step.set_schedule(self.cfg)
-
     def at_end_of(self, period: int) -> bool:
         """Whether the steps done are a multiple of ``period``. They never are of 0."""
         return period > 0 and self.steps_done % period == 0
@@ -118,7 +109,7 @@ class Trainer(TrainerBase):
         """Takes the steps that are left. Raises ``Stopped``, after saving, on Ctrl-C or SIGTERM."""
         if self.finished and self.comm.run_on_main(self.folder.final.exists):
             return
-        end = sys.maxsize if self.job.pace or self.job.most_steps else self.max_iter
+        end = sys.maxsize if self.job.pace else self.max_iter
         self.batches = self.micro_batches(self.split, range(self.steps_done, end))
         try:
             with (
@@ -155,6 +146,10 @@ class Trainer(TrainerBase):
         start = time.perf_counter()
         self.latest_batches = [next(self.batches) for _ in self.split.starts]
         data_time = time.perf_counter() - start
+        position: float = self.iter
+        if self.job.pace:
+            position = self.job.pace.progress * self.cfg.SOLVER.MAX_ITER
+        self.train_step.set_rates(position)
         try:
             losses = self.train_step(self.iter, self.latest_batches)
         except Diverged as error:

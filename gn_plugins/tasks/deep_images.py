@@ -11,6 +11,7 @@ from ..config import Proposal, Rule
 from ..data.dataset import Dataset
 from ..data.image import read_deep_values
 from ..data.media import suffix_of
+from ..data.records import Record
 from ..data.value_range import FULL_RANGE, fitting_range, range_of
 from ..errors import UnreadableFile
 
@@ -21,44 +22,50 @@ _SAMPLES = 200
 _NEVER_DEEP = (".jpg", ".jpeg", ".webp")
 
 
-def propose_value_range(
-    cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
-) -> Proposal:
-    """Proposes the training images' range if none is set, and warns of ``tested`` on another."""
+def propose_value_range(cfg: CfgNode, training: Dataset | None) -> Proposal:
+    """Proposes the training images' range, if none is set."""
     value_range = cfg.INPUT.VALUE_RANGE
-    if not value_range and training is not None and (span := _span(training)):
+    if not value_range and training is not None and (span := _span(training.records)):
         value_range = list(fitting_range(*span))
         low, high = value_range
         if (low, high) != FULL_RANGE:
             logger.info(
                 f"In images of more than 8 bits, {low:g} is black and {high:g} is white ({_KEY})."
             )
-    if value_range:
-        for dataset in tested:
-            _warn_of_other_values(value_range, dataset)
     return Proposal(Rule.DERIVED, {_KEY: value_range})
 
 
-def _warn_of_other_values(value_range: Sequence[float], dataset: Dataset) -> None:
-    low, high, floating = _span(dataset) or (0, 0, False)
-    if floating and tuple(value_range) == FULL_RANGE:
-        value_range = (0, 1)
+def refuse_other_scale(cfg: CfgNode, records: Sequence[Record], subject: str) -> list[Proposal]:
+    """Stops at images that hardly meet the config's range, unless the command line has set it."""
+    value_range = cfg.INPUT.VALUE_RANGE
+    if not value_range or not (span := _span(records)):
+        return []
+    low, high, floating = span
     black, white = value_range
+    if floating and (black, white) == FULL_RANGE:
+        white = 1
     shared = min(high, white) - max(low, black)
-    if low < high and shared < max((high - low) / 2, (white - black) / 16):
-        logger.warning(
-            f"{dataset.source}: its values span {low:g} to {high:g}, but the model was trained on "
-            f"{black:g} to {white:g}. If they are on another scale, "
-            f"add: {_KEY} {low:.9g},{high:.9g}"
-        )
+    if low >= high or shared >= max((high - low) / 2, (white - black) / 16):
+        return []
+    note = (
+        f"{subject}: its values span {low:g} to {high:g}, but the model takes {black:g} for black "
+        f"and {white:g} for white. If they are on that same scale, add: "
+        f"{_KEY} {value_range[0]:.9g},{value_range[1]:.9g}\n"
+        "If they are on another, a trained model can take theirs with"
+    )
+    return [
+        Proposal(Rule.ADAPTED, {_KEY: []}),  # Only the command line's value outlasts this.
+        Proposal(Rule.UNKNOWN, {_KEY: f"{low:.9g},{high:.9g}"}, note=note),
+    ]
 
 
-def _span(dataset: Dataset) -> tuple[float, float, bool] | None:
-    """Returns the lowest and highest value of its deep images, and whether all are floats."""
-    if dataset.in_memory:
-        return None
-    files = [record["file_name"] for record in dataset.records]
-    paths = [path for path in files if suffix_of(path) not in _NEVER_DEEP]
+def _span(records: Sequence[Record]) -> tuple[float, float, bool] | None:
+    """Returns the lowest and highest value of the deep images, and whether all are floats."""
+    paths = [
+        record.get("picture") or record["file_name"]
+        for record in records
+        if "values" not in record and suffix_of(record["file_name"]) not in _NEVER_DEEP
+    ]
     bounds: list[float] = []
     floating = True
     for index in np.linspace(0, len(paths) - 1, min(len(paths), _SAMPLES)).round().astype(int):

@@ -79,11 +79,11 @@ class ImageMapper:
         value_range = self.cfg.INPUT.VALUE_RANGE
         if self.training and size and "picture" in record:  # A window of what was read before.
             return record["picture"], size
-        path = record["file_name"]
         if size and is_worth_copying(size, self.copy_side):
             gigabytes = self.cfg.DATALOADER.CACHE_GB
-            return read_small_copy(path, size, value_range, self.copy_side, gigabytes), size
-        return read_resized(record.get("picture") or path, size, value_range, self._size_to_read)
+            return read_small_copy(record, size, value_range, self.copy_side, gigabytes), size
+        source = record.get("picture") or record["file_name"]
+        return read_resized(source, size, value_range, self._size_to_read)
 
     def targets(
         self,

@@ -16,7 +16,7 @@ from .filters import weight_norms
 from .rename import canonical_layer, canonical_tensors
 
 # engine/checkpoint.py has the migrations from the earlier versions.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # These change a trained model's results without changing the shape of a tensor.
 RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)

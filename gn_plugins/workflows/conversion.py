@@ -49,7 +49,7 @@ from ..weights.convert.samples import Forward, tensors_in
 from ..weights.load import load_weights
 from ..weights.provenance import describe
 from ..weights.rename import canonical_tensors, is_resnet
-from ..weights.settings import following_norms, is_2d_resnet, resnet_settings
+from ..weights.settings import following_norms, is_2d_resnet, needs_conversion, resnet_settings
 from .inputs import read_weights
 from .models import build_on_cpu
 from .predictor import Predictor, TrainedModel
@@ -84,7 +84,16 @@ def wide_norms_for(cfg: CfgNode) -> Values:
     return {part.norm_key: WIDE_GN for part in parts_of(cfg) if part.norm in BATCH_NORMS}
 
 
-def is_convertible_model(cfg: CfgNode, weights: Weights) -> bool:
+def conversion_for(
+    cfg: CfgNode, weights: Weights
+) -> Callable[[CfgNode, Weights, Dataset], Weights] | None:
+    """Returns the function that gives these weights the config's GN, if they need one."""
+    if _is_convertible_model(cfg, weights):
+        return converted_model
+    return converted_backbone if needs_conversion(cfg, weights) else None
+
+
+def _is_convertible_model(cfg: CfgNode, weights: Weights) -> bool:
     """Whether ``weights`` are a whole BN model, beyond a ResNet, and ``cfg`` is its GN form."""
     if weights.config is None or (is_2d_resnet(weights) and has_classifier(weights)):
         return False

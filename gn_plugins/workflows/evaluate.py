@@ -9,7 +9,7 @@ from typing import cast
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, joined
 from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET
 from ..data.training_files import TrainingFiles, contents_of
@@ -101,13 +101,13 @@ def _prepare(request: Request) -> _Plan:
 
     classes = trained.class_names
     if not classes:
-        classes = trained.classes_for(read_validation_set(request, cfg, names[0], None))
-    datasets = [read_validation_set(request, cfg, name, classes, held_out) for name in names]
+        classes = trained.classes_for(read_validation_set(request, settings, names[0], None))
+    datasets = [read_validation_set(request, settings, name, classes, held_out) for name in names]
     predictor = Predictor(settings, trained.weights, classes, datasets)
     for dataset in datasets:
         check_files(task_of(cfg), dataset, cfg.DATALOADER.SKIP_BAD)
     if files is not None:
-        files.mark_seen(datasets)
+        files.mark(datasets)
 
     weights = describe_file(trained.weights.path)
     origins = [{"data": describe_data(dataset), "weights": weights} for dataset in datasets]
@@ -146,8 +146,8 @@ def _find_training_files(trained: TrainedModel, fingerprint: str) -> TrainingFil
     settings = trained.settings.changed(values | {"DATASETS.TEST": ()})
     with suppress(InputError):
         datasets = read_training_sets(settings, trained.weights.class_names)
-        _, data = open_run_data(Request(None), settings, datasets)
-        train = trainable(settings.cfg, data.joined())
+        _, data = open_run_data(Request(None), settings, datasets, {})
+        train = trainable(settings.cfg, joined(data.training))
         if train.fingerprint() == fingerprint:
             return TrainingFiles(held_out=data.held_out, contents=contents_of(train))
     tested = validation_names(trained.settings.cfg)

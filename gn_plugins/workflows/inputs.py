@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
 from ..config import Proposal, Rule
-from ..data.dataset import Dataset
-from ..data.digests import assign_keys, identities
+from ..data.conflicts import find_conflicts
+from ..data.dataset import Dataset, joined
+from ..data.digests import assign_keys, content_digests, identities
 from ..data.findings import Findings
 from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET, stream_start
@@ -28,6 +30,9 @@ logger = logging.getLogger(__name__)
 
 # Up to this many files are decoded to complete a refusal's list of bad ones.
 _QUICK_TO_DECODE = 200
+# Up to this share, conflicting labels are the noise that any large dataset has.
+_RARE_CONFLICTS = 0.01
+_HOLD_OUT = "DATASETS.HOLD_OUT"
 
 
 def read_weights(name: str, path: Path | None = None) -> Weights:
@@ -80,18 +85,12 @@ class RunData:
                 check_files(self.task, dataset, self.skip_bad)
         self._is_checked = True
 
-    def joined(self) -> Dataset:
-        """Returns the training sets as one."""
-        records = [record for dataset in self.training for record in dataset.records]
-        unlabelled = [record for dataset in self.training for record in dataset.unlabelled]
-        return replace(self.training[0], records=records, unlabelled=unlabelled)
-
     def without_validation_files(self) -> Dataset:
         """Returns the training sets as one, without the files that are also validated on."""
-        train = self.joined()
+        train = joined(self.training)
         for dataset in self.validation:
             scored = contents_of(dataset)
-            places = {i for i, digests in enumerate(identities(train.records)) if digests & scored}
+            places = {i for i, digests in enumerate(identities(train)) if digests & scored}
             if not places:
                 continue
             rest, copies = train.parted(places)
@@ -122,9 +121,9 @@ def read_training_sets(settings: Settings, classes: Sequence[str] = ()) -> list[
         raise InputError("There is no training data: give --train DATA.")
     given = [str(name) for name in cfg.MODEL.CLASS_NAMES]
     datasets = [_read(cfg, name, given or None) for name in cfg.DATASETS.TRAIN]
-    joined = given or _joined_classes(datasets)
+    names = given or _joined_classes(datasets)
     return [
-        dataset if dataset.classes == joined else _read(cfg, name, joined)
+        dataset if dataset.classes == names else _read(cfg, name, names)
         for name, dataset in zip(cfg.DATASETS.TRAIN, datasets, strict=True)
     ]
 
@@ -161,7 +160,7 @@ def open_run_data(
         request: Says whether the data was given with --train and --val.
         settings: The run's settings so far.
         training: What ``read_training_sets`` returned.
-        held_out: The files that the run has held out before, if it is being resumed.
+        held_out: The files that the run has held out before. None for a new run.
         earlier: The files of the run whose weights a new run starts from.
 
     Returns:
@@ -172,43 +171,72 @@ def open_run_data(
     classes = _classes_of(settings, training[0])
     if classes != training[0].classes:
         training = read_training_sets(settings, classes)
-    training = [task.data.accept(cfg, dataset) for dataset in training]
-    if SHAPESET in cfg.DATASETS.TRAIN:
-        training = [_training_stream(cfg, training[0])]
+    training = _accepted(cfg, training)
+    for dataset in training:
+        content_digests(dataset)  # They are remembered for each set.
 
     if request.train is not None:  # The config's validation set belongs to its training set.
         own = [dataset.other_splits.get("val") for dataset in training]
         if not all(own):
             own = []
         settings = settings.adopt(Proposal(Rule.ADAPTED, {"DATASETS.TEST": own}))
-    names = validation_names(settings.cfg)
-
-    held_parts = {}
-    held_contents: set[int] = set()
-    all_held_out = dict(held_out or {})
-    for number, name in enumerate(cfg.DATASETS.TRAIN):
-        training[number], part = _hold_out(cfg, training[number], number, held_out, earlier)
-        all_held_out |= {record["key"]: record["name"] for record in part.records}
-        held_contents |= contents_of(part)
-        if cfg.DATASETS.HOLD_OUT and request.val is None:
-            held_parts[name] = part
-
-    validation = []
-    for name in names:
-        if name in held_parts:
-            validation.append(_require_held_out(cfg, held_parts[name]))
-        else:
-            validation.append(read_validation_set(request, cfg, name, classes, all_held_out))
+    tested = {name: _read_tested(request, cfg, name, classes) for name in settings["DATASETS.TEST"]}
     if request.val is not None:
-        names = (validation[0].source,)
+        tested = {dataset.source: dataset for dataset in tested.values()}
 
-    listed = {record["key"] for dataset in training for record in dataset.records}
+    listed = {record["key"] for record in joined(training).records}
+    if held_out is None:
+        if tested and tested.keys().isdisjoint(cfg.DATASETS.TRAIN):
+            note = "Other data is scored, so none is held out"
+            settings = settings.adopt(Proposal(Rule.ADAPTED, {_HOLD_OUT: 0.0}, note=note))
+        training = without_conflicts(task, training, cfg.DATALOADER.SKIP_BAD)
+        held_out = _choose_held_out(settings.cfg, joined(training), earlier)
+    elif not held_out:  # Before format 3, each set was split by itself, and nothing recorded how.
+        held_out = {}
+        for dataset in training:
+            held_out |= _choose_held_out(cfg, dataset, None)
+
+    held_contents: set[int] = set()
+    scores_parts = not tested
+    for number, name in enumerate(cfg.DATASETS.TRAIN if settings[_HOLD_OUT] else ()):
+        training[number], part = _parted(cfg, training[number], held_out)
+        held_contents |= contents_of(part)
+        if name in tested or (scores_parts and (part.records or part.skipped)):
+            tested[name] = part
+    if settings[_HOLD_OUT] and not held_out:
+        raise _too_small(cfg)
+
+    validation = list(tested.values())
+    listed.difference_update(held_out)
     data = RunData(
-        task, training, validation, all_held_out, held_contents, listed, cfg.DATALOADER.SKIP_BAD
+        task, training, validation, dict(held_out), held_contents, listed, cfg.DATALOADER.SKIP_BAD
     )
     if data.skip_bad or any(dataset.skipped for dataset in (*training, *validation)):
         data.check_files()  # It changes what is trained on, or ends the run.
-    return settings.changed({"DATASETS.TEST": names}), data
+    return settings.changed({"DATASETS.TEST": tuple(tested)}), data
+
+
+def without_conflicts(task: Task, datasets: Sequence[Dataset], skip_bad: bool) -> list[Dataset]:
+    """Leaves out each file that is listed with two sets of labels, or refuses if that is common."""
+    whole = joined(datasets)
+    suspects = replace(whole, records=[*chain(*find_conflicts(whole))], skipped=[])
+    task.data.verify(suspects)  # Empty files are all alike, and are reported for what they are.
+    conflicts = find_conflicts(suspects)
+    if not conflicts:
+        return list(datasets)
+    names = [" = ".join(record["file_name"] for record in records) for records in conflicts]
+    finding = (
+        f"{len(conflicts)} files are in the training data more than once, with different labels: "
+        f"{capped(names)}"
+    )
+    if len(suspects.records) > _RARE_CONFLICTS * len(whole.records) and not skip_bad:
+        raise InputError(f"{finding}. Keep the right one of each, or add --skip-bad to use none.")
+    logger.warning(f"{finding}. They are left out.")
+    contents = {records[0]["digest"] for records in conflicts}
+    return [
+        replace(own, records=[record for record in own.records if record["digest"] not in contents])
+        for own in datasets
+    ]
 
 
 def validation_names(cfg: CfgNode) -> tuple[str, ...]:
@@ -220,7 +248,7 @@ def validation_names(cfg: CfgNode) -> tuple[str, ...]:
 
 def read_validation_set(
     request: Request,
-    cfg: CfgNode,
+    settings: Settings,
     name: str,
     classes: Sequence[str] | None,
     held_out: Mapping[int, str] | None = None,
@@ -229,19 +257,25 @@ def read_validation_set(
 
     Args:
         request: An export that was given with --val stands for its val or its test split.
-        cfg: With DATASETS.HOLD_OUT, one of DATASETS.TRAIN stands for its held-out part.
+        settings: With DATASETS.HOLD_OUT, one of DATASETS.TRAIN stands for its held-out part.
         name: The dataset's path or name.
         classes: The model's classes, if they are known.
         held_out: The files that the run has held out.
     """
-    is_flag = request.val is not None
-    dataset = task_of(cfg).data.accept(cfg, _read(cfg, name, classes, for_validation=is_flag))
-    if is_flag:
+    cfg = settings.cfg
+    dataset = _read_tested(request, cfg, name, classes)
+    if request.val is not None:
         name = dataset.source
     if not cfg.DATASETS.HOLD_OUT or name not in cfg.DATASETS.TRAIN:
         return dataset
-    _, part = _hold_out(cfg, dataset, cfg.DATASETS.TRAIN.index(name), held_out)
-    return _require_held_out(cfg, part)
+    if not held_out:
+        training = _accepted(cfg, read_training_sets(settings, classes or ()))
+        held_out = _choose_held_out(cfg, joined(training), None)
+    assign_keys(dataset, cfg.DATASETS.TRAIN.index(name))
+    _, part = _parted(cfg, dataset, held_out)
+    if not part.records and not part.skipped:
+        raise _too_small(cfg)
+    return part
 
 
 def trainable(cfg: CfgNode, dataset: Dataset) -> Dataset:
@@ -294,6 +328,23 @@ def _read(
     return dataset
 
 
+def _read_tested(
+    request: Request, cfg: CfgNode, name: str, classes: Sequence[str] | None
+) -> Dataset:
+    dataset = _read(cfg, name, classes, for_validation=request.val is not None)
+    return task_of(cfg).data.accept(cfg, dataset)
+
+
+def _accepted(cfg: CfgNode, training: Sequence[Dataset]) -> list[Dataset]:
+    """Returns the training sets as the task takes them, with a key in each record."""
+    training = [task_of(cfg).data.accept(cfg, dataset) for dataset in training]
+    if SHAPESET in cfg.DATASETS.TRAIN:
+        training = [_training_stream(cfg, training[0])]
+    for number, dataset in enumerate(training):
+        assign_keys(dataset, number)
+    return training
+
+
 def _classes_of(settings: Settings, dataset: Dataset) -> list[str]:
     """Labels that are only indexes may lack the last classes, so the config has a say then."""
     if not dataset.numbered:
@@ -320,24 +371,28 @@ def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:
     return replace(test_set, records=stream_start(max(cfg.SEED, 0)))
 
 
-def _hold_out(
-    cfg: CfgNode,
-    dataset: Dataset,
-    number: int,
-    held_out: Mapping[int, str] | None,
-    earlier: TrainingFiles | None = None,
-) -> tuple[Dataset, Dataset]:
-    """Splits training set ``number`` into its rest and its held-out part, as before or afresh."""
-    assign_keys([*dataset.records, *dataset.unlabelled], number)
+def _choose_held_out(
+    cfg: CfgNode, dataset: Dataset, earlier: TrainingFiles | None
+) -> dict[int, str]:
+    """Returns the key and the name of each file that DATASETS.HOLD_OUT keeps from training.
+
+    A file that the weights of the run ``earlier`` have seen is among them only if no other can be.
+    """
     if not cfg.DATASETS.HOLD_OUT:
-        return dataset, replace(dataset, records=[])
-    if held_out:
-        places = {i for i, record in enumerate(dataset.records) if record["key"] in held_out}
-        rest, part = dataset.parted(places)
-    else:
-        rest, part = dataset.parted(_choose_held_out(cfg, dataset, earlier or TrainingFiles()))
+        return {}
+    (earlier or TrainingFiles()).mark([dataset])
+    _, part = task_of(cfg).data.hold_out(cfg, dataset)
+    if not part.records and earlier is not None:
+        return _choose_held_out(cfg, dataset, None)
+    return {record["key"]: record["name"] for record in part.records}
+
+
+def _parted(cfg: CfgNode, dataset: Dataset, held_out: Mapping[int, str]) -> tuple[Dataset, Dataset]:
+    """Splits one of the training sets into its rest and its held-out part."""
+    places = {i for i, record in enumerate(dataset.records) if record["key"] in held_out}
+    rest, part = dataset.parted(places)
     part.findings = Findings(dataset.source)  # The training set's notes are logged once.
-    if held_out and len(cfg.DATASETS.TRAIN) == 1:
+    if len(cfg.DATASETS.TRAIN) == 1:
         # Release 0.3.0 also held out images that have no labels.
         found = {record["key"] for record in (*part.records, *dataset.unlabelled)}
         for key, name in held_out.items():
@@ -346,37 +401,8 @@ def _hold_out(
     return rest, part
 
 
-def _choose_held_out(cfg: CfgNode, dataset: Dataset, earlier: TrainingFiles) -> set[int]:
-    """Returns the positions to hold out: those that ``earlier`` did, and a share of the new files.
-
-    A file that the weights have been trained on is held out only if there is no other.
-    """
-    keys = set()
-    new = dataset.records
-    if earlier.contents:
-        new = []
-        # Checkpoints of 0.3.0 know their held-out files only by name.
-        names = set() if earlier.held_out_contents else set(earlier.held_out.values())
-        for record, digests in zip(dataset.records, identities(dataset.records), strict=True):
-            if digests & earlier.contents:
-                continue
-            if digests & earlier.held_out_contents or record["name"] in names:
-                keys.add(record["key"])
-            else:
-                new.append(record)
-    for records in (new, dataset.records):
-        if records:
-            _, part = task_of(cfg).data.hold_out(cfg, replace(dataset, records=records))
-            keys |= {record["key"] for record in part.records}
-        if keys or not earlier.contents:
-            break
-    return {place for place, record in enumerate(dataset.records) if record["key"] in keys}
-
-
-def _require_held_out(cfg: CfgNode, part: Dataset) -> Dataset:
-    if not part.records and not part.skipped:
-        raise InputError(
-            f"{part.source} is too small to hold out {cfg.DATASETS.HOLD_OUT:g} of a class. "
-            "Give --val."
-        )
-    return part
+def _too_small(cfg: CfgNode) -> InputError:
+    return InputError(
+        f"{capped(cfg.DATASETS.TRAIN)} is too small to hold out {cfg.DATASETS.HOLD_OUT:g} of a "
+        "class. Give --val."
+    )

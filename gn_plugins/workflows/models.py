@@ -6,7 +6,7 @@ from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_model
 from torch import nn
 
-from ..config import Proposal, Rule, changed
+from ..config import Proposal, Rule, Values, changed
 from ..config.lazy import build_lazy_model
 from ..data.dataset import Dataset
 from ..data.loaders import seeded_everywhere
@@ -16,6 +16,7 @@ from ..modeling import GNGeneralizedRCNN
 from ..modeling.builders import parts_of
 from ..modeling.norm_settings import backbone_norm, backbone_norm_key
 from ..tasks import task_of
+from ..tasks.deep_images import refuse_other_scale
 from ..weights.settings import following_norms
 from .resolve import Settings
 
@@ -43,6 +44,13 @@ def adopt_data(
     if training is not None:
         settings = settings.changed({"MODEL.CATEGORY_IDS": list(training.category_ids)})
     return settings.adopt(*config.propose(settings.cfg, training, tested))
+
+
+def require_same_scale(settings: Settings, tested: Sequence[Dataset], saved: Values | None) -> None:
+    """Refuses deep images on another scale, but not those that the run ``saved`` has scored."""
+    for dataset in tested:
+        if dataset.source not in (saved or {}).get("DATASETS.TEST", ()):
+            settings.adopt(*refuse_other_scale(settings.cfg, dataset.records, dataset.source))
 
 
 def adopt_weights(settings: Settings, proposals: Sequence[Proposal]) -> Settings:

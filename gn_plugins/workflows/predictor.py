@@ -21,13 +21,14 @@ from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..extensions import import_parts
 from ..tasks import task_of
+from ..tasks.deep_images import refuse_other_scale
 from ..weights.contents import Weights
 from ..weights.load import load_weights
 from ..weights.published import find_by_name, licence_of
 from ..weights.rename import is_resnet
 from ..weights.settings import propose_for_inference
 from .inputs import numerals, read_weights
-from .models import adopt_data, adopt_weights, build_on_cpu
+from .models import adopt_data, adopt_weights, build_on_cpu, require_same_scale
 from .request import Request, configure
 from .resolve import Settings
 
@@ -64,6 +65,10 @@ class Predictor:
             labelled = next((dataset for dataset in tested if dataset.things), None)
         self.settings = adopt_data(settings, classes, labelled, None, tested)
         self.cfg = self.settings.cfg
+        # Before format 3, the range was not taken from the training images.
+        self._knows_scale = not (weights.files and weights.files.fingerprint)
+        if self._knows_scale:
+            require_same_scale(self.settings, tested, weights.config)
         for dataset in tested:
             task.data.require_fit(self.cfg, dataset)
         self.class_names = list(classes)
@@ -84,6 +89,8 @@ class Predictor:
         task = task_of(cfg)
         mapper = task.data.mapper(cfg, False)
         records = [task.data.record_of(image) for image in images]
+        if self._knows_scale:
+            self.settings.adopt(*refuse_other_scale(cfg, records, "The input"))
         self._has_warned = self._has_warned or task.inference.warn_of_inputs(cfg, records)
         size = inference_batch_size(cfg, self.model)
         outputs = []

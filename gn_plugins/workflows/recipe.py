@@ -8,13 +8,14 @@ from dataclasses import replace
 import torch
 from detectron2.config import CfgNode
 
-from ..config import ConfigSource, Origin, Proposal, Rule, Values, flatten, read_config
+from ..config import ConfigSource, Origin, Proposal, Rule, Values, flatten, get_value, read_config
 from ..config.schedule import at_length
-from ..data.dataset import Dataset
+from ..data.dataset import Dataset, joined
 from ..data.records import Annotation, Record
 from ..engine.devices import usable_cores
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
+from ..modeling.backbones.traits import traits_of
 from ..modeling.norm_table import BATCH_NORMS
 from ..ops.backends import cpu_has_bf16
 from ..tasks import task_for, task_of
@@ -108,6 +109,9 @@ def choose_recipe(
     safe = {"DATASETS.HOLD_OUT": _HOLD_OUT, "INPUT.RANDOM_FLIP": "none"}
     requested = resolve([*files, ConfigSource(Origin.PLUGIN, "", safe), command_line]).cfg
 
+    pretrained_key = traits_of(requested).pretrained_key
+    brings_weights = pretrained_key and get_value(requested, pretrained_key)
+
     weights = None
     has_time = hardware.gpu_memory or (minutes or 0) * hardware.cores >= _CORE_MINUTES_FOR_PUBLISHED
     if recipe.published and has_time and "MODEL.WEIGHTS" not in command_line.values:
@@ -118,7 +122,7 @@ def choose_recipe(
     values = dict(recipe.changes)
     samples = recipe.samples
     if weights is None:
-        if shipped.MODEL.WEIGHTS:
+        if shipped.MODEL.WEIGHTS and not brings_weights:
             values |= _FROM_SCRATCH | recipe.from_scratch
             samples *= _LONGER_FROM_SCRATCH
     elif weights.config is not None and _suits(weights, data):
@@ -152,7 +156,7 @@ def _joined(datasets: Sequence[Dataset]) -> Dataset:
         dataset.findings.require_sound()
         if dataset.kind != first.kind:
             raise InputError(f"{first.source} and {dataset.source} hold different kinds of data.")
-    records = [record for dataset in datasets for record in dataset.records]
+    records = joined(datasets).records
     if len({dataset.has_masks() for dataset in datasets}) > 1:
         logger.info("Some of the training sets have no masks, so only boxes are learned.")
         records = [record | {"annotations": _without_masks(record)} for record in records]
@@ -222,7 +226,6 @@ def _hardware(device: str, processes: int) -> Hardware:
 
 
 def _initial_weights(name: str, default: str) -> Weights | None:
-    """Returns None to train from scratch, as it does if the default cannot be downloaded."""
     if not name:
         return None
     try:
@@ -230,10 +233,9 @@ def _initial_weights(name: str, default: str) -> Weights | None:
     except InputError as error:
         if name != default:
             raise
-        logger.warning(
-            f"Training from scratch, which is less accurate, as the download failed. {error}"
-        )
-        return None
+        raise InputError(
+            f'{error} To train from scratch, which is less accurate, add: --weights ""'
+        ) from None
     return read_weights(name, path)
 
 
@@ -268,7 +270,6 @@ def _choose_validation(recipe: Recipe, data: Dataset) -> Values:
         recipe.reasons.append("Nothing is held out, so the run gets no score. Give --val for one.")
         return {}
     share = round(min(_HOLD_OUT, _MOST_HELD_OUT / count), 5)
-    recipe.reasons.append(f"About {100 * share:.3g}% of the data is held out for validation.")
     values: Values = {"DATASETS.HOLD_OUT": share}
     if share * count < _FEWEST_TO_CHOOSE_BY:  # They would pick the best model by chance.
         values |= _LAST_MODEL

@@ -1,13 +1,17 @@
 """Writes a report, with pictures from each detector's validation data if it can be found."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from ..analysis.report.page import require_report_path, write_page
 from ..analysis.report.predictions import DetectorErrors
 from ..analysis.report.runs import Run, Validation, expecting_our_format, read_runs
+from ..data.digests import assign_keys
 from ..data.sources import locate, read_dataset
+from ..engine.checkpoint import Checkpoint
+from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..files import read_json
 from ..tasks import task_for
@@ -44,7 +48,18 @@ def _errors(run: Run, validation: Validation, val: str, root: str) -> DetectorEr
 
 
 def _explain(run: Run, validation: Validation, source: str, root: str) -> DetectorErrors:
-    dataset = read_dataset(source, root, run.settings.get("MODEL.CLASS_NAMES") or None)
+    checkpoint = _scored_checkpoint(run, validation)
+    settings = checkpoint.config if checkpoint and checkpoint.config else run.settings
+    dataset = read_dataset(source, root, settings.get("MODEL.CLASS_NAMES") or None)
+    training = list(settings.get("DATASETS.TRAIN", ()))
+    if (
+        checkpoint
+        and checkpoint.files
+        and checkpoint.files.held_out
+        and validation.source in training
+    ):
+        assign_keys(dataset, training.index(validation.source))
+        dataset.records = [r for r in dataset.records if r["key"] in checkpoint.files.held_out]
     failed = set(validation.failed)
     dataset.set_aside(
         {index: "" for index, record in enumerate(dataset.records) if record["name"] in failed}
@@ -53,3 +68,11 @@ def _explain(run: Run, validation: Validation, source: str, root: str) -> Detect
         entries = read_json(validation.predictions)
         score = validation.scores["bbox"]["AP"] or 0
         return task_for(dataset).evaluator.explain_errors(dataset, entries, score)
+
+
+def _scored_checkpoint(run: Run, validation: Validation) -> Checkpoint | None:
+    """Only a checkpoint knows which files its run has held out. The run may have been moved."""
+    for path in (Path(validation.weights), RunFolder(run.folder).final):
+        with suppress(InputError, OSError):
+            return Checkpoint.load(path)
+    return None

@@ -7,8 +7,7 @@ from detectron2.config import CfgNode
 
 from ..config import Proposal, Rule, Values, as_lists, flatten
 from ..data.dataset import Dataset
-from ..data.training_files import TrainingFiles
-from ..engine.checkpoint import TrainerState
+from ..engine.checkpoint import Checkpoint, TrainerState
 from ..engine.job import Job, names_of
 from ..engine.results_folder import result_files
 from ..engine.run_folder import RunFolder
@@ -72,6 +71,7 @@ def propose_saved(cfg: CfgNode, saved: Values, with_schedule: bool) -> list[Prop
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
     )
     adapted = [*ADOPTED_KEYS, "MODEL.CLASS_NAMES", "MODEL.WEIGHTS", "MODEL.LICENCE"]
+    adapted.append("DATASETS.HOLD_OUT")
     has_same_weights = cfg.MODEL.WEIGHTS and saved["MODEL.WEIGHTS"] == cfg.MODEL.WEIGHTS
     if has_same_weights and saved["MODEL.RESNETS.NORM"] in ("GN", WIDE_GN):
         adapted += SHAPE_KEYS  # Converted weights brought their shape.
@@ -83,8 +83,10 @@ def propose_saved(cfg: CfgNode, saved: Values, with_schedule: bool) -> list[Prop
     ]
 
 
-def same_training_files(train: Dataset, data: RunData, files: TrainingFiles) -> Dataset:
+def same_training_files(train: Dataset, data: RunData, checkpoint: Checkpoint) -> Dataset:
     """Returns ``train`` with the run's own files in their order, or refuses other data."""
+    files = checkpoint.files
+    assert files is not None and checkpoint.trainer is not None
     if files.fingerprint is not None:
         is_same = train.fingerprint() == files.fingerprint
     else:
@@ -97,11 +99,20 @@ def same_training_files(train: Dataset, data: RunData, files: TrainingFiles) -> 
         return train
     by_key = {record["key"]: record for record in train.records}
     records = [by_key[key] for key in files.trained if key in by_key]
+    files.mark([train])
+    # A file that was unreadable may have been mended.
+    failed = checkpoint.trainer.failed
+    changed = {
+        r["key"]: r["name"] for r in records if files.has_changed(r) and r["name"] not in failed
+    }
+    records = [record for record in records if record["key"] not in changed]
     # Release 0.3.0 took images that have no labels for background.
     unlabelled = {record["key"] for record in train.unlabelled}.intersection(files.trained)
     lost = len(files.trained) - len(records) - len(unlabelled)
     if lost:
         message = f"{lost} of the run's {len(files.trained)} training files are gone or unreadable"
+        if changed:
+            message += f", or have been replaced ({capped([*changed.values()])})"
         if not records:
             raise InputError(f"{message}. Put them back.")
         if not data.skip_bad:
@@ -129,7 +140,7 @@ def require_same_run(job: Job, state: TrainerState) -> None:
         refused.append(f"the augmentations ({state.augmentations} -> {augmentations})")
     if refused:
         raise InputError(f"These cannot change on resume: {capped(refused)}. {_REMEDY}")
-    if state.steps_done > job.cfg.SOLVER.MAX_ITER:
+    if not job.pace and state.steps_done > job.cfg.SOLVER.MAX_ITER:
         raise InputError(
             f"SOLVER.MAX_ITER is {job.cfg.SOLVER.MAX_ITER}, but {state.steps_done} steps are done."
         )

@@ -74,13 +74,25 @@ def _time_steps(trainer: Trainer) -> float:
     return (ends[-1] - ends[warm_up]) / (len(ends) - warm_up - 1)
 
 
-def fit_length(settings: Settings, pace: Pace) -> Settings:
-    """Returns the settings with the schedule that fits the time left. The run corrects it."""
+def require_time(pace: Pace, deadline: float, minutes: float) -> None:
+    """Refuses --minutes, which end at ``deadline``, if they leave no time to train."""
+    pace.left = deadline - time.monotonic()
     if not pace.steps_left():
+        needed = 2 * (minutes + (pace.validation + pace.step - pace.left) / 60)
         raise InputError(
-            "--minutes is too short: preparing and scoring the run take all of it. Give more."
+            f"--minutes {minutes:g} is too short: preparing and scoring the run take all of it. "
+            f"Give {math.ceil(needed)} or more."
         )
-    return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, pace.steps_left())))
+
+
+def fit_length(settings: Settings, pace: Pace, deadline: float) -> Settings:
+    """Returns the settings with a schedule for the steps that should fit before ``deadline``.
+
+    The work since ``require_time`` may take half of the time for training. Then the run is late.
+    """
+    pace.left = max(deadline - time.monotonic(), (pace.left + pace.validation) / 2)
+    steps = max(pace.steps_left(), 1)
+    return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, steps)))
 
 
 def space_validations(settings: Settings, pace: Pace) -> Settings:

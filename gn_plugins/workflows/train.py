@@ -12,11 +12,12 @@ from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
 from torch import nn
 
-from ..config import ConfigSource, Origin, Proposal, Rule
+from ..config import ConfigSource, Origin, Proposal, Rule, Values
 from ..config.lazy import lazy_part
 from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
-from ..data.dataset import Dataset
-from ..data.training_files import TrainingFiles, contents_of
+from ..config.validate import require_effect
+from ..data.dataset import Dataset, joined
+from ..data.training_files import TrainingFiles, contents_of, version_of
 from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
 from ..engine.checkpoint import Checkpoint, Pace
 from ..engine.devices import keep_freed_memory, log_hardware
@@ -36,21 +37,26 @@ from ..engine.trainer import Trainer
 from ..errors import InputError, capped
 from ..extensions import AUGMENTATIONS, HOOKS, import_parts, registered
 from ..tasks import task_of
+from ..weights.contents import Weights
 from ..weights.load import load_weights
-from ..weights.settings import needs_conversion, propose_conversion, propose_for_training
-from .conversion import converted_backbone, converted_model, is_convertible_model
+from ..weights.settings import propose_conversion, propose_for_training
+from .conversion import conversion_for
 from .inputs import RunData, open_run_data, read_training_sets, read_weights, trainable
-from .models import adopt_data, adopt_weights, build_on_cpu, require_nothing_frozen
+from .models import (
+    adopt_data,
+    adopt_weights,
+    build_on_cpu,
+    require_nothing_frozen,
+    require_same_scale,
+)
 from .recipe import choose_recipe
 from .request import Request, configure
 from .resolve import Settings, resolve
 from .resume import propose_saved, require_same_minutes, require_same_run, same_training_files
-from .timing import announce, fit_length, measure_pace, space_validations
+from .timing import announce, fit_length, measure_pace, require_time, space_validations
 
 logger = logging.getLogger(__name__)
 
-# How many times its planned length a run may take, if its validation score keeps climbing.
-_MOST_GROWTH = 4
 # These have passed before a request is made, and count towards --minutes.
 _SECONDS_TO_IMPORT = 3
 
@@ -117,6 +123,7 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
         datasets = read_training_sets(settings)
         seconds_used = time.monotonic() - request.began
         weights = read_weights(settings["MODEL.WEIGHTS"]) if settings["MODEL.WEIGHTS"] else None
+    require_effect(settings.cfg, sources[-1].values)
     began = time.monotonic() - seconds_used  # --minutes leaves the download out.
     if settings["SEED"] < 0:
         settings = settings.changed({"SEED": secrets.randbelow(2**31)})
@@ -126,6 +133,7 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
 
     earlier = None if weights is None else weights.files
     settings, data = open_run_data(request, settings, datasets, earlier=earlier)
+    _log_held_out(data)
     candidates = data.without_validation_files()
     train = trainable(settings.cfg, candidates)
     files = _training_files(data, train)
@@ -140,30 +148,27 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
         settings = adopt_weights(settings, propose_conversion(settings.cfg, weights, is_timed))
         settings = adopt_weights(settings, propose_for_training(settings.cfg, weights))
     settings = _with_epochs(settings, request.epochs, train)
-    _require_fit(settings.cfg, data)
+    _require_fit(settings, data, None)
 
-    if weights is not None and is_convertible_model(settings.cfg, weights):
-        data.check_files()
-        weights = converted_model(settings.cfg, weights, train)
-    elif weights is not None and needs_conversion(settings.cfg, weights):
-        data.check_files()
-        weights = converted_backbone(settings.cfg, weights, train)
     model = build_on_cpu(settings, settings["SEED"])
+    convert = conversion_for(settings.cfg, weights) if weights else None
     if weights is None:
         require_nothing_frozen(settings, model)
-    else:
-        for line in load_weights(model, weights, settings.cfg, evaluating=False):
-            logger.info(line)
+    elif convert is None:
+        _load(model, weights, settings.cfg)
     job = _build_job(request, settings, model, train, data, files, comm)
+    # Before the conversion, which is the longest work, so that too little time is refused first.
+    pace = measure_pace(settings, job, comm.world_size) if is_timed else None
+    if pace and request.minutes is not None:
+        deadline = began + 60 * request.minutes - _SECONDS_TO_IMPORT
+        require_time(pace, deadline, request.minutes)
+    if weights and convert:
+        _load(model, convert(settings.cfg, weights, train), settings.cfg)
 
-    if is_timed:
-        pace = measure_pace(settings, job, comm.world_size)
+    if pace:
         if request.minutes is not None:
-            pace.left = began + 60 * request.minutes - _SECONDS_TO_IMPORT - time.monotonic()
-            settings = fit_length(settings, pace)
+            settings = fit_length(settings, pace, deadline)
             job.pace = pace
-        elif request.epochs is None and MAX_ITER not in job.given_keys and job.cfg.TEST.KEEP_BEST:
-            job.most_steps = _MOST_GROWTH * settings[MAX_ITER]
         settings = space_validations(settings, pace)
         announce(settings.cfg, pace)
         logger.info(
@@ -187,35 +192,35 @@ def resume_run(
     settings = _configure(sources, folder, comm)
     if settings["SEED"] < 0:
         settings = settings.changed({"SEED": state.settings["SEED"]})
-    saved = propose_saved(settings.cfg, state.settings, with_schedule=request.minutes is not None)
+    # The clock goes on until the user sets a length.
+    has_length = request.epochs is not None or MAX_ITER in sources[-1].values
+    pace = Pace(**state.pace) if state.pace and not has_length else None
+    saved = propose_saved(settings.cfg, state.settings, with_schedule=bool(pace or request.minutes))
     settings = adopt_weights(settings, saved)
 
     datasets = read_training_sets(settings, state.settings["MODEL.CLASS_NAMES"])
     settings, data = open_run_data(request, settings, datasets, checkpoint.files.held_out)
-    train = same_training_files(trainable(settings.cfg, data.joined()), data, checkpoint.files)
+    train = same_training_files(trainable(settings.cfg, joined(data.training)), data, checkpoint)
     files = checkpoint.files
     if files.fingerprint is not None:
         files = _training_files(data, train)
+    files.trained |= _versions(train)
     files.contents |= contents_of(train)
 
     # What the run has saved outranks what the data suggests now.
     settings = adopt_data(settings, train.classes, train, train, data.validation).adopt(*saved)
     settings = _with_epochs(settings, request.epochs, train)
-    _require_fit(settings.cfg, data)
+    _require_fit(settings, data, state.settings)
 
     model = build_on_cpu(settings, settings["SEED"])
     job = _build_job(request, settings, model, train, data, files, comm)
-    job = replace(job, state=state, minutes=state.minutes)
-    # A length that the user has now set stays as it is.
-    if settings[MAX_ITER] == state.settings[MAX_ITER] and MAX_ITER not in job.given_keys:
-        job.pace = Pace(**state.pace) if state.pace else None
-        job.most_steps = state.most_steps
+    job = replace(job, state=state, minutes=state.minutes, pace=pace)
     require_same_run(job, state)
     if request.minutes is not None:
         require_same_minutes(job, request.minutes, folder)
 
     steps = settings[MAX_ITER]
-    has_steps_left = state.steps_done < steps
+    has_steps_left = pace or state.steps_done < steps
     tensors = checkpoint.model
     if has_steps_left and state.last_model is not None:
         tensors = state.last_model
@@ -225,7 +230,8 @@ def resume_run(
         raise InputError(
             f"{path} is of another model than the one that is built now. {error!s:.400}"
         ) from None
-    logger.info(f"Resuming from {path}, with {state.steps_done} of {steps} steps done.")
+    done = f"{pace.progress:.0%} of its time" if pace else f"{state.steps_done} of {steps} steps"
+    logger.info(f"Resuming from {path}, with {done} done.")
     if path == folder.final and has_steps_left:
         move_results_aside(folder.path)
         kept = folder.reopen(state.steps_done)
@@ -288,9 +294,24 @@ def _configure(sources: list[ConfigSource], folder: RunFolder, comm: Comm) -> Se
 
 
 def _training_files(data: RunData, train: Dataset) -> TrainingFiles:
-    trained = [record["key"] for record in train.records]
+    trained = _versions(train)
     left_out = sorted(data.listed.difference(trained))
     return TrainingFiles(trained, left_out, data.held_out, held_out_contents=data.held_out_contents)
+
+
+def _versions(train: Dataset) -> dict[int, int]:
+    return {record["key"]: version_of(record) for record in train.records}
+
+
+def _log_held_out(data: RunData) -> None:
+    if count := len(data.held_out):
+        total = count + len(data.listed)
+        logger.info(f"Holding out {count} of {total} files ({count / total:.0%}) for validation.")
+
+
+def _load(model: nn.Module, weights: Weights, cfg: CfgNode) -> None:
+    for line in load_weights(model, weights, cfg, evaluating=False):
+        logger.info(line)
 
 
 def _with_epochs(settings: Settings, epochs: float | None, train: Dataset) -> Settings:
@@ -301,9 +322,10 @@ def _with_epochs(settings: Settings, epochs: float | None, train: Dataset) -> Se
     return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, steps)))
 
 
-def _require_fit(cfg: CfgNode, data: RunData) -> None:
+def _require_fit(settings: Settings, data: RunData, saved: Values | None) -> None:
+    require_same_scale(settings, data.validation, saved)
     for dataset in (*data.validation, *data.training):
-        data.task.data.require_fit(cfg, dataset)
+        data.task.data.require_fit(settings.cfg, dataset)
 
 
 def _build_job(
@@ -320,7 +342,7 @@ def _build_job(
     micro_batch = _micro_batch(cfg, comm.world_size)
     require_even_sync(cfg, model, micro_batch, comm.world_size)
     data.check_files()
-    files.mark_seen(data.validation)
+    files.mark(data.validation)
     augmentations = [build(cfg) for build in registered(AUGMENTATIONS, cfg.INPUT.AUGMENTATIONS)]
     return Job(
         cfg,
@@ -333,7 +355,6 @@ def _build_job(
         extra_augmentations=[*augmentations, *request.augmentations],
         augmentations=lazy_part(settings.lazy, "dataloader.train.mapper.augmentations"),
         lr_multiplier=lazy_part(settings.lazy, "lr_multiplier"),
-        given_keys=request.command_line().values,
     )
 
 

@@ -54,7 +54,7 @@ def test_a_detector_reads_every_key(cli, scenes, tmp_path, monkeypatch):
     SOLVER.LR_SCHEDULER_NAME=WarmupMultiStepLR DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler
     SOLVER.CLIP_GRADIENTS.ENABLED=True SOLVER.CLIP_GRADIENTS.CLIP_TYPE=norm MODEL.FPN.NORM=BN
     MODEL.RESNETS.DEPTH=50 MODEL.RESNETS.WIDTH_PER_GROUP=2 MODEL.ROI_HEADS.NAME=CascadeROIHeads
-    TEST.PRECISE_BN.ENABLED=True TEST.PRECISE_BN.NUM_ITER=1"""
+    TEST.PRECISE_BN.ENABLED=True TEST.PRECISE_BN.NUM_ITER=1 DATALOADER.REPEAT_THRESHOLD=0.1"""
     cli(
         *("train", *DETECTOR, *options.split()),
         *("--train", scenes, "--val", scenes, "--out", tmp_path / "a"),
@@ -84,6 +84,21 @@ def test_a_key_that_would_be_ignored_is_refused(model, setting, cli):
     assert f"{setting.partition('=')[0]} would be ignored" in cli(
         "train", *model, setting, status=1
     )
+
+
+@pytest.mark.parametrize(
+    ("setting", "needed"),
+    [
+        ("DATALOADER.SAMPLER_TRAIN=RepeatFactorTrainingSampler", "DATALOADER.REPEAT_THRESHOLD=0.5"),
+        ("SOLVER.CLIP_GRADIENTS.CLIP_VALUE=2", "SOLVER.CLIP_GRADIENTS.ENABLED=True"),
+        ("INPUT.CROP.SIZE=0.5,0.5", "INPUT.CROP.ENABLED=True"),
+        ("MONITOR.PROBE_SIZE=2", "MONITOR.PERIOD=1"),
+    ],
+)
+def test_a_setting_that_needs_another_is_refused_alone(setting, needed, cli, scenes, tmp_path):
+    command = ["train", *DETECTOR, "--train", scenes, "--out", tmp_path / "run", setting]
+    assert f"no effect without {needed.partition('=')[0]}" in cli(*command, status=1)
+    cli(*command, needed, "SOLVER.MAX_ITER=1")
 
 
 def test_nesterov_is_refused_with_adamw(cli):

@@ -5,6 +5,7 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -13,6 +14,9 @@ from detectron2.structures import BitMasks
 from PIL import ExifTags, Image
 
 from gn_plugins.data import copies
+from gn_plugins.data.dataset import Dataset
+from gn_plugins.data.digests import content_digests
+from gn_plugins.data.findings import Findings
 from gn_plugins.data.image import read_picture
 from gn_plugins.data.loaders import seeded_everywhere
 from gn_plugins.data.sources import read_dataset
@@ -22,7 +26,7 @@ from gn_plugins.errors import UnreadableFile
 from gn_plugins.tasks import task_of
 
 from ..classifiers import RESNET
-from ..easy_data import write_coco
+from ..easy_data import write_coco, write_same_ends
 from ..support import DETECTOR, VIDEO_MODEL, config, final_weights
 from .video_cases import encode, numbered_frames, numbers_shown, with_display_matrix, with_hole
 
@@ -35,7 +39,15 @@ def cache(tmp_path, monkeypatch):
 
 
 def entries(cache):
-    return sorted(cache.glob("copies/*/*.zip"))
+    return sorted(cache.glob("copies/*.zip"))
+
+
+def small_copy(path, *arguments):
+    return copies.read_small_copy({"file_name": path}, *arguments)
+
+
+def training_clip(path, *arguments):
+    return video_copies.read_training_clip({"file_name": path}, *arguments)
 
 
 def write_photo(path, seed=0):
@@ -90,12 +102,13 @@ def test_a_full_disk_or_a_cache_that_is_a_file_changes_nothing(samples, cache, m
     expected = samples()
     shutil.rmtree(cache)
 
-    def full(_):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "fsync", full)
-    assert torch.equal(samples(), expected)
-    assert not [path for path in cache.rglob("*") if path.is_file()]
+    with monkeypatch.context() as patch:
+        patch.setattr(ZipFile, "writestr", full)
+        assert torch.equal(samples(), expected)
+    assert torch.equal(samples(), expected)  # What it has left half written is not used.
     shutil.rmtree(cache)
     cache.touch()
     assert torch.equal(samples(), expected)
@@ -111,7 +124,7 @@ def test_a_copy_shows_the_upright_photo(orientation, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     Image.open(write_photo(path)).save(path, exif=exif, quality=95)
-    copy = copies.read_small_copy(str(path), None, (), 70, 1)
+    copy = small_copy(str(path), None, (), 70, 1)
     assert copy.size == ((94, 70) if orientation == 1 else (70, 94))
     expected = read_picture(path).resize(copy.size, Image.Resampling.BILINEAR)
     assert np.abs(np.subtract(copy, expected, dtype=float)).mean() < 2
@@ -119,23 +132,22 @@ def test_a_copy_shows_the_upright_photo(orientation, tmp_path):
 
 def test_a_copy_is_known_by_contents_and_settings(tmp_path, cache):
     first = write_photo(tmp_path / "a.jpg")
-    before = np.array(copies.read_small_copy(first, None, (), 70, 1))
-    copies.read_small_copy(shutil.copy(first, str(tmp_path / "b.jpg")), None, (), 70, 1)
+    before = np.array(small_copy(first, None, (), 70, 1))
+    small_copy(shutil.copy(first, str(tmp_path / "b.jpg")), None, (), 70, 1)
     assert len(entries(cache)) == 1
-    assert copies.read_small_copy(first, None, (), 80, 1).height == 80
-    after = np.array(copies.read_small_copy(write_photo(first, seed=1), None, (), 70, 1))
+    assert small_copy(first, None, (), 80, 1).height == 80
+    after = np.array(small_copy(write_photo(first, seed=1), None, (), 70, 1))
     assert np.abs(before - after.astype(float)).mean() > 20
     with pytest.raises(UnreadableFile, match="recorded as"):
-        copies.read_small_copy(first, (500, 500), (), 70, 1)
+        small_copy(first, (500, 500), (), 70, 1)
 
 
 def test_the_bound_holds_and_only_unused_copies_give_way(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(copies, "_SUBFOLDERS", 1)
     photos = [write_photo(tmp_path / f"{seed}.jpg", seed) for seed in range(20)]
 
     def read(paths):
         for path in paths:
-            copies.read_small_copy(path, None, (), 70, 25_000 / 1e9)
+            small_copy(path, None, (), 70, 25_000 / 1e9)
         assert 15_000 < sum(entry.stat().st_size for entry in entries(cache)) <= 25_000
         return set(entries(cache))
 
@@ -143,15 +155,44 @@ def test_the_bound_holds_and_only_unused_copies_give_way(tmp_path, cache, monkey
     assert len(kept) < 10 and read(photos) >= kept
     for entry in kept:
         os.utime(entry, (0, 0))
+    monkeypatch.setattr(copies, "_SECONDS_BETWEEN_SWEEPS", 1e9)  # As if the next one were due.
     assert not read(photos[10:]) >= kept
 
 
 def test_many_readers_may_fill_the_cache_at_once(tmp_path, cache):
     photo = write_photo(tmp_path / "photo.jpg")
     with ThreadPoolExecutor(8) as pool:
-        read = pool.map(lambda _: copies.read_small_copy(photo, None, (), 70, 1), range(32))
+        read = pool.map(lambda _: small_copy(photo, None, (), 70, 1), range(32))
         assert len({picture.tobytes() for picture in read}) == 1
-    assert [path for path in cache.rglob("*") if path.is_file()] == entries(cache) != []
+    (entry,) = entries(cache)
+    assert ZipFile(entry).testzip() is None
+
+
+def test_filling_the_cache_lists_it_once(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(copies, "_SECONDS_BETWEEN_SWEEPS", 1e9)
+    photos = [write_photo(tmp_path / f"{seed}.jpg", seed) for seed in range(6)]
+    small_copy(photos[0], None, (), 70, 1)
+    monkeypatch.setattr(copies, "_sweep", None)
+    for photo in photos:
+        small_copy(photo, None, (), 70, 1)
+    assert len(entries(cache)) == 6
+
+
+def test_photos_with_the_same_ends_get_their_own_copies(tmp_path):
+    first, second = (
+        np.asarray(small_copy(str(path), None, (), 70, 1), float)
+        for path in write_same_ends(tmp_path)
+    )
+    assert np.abs(first - second).max() > 100
+
+
+def test_a_photo_that_changes_during_a_run_gets_a_new_copy(tmp_path):
+    photo = write_photo(tmp_path / "photo.jpg")
+    record = {"file_name": photo, "name": "photo.jpg"}
+    content_digests(Dataset("data", "image", [record], [], Findings("data")))
+    before = np.asarray(copies.read_small_copy(record, None, (), 70, 1), float)
+    write_photo(photo, seed=1)
+    assert np.abs(before - copies.read_small_copy(record, None, (), 70, 1)).mean() > 20
 
 
 @pytest.mark.parametrize("options", [[], ["INPUT.SCALE_JITTER", 0.3], ["INPUT.STRETCH", True]])
@@ -185,9 +226,9 @@ def test_a_copied_clip_has_the_frames_of_the_original(fps, video, tmp_path, cach
     for position in (0, 0.4, 0.99):
         sampler = ClipSampler(4, 3, fps, position=position)
         expected = numbers_shown(sample_clips(video, sampler, None)[0])
-        clip = video_copies.read_training_clip(video, sampler, 64, 96, 1)
+        clip = training_clip(video, sampler, 64, 96, 1)
         assert numbers_shown(clip) == expected and len(set(expected)) == 4
-        upright = video_copies.read_training_clip(str(turned), sampler, 64, 96, 1)
+        upright = training_clip(str(turned), sampler, 64, 96, 1)
         assert upright.shape == (3, 4, 160, 96)
         assert (upright - sample_clips(turned, sampler, 96)[0].float()).abs().mean() < 5
     assert len(entries(cache)) == 2
@@ -196,10 +237,10 @@ def test_a_copied_clip_has_the_frames_of_the_original(fps, video, tmp_path, cach
 def test_damage_elsewhere_in_a_video_is_passed_over_as_without_a_copy(video, tmp_path):
     damaged = str(with_hole(Path(video), tmp_path / "hole.mp4", 60, 62))
     for _ in range(2):
-        clip = video_copies.read_training_clip(damaged, ClipSampler(4, 1, position=0), 64, 96, 1)
+        clip = training_clip(damaged, ClipSampler(4, 1, position=0), 64, 96, 1)
         assert numbers_shown(clip) == [0, 1, 2, 3]
         with pytest.raises(UnreadableFile):
-            video_copies.read_training_clip(damaged, ClipSampler(9, 1, position=0.9), 64, 96, 1)
+            training_clip(damaged, ClipSampler(9, 1, position=0.9), 64, 96, 1)
 
 
 @pytest.mark.slow

@@ -8,10 +8,7 @@ from gn_plugins.data.dataset import Dataset
 from gn_plugins.data.findings import Findings
 from gn_plugins.data.hold_out import hold_out_groups
 
-
-def picture(seed):
-    coarse = np.random.default_rng(seed).integers(40, 200, (8, 8, 3), np.uint8)
-    return np.array(Image.fromarray(coarse).resize((64, 48)))
+from ..easy_data import smooth_picture as picture
 
 
 def dataset(folder, pictures, classes=lambda index: [0]):
@@ -39,16 +36,42 @@ def test_files_that_their_names_relate(name, tmp_path):
     assert len(held) == 12 and len({place // 4 for place in held}) == 3
 
 
-@pytest.mark.parametrize("lengths", [(30, 30, 30), (40, 25), (50, 45, 40, 1)])
-def test_of_a_few_videos_a_whole_one_is_held_out(lengths, tmp_path):
-    names = [f"video{v}_frame{n:03}.png" for v, length in enumerate(lengths) for n in range(length)]
-    held = hold_out_groups(
-        dataset(tmp_path, {name: picture(n) for n, name in enumerate(names)}), 0.1
-    )
-    videos = [
-        {name[:6] for n, name in enumerate(names) if (n in held) == side} for side in (True, False)
-    ]
-    assert 0.1 * len(names) <= len(held) <= len(names) / 2 and videos[0].isdisjoint(videos[1])
+def series(folder, lengths):
+    names = [f"{kind}{n:03}.png" for kind, length in lengths.items() for n in range(length)]
+    return dataset(folder, {name: picture(n) for n, name in enumerate(names)})
+
+
+@pytest.mark.parametrize("share", [0.05, 0.1, 0.2])
+@pytest.mark.parametrize("lengths", [(30, 30, 30), (57, 43), (50, 45, 40, 1), (15,), (9, 6, 7)])
+def test_half_to_twice_the_share_is_held_out_of_numbered_photos(lengths, share, tmp_path, caplog):
+    held = hold_out_groups(series(tmp_path, dict(zip("nswe", lengths, strict=False))), share)
+    assert share / 2 <= len(held) / sum(lengths) <= 2 * share and not caplog.text
+
+
+def test_long_series_are_cut_into_consecutive_runs(tmp_path):
+    held = hold_out_groups(series(tmp_path, {"north": 170, "south": 130}), 0.1)
+    assert len(held) == 30 and sum(place + 1 not in held for place in held) <= 3
+
+
+def test_a_series_that_fits_the_share_is_held_out_whole(tmp_path):
+    held = hold_out_groups(series(tmp_path, {f"video{v}_": 14 for v in range(10)}), 0.1)
+    assert len(held) == 14 and len({place // 14 for place in held}) == 1
+
+
+@pytest.mark.parametrize(("classes", "each"), [(4, 12), (30, 2), (3, 40)])
+def test_a_classifier_holds_out_its_share_in_pairs_and_of_every_class(classes, each, tmp_path):
+    pictures = {
+        f"{label}/{n}.png": picture((label, n // 2))[:, :: 1 - 2 * (n % 2)]
+        for label in range(classes)
+        for n in range(2 * each)
+    }
+    data = dataset(tmp_path, pictures)
+    for place, record in enumerate(data.records):
+        del record["annotations"]
+        record["label"] = place // (2 * each)
+    held = hold_out_groups(data, 0.1)
+    assert 0.05 <= len(held) / len(pictures) <= 0.2 and all(place ^ 1 in held for place in held)
+    assert each < 10 or len({place // (2 * each) for place in held}) == classes
 
 
 def test_mirrored_and_brightened_copies_under_any_name(tmp_path):

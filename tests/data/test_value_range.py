@@ -1,12 +1,15 @@
 """Images of more than 8 bits keep their shades."""
 
 import json
+import re
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
+import gn_plugins
+from gn_plugins.errors import InputError
 from gn_plugins.tasks import image_mapper
 
 from ..classifiers import RESNET
@@ -51,7 +54,7 @@ def test_the_training_datas_range_is_stored_and_used_on_new_images(
         assert np.abs(np.asarray(seen.pop())[..., 0] - 127.5 * (1 + RAMP)).max() < 2
 
 
-def test_values_on_another_scale_are_named_with_a_remedy(cli, tmp_path):
+def test_values_on_another_scale_are_refused_with_remedies(cli, tmp_path):
     for name, shift in (("dark", 100), ("light", 600)):
         (tmp_path / "data" / name).mkdir(parents=True)
         Image.fromarray((shift + 400 * RAMP).astype(np.uint16)).save(
@@ -63,10 +66,26 @@ def test_values_on_another_scale_are_named_with_a_remedy(cli, tmp_path):
     )
     Image.fromarray((30000 + 400 * RAMP).astype(np.uint16)).save(tmp_path / "new.png")
     command = ["predict", tmp_path / "run", tmp_path / "new.png", "--out", tmp_path / "out"]
-    remedy = cli(*command).partition("another scale, add: ")[2].split()[:2]
-    clipped = json.loads((tmp_path / "out/predictions.json").read_text())
-    assert "another scale" not in cli(*command, *remedy)
-    assert json.loads((tmp_path / "out/predictions.json").read_text()) != clipped
+    remedies = re.findall(r"(INPUT.VALUE_RANGE) (\S+)", cli(*command, status=1))
+    assert not (tmp_path / "out").exists()
+    predictions = []
+    for remedy in remedies:
+        cli(*command, *remedy)
+        predictions.append(json.loads((tmp_path / "out/predictions.json").read_text()))
+    clipped, rescaled = predictions
+    assert clipped != rescaled
+
+    for image in (tmp_path / "new.png", Image.open(tmp_path / "new.png")):
+        with pytest.raises(InputError, match=r"INPUT\.VALUE_RANGE"):
+            gn_plugins.load(tmp_path / "run")(image)
+    assert len(gn_plugins.load(tmp_path / "run", opts=remedies[1])(tmp_path / "new.png")) == 2
+    (tmp_path / "val/dark").mkdir(parents=True)
+    (tmp_path / "new.png").rename(tmp_path / "val/dark/new.png")
+    val = ["--val", tmp_path / "val", "--out", tmp_path / "other"]
+    assert "INPUT.VALUE_RANGE" in cli("eval", tmp_path / "run", *val, status=1)
+    train = ["train", *RESNET, "--train", tmp_path / "data", *val, "SOLVER.MAX_ITER=1"]
+    cli(*train, *re.search(r"(INPUT.VALUE_RANGE) (\S+)", cli(*train, status=1)).groups())
+    cli("eval", tmp_path / "other")
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])

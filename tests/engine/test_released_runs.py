@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import gn_plugins
+from gn_plugins.data.sources import read_dataset
+from gn_plugins.data.training_files import TrainingFiles
 
 from ..classifiers import write_tinted_noise
 from ..easy_data import COLOURS, write_tiles
@@ -70,3 +72,22 @@ def test_it_resumes_with_its_weights_and_momentum(version, cli):
     }
     assert any(own["momentum_buffer"].any() for own in saved.values())
     torch.testing.assert_close(after, saved)
+
+
+@pytest.mark.parametrize("version", [3], indirect=True)
+def test_it_knows_its_files_by_the_digests_of_its_release(version, cli):
+    cli("export", "run", "--format", "hub", "--out", "hub", "--threshold", 0)
+    for model in ("run", "hub"):
+        cli("eval", model, "--val", "tiles/train.json", "--out", f"of_{model}")
+        assert results(Path(f"of_{model}"))["seen_in_training"] == 8
+    shutil.copy("tiles/val_1.png", "tiles/train_2.png")
+    resume = ["train", "run/config.yaml", "--resume", "SOLVER.MAX_ITER=7"]
+    assert "replaced (train_2.png)" in cli(*resume, status=1)
+
+
+def test_a_large_file_has_the_digest_that_release_0_4_0_gave_it(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/photo.jpg").write_bytes(bytes(range(251)) * 200)
+    dataset = read_dataset(str(tmp_path))
+    TrainingFiles(contents={~6341970359794471132}).mark([dataset])
+    assert dataset.records[0]["seen"]

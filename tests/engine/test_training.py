@@ -49,6 +49,7 @@ def test_steps_equal_detectron2s_own_optimizer_and_schedule():
             batch = [
                 detection_sample(64, 64, 2 * step + index) | {"seed": step} for index in range(2)
             ]
+            train_step.set_rates(step)
             train_step(step, [batch])
             optimizer.zero_grad()
             sum(stock(batch).values()).backward()

@@ -1,12 +1,17 @@
 """No score takes a file that was trained on for unseen."""
 
+import json
 import shutil
 
 import pytest
 import torch
 
+from gn_plugins.data import digests
+from gn_plugins.data.sources import read_dataset
+
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import DETECTOR, final_weights, results, scores
+from ..easy_data import smooth_picture, write_coco, write_same_ends, write_segments, write_tiles
+from ..support import COMMON, DETECTOR, final_weights, results, scores
 
 SHORT = [*RESNET, "SOLVER.MAX_ITER=3", "TEST.MEDIAN_EPOCHS=0"]
 
@@ -108,3 +113,111 @@ def test_a_table_that_is_validated_on_too_is_known_by_its_rows(cli, tmp_path):
     ]
     cli("train", *model, *data, "--out", tmp_path / "run")
     assert results(tmp_path / "run")["seen_in_training"] == 20
+
+
+def test_files_with_the_same_ends_are_not_taken_for_copies(cli, data, tmp_path):
+    first, second = write_same_ends(tmp_path / "pair")
+    shutil.copy(first, data[0] / "red")
+    shutil.copy(second, data[1] / "red")
+    printed = cli("train", *SHORT, "--train", data[0], "--val", data[1], "--out", tmp_path / "run")
+    assert "Training on 13 files" in printed and "seen_in_training" not in results(tmp_path / "run")
+
+
+def test_a_file_is_hashed_again_only_when_it_has_changed(data, monkeypatch):
+    before = digests.content_digests(read_dataset(str(data[0])))
+    read, file_digest = [], digests.file_digest
+    monkeypatch.setattr(digests, "file_digest", lambda path: read.append(path) or file_digest(path))
+    changed = shutil.copy2(data[0] / "blue/1.png", data[0] / "blue/0.png")
+    after = digests.content_digests(read_dataset(str(data[0])))
+    assert read == [str(changed)] and after == [before[1], *before[1:]] != before
+
+
+@pytest.mark.parametrize("change", ["replaced", "swapped"])
+def test_a_resume_refuses_other_pixels_under_the_same_name(change, cli, data, tmp_path):
+    command = ["train", *SHORT, "--train", data[0], "--out", tmp_path / "run"]
+    cli(*command)
+    red, other = data[0] / "red/0.png", data[change == "replaced"] / "blue/0.png"
+    before = red.read_bytes()
+    shutil.copy(other, red)
+    other.write_bytes(before)
+    command += ["--resume", "SOLVER.MAX_ITER=4"]
+    assert "replaced" in (message := cli(*command, status=1)) and "red/0.png" in message
+    count = 11 if change == "replaced" else 10
+    assert f"Training on {count} files" in cli(*command, "--skip-bad")
+
+
+def test_a_resume_refuses_a_replaced_label_image(cli, tmp_path):
+    masks = write_segments(tmp_path / "data", 4, 0) / "masks"
+    command = ["train", "quick/semantic_fpn_gn.yaml", *COMMON, "--train", masks.parent]
+    command += ["--out", tmp_path / "run", "SOLVER.IMS_PER_BATCH=2"]
+    cli(*command, "SOLVER.MAX_ITER=1")
+    shutil.copy(masks / "tiles_1.png", masks / "tiles_3.png")
+    assert "tiles_3.png" in cli(*command, "--resume", "SOLVER.MAX_ITER=2", status=1)
+
+
+def test_a_photo_in_two_classes_is_refused_or_left_out(cli, data, tmp_path, monkeypatch):
+    shutil.copy(data[0] / "red/0.png", data[0] / "blue/twin.png")
+    command = ["train", *SHORT, "--train", data[0], "--out"]
+    message = cli(*command, tmp_path / "run", status=1)
+    assert "different labels" in message and "red/0.png" in message and "twin.png" in message
+    assert "Training on 11 files" in cli(*command, tmp_path / "run", "--skip-bad")
+    assert "Training on 11 files" in cli(
+        *command, tmp_path / "run", "--resume", "SOLVER.MAX_ITER=4"
+    )
+    monkeypatch.setattr("gn_plugins.workflows.inputs._RARE_CONFLICTS", 0.2)
+    assert "Training on 11 files" in cli(*command, tmp_path / "rare")
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0.5, 0), (9, 1)])
+def test_two_exports_must_agree_on_a_photos_boxes(shift, status, cli, tmp_path):
+    first, second = (write_tiles(tmp_path / name / "a.json", 4, 0) for name in ("old", "new"))
+    content = json.loads(second.read_text())
+    item = content["annotations"][0]
+    item["bbox"][1] += shift
+    item["segmentation"][0][1::2] = [y + shift for y in item["segmentation"][0][1::2]]
+    second.write_text(json.dumps(content))
+    command = ["train", *DETECTOR, "SOLVER.MAX_ITER=1", "--train", first, "--train", second]
+    said = cli(*command, "--out", tmp_path / "run", status=status)
+    assert ("new/a_1.png" if status else "Training on 8 files") in said
+
+
+def write_scenes_again(path, seeds, brighter=0):
+    """Smooth pictures. With ``brighter`` they are near copies, under other names."""
+    pictures = [(smooth_picture(seed) + brighter, [(0, 9, 9, 30, 30)]) for seed in seeds]
+    return write_coco(path, pictures, ["thing"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("continues", [False, True])
+def test_no_held_out_photo_has_a_near_copy_in_another_training_set(continues, cli, tmp_path):
+    seeds = {"old": range(30), "new": [*range(29, -1, -1), *range(30, 50)]}
+    old = write_scenes_again(tmp_path / "old/old.json", seeds["old"])
+    new = write_scenes_again(tmp_path / "new/new.json", seeds["new"], brighter=9)
+    command = ["train", *DETECTOR, "SOLVER.MAX_ITER=1", "DATASETS.HOLD_OUT=0.2", "--train", old]
+    if continues:
+        cli(*command, "--out", tmp_path / "first")
+        command += ["--weights", tmp_path / "first"]
+    said = cli(*command, "--train", new, "--out", tmp_path / "run")
+
+    def held_out(run):
+        return {*torch.load(tmp_path / run / "model_final.pth")["files"]["held_out"].values()}
+
+    held = held_out("run")
+    sides = {True: set(), False: set()}
+    for name, own in seeds.items():
+        for number, seed in enumerate(own, 1):
+            sides[f"{name}_{number}.png" in held].add(seed)
+    assert sides[True].isdisjoint(sides[False]) and 8 <= len(held) <= 32
+    assert f"Holding out {len(held)} of 80 files ({len(held) / 80:.0%})" in said
+    assert not continues or held_out("first") < held
+    cli("eval", tmp_path / "run", "--out", tmp_path / "again")
+    assert results(tmp_path / "again") == results(tmp_path / "run")
+
+
+def test_a_continued_run_holds_nothing_out_beside_other_validation_data(cli, data, tmp_path):
+    cli("train", *SHORT, "--train", data[0], "--out", tmp_path / "first", "DATASETS.HOLD_OUT=0.5")
+    command = ["train", tmp_path / "first/config.yaml", "--train", data[0], "--val", data[1]]
+    assert "Training on 12 files" in cli(*command, "--out", tmp_path / "second")
+    assert "Training on 12 files" in cli(
+        *("train", tmp_path / "second/config.yaml", "--resume", "SOLVER.MAX_ITER=4")
+    )

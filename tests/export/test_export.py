@@ -189,6 +189,16 @@ OTHERS = {
         "detectron2",
     ),
     "32 groups": (["coco/mask_rcnn_R_50_FPN_gn_ws_2x.yaml", *COMMON, *SLIM, *SIZE], "detectron2"),
+    "32 groups and one class": (
+        [
+            "coco/mask_rcnn_R_50_FPN_gn_2x.yaml",
+            *COMMON,
+            *SLIM,
+            *SIZE,
+            "MODEL.ROI_HEADS.NUM_CLASSES=1",
+        ],
+        "detectron2",
+    ),
 }
 
 
@@ -207,7 +217,7 @@ def test_other_detectors_pass_their_own_check(name, cli, scenes, tmp_path):
     options = ["--weights", weights, "--check-on", scenes]
     options += ["--threshold", 0, "--out", tmp_path / "out"]
     assert "detections agree" in cli("export", *model, "--format", form, *options)
-    assert (tmp_path / "out/gn_model.py").exists() == (name == "stock RetinaNet")
+    assert (tmp_path / "out/gn_model.py").exists() == (name in ("stock RetinaNet", "32 groups"))
 
 
 @pytest.mark.slow

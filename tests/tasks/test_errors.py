@@ -2,8 +2,11 @@ import json
 import shutil
 
 import pytest
+from detectron2.structures import pairwise_iou
 
+import gn_plugins
 from gn_plugins.data import Dataset, Findings
+from gn_plugins.data.synthetic.files import write_scenes
 from gn_plugins.tasks.detection.errors import (
     NOTHING,
     ap50_after_fixing,
@@ -12,7 +15,7 @@ from gn_plugins.tasks.detection.errors import (
 )
 from gn_plugins.tasks.detection.scores import coco_scores
 
-from ..support import results
+from ..support import DETECTOR, results
 
 
 def box(label, x, width=10, **more):
@@ -74,11 +77,12 @@ def test_the_confusion_counts_each_box_once():
 
 
 def test_the_best_f1():
-    # The top two give 2/7, and the top seven 4/12. Equal scores stand or fall together.
+    # A user never gets the duplicate. So the top two give 2/7, and the top six 4/11.
     best = coco_scores(DATASET, [[*FOUND.values()]], ["bbox"])["best_f1"]
     assert best == pytest.approx(
-        {"threshold": 0.4, "F1": 100 / 3, "precision": 200 / 7, "recall": 40}
+        {"threshold": 0.4, "F1": 400 / 11, "precision": 200 / 6, "recall": 40}
     )
+    # Equal scores stand or fall together.
     tied = [FOUND["hit"], FOUND["background"] | {"score": 0.9}]
     assert coco_scores(DATASET, [tied], ["bbox"])["best_f1"]["precision"] == 50
     assert "best_f1" not in coco_scores(DATASET, [[FOUND["background"]]], ["bbox"])
@@ -100,3 +104,54 @@ def test_predict_and_the_report_use_that_threshold(cli, detection_run, scenes, t
     cli("report", detection_run, "--out", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert f"{results(detection_run)['best_f1']['threshold']:.2f}" in page and "AP50 lost" in page
+
+
+def test_the_threshold_counts_one_class_of_a_box_and_the_ap_counts_all():
+    rivals = [box(0, 80, score=0.9), box(1, 80, score=0.8), box(0, 0, score=0.7)]
+    scores = coco_scores(DATASET, [rivals], ["bbox"])
+    assert scores["bbox"]["AP-b"] == pytest.approx(100)
+    assert (scores["best_f1"]["precision"], scores["best_f1"]["recall"]) == (50, 20)
+
+
+def test_predict_labels_and_load_give_the_same_objects(cli, detection_run, scenes, tmp_path):
+    photos = sorted(scenes.with_suffix("").iterdir())
+    cli("predict", detection_run, *photos, "--out", tmp_path, "--labels", "coco", "--threshold", 0)
+    labels = json.loads((tmp_path / "coco_labels/annotations.json").read_text())["annotations"]
+    found = gn_plugins.load(detection_run)(photos)
+    scored = json.loads((tmp_path / "coco_results.json").read_text())
+    assert 0 < len(labels) == sum(map(len, found)) < len(scored)
+    for own in found:
+        assert pairwise_iou(own.pred_boxes, own.pred_boxes).triu(1).max() <= 0.7
+
+
+@pytest.mark.slow
+def test_the_report_explains_the_errors_on_held_out_files(cli, detection_run, tmp_path):
+    sets = [write_scenes(tmp_path / f"{seed}/a.json", 8, seed, [(64, 64)]) for seed in (7, 8)]
+    command = ["train", *DETECTOR, "--weights", detection_run, "--out", tmp_path / "run"]
+    cli(
+        *command,
+        "--train",
+        sets[0],
+        "--train",
+        sets[1],
+        "DATASETS.HOLD_OUT=0.4",
+        "SOLVER.MAX_ITER=1",
+    )
+    cli("eval", tmp_path / "run", "--out", tmp_path / "scores")
+    cli("report", tmp_path / "run", tmp_path / "scores", "--out", tmp_path / "a.html")
+    assert (tmp_path / "a.html").read_text().count("AP50 lost</th>") == 4
+    run = (tmp_path / "run").rename(tmp_path / "moved")
+    data = (tmp_path / "7").rename(tmp_path / "elsewhere") / "a.json"
+    cli("report", run, "--val", data, "--out", tmp_path / "b.html")
+    assert (tmp_path / "b.html").read_text().count("AP50 lost</th>") == 2
+
+
+def test_augmented_testing_follows_the_models_own_size(cli, detection_run, tmp_path):
+    def sizes(*opts):
+        model = gn_plugins.load(detection_run, opts=["TEST.AUG.ENABLED", True, *opts])
+        return model.cfg.TEST.AUG.MIN_SIZES
+
+    assert sizes() == (32, 40, 48, 56, 64, 72, 80, 88, 96)
+    assert sizes("TEST.AUG.MIN_SIZES", "(400, 500)") == (400, 500)
+    cli("eval", detection_run, "--out", tmp_path, "TEST.AUG.ENABLED=True")
+    assert results(tmp_path)["bbox"]["AP50"] > 0.7 * results(detection_run)["bbox"]["AP50"]

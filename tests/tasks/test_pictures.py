@@ -4,7 +4,8 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from gn_plugins.tasks.detection.pictures import choose_colours, place_labels, worth_drawing
+from gn_plugins.tasks.detection.objects import objects_among
+from gn_plugins.tasks.detection.pictures import choose_colours, place_labels
 
 
 def test_only_touching_objects_of_one_class_differ_in_shade():
@@ -31,4 +32,4 @@ def test_one_label_is_drawn_for_each_box_that_reaches_the_threshold():
         {"bbox": [x, 0, 20, 20], "score": score}
         for x, score in [(1, 0.6), (0, 0.9), (15, 0.5), (60, 0.4)]
     )
-    assert worth_drawing([rival, best, apart, faint], 0.5) == [best, apart]
+    assert objects_among([rival, best, apart, faint], 0.5) == [best, apart]

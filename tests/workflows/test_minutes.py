@@ -1,23 +1,21 @@
-"""A run's length under --minutes or by its scores, its validations, and the end of its curves."""
+"""A run's length under --minutes, its validations, and the end of its curves."""
 
 import shutil
 import time
 
 import pytest
-import torch
 from detectron2.engine import HookBase
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gn_plugins
 from gn_plugins.engine.checkpoint import Pace
-from gn_plugins.engine.hooks import length, validation
-from gn_plugins.engine.hooks.length import length_for_scores
+from gn_plugins.engine.hooks import clock, validation
 from gn_plugins.engine.inference import Evaluation
 from gn_plugins.errors import InputError, Stopped
 from gn_plugins.workflows import timing, train
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import config, final_weights, metrics, results
+from ..support import config, load_settings, metrics, results
 
 HOUR = 3600
 
@@ -53,7 +51,7 @@ def machine(monkeypatch):
         return evaluate(cfg, model, datasets, comm)
 
     monkeypatch.setattr(validation, "evaluate_model", slowly)
-    monkeypatch.setattr(length, "time", machine)
+    monkeypatch.setattr(clock, "time", machine)
     monkeypatch.setattr(validation, "time", machine)
     monkeypatch.setattr(
         train, "measure_pace", lambda *_: Pace(HOUR, HOUR * machine.validation_hours)
@@ -94,25 +92,55 @@ def test_a_run_ends_on_time_with_its_rate_decayed(hours_of_step, machine, fit):
     machine.hours_of_step = hours_of_step
     run = fit("run", minutes=100 * 60)
     assert 96 < machine.now / HOUR < 102
-    rates = [line["lr"] for line in metrics(run)]
-    assert rates[-1] < 0.02 * max(rates) < 0.1 * rates[len(rates) // 2]
-    assert config(run / "config.yaml").SOLVER.MAX_ITER == len(rates) == max(validated(run))
+    curve = rates(run)
+    assert curve[-1] < 0.02 * max(curve) < 0.1 * curve[len(curve) // 2]
+    assert config(run / "config.yaml").SOLVER.MAX_ITER == len(curve) == max(validated(run))
+
+
+def rates(run):
+    return [line["lr"] for line in metrics(run)]
 
 
 @pytest.mark.slow
-def test_a_resumed_run_repeats_the_lost_steps_on_a_machine_of_another_speed(machine, fit, tmp_path):
-    machine.hours_of_step = lambda step: 1 + step % 7 / 3
-    arguments = {"minutes": 80 * 60, "resume": True}
+@pytest.mark.parametrize("kept", ["model_0000000.pth", "model_0000019.pth"])
+@pytest.mark.parametrize("repeats_minutes", [False, True])
+def test_lost_checkpoints_leave_the_length_as_it_was(kept, repeats_minutes, machine, fit, tmp_path):
+    machine.hours_of_step = lambda step: 0.5  # So the plan is not the length.
     options = ["SOLVER.CHECKPOINT_PERIOD", 10, "TEST.EVAL_PERIOD", 0]
-    whole = fit("whole", *options, **arguments)
-    assert len({line["max_iter"] for line in metrics(whole)[10:]}) > 2
+    whole = fit("whole", *options, minutes=30 * 60)
     resumed = shutil.copytree(whole, tmp_path / "resumed")
     for path in [*resumed.glob("model_*.pth"), *resumed.glob("*s.json")]:
-        if path.name not in ("model_0000009.pth", "metrics.json"):
+        if path.name not in (kept, "metrics.json"):
             path.unlink()
-    machine.hours_of_step = lambda step: 0.1
-    fit("resumed", *options, **arguments)
-    torch.testing.assert_close(final_weights(resumed), final_weights(whole), rtol=0, atol=0)
+    if repeats_minutes:
+        fit("resumed", *options, minutes=30 * 60, resume=True)
+    else:
+        gn_plugins.train(resumed / "config.yaml", resume=True, hooks=[machine])
+    assert 55 < len(rates(resumed)) == len(rates(whole))
+    assert rates(resumed) == pytest.approx(rates(whole), abs=0.05 * max(rates(whole)))
+    assert len(rates(whole)) == config(resumed / "config.yaml").SOLVER.MAX_ITER
+
+
+@pytest.mark.slow
+def test_a_pause_costs_its_time_but_not_the_warm_up(machine, fit):
+    options = ["SOLVER.WARMUP_ITERS", 20, "TEST.EVAL_PERIOD", 0]
+    machine.hours_of_step = lambda step: 31 if step == 3 else 1
+    paused = rates(fit("run", *options, minutes=100 * 60))
+    assert 98 < machine.now / HOUR < 101 and len(paused) in (68, 69)
+    assert 0.19 < paused.index(max(paused)) / len(paused) < 0.25
+
+
+def test_too_few_minutes_are_refused_before_the_weights_are_converted(machine, fit, monkeypatch):
+    weights = fit("first", "SOLVER.MAX_ITER", 1)
+    monkeypatch.setattr(train, "conversion_for", lambda *_: pytest.fail)
+    with pytest.raises(InputError, match=r"too short.* Give 24\d or more"):
+        fit("run", minutes=90, weights=weights)
+
+
+def test_a_slow_conversion_leaves_half_of_the_time_for_training(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 1000)
+    settings = timing.fit_length(load_settings(RESNET[0]), Pace(1, 20, left=100), deadline=900)
+    assert settings["SOLVER.MAX_ITER"] == 40
 
 
 @pytest.mark.slow
@@ -163,52 +191,18 @@ def test_a_first_pass_that_compiles_is_not_taken_for_every_file(monkeypatch, sce
     assert 20 <= timing._time_validation(None, None, dataset) < 40
 
 
-@pytest.mark.parametrize(
-    ("scores", "expected"),
-    [
-        ([5, 12, 18], 2000),  # A steep climb, shortly before the end.
-        ([5, 12], 1000),
-        ([56, 57, 59], 1000),
-        ([100, 100], 1000),
-        ([100, 100, 100], 813),
-        ([60, 55, 58], 813),
-        ([0, 0, 0], 1000),
-    ],
-)
-def test_the_length_that_scores_ask_for(scores, expected):
-    by_step = dict(zip((250, 500, 750), scores, strict=False))
-    assert length_for_scores(by_step, 1000, 250, 4000) == expected
-
-
-def test_a_climb_that_has_levelled_off_does_not_lengthen_the_run_again():
-    scores = dict(
-        zip(range(125, 900, 125), [19.2, 31.1, 39.7, 37.7, 46.7, 46.5, 46.5], strict=True)
-    )
-    assert length_for_scores(scores, 1000, 125, 2000) == 1000
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("curve", "options", "steps"),
-    [
-        (lambda step: min(step, 90), [], 160),
-        (lambda step: 50, [], 66),
-        (lambda step: min(step, 90), ["SOLVER.MAX_ITER", 80], 80),
-    ],
-)
-def test_a_run_without_a_config_follows_its_scores(
-    curve, options, steps, machine, monkeypatch, tmp_path
-):
+@pytest.mark.parametrize("curve", [lambda step: step**2, lambda step: 50], ids=["steep", "flat"])
+def test_scores_never_change_the_length(curve, machine, monkeypatch, tmp_path):
     machine.validation_hours = 0.1
     monkeypatch.setattr("gn_plugins.tasks.classification.recipes.clamp", lambda *_: 320)
     monkeypatch.setattr("gn_plugins.workflows.recipe._LONGER_FROM_SCRATCH", 1)
     monkeypatch.setattr(Evaluation, "headline", property(lambda _: curve(machine.now / HOUR)))
     data = write_tinted_noise(tmp_path / "data", 4)
     arguments = {"train": data, "val": data, "weights": "", "hooks": [machine]}
-    opts = [*RESNET[1:], "SOLVER.IMS_PER_BATCH", 4, "MODEL.GN.NUM_GROUPS", 2, *options]
+    opts = [*RESNET[1:], "SOLVER.IMS_PER_BATCH", 4, "MODEL.GN.NUM_GROUPS", 2]
     gn_plugins.train(out=tmp_path / "run", opts=opts, **arguments)
-    assert len(metrics(tmp_path / "run")) == steps
-    assert steps == config(tmp_path / "run/config.yaml").SOLVER.MAX_ITER
+    assert len(metrics(tmp_path / "run")) == 80
 
 
 def test_the_curves_end_with_the_last_models_score(machine, tmp_path):

@@ -133,12 +133,10 @@ def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
     (tmp_path / "train.json").write_text(json.dumps(content))
     run, data = tmp_path / "run", tmp_path / "train.json"
     command = ["train", "--train", data, "--out", run, *SMALL]
+    assert 'add: --weights ""' in cli(*command, status=1) and not run.exists()
+    command += ["--weights", ""]
     said = cli(*command, "SOLVER.MAX_ITER=2")
-    assert (
-        "from scratch" in said
-        and "should take about" in said
-        and re.search("no training example.*unicorn", said)
-    )
+    assert "should take about" in said and re.search("no training example.*unicorn", said)
     assert "Training on 11 files" in said  # The image without objects is among them.
     assert "seen_in_training" not in results(run)
     cli("train", run / "config.yaml", "--out", tmp_path / "again")
@@ -339,3 +337,11 @@ def test_no_other_task_flips_labels_that_a_mirror_may_change(tmp_path):
         add_keypoints(one_class),
     ]
     assert [chosen_from(path)[0].INPUT.RANDOM_FLIP for path in paths] == ["none"] * 4
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_a_timm_backbone_with_its_own_weights_is_fine_tuned(pretrained, scenes):
+    options = ["MODEL.BACKBONE.NAME=build_timm_fpn_backbone", f"MODEL.TIMM.PRETRAINED={pretrained}"]
+    command_line = Request(None, [*COMMON, *options], weights="").command_line()
+    sources, _ = choose.choose_recipe(command_line, [read_dataset(str(scenes))], 1)
+    assert resolve(sources)["SOLVER.BACKBONE_LR_FACTOR"] == (0.2 if pretrained else 1)

@@ -17,7 +17,7 @@ from gn_plugins.data.sources import read_dataset
 from gn_plugins.data.video.clips import read_clips, write_video
 from gn_plugins.data.video.stream import FrameReader, writing_video
 from gn_plugins.tasks.classification.timeline import write_timeline
-from gn_plugins.tasks.detection.pictures import worth_drawing
+from gn_plugins.tasks.detection.objects import objects_among
 
 from ..support import VIDEO_MODEL, config
 
@@ -159,7 +159,7 @@ def test_labels_are_read_back(name, cli, detection_run, scenes, tmp_path):
     dataset.findings.require_sound()
     assert len(dataset.records) == 7 and len(dataset.objects()) > 3
     for record in dataset.records:
-        own = worth_drawing(
+        own = objects_among(
             [e for e in entries if e["file_name"].endswith(record["name"][-9:])], 0.2
         )
         assert [dataset.classes[o["category_id"]] for o in record["annotations"]] == [

@@ -52,6 +52,7 @@ class Validation:
     title: str
     # The data that the predictions are of. Results from 0.2.0 do not say, so the config does.
     source: str
+    weights: str
     scores: dict[str, Scores]
     per_class: dict[str, Scores]
     # By kind too, and over this many last epochs; see TEST.MEDIAN_EPOCHS.
@@ -94,7 +95,9 @@ class Run:
             if self.steps_done:
                 return f"{self.steps_done:,} steps"
             return "evaluation only"
-        if self.steps_done >= planned or (self.folder / "model_final.pth").exists():
+        # The plan of a run with --minutes may be too short.
+        is_done = self.steps_done >= planned and "max_iter" not in self.curves
+        if is_done or (self.folder / "model_final.pth").exists():
             return f"{planned:,} steps"
         return f"unfinished: {self.steps_done:,} of {planned:,} steps"
 
@@ -207,6 +210,7 @@ def _validation(title: str, source: str, results: Json, folder: Path, prefix: st
     return Validation(
         title=title,
         source=results.get("data", {}).get("path", source),
+        weights=results.get("weights", {}).get("path", ""),
         scores=scores,
         per_class=per_class,
         medians={kind: _numbers(median[kind]) for kind in scores if kind in median},

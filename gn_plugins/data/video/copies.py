@@ -11,6 +11,7 @@ from PIL import Image
 
 from ...errors import UnreadableFile
 from ..copies import Copy, from_jpeg, read_copy, to_jpeg
+from ..records import Record
 from .clips import MAX_FRAMES_DECODED_WHOLE, ClipSampler, sample_clips
 from .container import open_video, timeline_of
 from .frames import FrameConverter, decode_frames
@@ -20,12 +21,12 @@ _SMALLEST_SIDE = 144
 
 
 def read_training_clip(
-    path: str, sampler: ClipSampler, side: int, largest_side: int, gigabytes: float
+    record: Record, sampler: ClipSampler, side: int, largest_side: int, gigabytes: float
 ) -> torch.Tensor:
     """Reads one clip. Raises ``UnreadableFile``.
 
     Args:
-        path: A video file, or a folder of numbered frames.
+        record: Names a video file, or a folder of numbered frames.
         sampler: Chooses the frames.
         side: The short side that this clip needs.
         largest_side: The longest that any clip needs.
@@ -34,6 +35,7 @@ def read_training_clip(
     Returns:
         uint8 RGB (3, T, H, W), with a short side of ``side`` or else with that of the copy.
     """
+    path = record["file_name"]
     if not gigabytes or Path(path).is_dir():
         return sample_clips(path, sampler, side)[0]
 
@@ -46,7 +48,7 @@ def read_training_clip(
     # It opens the video, which a cached copy spares.
     side_of_copy = cache(partial(_side_of_copy, path, largest_side))
     make = partial(_copy_video, path, side_of_copy)
-    frames = read_copy(path, largest_side, gigabytes, make, pick)
+    frames = read_copy(record, largest_side, gigabytes, make, pick)
     if not frames:
         copy_side = side_of_copy()
         clip = sample_clips(path, sampler, copy_side or side)[0]

@@ -45,7 +45,10 @@ class Checkpoints(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        if not trainer.finished and trainer.at_end_of(trainer.cfg.SOLVER.CHECKPOINT_PERIOD):
+        # Only a checkpoint knows how much time a run has.
+        has_begun_timed = trainer.job.pace and trainer.steps_done == 1
+        is_due = has_begun_timed or trainer.at_end_of(trainer.cfg.SOLVER.CHECKPOINT_PERIOD)
+        if is_due and not trainer.finished:
             self.save()
 
     def save(self) -> None:
@@ -75,11 +78,8 @@ class Checkpoints(HookBase):
                 hooks={name: state for name, state in hook_states.items() if state},
                 minutes=job.minutes,
                 pace=job.pace and vars(job.pace),
-                most_steps=job.most_steps,
-                scores=trainer.validation.scores,
             )
             trainer.folder.save(path, checkpoint)
-            trainer.folder.save_config(job.cfg)  # The length may have changed.
             keep = trainer.cfg.SOLVER.KEEP_CHECKPOINTS
             if path != trainer.folder.final:
                 keep = keep or _KEPT_UNTIL_THE_END

@@ -163,7 +163,7 @@ class Metrics(HookBase):
             delay=0,
             leave=True,
             initial=start,
-            total=trainer.cfg.SOLVER.MAX_ITER,
+            total=trainer.max_iter,
             hidden=trainer.finished,
         )
         self.is_writing = True

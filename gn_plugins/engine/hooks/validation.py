@@ -25,7 +25,6 @@ from ..batch_statistics import (
 from ..checkpoint import Checkpoint, Scores, StateDict
 from ..inference import Evaluation, evaluate_model
 from ..job import Job
-from .length import length_for_scores
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,6 @@ class Validation(HookBase):
 
     Attributes:
         best: That of model_best.pth, which only a higher score on the same data replaces.
-        scores: The headline score of each periodic validation, by the number of steps done.
         epoch_scores: For each of ``median_steps`` so far, the scores of each validation set.
     """
 
@@ -47,10 +45,8 @@ class Validation(HookBase):
         self.job = job
         self.epoch_size = epoch_size
         self.best: Evaluation | None = None
-        self.scores: dict[int, float] = {}
         self.epoch_scores: dict[int, list[Scores]] = {}
         if job.state and _same_test_settings(job.cfg, job.state.settings):
-            self.scores |= job.state.scores
             self.epoch_scores |= job.state.epoch_scores
 
     @property
@@ -58,7 +54,7 @@ class Validation(HookBase):
         """The steps done at the end of each epoch that TEST.MEDIAN_EPOCHS covers."""
         cfg = self.job.cfg
         return last_epoch_ends(
-            cfg.TEST.MEDIAN_EPOCHS, self.epoch_size, cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+            cfg.TEST.MEDIAN_EPOCHS, self.epoch_size, cfg.SOLVER.IMS_PER_BATCH, self.trainer.max_iter
         )
 
     def before_train(self) -> None:
@@ -93,10 +89,6 @@ class Validation(HookBase):
         trainer.metrics.add_scores(first.scores())
         if job.pace and len(evaluations) == len(job.validation):
             job.pace.validation = time.monotonic() - began
-        if job.most_steps and is_periodic:
-            self.scores[step] = first.headline or 0
-            length = length_for_scores(self.scores, trainer.max_iter, period, job.most_steps)
-            trainer.set_length(length)
 
     def evaluate_final_model(self) -> list[Evaluation]:
         """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win.

@@ -20,6 +20,7 @@ from ...errors import InputError
 from ...files import write_json
 from ...modeling.builders import OURS_FOR_STOCK, is_a, parts_of
 from ...modeling.norm_table import DETECTRON2_NORMS, GROUP_NORMS
+from ...tasks.detection.objects import SAME_BOX_IOU
 from ..subject import Outputs, Runner, Subject
 
 _STOCK_FOR_OURS = {ours: stock for stock, ours in OURS_FOR_STOCK.items()}
@@ -67,12 +68,14 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
         # detectron2 0.6 cannot build RetinaNet's head with GN.
         and "MODEL.RETINANET.NORM" not in norm_keys
     )
-    if slim or square or not has_stock_norms:
+    has_rival_classes = len(cfg.MODEL.CLASS_NAMES) > 1
+    if slim or square or has_rival_classes or not has_stock_norms:
         template = Path(__file__).with_name(f"{_MODULE}.py.j2").read_text()
         source = jinja2.Template(template, keep_trailing_newline=True).render(
             norms=norms,
             base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"),
             slim=slim,
+            same_box_iou=SAME_BOX_IOU,
             square=square,
             both_shapes=cfg.TEST.BOTH_SHAPES and not cfg.INPUT.STRETCH,
         )

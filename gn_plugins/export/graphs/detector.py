@@ -13,6 +13,7 @@ from torchvision.ops import nms
 
 from ...modeling.batched.feature_maps import assign_levels
 from ...modeling.batched.roi_heads import poolers_of, predict_boxes, shared_transform
+from ...tasks.detection.objects import one_for_each_box
 from .pixels import resized, size_of
 
 Features = dict[str, Tensor]
@@ -41,27 +42,36 @@ class DetectorGraph(nn.Module):
         size = torch.stack([size_of(image, 1), size_of(image, 0)])
         input_size = self._input_size(size.double())
         pixels = resized(image, input_size[1], input_size[0])
-        outputs = self._outputs(pixels, input_size, size)
+        outputs, confidence = self._outputs(pixels, input_size, size)
         if not self.both_shapes:
             return outputs
         square = torch.full_like(input_size, self.min_size)
         stretched = resized(pixels.permute(1, 2, 0), square[1], square[0])
-        return _more_confident(outputs, self._outputs(stretched, square, size))
+        others, their_confidence = self._outputs(stretched, square, size)
+        return _either(outputs, others, their_confidence > confidence)
 
-    def _outputs(self, pixels: Tensor, input_size: Tensor, size: Tensor) -> Detections:
-        """Returns the detections in ``pixels``, scaled from ``input_size`` to ``size``."""
+    def _outputs(
+        self, pixels: Tensor, input_size: Tensor, size: Tensor
+    ) -> tuple[Detections, Tensor]:
+        """Finds the objects in ``pixels``, and scales them from ``input_size`` to ``size``.
+
+        Returns:
+            The objects, and the sum of the squared scores of all detections.
+        """
         features = self.model.backbone(self._prepared(pixels, input_size))
         found, scores, classes = self.detect(features, input_size.float().repeat(2))
         scale = (size.double() / input_size.double()).float()
         boxes = _clipped(found * scale.repeat(2), size.float().repeat(2))
         keep = _larger_than(boxes, 0)
+        confidence = (scores[keep] ** 2).sum()
+        keep = keep[one_for_each_box(boxes[keep], scores[keep])]
         boxes = boxes[keep]
         classes = classes[keep]
-        outputs = (boxes, scores[keep], classes)
-        if "masks" not in self.output_names:
-            return outputs
-        masks = self.masks(features, _with_spare(found[keep]), _with_spare(classes))
-        return *outputs, _pasted(masks, _with_spare(boxes), size)[:-1]
+        outputs: Detections = (boxes, scores[keep], classes)
+        if "masks" in self.output_names:
+            masks = self.masks(features, _with_spare(found[keep]), _with_spare(classes))
+            outputs += (_pasted(masks, _with_spare(boxes), size)[:-1],)
+        return outputs, confidence
 
     def detect(self, features: Features, corner: Tensor) -> Detections:
         """Returns boxes, scores and classes. ``corner`` is the input's width and height, twice."""
@@ -145,9 +155,8 @@ class RetinaNetGraph(DetectorGraph):
         )
 
 
-def _more_confident(first: Detections, second: Detections) -> Detections:
-    """Returns the outputs with the larger sum of squared scores, without a branch to trace."""
-    second_wins = (second[1] ** 2).sum() > (first[1] ** 2).sum()
+def _either(first: Detections, second: Detections, second_wins: Tensor) -> Detections:
+    """Returns one of the two, without a branch to trace."""
     is_second = torch.cat([torch.zeros_like(first[1]), torch.ones_like(second[1])])
     keep = (is_second == second_wins.float()).nonzero()[:, 0]
     return tuple(torch.cat(pair)[keep] for pair in zip(first, second, strict=True))

@@ -77,7 +77,12 @@ class TimmBackbone(Backbone):
         return {name: maps[index] for name, index in self.indices.items()}
 
 
-@register_backbone(norm_key=None, shape_keys=("MODEL.TIMM.NAME",), standardizes=False)
+@register_backbone(
+    norm_key=None,
+    shape_keys=("MODEL.TIMM.NAME",),
+    standardizes=False,
+    pretrained_key="MODEL.TIMM.PRETRAINED",
+)
 def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
     """Builds the FPN of ``MODEL.FPN`` on timm's network ``MODEL.TIMM.NAME``."""
     return build_gn_fpn(cfg, TimmBackbone(cfg))

@@ -34,6 +34,8 @@ class Traits:
     shape_keys: tuple[str, ...] = ()
     # Whether MODEL.WEIGHT_STANDARDIZATION applies to it.
     standardizes: bool = True
+    # The key that says whether it brings weights of its own, if it can.
+    pretrained_key: str | None = None
 
 
 def register_backbone(**traits: Any) -> Callable[[BackboneBuilder], BackboneBuilder]:
@@ -43,7 +45,8 @@ def register_backbone(**traits: Any) -> Callable[[BackboneBuilder], BackboneBuil
         **traits: How the backbone differs from a ResNet for images. ``input`` is ``"image"``,
             ``"video"`` or ``"vector"``. ``norm_key`` is the config key that sets its norm, or None.
             ``gives_maps`` says whether it returns feature maps, and ``standardizes`` whether it
-            supports weight standardization.
+            supports weight standardization. ``pretrained_key`` is the key that says whether it
+            loads weights of its own.
     """
 
     def register(build: BackboneBuilder) -> BackboneBuilder:

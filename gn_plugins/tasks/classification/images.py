@@ -82,7 +82,7 @@ class ImageConfig(TaskConfig):
     def propose(
         self, cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
     ) -> list[Proposal]:
-        proposals = [propose_value_range(cfg, training, tested)]
+        proposals = [propose_value_range(cfg, training)]
         if training is not None and training.in_memory:
             values = {"INPUT.RANDOM_FLIP": "none", **NO_COLOR_CHANGES}
             subject = f"{training.source}, which is used without augmentation,"

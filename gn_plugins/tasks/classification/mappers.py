@@ -44,7 +44,7 @@ class _Mapper:
         training: whether to return one augmented view with its label.
     """
 
-    training_view: Callable[[str], Tensor]
+    training_view: Callable[[Record], Tensor]
     test_views: Callable[..., Tensor]
 
     def __init__(self, cfg: CfgNode, training: bool) -> None:
@@ -57,7 +57,7 @@ class _Mapper:
         if not self.training:
             views = self.test_views(record.get("picture", record["file_name"]))
             return Sample(views=self._in_model_order(views, dim=1))
-        pixels = self.training_view(record["file_name"])
+        pixels = self.training_view(record)
         label = record.get("label", 0)
         if self.options.RANDOM_FLIP != "none" and random.random() < 0.5:
             pixels = pixels.flip(_FLIP_DIMS[self.options.RANDOM_FLIP])
@@ -91,7 +91,8 @@ class ImageMapper(_Mapper):
             grey = np.asarray(Image.fromarray(grey).resize((side, side), Image.Resampling.BILINEAR))
         return self._as_sample(torch.from_numpy(grey[None].repeat(3, axis=0)), record)
 
-    def training_view(self, path: str) -> Tensor:
+    def training_view(self, record: Record) -> Tensor:
+        path = record["file_name"]
         if self.options.SMALL_IMAGES:
             return self._small_view(path)
         jitter = self.options.COLOR_JITTER
@@ -99,7 +100,7 @@ class ImageMapper(_Mapper):
         side = _MOST_ZOOM * self.options.CROP_SIZE
         gigabytes = self.cfg.DATALOADER.CACHE_GB
         if gigabytes and is_worth_copying(shown_size(path), side):
-            picture = read_small_copy(path, None, value_range, side, gigabytes)
+            picture = read_small_copy(record, None, value_range, side, gigabytes)
         else:
             picture = read_picture(path, value_range=value_range)
         picture = v2.RandomResizedCrop(self.options.CROP_SIZE)(picture)
@@ -133,7 +134,7 @@ class VideoMapper(_Mapper):
     A view is uint8 of shape (3, T, H, W).
     """
 
-    def training_view(self, path: str) -> Tensor:
+    def training_view(self, record: Record) -> Tensor:
         if self.options.MIN_SIZE_TRAIN_SAMPLING == "range":
             side = random.randint(*self.options.MIN_SIZE_TRAIN)
         else:
@@ -143,7 +144,8 @@ class VideoMapper(_Mapper):
             video.NUM_FRAMES, video.STRIDE, video.FPS or None, position=random.random()
         )
         largest_side = max(self.options.MIN_SIZE_TRAIN)
-        clip = read_training_clip(path, sampler, side, largest_side, self.cfg.DATALOADER.CACHE_GB)
+        gigabytes = self.cfg.DATALOADER.CACHE_GB
+        clip = read_training_clip(record, sampler, side, largest_side, gigabytes)
         # The crop comes first, so that fewer pixels are scaled.
         crop = self.options.CROP_SIZE
         frames = v2.RandomCrop(round(crop * min(clip.shape[2:]) / side))(clip.transpose(0, 1))

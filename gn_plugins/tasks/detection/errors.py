@@ -15,7 +15,8 @@ from ...data.formats.coco.reader import id_key
 from ...data.records import Annotation, Json, Record
 from ...errors import InputError, capped
 from ..fonts import keyed
-from .pictures import draw_ground_truth, draw_objects, worth_drawing
+from .objects import objects_among
+from .pictures import draw_ground_truth, draw_objects
 from .scores import Detections, by_score, coco_scores, evaluate_boxes, mean_precision
 
 NOTHING = "(nothing)"
@@ -76,7 +77,7 @@ def explain_errors(
     confusions = []
     num_wrong = Counter[int]()
     for index, record in enumerate(dataset.records):
-        confident.append([item for item in detections[index] if item["score"] >= threshold])
+        confident.append(objects_among(detections[index], threshold))
         pairs = confusion_pairs(record["annotations"], confident[index], dataset.classes)
         confusions += [(*pair, record["name"]) for pair in pairs]
         num_wrong[index] = sum(true != predicted for true, predicted in pairs)
@@ -218,7 +219,7 @@ def _group_by_image(dataset: Dataset, entries: Sequence[Json]) -> list[Detection
 def _draw_example(
     record: Record, found: Detections, classes: Sequence[str]
 ) -> tuple[str, str, Image.Image]:
-    picture = draw_objects(record, worth_drawing(found, 0), classes)
+    picture = draw_objects(record, found, classes)
     draw_ground_truth(picture, record, classes)
     caption = (
         f"Found: {_list_classes(found, classes)}. "

@@ -29,7 +29,8 @@ from ...modeling import GNGeneralizedRCNN
 from ...progress import progress
 from ..base import Task
 from ..fonts import keyed
-from .pictures import draw_on, worth_drawing
+from .objects import objects_among
+from .pictures import draw_on
 from .tiles import Detector, detect_in_tiles, resize_image
 
 logger = logging.getLogger(__name__)
@@ -191,7 +192,7 @@ def annotate_video(
             for frame, found in zip(
                 batch, task.inference.predict(cfg, model, samples), strict=True
             ):
-                objects = worth_drawing(found, threshold)
+                objects = objects_among(found, threshold)
                 line = {
                     "frame": num_frames,
                     "seconds": round(frame.seconds, 6),

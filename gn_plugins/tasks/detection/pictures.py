@@ -6,15 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
-from pycocotools import mask as mask_utils
 
 from ...data.outlines import outlines
 from ...data.records import Annotation, Record
 from ..fonts import lettering
 from ..pictures import draw_label, label_size, read_for_drawing
-from .scores import by_score
 
-_SAME_BOX_IOU = 0.7
 # More labels than this would hide the picture, so a legend takes their place.
 _MAX_LABELS = 40
 # Without grey, which would pass for an annotation's white.
@@ -27,27 +24,6 @@ _KEYPOINT_SCORE = 0.05
 
 Colour = tuple[int, ...]
 Rectangle = tuple[float, float, float, float]
-
-
-def worth_drawing(detections: Sequence[Annotation], threshold: float) -> list[Annotation]:
-    """Selects the detections to show.
-
-    Args:
-        detections: those of one image.
-        threshold: the minimum score.
-
-    Returns:
-        Those that reach the threshold, by falling score. Of several classes for one box only the
-        best is kept, since their labels would overprint.
-    """
-    kept: list[Annotation] = []
-    for item in by_score(detections):
-        if item["score"] < threshold:
-            break
-        ious = mask_utils.iou([item["bbox"]], [other["bbox"] for other in kept], [0] * len(kept))
-        if np.max(ious, initial=0) < _SAME_BOX_IOU:
-            kept.append(item)
-    return kept
 
 
 def draw_objects(

@@ -18,6 +18,7 @@ from ...data.formats.coco.objects import as_rle
 from ...data.formats.coco.reader import id_order
 from ...data.records import Annotation, Json, Record
 from ..results import Results, Scores
+from .objects import objects_among
 
 # One image's detections.
 Detections = list[Annotation]
@@ -76,7 +77,7 @@ def coco_scores(
     results: dict[str, Scores] = {}
     for kind in kinds:
         evaluation = _evaluate(dataset, detections, kind, sigmas)
-        if kind == "bbox" and (best := _best_f1(evaluation)):
+        if kind == "bbox" and (best := _best_f1(dataset, detections)):
             results["best_f1"] = best
         # pycocotools' own summary knows only the limit of 100.
         precision = evaluation.eval["precision"][..., 0]  # (IoU, recall, class, area)
@@ -220,15 +221,15 @@ def _unmatched(evaluation: COCOeval, coco: COCO, side: str) -> _Indices:
     return indices
 
 
-def _best_f1(evaluation: COCOeval) -> Scores:
-    """Over all classes, at an IoU of 0.5. Empty if nothing was found."""
+def _best_f1(dataset: Dataset, detections: Sequence[Detections]) -> Scores:
+    """Of the objects that a user gets, at an IoU of 0.5. Empty if nothing was found."""
+    evaluation = _evaluate(dataset, list(map(objects_among, detections)), "bbox", only_ap50=True)
     columns = [np.empty((2, 0))]
     num_objects = 0
-    for entry in evaluation.evalImgs:
-        if entry and entry["aRng"] == evaluation.params.areaRng[0]:
-            counted = entry["dtIgnore"][0] == 0
-            columns.append(np.stack([entry["dtScores"], entry["dtMatches"][0] > 0])[:, counted])
-            num_objects += np.sum(entry["gtIgnore"] == 0)
+    for entry in filter(None, evaluation.evalImgs):
+        counted = entry["dtIgnore"][0] == 0
+        columns.append(np.stack([entry["dtScores"], entry["dtMatches"][0] > 0])[:, counted])
+        num_objects += np.sum(entry["gtIgnore"] == 0)
     table = np.hstack(columns)
     scores, hits = table[:, np.argsort(-table[0])]
     if not hits.any():

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import nn
 
 from ...analysis.report.predictions import DetectorErrors
-from ...config import Proposal, Rule, Values, get_value
+from ...config import Proposal, Rule, Values, default_config, get_value
 from ...config.validate import ignored_by, require_registered, require_unset
 from ...data.dataset import Dataset
 from ...data.loaders import Mapper
@@ -49,7 +49,8 @@ from .inference import (
     whole_detections,
 )
 from .mapper import DetectionMapper
-from .pictures import draw_objects, worth_drawing
+from .objects import objects_among, one_for_each_box
+from .pictures import draw_objects
 from .recipe import detection_recipe
 from .results import as_results, detections_of, read_results
 from .scores import COCO_LIMIT, Detections, coco_scores, detection_limit
@@ -90,6 +91,17 @@ def _limits_for(cfg: CfgNode, factors: Mapping[str, int], detections: int) -> Va
     return {key: value for key, value in needed.items() if get_value(cfg, key) < value}
 
 
+def _propose_augmented_sizes(cfg: CfgNode) -> Proposal:
+    """detectron2's sizes for test-time augmentation suit its own test size, so they are scaled."""
+    stock = default_config()
+    side = cfg.INPUT.MIN_SIZE_TEST or cfg.INPUT.TRAINED_SIDE or stock.INPUT.MIN_SIZE_TEST
+    scale = side / stock.INPUT.MIN_SIZE_TEST
+    values = {}
+    if cfg.TEST.AUG.ENABLED and tuple(cfg.TEST.AUG.MIN_SIZES) == stock.TEST.AUG.MIN_SIZES:
+        values["TEST.AUG.MIN_SIZES"] = [round(scale * size) for size in stock.TEST.AUG.MIN_SIZES]
+    return Proposal(Rule.ADAPTED, values, note="Test-time augmentation follows the model's size")
+
+
 class DetectionConfig(TaskConfig):
     def check(self, cfg: CfgNode) -> list[Proposal]:
         ignored = refuse_classifier_keys(cfg, self.task.model_name)
@@ -124,7 +136,8 @@ class DetectionConfig(TaskConfig):
     ) -> list[Proposal]:
         proposals = [
             self._propose_limits(cfg, training, tested),
-            propose_value_range(cfg, training, tested),
+            propose_value_range(cfg, training),
+            _propose_augmented_sizes(cfg),
         ]
         classes = cfg.MODEL.CLASS_NAMES
         has_pairs = mirrored_labels(classes) != list(range(len(classes)))
@@ -227,11 +240,12 @@ class DetectionInference(TaskInference):
             found = [detector_postprocess(instances, *instances.image_size) for instances in small]
         else:
             found = whole_detections(cfg, model, samples)
-        return [FoundInstances(each.image_size, **each.get_fields()) for each in found]
+        kept = [each[one_for_each_box(each.pred_boxes.tensor, each.scores)] for each in found]
+        return [FoundInstances(each.image_size, **each.get_fields()) for each in kept]
 
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Detections]:
         if not cfg.INPUT.TILE and not keeps_masks_small(cfg, model):
-            return [detections_of(found, None) for found in self.outputs(cfg, model, samples)]
+            return [detections_of(found, None) for found in whole_detections(cfg, model, samples)]
         pairs = zip(small_detections(cfg, model, samples), samples, strict=True)
         return [
             detections_of(found, (sample["height"], sample["width"])) for found, sample in pairs
@@ -279,7 +293,7 @@ class DetectionEvaluator(TaskEvaluator):
         return score_tables(results, {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}, "AP")
 
     def as_labels(self, prediction: Detections, threshold: float) -> list[Annotation]:
-        return worth_drawing(prediction, threshold)
+        return objects_among(prediction, threshold)
 
     def score_file(self, dataset: Dataset, path: Path) -> Results:
         return coco_scores(dataset, *read_results(path, dataset))
@@ -309,7 +323,7 @@ class DetectionVisualizer(TaskVisualizer):
     def draw_prediction(
         self, dataset: Dataset, record: Record, prediction: Detections, threshold: float
     ) -> tuple[Image.Image, str]:
-        objects = worth_drawing(prediction, threshold)
+        objects = objects_among(prediction, threshold)
         names = keyed(dataset.classes)
         counts = Counter(names[item["category_id"]] for item in objects)
         summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())

@@ -94,7 +94,7 @@ class SemanticConfig(TaskConfig):
     def propose(
         self, cfg: CfgNode, training: Dataset | None, tested: Sequence[Dataset]
     ) -> list[Proposal]:
-        proposals = [propose_value_range(cfg, training, tested)]
+        proposals = [propose_value_range(cfg, training)]
         head = cfg.MODEL.SEM_SEG_HEAD
         if 0 <= head.IGNORE_VALUE < head.NUM_CLASSES:  # It would hide a class.
             values = {"MODEL.SEM_SEG_HEAD.IGNORE_VALUE": -1}
