@@ -86,7 +86,13 @@ class Inventory:
         if not top.is_dir() or self.tops.intersection(enclosing_folders(f"{top}/")):
             return
         first_new = len(self.files)
-        self._walk(str(top), ancestors=())
+        # Links come last, so that a folder is known by its own name.
+        starts = [str(top)]
+        with_links: set[str] = set()
+        for start in starts:
+            self._walk(start, starts, with_links)
+        if len(starts) > 1:
+            self.files[first_new:] = sorted(self.files[first_new:], key=lambda p: p.split("/"))
         self.tops.add(str(top))
         copies = []
         for path in map(Path, itertools.filterfalse(is_media_name, self.files[first_new:])):
@@ -170,24 +176,37 @@ class Inventory:
             elif is_media_name(path):
                 dataset.findings.note(_NOT_COVERED, self.name_of(path))
 
-    def _walk(self, folder: str, ancestors: tuple[str, ...]) -> None:
-        """Follows links, but not back into a folder that is being read."""
+    def _walk(self, folder: str, starts: list[str], with_links: set[str]) -> None:
+        """Lists a folder, and appends the links to folders in and below it to ``starts``.
+
+        Such a folder joins ``with_links`` and is never read again, so no link is followed twice.
+        One without links may have many names, as when two splits share their images.
+        """
         real = os.path.realpath(folder)
-        if real in ancestors:
+        if real in with_links:
+            self.pass_over([folder], "folders that are read under another name: left out")
             return
+        if folder != starts[0]:
+            self.folders.append(folder)
         entries = visible_entries(folder)
         has_predictions = any(
             entry.name == "sources.json" and '"weights"' in head_of(Path(entry), 100)
             for entry in entries
         )
+        known_starts = len(starts)
         for entry in entries:
             if _is_output(entry, has_predictions):
                 self.outputs.append(entry.path)
             elif not is_folder(entry):
                 self.files.append(entry.path)
-            elif entry.path not in self.tops:
-                self.folders.append(entry.path)
-                self._walk(entry.path, (*ancestors, real))
+            elif entry.path in self.tops:
+                continue
+            elif entry.is_symlink():
+                starts.append(entry.path)
+            else:
+                self._walk(entry.path, starts, with_links)
+        if len(starts) > known_starts:
+            with_links.add(real)
 
 
 def _is_output(entry: os.DirEntry[str], beside_predictions: bool) -> bool:

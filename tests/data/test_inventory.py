@@ -2,6 +2,7 @@
 
 import base64
 import cProfile
+import itertools
 import json
 import random
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from gn_plugins.data.inventory import Inventory
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
@@ -585,3 +587,30 @@ def test_many_listed_folders_take_linear_work(tmp_path):
 
     count_calls(1)  # Pillow loads its plugins on first use.
     assert count_calls(100) < 6 * count_calls(20)
+
+
+@pytest.mark.parametrize("count", [2, 12])
+def test_folders_that_link_to_each_other_are_each_read_once(count, tmp_path):
+    names = [f"class{number:02}" for number in range(count)]
+    write(tmp_path, pictures(*(f"{name}/a.jpg" for name in names)))
+    for one, other in itertools.permutations(names, 2):
+        (tmp_path / one / other).symlink_to(tmp_path / other)
+    dataset = read(tmp_path)
+    assert [record["name"] for record in dataset.records] == [f"{name}/a.jpg" for name in names]
+    assert [len(links) for links in dataset.findings.notes.values()] == [count * (count - 1)]
+
+
+def test_links_that_fork_again_and_again_are_each_followed_once(tmp_path):
+    write(tmp_path, pictures(*(f"{depth}/a.jpg" for depth in range(30))))
+    for depth, name in itertools.product(range(30), "xy"):
+        (tmp_path / f"{depth}/{name}").symlink_to(tmp_path / f"{(depth + 1) % 30}")
+    assert len(Inventory(tmp_path / "0").files) == 30
+
+
+def test_splits_may_link_to_the_same_images_and_files_keep_their_order(tmp_path):
+    files = labelled("yolo", "a", "c", images="../store/", labels="labels/train/")
+    files |= labelled("yolo", "b", images="../store/", labels="labels/val/")
+    folder = write(tmp_path / "data", files | labelled("yolo", "images/z/train/d"))
+    for split in ("train", "val"):
+        (folder / "images" / split).symlink_to(tmp_path / "store")
+    assert (stems(folder), stems(f"{folder}#val")) == (["a", "c", "d"], ["b"])
