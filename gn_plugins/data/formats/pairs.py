@@ -12,9 +12,15 @@ from ...errors import InputError, capped
 from ..inventory import FileKind, Inventory
 from ..media import IMAGE_SUFFIXES, enclosing_folders, forward_slashes, is_media_name, normalized
 from .source import Source, text_lines
-from .splits import CONTENT_WORDS, SPLIT_LIST, TRAINVAL, split_named, split_of_folders
+from .splits import (
+    CONTENT_WORDS,
+    SPLIT_LIST,
+    TRAINVAL,
+    split_named,
+    split_of_folders,
+    without_content_words,
+)
 
-_IMAGE_FOLDERS = {"images", "jpegimages"}
 _Key = tuple[str, ...]
 
 
@@ -38,8 +44,8 @@ Splits = dict[str, list[Pair]]
 class FileIndex:
     """Finds the file that a path in another folder, or on another machine, stands for.
 
-    Paths are compared without their extensions, their letter case and folders such as images/ and
-    labels/. One must then be the end of the other, so monday/a.xml is never tuesday/a.jpg's.
+    Paths are compared without their extensions, their letter case and words such as "images" in
+    their folders. One must then be the end of the other, so monday/a.xml is never tuesday/a.jpg's.
     """
 
     def __init__(self, paths: Iterable[Path], inventory: Inventory) -> None:
@@ -56,7 +62,7 @@ class FileIndex:
     def key(self, path: Path) -> _Key:
         name = self._inventory.name_of(path).rpartition(".")[0]
         *folders, stem = unicodedata.normalize("NFC", name).casefold().split("/")
-        return (*(folder for folder in folders if folder not in CONTENT_WORDS), stem)
+        return (*filter(None, map(without_content_words, folders)), stem)
 
     def find(self, path: Path, exact: bool = False) -> Path | None:
         """With ``exact``, neither path may have folders that the other lacks."""
@@ -82,7 +88,8 @@ def _nearest(candidates: list[Path], path: Path) -> Path:
             candidate.parent == path.parent,
             candidate.name == path.name,
             candidate.stem == path.stem,
-            candidate.parent.name.lower() in _IMAGE_FOLDERS,
+            "images" in candidate.parent.name.lower(),
+            "masks" not in candidate.parent.name.lower(),
             len(os.path.commonprefix([candidate.parent.parts, path.parent.parts])),
         )
 

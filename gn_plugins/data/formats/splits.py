@@ -1,6 +1,7 @@
 """Tells from the name of a folder or a file which split it holds."""
 
 import re
+from functools import lru_cache
 
 from ..inventory import FileKind, register_file_kind
 from ..media import head_of
@@ -23,6 +24,7 @@ CONTENT_WORDS = frozenset(
     | {"label", "labels", "annotation", "annotations", "annots", "ann", "anns"}
     | {"xml", "xmls", "json", "jsons", "txt"}
 )
+_CONTENT_WORD = re.compile(rf"(?<![^\W\d_])(?:{'|'.join(CONTENT_WORDS)})(?![^\W\d_])")
 _FILLER_WORDS = CONTENT_WORDS | {"obj", "data", "set", "list", "split", "autosplit"}
 
 
@@ -35,6 +37,12 @@ def split_named(name: str) -> str:
     if words == [TRAINVAL]:
         return TRAINVAL
     return SPLITS.get(" ".join(words), "")
+
+
+@lru_cache(1024)
+def without_content_words(folder: str) -> str:
+    """Returns what val_images and labels-val have in common. The name must be in lower case."""
+    return _CONTENT_WORD.sub("", folder).strip(" _-.")
 
 
 def split_of_folders(name: str) -> str:

@@ -303,9 +303,10 @@ def _locate_images(
 
 def _image_folders(json_file: Path, root: Path | None) -> list[Path]:
     split = re.sub(r"^(instances_)?(person_keypoints_)?(panoptic_)?", "", json_file.stem)
-    below = [split, f"images/{split}", "images", "data", "JPEGImages"]
+    own = [split, f"images/{split}", f"{split}_images", "images"]
+    below = [*own, "data", "JPEGImages"]
     if root is not None:
         return [root, *(root / name for name in below)]
     beside = json_file.absolute().parent
-    above = [beside.parent / name for name in (split, f"images/{split}", "images", "")]
+    above = [beside.parent / name for name in (*own, "")]
     return [beside, *(beside / name for name in below), *above]

@@ -1,0 +1,34 @@
+"""Public layouts are read with all their splits, or refused by their cause."""
+
+import pytest
+
+from gn_plugins.data.sources import read_dataset
+from gn_plugins.errors import InputError
+
+from .test_exports import PICTURE, coco, objects, write
+from .test_inventory import FORMATS, LINE, labelled, pictures, read, stems
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("images", "annotations", "val_images", "val_annotations"),
+        ("train_images", "train_labels", "valid_images", "valid_labels"),
+        ("Images-Train", "Labels-Train", "Val Images", "labels_val"),
+        ("train", "train_xml", "val", "val_xml"),
+    ],
+)
+def test_a_folders_name_may_hold_both_its_split_and_its_contents(form, folders, tmp_path):
+    files = labelled(form, "a", "b", images=f"{folders[0]}/", labels=f"{folders[1]}/")
+    files |= labelled(form, "a", "c", images=f"{folders[2]}/", labels=f"{folders[3]}/")
+    write(tmp_path, files | pictures("val_masks/a.png"))
+    found = [record["file_name"] for record in read(f"{tmp_path}#val").records]
+    assert found == [str(tmp_path / folders[2] / name) for name in ("a.jpg", "c.jpg")]
+    assert stems(tmp_path) == ["a", "b"]
+
+
+def test_coco_files_find_the_folders_of_their_splits(tmp_path):
+    files = {"annotations/train.json": coco("a.jpg"), "annotations/val.json": coco("a.jpg")}
+    write(tmp_path, files | pictures("train_images/a.jpg", "val_images/a.jpg"))
+    assert read(f"{tmp_path}#val").records[0]["file_name"] == f"{tmp_path}/val_images/a.jpg"
