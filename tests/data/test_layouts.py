@@ -32,3 +32,29 @@ def test_coco_files_find_the_folders_of_their_splits(tmp_path):
     files = {"annotations/train.json": coco("a.jpg"), "annotations/val.json": coco("a.jpg")}
     write(tmp_path, files | pictures("train_images/a.jpg", "val_images/a.jpg"))
     assert read(f"{tmp_path}#val").records[0]["file_name"] == f"{tmp_path}/val_images/a.jpg"
+
+
+def coco_of(*names):
+    images = [
+        {"id": number, "file_name": name, "width": 100, "height": 50}
+        for number, name in enumerate(names, 1)
+    ]
+    return coco(names[0]) | {"images": images}
+
+
+@pytest.mark.parametrize("places", [("", "", "images/"), ("images/", "images/", "")])
+def test_the_images_of_a_coco_file_may_lie_in_two_folders(places, tmp_path):
+    names = ("a.jpg", "b.jpg", "c.jpg")
+    paths = [place + name for place, name in zip(places, names, strict=True)]
+    write(tmp_path, pictures(*paths) | {"boxes.json": coco_of(*names)})
+    found = [record["file_name"] for record in read(tmp_path).records]
+    assert found == [str(tmp_path / path) for path in paths]
+
+
+@pytest.mark.parametrize(
+    "others", [("images/a.jpg", "images/d.jpg"), ("images/d.jpg", "data/d.jpg")]
+)
+def test_a_missing_coco_image_is_not_replaced_by_a_doubtful_namesake(others, cli, tmp_path):
+    files = pictures("val/a.jpg", "val/b.jpg", "val/c.jpg", *others)
+    write(tmp_path, files | {"val.json": coco_of("a.jpg", "b.jpg", "c.jpg", "d.jpg")})
+    assert "d.jpg: no such file" in cli("check", tmp_path / "val.json", status=1)

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -261,7 +262,7 @@ def _check_whole_dataset(dataset: Dataset) -> None:
 def _locate_images(
     json_file: Path, root: Path | None, names: Sequence[str], masks: Path | None
 ) -> list[str]:
-    """Returns the absolute path of each name, from the one folder in which most of them lie."""
+    """Returns the absolute path of each name, in the folder with most of them if it is there."""
     listed = [forward_slashes(name) for name in names]
     spellings = [listed]
     # Label Studio and labelme converters keep the folders of the machine they ran on.
@@ -272,33 +273,38 @@ def _locate_images(
     if any("%" in name for name in listed):  # Label Studio writes names as in a URL.
         spellings += [list(map(unquote, spelling)) for spelling in spellings]
 
-    folders = [folder for folder in _image_folders(json_file, root) if folder != masks]
-    best_folder = folders[0]
-    best_spelling = listed
-    best_count = 0
-    for spelling in spellings:
+    nearby = dict.fromkeys(_image_folders(json_file, root))
+    folders = [folder for folder in nearby if folder != masks]
+
+    def sample_in(spelling: list[str], folder: Path) -> list[str]:
         sample = spelling[:: max(len(spelling) // _SAMPLE, 1)]
-        found = {}
-        for folder in folders:
-            found[folder] = [name for name in sample if (folder / name).is_file()]
-        folder = max(found, key=lambda candidate: len(found[candidate]))
-        present = found[folder]
-        if len(present) <= best_count:
-            continue
-        best_folder = folder
-        best_spelling = spelling
-        best_count = len(present)
-        for rival in folders:
-            if folder == root or found[rival] != present:
-                continue
-            if (rival / present[0]).read_bytes() != (folder / present[0]).read_bytes():
-                raise InputError(
-                    f"{json_file}: both {folder} and {rival} hold a different {present[0]}. "
-                    "Choose one with --root."
-                )
-    prefix = str(best_folder.absolute())
-    # pathlib is ten times slower.
-    return [os.path.join(prefix, name) for name in best_spelling]  # noqa: PTH118
+        return [name for name in sample if (folder / name).is_file()]
+
+    spelling, folder = max(product(spellings, folders), key=lambda pair: len(sample_in(*pair)))
+    present = sample_in(spelling, folder)
+    others = []
+    for other in folders:
+        found = sample_in(spelling, other)
+        # A folder with namesakes of these images holds another set, such as another split's.
+        if set(found).isdisjoint(present):
+            others.append(other)
+        is_rival = present and found == present and folder != root
+        if is_rival and (other / found[0]).read_bytes() != (folder / found[0]).read_bytes():
+            raise InputError(
+                f"{json_file}: both {folder} and {other} hold a different {found[0]}. "
+                "Choose one with --root."
+            )
+    prefix = str(folder.absolute())
+    return [_path_of(name, prefix, others) for name in spelling]
+
+
+def _path_of(name: str, folder: str, others: Sequence[Path]) -> str:
+    """An image that ``folder`` lacks may be in one of the others, but not in two."""
+    path = os.path.join(folder, name)  # noqa: PTH118 - pathlib is ten times slower.
+    if os.path.isfile(path):  # noqa: PTH113
+        return path
+    found = [other / name for other in others if (other / name).is_file()]
+    return str(found[0].absolute()) if len(found) == 1 else path
 
 
 def _image_folders(json_file: Path, root: Path | None) -> list[Path]:
