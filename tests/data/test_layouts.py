@@ -58,3 +58,32 @@ def test_a_missing_coco_image_is_not_replaced_by_a_doubtful_namesake(others, cli
     files = pictures("val/a.jpg", "val/b.jpg", "val/c.jpg", *others)
     write(tmp_path, files | {"val.json": coco_of("a.jpg", "b.jpg", "c.jpg", "d.jpg")})
     assert "d.jpg: no such file" in cli("check", tmp_path / "val.json", status=1)
+
+
+@pytest.mark.parametrize("split", ["", "train/"])
+@pytest.mark.parametrize(
+    "listings",
+    [
+        {"hardware.names": "bolt\nnut"},
+        {"My Parts.names": "bolt\nnut"},
+        {"classes.txt": "bolt\nnut", "coco.names": "person\nbicycle"},
+    ],
+)
+def test_darknets_list_of_classes_may_have_any_name(listings, split, tmp_path):
+    write(tmp_path, {f"{split}a.jpg": PICTURE, f"{split}a.txt": LINE(1)} | listings)
+    assert [name for _, name, *_ in objects(read(tmp_path))] == ["nut"]
+
+
+@pytest.mark.parametrize("names", [("coco.names", "parts.names"), ("classes.txt", "obj.names")])
+def test_lists_of_classes_that_differ_are_not_chosen_from(names, tmp_path):
+    write(tmp_path, {"a.jpg": PICTURE, "a.txt": LINE(0), names[0]: "person", names[1]: "bolt"})
+    with pytest.raises(InputError, match=f"{names[0]}, .*{names[1]}. Keep only"):
+        read(tmp_path)
+    (tmp_path / names[0]).unlink()
+    assert read(tmp_path).classes == ["bolt"]
+
+
+def test_a_names_file_outside_the_export_is_not_its_own(tmp_path):
+    write(tmp_path, {"set/a.jpg": PICTURE, "set/a.txt": LINE(0), "coco.names": "person"})
+    with pytest.raises(InputError, match="does not name its classes"):
+        read(tmp_path / "set")

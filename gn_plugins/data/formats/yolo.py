@@ -35,7 +35,7 @@ from .pairs import (
     take_split,
 )
 from .source import Source, register_format, stripped_lines, text_lines
-from .splits import SPLITS
+from .splits import SPLITS, split_named
 
 # A model's YAML has "nc" too, but no splits.
 _KEY = r"""(?:^|[{,] *)["']?%s["']? *:"""
@@ -45,6 +45,7 @@ _DESCRIPTION = register_file_kind(
 )
 
 
+# Beside one of these, Darknet's files with other names, such as coco.names, do not count.
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 # Exporters round, and let a box reach a little over the edge.
 _MAX_COORDINATE = 1.5
@@ -270,30 +271,46 @@ def _class_names(
     folders = dict.fromkeys(path.parent for path in labels)
     if description and description.names:
         return dict.fromkeys(folders, description.names)
-    listings = {}
-    for name in source.inventory.files:
-        if name.rpartition("/")[2].lower() in _NAME_FILES:
-            listings[Path(name).parent] = Path(name)
-    for name in _NAME_FILES:  # One split of an export may be given alone.
-        above = source.path.parent / name
-        if above.is_file():
-            listings.setdefault(above.parent, above)
+    listings = _find_listings(source)
     read_names = cache(lambda listing: tuple(_read_names(listing, labels)))
     names: dict[Path, Sequence[str]] = {}
     for folder in folders:
         nearest = [listings[parent] for parent in (folder, *folder.parents) if parent in listings]
         # Listings elsewhere will do if they all agree.
-        choices = {read_names(listing) for listing in nearest[:1] or listings.values()}
+        candidates = list(chain(*(nearest[:1] or listings.values())))
+        choices = set(map(read_names, candidates))
         if len(choices) == 1:
             names[folder] = choices.pop()
         elif description and description.count:
             names[folder] = numerals(description.count)
+        elif choices:
+            raise InputError(
+                f"The classes of {folder} could be those in any of {capped(candidates)}. "
+                "Keep only the right one."
+            )
         else:
             raise InputError(
                 f"{folder} is in YOLO's format, but does not name its classes. Give its data.yaml, "
                 "or add a classes.txt with one name on each line."
             )
     return names
+
+
+def _find_listings(source: Source) -> dict[Path, list[Path]]:
+    """Returns the lists of class names in each folder that has any."""
+    above = source.path.parent  # One split of an export may be given alone.
+    usual = [above / name for name in _NAME_FILES if (above / name).is_file()]
+    for name in source.inventory.files:
+        if name.rpartition("/")[2].lower() in _NAME_FILES:
+            usual.append(Path(name))
+    others = source.inventory.with_suffix({".names"})
+    if split_named(source.path.name):
+        others += above.glob("[!.]*.names")
+    taken = {path.parent for path in usual}
+    listings: dict[Path, list[Path]] = {}
+    for path in usual + [other for other in others if other.parent not in taken]:
+        listings.setdefault(path.parent, []).append(path)
+    return listings
 
 
 def _read_names(listing: Path, labels: Sequence[Path]) -> list[str]:
