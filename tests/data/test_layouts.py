@@ -87,3 +87,42 @@ def test_a_names_file_outside_the_export_is_not_its_own(tmp_path):
     write(tmp_path, {"set/a.jpg": PICTURE, "set/a.txt": LINE(0), "coco.names": "person"})
     with pytest.raises(InputError, match="does not name its classes"):
         read(tmp_path / "set")
+
+
+def with_lists(folder, lists):
+    """Each list is given as the letters that name its images."""
+    files = labelled("yolo", *"abcd")
+    for name, letters in lists.items():
+        files[name] = "\n".join(f"{folder}/{letter}.jpg" for letter in letters)
+    return write(folder, files)
+
+
+@pytest.mark.parametrize(
+    ("kept", "alternatives"),
+    [
+        ({"train.txt": "abc", "test.txt": "d"}, {"train1.txt": "bcd", "test1.txt": "a"}),
+        ({"train1.txt": "ab", "val1.txt": "cd"}, {"train2.txt": "cd", "val2.txt": "ab"}),
+        ({"1/train.txt": "abc", "1/val.txt": "d"}, {"2/train.txt": "abd", "2/val.txt": "c"}),
+        ({"train.txt": "abc", "test.txt": "d"}, {"test2.txt": "a"}),
+        ({"train.txt": "abcd"}, {"train10.txt": "a"}),
+    ],
+)
+def test_alternative_lists_are_never_joined(kept, alternatives, tmp_path):
+    with pytest.raises(InputError, match="alternatives") as refusal:
+        read(with_lists(tmp_path, kept | alternatives))
+    assert all(name in str(refusal.value) for name in alternatives)
+    for name in alternatives:
+        (tmp_path / name).unlink()
+    assert stems(tmp_path) == list(next(iter(kept.values())))
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train2007.txt": "ab", "train2012.txt": "c", "val.txt": "d"},
+        {"train.txt": "abc", "copy/train.txt": "abc", "val.txt": "d", "valid.txt": "d"},
+    ],
+)
+def test_parts_and_copies_of_a_list_are_one_split(lists, tmp_path):
+    folder = with_lists(tmp_path, lists)
+    assert (stems(folder), stems(f"{folder}#val")) == (["a", "b", "c"], ["d"])

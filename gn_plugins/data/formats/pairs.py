@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from ...errors import InputError, capped
@@ -183,13 +184,16 @@ def split_pairs(
         # A dataset without this split may name its training images again.
         if set(splits.get(split, ())) == set(splits.get("train", ())):
             splits.pop(split, None)
+    from_lists = {}
     for split, lists in _split_lists(inventory, pairs).items():
         if split in splits:
             inventory.pass_over(
                 lists, "lists of splits that the dataset's description replaces: left out"
             )
         else:
-            splits[split] = finder.pairs_in(lists)
+            from_lists[split] = {path: finder.pairs_in([path]) for path in lists}
+            splits[split] = list(dict.fromkeys(chain(*from_lists[split].values())))
+    _require_no_alternatives(splits, from_lists)
 
     by_folder = defaultdict(list)
     for pair in pairs:
@@ -249,6 +253,23 @@ def _split_lists(inventory: Inventory, pairs: Sequence[Pair]) -> dict[str, list[
     for path in main or lists:
         by_split[split_named(path.stem)].append(path)
     return by_split
+
+
+def _require_no_alternatives(
+    splits: Splits, from_lists: Mapping[str, Mapping[Path, list[Pair]]]
+) -> None:
+    """A split's lists are its parts only if they share no image, not even with the other side."""
+    for split, lists in from_lists.items():
+        parts = set(map(frozenset, lists.values()))
+        other_side = {"train": ("val", "test"), TRAINVAL: ("test",)}.get(split, ("train",))
+        opposed = {pair for other in other_side for pair in splits.get(other, ())}
+        overlap = sum(map(len, parts)) > len(splits[split])
+        if len(parts) > 1 and (overlap or opposed.intersection(splits[split])):
+            raise InputError(
+                "These lists hold alternatives, which would be joined into one split: "
+                f"{capped(list(chain(*from_lists.values())), 10)}. Keep one list for each split, "
+                "and move the others out of the folder."
+            )
 
 
 class _PairFinder:
