@@ -126,3 +126,36 @@ def test_alternative_lists_are_never_joined(kept, alternatives, tmp_path):
 def test_parts_and_copies_of_a_list_are_one_split(lists, tmp_path):
     folder = with_lists(tmp_path, lists)
     assert (stems(folder), stems(f"{folder}#val")) == (["a", "b", "c"], ["d"])
+
+
+@pytest.mark.parametrize("given", ["", "train"])
+@pytest.mark.parametrize(
+    ("suffix", "table"),
+    [
+        (".csv", "a.jpg,4,4,24,22,wing nut\na.jpg,74,8,94,42,bolt"),
+        (".csv", "b.jpg,,,,,\nimages/a.jpg,4,4,24,22,bolt"),
+        (".csv", '"a.jpg"; "4"; "4"; "24.5"; "22"; "bolt"'),
+        (".tsv", "a.jpg\twing nut\t4\t4\t24\t22"),
+        (".txt", "images/a.jpg 4,4,24,22,0 74,8,94,42,1"),
+        (".csv", "path,x1,y1,x2,y2,label\nimages/a.jpg,4,4,24,22,bolt"),
+        (".csv", "y2,label,x2,path,y1,x1\n22,bolt,24,images/a.jpg,4,4"),
+        (".csv", "sep=;\nMy boxes;;\n\na.jpg;4;4;24;22;bolt"),
+        (".csv", "My boxes\nimage,label,x,y,width,height\nimages/a.jpg,bolt,4,4,20,18"),
+        (".csv", "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,100,50,bolt,4,4,24,22"),
+    ],
+)
+def test_a_table_of_boxes_is_refused_as_one(suffix, table, given, tmp_path):
+    write(tmp_path, pictures("images/a.jpg", "images/b.jpg") | {f"train{suffix}": table})
+    with pytest.raises(InputError, match="a table of boxes"):
+        read_dataset(str(tmp_path / (given and given + suffix)))
+
+
+def test_a_readme_about_boxes_is_no_table_of_them(tmp_path):
+    readme = {"README.txt": "Each image has boxes: xmin, ymin, xmax, ymax"}
+    assert stems(write(tmp_path, labelled("voc", "a") | readme)) == ["a"]
+
+
+def test_a_classifiers_list_may_have_a_region(tmp_path):
+    table = "Width,Height,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2,ClassId,Path\n100,50,5,5,22,20,1,a.jpg"
+    write(tmp_path, {"a.jpg": PICTURE, "Train.csv": table})
+    assert [record["label"] for record in read(tmp_path / "Train.csv").records] == [1]

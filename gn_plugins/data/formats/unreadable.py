@@ -5,12 +5,25 @@ from pathlib import Path
 from ...errors import InputError
 from ..dataset import Dataset
 from ..inventory import FileKind, kind_of, register_file_kind
-from ..media import starts_like
+from ..media import MEDIA_SUFFIX_PATTERN, starts_like
 from .source import Source, register_format
 
 _CONVERT = "Export it as COCO, YOLO or Pascal VOC."
 _UNKNOWN = "annotations of an unknown form"
+_BOXES = "a table of boxes"
 _NUMBER = r"-?[\d.]+"
+_GAP = r'[,;|\t "]+'
+# The columns come in any order. A classifier's list may give a region too, as Roi.X1 and so on.
+_BOX_HEADER = (
+    r"^(?=.*(?:file|image|img|path))(?=.*\b(?:x_?min\b|(?<![./-])x_?1?(?![\w./-])))"
+    r".*\b(?:y_?max|y_?2|h|height)\b"
+)
+# Without a header, as for keras-retinanet: an image, perhaps its class, and four numbers that are
+# no one-hot row. Lines of one cell may come first, such as a title or an image without objects.
+_BOX_ROW = (
+    rf"\A(?:[^,;|\t\n]*[,;|\t]*\n)*.*(?:{MEDIA_SUFFIX_PATTERN})(?!(?:{_GAP}[01])+$)"
+    rf"(?:[,;\t][^,;\t\n]+)?(?:{_GAP}{_NUMBER}){{4}}"
+)
 
 
 def _unsupported(name: str, suffix: str, evidence: str, remedy: str = _CONVERT) -> None:
@@ -32,7 +45,9 @@ _unsupported("CreateML", ".json", r'(?s)\A\s*\[.*"coordinates"')
 _unsupported("Label Studio's own JSON", ".json", r'(?s)\A\s*\[.*"(from_name|annotation_id)"')
 _unsupported("Datumaro", ".json", r'"dm_format_version"|(?s:\A\s*\{.*"items".*"annotations")')
 _unsupported("Supervisely", ".json", r'"geometry_config"|"geometryType"')
-_unsupported("a table of boxes", ".csv", r"(?i)\A(?=.*(file|image|path)).*\bx_?min\b.*\by_?max\b")
+_unsupported(_BOXES, ".csv", f"(?im){_BOX_HEADER}|{_BOX_ROW}")
+_unsupported(_BOXES, ".tsv", f"(?im){_BOX_HEADER}|{_BOX_ROW}")
+_unsupported(_BOXES, ".txt", f"(?im){_BOX_ROW}")  # A README may describe such a header.
 _unsupported(
     "VIA's CSV", ".csv", r"\A.*region_shape_attributes", "Export it from VIA as JSON or COCO."
 )
