@@ -36,7 +36,11 @@ def locate(source: str) -> str:
 
 
 def read_dataset(
-    name: str, root: str = "", classes: Sequence[str] | None = None, for_validation: bool = False
+    name: str,
+    root: str = "",
+    classes: Sequence[str] | None = None,
+    for_validation: bool = False,
+    needs_labels: bool = True,
 ) -> Dataset:
     """Reads a dataset in any known format. No image is decoded.
 
@@ -45,13 +49,14 @@ def read_dataset(
         root: The folder of the images or videos, or "" if they are near the annotations.
         classes: A model's classes, to which the labels are then matched by name.
         for_validation: Whether an export stands for its val or test split, and not for train.
+        needs_labels: Whether to refuse a list that has no labels.
     """
     whole, split = _partition_split(name)
     whole = locate(whole)
     if Path(whole).is_absolute():
         whole = str(_absolute(whole))
     folder = _absolute(root) if root else None
-    source = Source(whole, folder, classes, split)
+    source = Source(whole, folder, classes, split, needs_labels)
     if folder and not folder.is_dir():
         raise InputError(f"--root {root} is not a folder.")
     # The collector would walk millions of new objects again and again, and none is garbage.

@@ -43,7 +43,7 @@ def read_unlabelled(
     if any(map(_names_a_dataset, inputs)):
         if len(inputs) > 1:
             raise InputError("Give one dataset, or any number of files and folders, but not both.")
-        dataset = read_dataset(inputs[0], root)
+        dataset = read_dataset(inputs[0], root, needs_labels=False)
         dataset.findings.require_sound()
         dataset.findings.notes.clear()  # They are about annotations, which are not used here.
         dataset.records += dataset.unlabelled

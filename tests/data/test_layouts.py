@@ -1,5 +1,8 @@
 """Public layouts are read with all their splits, or refused by their cause."""
 
+import json
+import shutil
+
 import pytest
 
 from gn_plugins.data.sources import read_dataset
@@ -159,3 +162,27 @@ def test_a_classifiers_list_may_have_a_region(tmp_path):
     table = "Width,Height,Roi.X1,Roi.Y1,Roi.X2,Roi.Y2,ClassId,Path\n100,50,5,5,22,20,1,a.jpg"
     write(tmp_path, {"a.jpg": PICTURE, "Train.csv": table})
     assert [record["label"] for record in read(tmp_path / "Train.csv").records] == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "youtube_id,time_start,time_end,split\n-a,5,15,test\nb,0,10,test",
+        "label,youtube_id,time_start,time_end,split\n,-a,5,15,test\n,b,0,10,test",
+        "-a_000005_000015.mp4\nb_000000_000010.mp4",
+    ],
+)
+def test_a_list_without_labels_is_only_predicted(listing, cli, video_run, motions, tmp_path):
+    names = ["-a_000005_000015.mp4", "b_000000_000010.mp4"]
+    clips = tmp_path / "clips"
+    clips.mkdir()
+    for name in (*names, "not_listed.mp4"):
+        shutil.copy(next(motions.glob("*/*.mp4")), clips / name)
+    data = [write(tmp_path, {"test.csv": listing}) / "test.csv", "--root", clips]
+    cli("predict", video_run, *data, "--out", tmp_path / "out")
+    entries = json.loads((tmp_path / "out/predictions.json").read_text())
+    assert [entry["file_name"] for entry in entries] == names
+    train = ["train", "--out", tmp_path / "run", "--train"]
+    for command in (["check"], ["eval", video_run, "--val"], train):
+        assert "has no labels" in cli(*command, *data, status=1)

@@ -25,6 +25,8 @@ class Source:
     classes: Sequence[str] | None = None
     # Of an export that has splits: "train", "val" or "test".
     split: str = ""
+    # False if only the files are wanted, as by predict.
+    needs_labels: bool = True
 
     @property
     def path(self) -> Path:

@@ -39,7 +39,7 @@ _EXTRA_COLUMNS = (
 )
 
 
-_KINETICS_COLUMNS = ("label", KINETICS_COLUMN, "timestart", "timeend")
+_KINETICS_COLUMNS = (KINETICS_COLUMN, "timestart", "timeend")
 _YOUTUBE_ID = re.compile(r"[\w-]+", re.ASCII)
 
 
@@ -56,7 +56,14 @@ def read_list_file(source: Source) -> Dataset:
         rows = _kinetics_rows(header, lines, root, findings)
     else:
         rows = _plain_rows(source.path, header, lines, root, findings)
-    return labelled_dataset(source, rows, findings=findings)
+    unlabelled = [row for row in rows if not row.label]
+    if len(unlabelled) == len(rows) and any(row.exists or is_media_name(row.name) for row in rows):
+        if source.needs_labels:
+            raise InputError(f"{source.name} has no labels, so only predict can take it.")
+        return labelled_dataset(source, rows, [""], findings=findings)
+    for row in unlabelled:
+        findings.error_at("needs a path and then a label", row.line, row.name)
+    return labelled_dataset(source, [row for row in rows if row.label], findings=findings)
 
 
 def _plain_rows(
@@ -90,18 +97,18 @@ def _plain_rows(
         cells = cells + [""] * width
         name = cells[path_column]
         label = cells[label_column]
-        if not name or not label:
+        if not name:
             findings.error_at("needs a path and then a label", number, text)
             continue
         rows.append(Row(number, name, *locate_clip(root, name), label))
-        if is_bare:
+        if is_bare and label:
             unquoted.append(rows[-1])
     if all(_NUMBER_THEN_MORE.match(row.label) for row in unquoted):
         for row in unquoted:
             findings.error_at(
                 f"{_EXTRA_COLUMNS}; if this is one class name, quote it", row.line, row.label
             )
-    _check_stray_text(rows, root, findings)
+    _check_stray_text([row for row in rows if row.label], root, findings)
     return rows
 
 
@@ -159,7 +166,7 @@ def _kinetics_rows(header: Line, lines: list[Line], root: str, findings: Finding
     """Finds ``<id>_<start:06>_<end:06>`` or ``<id>``, in ``root`` or ``root/<split>``."""
     if not set(_KINETICS_COLUMNS) <= set(header.cells):
         findings.error_at(
-            "a Kinetics CSV needs the columns label, youtube_id, time_start and time_end",
+            "a Kinetics CSV needs the columns youtube_id, time_start and time_end",
             header.number,
             ",".join(header.cells),
         )
@@ -178,13 +185,12 @@ def _kinetics_rows(header: Line, lines: list[Line], root: str, findings: Finding
     for number, cells in lines:
         text = ",".join(cells)
         record = defaultdict(str, zip(header.cells, cells, strict=False))
-        label, youtube_id, start, end = (record[column] for column in _KINETICS_COLUMNS)
+        label = record["label"]  # The test set has none.
+        youtube_id, start, end = (record[column] for column in _KINETICS_COLUMNS)
         first = whole_number(start)
         last = whole_number(end)
         if len(cells) > len(header.cells):
             findings.error_at("more columns than the header", number, text)
-        elif not label or not youtube_id:
-            findings.error_at("needs a label and a YouTube id", number, text)
         elif not _YOUTUBE_ID.fullmatch(youtube_id):
             findings.error_at(
                 "not a YouTube id (spreadsheets corrupt those that start with -)",
