@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..config import ConfigSource, Origin, read_config
 from ..data.dataset import KIND_NAMES, Dataset
 from ..data.findings import describe
 from ..data.formats.coco.writer import write_coco
@@ -15,9 +16,13 @@ from ..data.sources import read_dataset
 from ..data.verify import report_skipped
 from ..errors import InputError
 from ..files import require_folder
-from ..tasks import Table, Task, task_for
+from ..tasks import Table, Task, task_for, task_of
 from ..tasks.fonts import keyed
 from ..tasks.pictures import contact_sheet
+from ..tasks.recipe import Hardware, Recipe
+from .inputs import trainable
+from .models import adopt_data
+from .resolve import resolve
 from .show import show_table
 
 logger = logging.getLogger(__name__)
@@ -26,7 +31,7 @@ _PICTURES = 16
 
 
 def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -> None:
-    """Logs what a dataset holds, and raises ``InputError`` if it cannot be trained on.
+    """Logs what a dataset holds, and raises ``InputError`` if train would refuse it.
 
     Args:
         data: A DATA argument.
@@ -66,12 +71,39 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
             )
     dataset.findings.require_sound()
     task.data.require_labels(dataset)
+    validation = []
+    if "val" in dataset.other_splits:
+        validation.append(_checked_split(task, dataset.other_splits["val"], root, dataset.classes))
+    _require_trainable(task.config.recipe(dataset, Hardware(cores=1)), dataset, validation)
     if as_coco is not None:
         write_coco(dataset, as_coco, COCO_COPY)
         logger.info(f"Wrote {as_coco}")
     for split, name in dataset.other_splits.items():
         logger.info(f"This was its train split. For its {split} split, give: {name}")
     logger.info("The data is ready to use.")
+
+
+def _checked_split(task: Task, name: str, root: str, classes: list[str]) -> Dataset:
+    dataset = read_dataset(name, root, classes)
+    dataset.require_all_used()
+    task.data.verify(dataset)
+    report_skipped(dataset)
+    dataset.findings.require_sound()
+    logger.info(f"{name} has {len(dataset.records)} {task.data.files_name}, and 0 bad files.")
+    return dataset
+
+
+def _require_trainable(recipe: Recipe, dataset: Dataset, validation: list[Dataset]) -> None:
+    """Makes the checks of a run that is given no config, whose recipe may need masks or more."""
+    # Such a run flips nothing that a mirror could confuse.
+    changes = ConfigSource(Origin.PLUGIN, "", recipe.changes | {"INPUT.RANDOM_FLIP": "none"})
+    settings = resolve([*read_config(recipe.config), changes])
+    data = task_of(settings.cfg).data
+    train = trainable(settings.cfg, data.accept(settings.cfg, dataset))
+    validation = [data.accept(settings.cfg, split) for split in validation]
+    settings = adopt_data(settings, train.classes, train, train, validation)
+    for split in validation:
+        data.require_fit(settings.cfg, split)
 
 
 def _sizes(dataset: Dataset) -> Table:

@@ -161,6 +161,7 @@ DETECTION = {
     "roboflow coco": {
         "train/a.jpg": PICTURE,
         "train/_annotations.coco.json": coco("a.jpg"),
+        "valid/_annotations.coco.json": coco("b.jpg"),
         "valid/b.jpg": PICTURE,
         "README.txt": "",
     },
