@@ -16,7 +16,7 @@ from ..data.records import Record
 from ..engine.devices import torch_settings
 from ..engine.distributed import Comm
 from ..engine.inference import predict_dataset
-from ..engine.results_folder import describe_file
+from ..engine.results_folder import describe_data, describe_file
 from ..errors import InputError, UnreadableFile, capped
 from ..files import require_folder
 from ..tasks import Task, task_of
@@ -71,7 +71,7 @@ def predict(
         raise InputError("--timeline needs a video file, and a model that takes videos.")
     labels_folder = out / f"{labels}_labels"
     if labels is not None:
-        _require_room_for_labels(task, dataset, labels_folder)
+        _require_images_to_label(task, dataset)
     has_files = bool(dataset.records or dataset.skipped)
     if has_files:
         check_files(task, dataset, request.skip_bad, labelled=dataset.kind == task.data.kind)
@@ -86,6 +86,9 @@ def predict(
 
     origin = describe_file(weights.path)
     folder = PredictionFolder(out, task.evaluator.predictions_file, origin, dataset)
+    if labels is not None:
+        options = [*request.options, f"--threshold {threshold}"]
+        folder.claim_labels(labels_folder, {"data": describe_data(dataset), "options": options})
     predictor = Predictor(trained.settings, weights, classes, [dataset])
     predictor.model.to(Comm().device(predictor.cfg.MODEL.DEVICE))
     require_folder(out)
@@ -96,7 +99,9 @@ def predict(
     if has_files:
         dataset, predictions = _predict_all(predictor, weights, dataset)
         folder.write(task.evaluator.entries(dataset, predictions))
-        if labels is not None:
+        if labels is not None and labels_folder.exists():
+            logger.info(f"Kept {labels_folder} as it is, since this command has written it before.")
+        elif labels is not None:
             labelled = _as_labelled(predictor, weights, dataset, predictions, threshold)
             write_labels(labelled, labels, labels_folder)
             logger.info(
@@ -120,15 +125,11 @@ def predict(
     return dataset.skipped + _annotate_videos(predictor, videos, out, threshold)
 
 
-def _require_room_for_labels(task: Task, dataset: Dataset, path: Path) -> None:
+def _require_images_to_label(task: Task, dataset: Dataset) -> None:
     task.evaluator.as_labels([], 0)  # Refuses a model that finds no objects.
     if not dataset.records:
         raise InputError(
             "--labels writes annotations of images, and there are none among the inputs."
-        )
-    if path.exists():
-        raise InputError(
-            f"{path} exists, and its labels may have been corrected since. Choose another --out."
         )
 
 

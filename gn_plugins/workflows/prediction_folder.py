@@ -32,6 +32,7 @@ class PredictionFolder:
     Attributes:
         files: For each input of this call and of earlier ones, its "name", "image_id" and
             "picture". sources.json holds them, with the weights.
+        labels: For each folder of labels, what it was made from. sources.json holds that too.
         entries: The earlier predictions that are kept.
     """
 
@@ -42,9 +43,11 @@ class PredictionFolder:
         self.predictions = path / predictions_file
         self.sources_file = path / SOURCES
         self.files: dict[str, Json] = {}
+        self.labels: dict[str, Json] = {}
         self.sources = {
             "weights": weights,
             "category_ids": dataset.category_ids,
+            "labels": self.labels,
             "files": self.files,
         }
         self.entries: list[Json] = []
@@ -58,6 +61,15 @@ class PredictionFolder:
     def picture_of(self, record: Record) -> Path:
         """Returns where to draw the record's predictions."""
         return self.path / self.files[record["source"]]["picture"]
+
+    def claim_labels(self, path: Path, origin: Json) -> None:
+        """Records what a folder of labels is made from, and refuses one of another origin.
+
+        ``write`` must come before the labels, so that an interrupted call knows them as its own.
+        """
+        if path.exists() and self.labels.get(path.name) != origin:
+            raise self._refusal(f"{path.name} is of another call, and may have been corrected")
+        self.labels[path.name] = origin
 
     def write(self, entries: list[Json]) -> None:
         """Writes sources.json, and ``entries`` after the earlier predictions."""
@@ -73,6 +85,7 @@ class PredictionFolder:
                 )
             if earlier["category_ids"] != dataset.category_ids:
                 raise self._refusal("its predictions number the classes in another way")
+            self.labels |= earlier.get("labels", {})
             for source, file in earlier["files"].items():
                 self._list(source, file, Path(file["picture"]).name)
             if self.predictions.exists():

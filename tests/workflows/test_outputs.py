@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -100,6 +101,43 @@ def test_a_second_predict_adds_to_the_first(cli, run, other, scenes, tmp_path):
     assert "other weights" in cli("predict", tmp_path / "b", first, "--out", out, status=1)
     assert "image id" in cli("predict", run, other, "--out", out, status=1)
     assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "gn_plugins.workflows.predict.predict_dataset",
+        "gn_plugins.data.label_writers._yolo_line",
+        "gn_plugins.workflows.prediction_folder.PredictionFolder.picture_of",
+        "gn_plugins.workflows.predict._annotate_videos",
+    ],
+)
+def test_an_interrupted_predict_with_labels_can_be_repeated(step, cli, run, other, monkeypatch):
+    photos = other.with_suffix("")
+    command = ["predict", run, photos, "--labels", "yolo", "--threshold", 0.1, "--out"]
+    with monkeypatch.context() as patch:
+        patch.setattr(step, Mock(side_effect=KeyboardInterrupt))
+        cli(*command, photos / "out", status=130)
+    cli(*command, photos / "out")
+    cli(*command, run / "whole")
+    for folder in ("", "yolo_labels/labels"):
+        again, whole = (contents(out / folder) for out in (photos / "out", run / "whole"))
+        assert whole and sorted(again.values()) == sorted(whole.values())
+
+
+def test_corrected_labels_are_never_replaced(cli, run, other, scenes, tmp_path):
+    photos, out = other.with_suffix(""), ["--out", tmp_path / "out"]
+    command = ["predict", run, photos, *out, "--labels", "yolo"]
+    cli(*command)
+    corrected = tmp_path / "out/yolo_labels/labels/00000.txt"
+    corrected.write_text("0 0.5 0.5 0.1 0.1\n")
+    cli("predict", run, photos, *out, "--labels", "voc")
+    assert "Kept" in cli(*command)
+    for change in (["--threshold", 0.01], ["--tile", 32]):
+        assert "may have been corrected" in cli(*command, *change, status=1)
+    shutil.copy(scenes.with_suffix("") / "00003.png", photos / "00000.png")
+    assert "may have been corrected" in cli(*command, status=1)
+    assert corrected.read_text() == "0 0.5 0.5 0.1 0.1\n"
 
 
 def test_predict_reads_what_phones_and_browsers_save_and_counts_the_rest(
