@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ..config import ConfigSource, Origin, read_config
 from ..data.dataset import KIND_NAMES, Dataset
 from ..data.findings import describe
 from ..data.formats.coco.writer import write_coco
@@ -16,14 +15,15 @@ from ..data.sources import read_dataset
 from ..data.verify import report_skipped
 from ..errors import InputError
 from ..files import require_folder
-from ..tasks import Table, Task, task_for, task_of
+from ..tasks import Table, Task, task_for
 from ..tasks.fonts import keyed
 from ..tasks.pictures import contact_sheet
-from ..tasks.recipe import Hardware, Recipe
-from .inputs import trainable
+from .inputs import check_files, open_run_data, trainable
 from .models import adopt_data
-from .resolve import resolve
+from .recipe import choose_recipe
+from .request import Request, configure
 from .show import show_table
+from .train import require_fit
 
 logger = logging.getLogger(__name__)
 
@@ -71,10 +71,7 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
             )
     dataset.findings.require_sound()
     task.data.require_labels(dataset)
-    validation = []
-    if "val" in dataset.other_splits:
-        validation.append(_checked_split(task, dataset.other_splits["val"], root, dataset.classes))
-    _require_trainable(task.config.recipe(dataset, Hardware(cores=1)), dataset, validation)
+    _require_trainable(dataset, root)
     if as_coco is not None:
         write_coco(dataset, as_coco, COCO_COPY)
         logger.info(f"Wrote {as_coco}")
@@ -83,27 +80,22 @@ def check(data: str, root: str, out: Path | None, as_coco: Path | None = None) -
     logger.info("The data is ready to use.")
 
 
-def _checked_split(task: Task, name: str, root: str, classes: list[str]) -> Dataset:
-    dataset = read_dataset(name, root, classes)
-    dataset.require_all_used()
-    task.data.verify(dataset)
-    report_skipped(dataset)
-    dataset.findings.require_sound()
-    logger.info(f"{name} has {len(dataset.records)} {task.data.files_name}, and 0 bad files.")
-    return dataset
-
-
-def _require_trainable(recipe: Recipe, dataset: Dataset, validation: list[Dataset]) -> None:
-    """Makes the checks of a run that is given no config, whose recipe may need masks or more."""
-    # Such a run flips nothing that a mirror could confuse.
-    changes = ConfigSource(Origin.PLUGIN, "", recipe.changes | {"INPUT.RANDOM_FLIP": "none"})
-    settings = resolve([*read_config(recipe.config), changes])
-    data = task_of(settings.cfg).data
-    train = trainable(settings.cfg, data.accept(settings.cfg, dataset))
-    validation = [data.accept(settings.cfg, split) for split in validation]
-    settings = adopt_data(settings, train.classes, train, train, validation)
-    for split in validation:
-        data.require_fit(settings.cfg, split)
+def _require_trainable(dataset: Dataset, root: str) -> None:
+    """Prepares the data as train does without a config, and decodes the validation split too."""
+    on_cpu = {"MODEL.DEVICE": "cpu"}
+    request = Request(None, train=dataset.source, root=root or None, weights="", overrides=on_cpu)
+    command_line = request.command_line()
+    recipe, _, _ = choose_recipe(command_line, [dataset], processes=1)
+    settings = configure([*recipe, command_line])
+    settings, data = open_run_data(request, settings, [dataset])
+    train = trainable(settings.cfg, data.without_validation_files())
+    require_fit(adopt_data(settings, train.classes, train, train, data.validation), data, None)
+    for split in data.validation:
+        if split.source != dataset.source:
+            data.task.data.verify(split)
+            check_files(data.task, split, skip_bad=False)
+            noun = data.task.data.files_name
+            logger.info(f"{split.source} has {len(split.records)} {noun}, and 0 bad files.")
 
 
 def _sizes(dataset: Dataset) -> Table:

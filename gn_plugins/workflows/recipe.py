@@ -85,7 +85,7 @@ def choose_recipe(
     datasets: Sequence[Dataset],
     processes: int,
     minutes: float | None = None,
-) -> tuple[list[ConfigSource], Weights | None]:
+) -> tuple[list[ConfigSource], Weights | None, list[str]]:
     """Chooses a shipped config and the changes to it, and reads the weights to start from.
 
     Args:
@@ -95,7 +95,8 @@ def choose_recipe(
         minutes: How long the run may take, if the user has said so.
 
     Returns:
-        The sources that go before ``command_line``, and the weights if there are any.
+        The sources that go before ``command_line``, the weights if there are any, and the
+        choices in words.
     """
     data = _joined(datasets)
     task = task_for(data)
@@ -141,12 +142,9 @@ def choose_recipe(
     if requested.INPUT.RANDOM_FLIP == "none":
         values |= _choose_flip(recipe, data)
 
-    logger.info(
-        f"No config is given, so this run starts from {recipe.config}, for {task.model_name}."
-    )
-    for reason in recipe.reasons:
-        logger.info(f"  {reason}")
-    return [*files, ConfigSource(Origin.PLUGIN, recipe.config, values)], weights
+    summary = f"No config is given, so this run starts from {recipe.config}, for {task.model_name}."
+    sources = [*files, ConfigSource(Origin.PLUGIN, recipe.config, values)]
+    return sources, weights, [summary, *recipe.reasons]
 
 
 def _joined(datasets: Sequence[Dataset]) -> Dataset:

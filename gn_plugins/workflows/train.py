@@ -116,7 +116,10 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
     if request.config is None:
         datasets = read_training_sets(resolve(sources))
         seconds_used = time.monotonic() - request.began
-        recipe, weights = choose_recipe(sources[-1], datasets, comm.world_size, request.minutes)
+        recipe, weights, reasons = choose_recipe(
+            sources[-1], datasets, comm.world_size, request.minutes
+        )
+        logger.info("\n  ".join(reasons))
         settings = _configure([*recipe, *sources], folder, comm)
     else:
         settings = _configure(sources, folder, comm)
@@ -148,7 +151,7 @@ def start_run(request: Request, sources: list[ConfigSource], folder: RunFolder, 
         settings = adopt_weights(settings, propose_conversion(settings.cfg, weights, is_timed))
         settings = adopt_weights(settings, propose_for_training(settings.cfg, weights))
     settings = _with_epochs(settings, request.epochs, train)
-    _require_fit(settings, data, None)
+    require_fit(settings, data, None)
 
     model = build_on_cpu(settings, settings["SEED"])
     convert = conversion_for(settings.cfg, weights) if weights else None
@@ -210,7 +213,7 @@ def resume_run(
     # What the run has saved outranks what the data suggests now.
     settings = adopt_data(settings, train.classes, train, train, data.validation).adopt(*saved)
     settings = _with_epochs(settings, request.epochs, train)
-    _require_fit(settings, data, state.settings)
+    require_fit(settings, data, state.settings)
 
     model = build_on_cpu(settings, settings["SEED"])
     job = _build_job(request, settings, model, train, data, files, comm)
@@ -322,7 +325,8 @@ def _with_epochs(settings: Settings, epochs: float | None, train: Dataset) -> Se
     return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, steps)))
 
 
-def _require_fit(settings: Settings, data: RunData, saved: Values | None) -> None:
+def require_fit(settings: Settings, data: RunData, saved: Values | None) -> None:
+    """Refuses data that does not fit the final config. ``saved`` is that of a resumed run."""
     require_same_scale(settings, data.validation, saved)
     for dataset in (*data.validation, *data.training):
         data.task.data.require_fit(settings.cfg, dataset)
