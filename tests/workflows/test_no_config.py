@@ -247,7 +247,7 @@ def chosen_from(path, *options):
     """The config that train would start from, and the data."""
     command_line = Request(None, [*COMMON, *options], train=str(path)).command_line()
     data = read_dataset(str(path))
-    sources, _ = choose.choose_recipe(command_line, [data], 1)
+    sources, _, _ = choose.choose_recipe(command_line, [data], 1)
     return resolve([*sources, command_line]).cfg, data
 
 
@@ -343,5 +343,5 @@ def test_no_other_task_flips_labels_that_a_mirror_may_change(tmp_path):
 def test_a_timm_backbone_with_its_own_weights_is_fine_tuned(pretrained, scenes):
     options = ["MODEL.BACKBONE.NAME=build_timm_fpn_backbone", f"MODEL.TIMM.PRETRAINED={pretrained}"]
     command_line = Request(None, [*COMMON, *options], weights="").command_line()
-    sources, _ = choose.choose_recipe(command_line, [read_dataset(str(scenes))], 1)
+    sources, _, _ = choose.choose_recipe(command_line, [read_dataset(str(scenes))], 1)
     assert resolve(sources)["SOLVER.BACKBONE_LR_FACTOR"] == (0.2 if pretrained else 1)
