@@ -58,12 +58,14 @@ class NormedConv2d(Conv2d):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
                 activation = None
                 relu = True
-            y = _repeatable_conv(F.conv2d, self, x, weight, self.cheap)
+            y = _repeatable_conv(self, x, weight, self.cheap)
             # A hook must see the true input.
             has_hooks = norm._forward_hooks or norm._forward_pre_hooks
             y = norm(y, residual, relu, extents=extents, inplace=not has_hooks)
         else:
-            y = norm(self._conv_forward(x, weight, self.bias))
+            y = _convolve(self, x, weight, self.bias)
+            if norm is not None:
+                y = norm(y)
             if residual is not None:
                 y = y + residual
             if relu:
@@ -76,12 +78,7 @@ class NormedConv2d(Conv2d):
 
 class RepeatableConv3d(nn.Conv3d):
     def forward(self, input: Tensor) -> Tensor:
-        is_short = input.shape[2] < self.kernel_size[0]
-        if input.is_cpu and torch.is_autocast_enabled("cpu") and is_short:
-            # oneDNN's bf16 weight gradient is then garbage.
-            with torch.autocast("cpu", enabled=False):
-                return super().forward(input.float())
-        return _repeatable_conv(F.conv3d, self, input, self.weight, _is_cheap(self))
+        return _repeatable_conv(self, input, self.weight, _is_cheap(self))
 
 
 def _is_cheap(conv: Conv) -> bool:
@@ -89,22 +86,26 @@ def _is_cheap(conv: Conv) -> bool:
     return math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels
 
 
-def _repeatable_conv(
-    function: Callable[..., Tensor],
-    conv: Conv,
-    x: Tensor,
-    weight: Tensor,
-    cheap: bool,
-) -> Tensor:
+def _is_narrow(conv: Conv, x: Tensor) -> bool:
+    """Whether a side of ``x`` is shorter than the kernel spans."""
+    sides = zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=False)
+    return any(side <= dilation * (kernel - 1) for side, kernel, dilation in sides)
+
+
+def _convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (x.is_cpu and torch.is_autocast_enabled("cpu") and _is_narrow(conv, x)):
+        return conv._conv_forward(x, weight, bias)
+    # In half precision, oneDNN's gradient of the weight can be garbage here, or corrupt the heap.
+    half = torch.get_autocast_dtype("cpu")
+    rounded = x.to(half)  # As for recomputation, which must not change the result.
+    with torch.autocast("cpu", enabled=False):
+        return conv._conv_forward(rounded.to(weight.dtype), weight, bias).to(half)
+
+
+def _repeatable_conv(conv: Conv, x: Tensor, weight: Tensor, cheap: bool) -> Tensor:
     scope = None if torch.compiler.is_dynamo_compiling() else current.scope
     bias = conv.bias
-    convolve = partial(
-        function,
-        stride=conv.stride,
-        padding=conv.padding,
-        dilation=conv.dilation,
-        groups=conv.groups,
-    )
+    convolve = partial(_convolve, conv)
     if scope is None:
         return convolve(x, weight, bias)
     device = x.device.type
@@ -119,7 +120,8 @@ def _repeatable_conv(
 def adopt_convs(part: nn.Module, prefix: str, standardize: bool) -> None:
     """Checks a freshly built module's norms, and makes a NormedConv2d of the convs that need it.
 
-    Those are the convs that have GN, or whose filters are to be reparametrised.
+    Those are the convs that have GN, whose filters are to be reparametrised, or that have a
+    stride, without which a narrow map does no harm in 2D.
 
     Args:
         part: Changed in place. Its state dict keeps its keys.
@@ -129,17 +131,18 @@ def adopt_convs(part: nn.Module, prefix: str, standardize: bool) -> None:
     require_divisible(part, prefix)
     for parent in list(part.modules()):
         for name, conv in list(parent.named_children()):
-            if not isinstance(conv, nn.Conv2d) or type(conv) is not Conv2d or conv.norm is None:
+            if not isinstance(conv, nn.Conv2d) or type(conv) is not Conv2d:
                 continue
-            filters = standardized if standardize else None
-            if getattr(conv.norm, "unit_filters", False):
+            norm = conv.norm
+            filters = standardized if standardize and norm is not None else None
+            if getattr(norm, "unit_filters", False):
                 filters = unit_length
-            if filters is None and not isinstance(conv.norm, GroupNorm):
+            if filters is None and not isinstance(norm, GroupNorm) and conv.stride == (1, 1):
                 continue
-            if getattr(conv.norm, "needs_conv_bias", False):
+            if getattr(norm, "needs_conv_bias", False):
                 add_bias(conv)
             ours = rebuilt(
-                conv, NormedConv2d, norm=conv.norm, activation=conv.activation, filters=filters
+                conv, NormedConv2d, norm=norm, activation=conv.activation, filters=filters
             )
             setattr(parent, name, ours)
             # detectron2's FPN and heads also keep their convs in plain lists.

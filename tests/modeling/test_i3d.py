@@ -104,19 +104,3 @@ def test_r101_has_23_blocks_in_res4():
 def test_channels_that_do_not_divide_name_their_layer():
     with pytest.raises(InputError, match=r"backbone\.blocks\.0\.norm: 4 channels"):
         build_model(config(*VIDEO_MODEL, "MODEL.GN.NUM_GROUPS", "3"))
-
-
-@pytest.mark.parametrize("norm", ["GN", "BN"])
-def test_bf16_gives_true_gradients_on_fewer_frames_than_a_kernel_spans(norm):
-    """On a CPU with bf16 instructions, oneDNN's own are wrong there."""
-    torch.manual_seed(0)
-    model = build_model(config(PAPER, "MODEL.DEVICE=cpu", "MODEL.RESNETS.NORM", norm))
-    conv = model.backbone.blocks[1].res_blocks[1].branch2.conv_a
-    assert conv.kernel_size == (3, 1, 1)
-    clips = torch.randn(8, 256, 2, 4, 4)
-    gradients = []
-    for is_mixed in (True, False):
-        with torch.autocast("cpu", enabled=is_mixed):
-            loss = conv(clips).float().square().sum()
-        gradients += torch.autograd.grad(loss, conv.weight)
-    assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[1].norm()

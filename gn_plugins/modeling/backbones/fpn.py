@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ...ops.extents import at_stride, zero_outside
 from ..builders import is_a
-from ..convs import NormedConv2d, adopt_convs
+from ..convs import NormedConv2d, adopt_convs, rebuilt
 from ..norms import norm_2d
 from .resnet import build_gn_resnet_backbone
 from .traits import register_backbone
@@ -75,6 +75,8 @@ def build_gn_fpn(cfg: CfgNode, bottom_up: Backbone, p6_p7: bool = False) -> GNFP
     top_block = None
     if p6_p7 or (is_a(cfg, RetinaNet) and "p7" in cfg.MODEL.RETINANET.IN_FEATURES):
         top_block = LastLevelP6P7(shape.channels, settings.OUT_CHANNELS, top)
+        for name, conv in top_block.named_children():  # They meet the narrowest maps.
+            setattr(top_block, name, rebuilt(conv, NormedConv2d))
     elif top == "res5" or shape.stride == 32:
         top_block = LastLevelMaxPool()
     return GNFPN(
