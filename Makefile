@@ -4,7 +4,7 @@ BIN := .conda/bin
 
 # CUDA builds are asked for where there is a driver. On a login node, say CUDA=yes or a version such as
 # CUDA=12.9. CUDA=no asks for CPU builds.
-DRIVER := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9.]*\).*/\1/p')
+DRIVER := $(shell nvidia-smi 2>/dev/null | sed -En 's/.*CUDA (UMD )?Version: *([0-9.]*).*/\2/p')
 CUDA := $(or $(CONDA_OVERRIDE_CUDA),$(DRIVER),no)
 CUDA_WANTED := $(if $(filter yes 1,$(CUDA)),$(or $(DRIVER),12.9),$(filter-out no 0,$(CUDA)))
 # A CUDA environment has both marks, so it also serves on a machine without a GPU.
@@ -51,10 +51,12 @@ $(READY): environment.yml setup.py
 	@echo "Building the environment in .conda with $(notdir $(CONDA)):" \
 		"$(if $(CUDA_WANTED),builds for a driver of CUDA $(CUDA_WANTED),CPU builds of about 3 GB. For a GPU add CUDA=yes)."
 	@mkdir -p build
-	@sed -E '$(if $(CUDA_WANTED),s/^(  - (pytorch|detectron2)=[0-9.]+)$$/\1.*=*cuda*/)' environment.yml > build/environment.yml
+	@sed -E '$(if $(CUDA_WANTED),s/^(  - (pytorch|detectron2)=[0-9.]+)$$/\1.*=*cuda*/; s/^  . For CUDA: /  - /)' \
+		environment.yml > build/environment.yml
 	@rm -rf .conda
 	@CONDA_OVERRIDE_CUDA="$(CUDA_WANTED)" CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
 		"$(CONDA)" env create --quiet --prefix "$(CURDIR)/.conda" --file build/environment.yml
 	@$(BIN)/python -m pip install --quiet --root-user-action=ignore --no-deps --no-build-isolation --editable .
+	@$(if $(CUDA_WANTED),cp tools/triton_tools.pth "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')")
 	@$(if $(CUDA_WANTED),$(BIN)/python tools/check_cuda_builds.py)
 	@touch .conda/.ready $@

@@ -2,7 +2,7 @@ name: gn-plugins
 channels:
   - conda-forge
   - nodefaults
-# For a GPU, the Makefile adds CUDA build strings to pytorch and detectron2.
+# For a GPU, the Makefile adds CUDA build strings to pytorch and detectron2, and the lines "For CUDA".
 dependencies:
   - python=3.12
   - pytorch=2.10
@@ -22,6 +22,9 @@ dependencies:
   - python-xxhash
   - tqdm
   - pip
+  # Triton compiles its launchers from C, against cuda.h.
+  # For CUDA: gcc
+  # For CUDA: cuda-cudart-dev
   # For development
   - timm
   - pytest

@@ -4,8 +4,9 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
-from ..support import DETECTOR, ROOT, finish, results, scores, start
+from ..support import DETECTOR, ROOT, finish, needs, results, scores, start
 
 # Makes Python act as if only torch were installed.
 TORCH_ONLY = """
@@ -88,6 +89,65 @@ def test_make_says_what_to_install_without_a_conda_client(tmp_path):
     )
     assert done.returncode != 0
     assert "Install Miniforge" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("banner", "version"),
+    [
+        ("| NVIDIA-SMI 552.22   Driver Version: 552.22   CUDA Version: 12.6 |", "12.6"),
+        ("| NVIDIA-SMI 610.43.02   KMD Version: 610.43.02   CUDA UMD Version: 13.3 |", "13.3"),
+        ("NVIDIA-SMI has failed", ""),
+    ],
+)
+def test_make_asks_for_cuda_builds_and_tritons_tools_if_there_is_a_driver(
+    banner, version, tmp_path
+):
+    for name in ("Makefile", "environment.yml", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    mocks = {
+        "nvidia-smi": f"echo '{banner}'",
+        "micromamba": 'printf "$CONDA_OVERRIDE_CUDA" > asked; exit 1',
+    }
+    for name, script in mocks.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    subprocess.run(["make", "env"], cwd=tmp_path, env={"PATH": path}, capture_output=True)
+    assert (tmp_path / "asked").read_text() == version
+    wanted = yaml.safe_load((tmp_path / "build/environment.yml").read_text())["dependencies"]
+    for package in ("pytorch=2.10.*=*cuda*", "detectron2=0.6.*=*cuda*", "gcc", "cuda-cudart-dev"):
+        assert (package in wanted) == bool(version)
+
+
+@needs("triton")
+def test_triton_is_given_the_environments_tools_whatever_the_path(tmp_path):
+    shutil.copy(ROOT / "tools/triton_tools.pth", tmp_path)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ptxas").write_text("#!/bin/sh\necho release 12.9\n")
+    (tmp_path / "bin/ptxas").chmod(0o755)
+    code = f"""
+import site, sys
+sys.base_prefix = {str(tmp_path)!r}
+site.addsitedir(sys.base_prefix)
+from triton import knobs
+print(knobs.build.cc, knobs.nvidia.ptxas.path, knobs.nvidia.ptxas_blackwell.path)
+"""
+    # -S leaves out the copy that a CUDA environment already has.
+    settings = {"PATH": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-S", "-c", code], env=settings, text=True)
+    assert printed.split() == [str(tmp_path / "bin" / name) for name in ("gcc", "ptxas", "ptxas")]
+
+
+@pytest.mark.slow
+@needs("triton")
+def test_makes_check_compiles_a_kernel_for_each_gpu_and_fails_without_a_compiler(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    from check_cuda_builds import compile_with_triton
+
+    assert compile_with_triton() == ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90"]
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(subprocess.CalledProcessError):
+        compile_with_triton()
 
 
 @pytest.mark.slow
