@@ -22,11 +22,6 @@ from gn_plugins.ops import group_norm
 from gn_plugins.ops.backends import BACKENDS, has_kernels
 
 Work = Callable[[], Any]
-# (dtype, channels_last): torch's default, and the usual choice for speed.
-SETTINGS = {
-    "fp32, contiguous": (torch.float32, False),
-    "bf16, channels_last": (torch.bfloat16, True),
-}
 COMPILED = "torch.compile"
 
 
@@ -98,9 +93,11 @@ def layers_work(name: str, norm: Norm, layers: list[Layer], tensors: list[list[T
     return lambda: torch.autograd.grad(run(tensors), leaves, upstream)
 
 
-def time_layers(norms: dict[str, Norm]) -> None:
+def time_layers(norms: dict[str, Norm], half: torch.dtype) -> None:
     print("A model's GN layers, forward and backward; in brackets, the time as a multiple of ours")
-    for (model, layers), (setting, (dtype, last)) in product(LAYERS.items(), SETTINGS.items()):
+    # torch's default, and the usual choice for speed.
+    settings = {"fp32, contiguous": (torch.float32, False), f"{half}, channels_last": (half, True)}
+    for (model, layers), (setting, (dtype, last)) in product(LAYERS.items(), settings.items()):
         tensors = []
         for shape, add, _ in layers:
             shapes = [shape, shape[1:2], shape[1:2]] + [shape] * add
@@ -113,11 +110,11 @@ def time_layers(norms: dict[str, Norm]) -> None:
         torch.compiler.reset()
 
 
-def time_resnet(norms: dict[str, Norm]) -> None:
-    print("A whole ResNet-50, forward and backward, on 2 images of 800x1344 under bf16 autocast")
+def time_resnet(norms: dict[str, Norm], half: torch.dtype) -> None:
+    print(f"A whole ResNet-50, forward and backward, on 2 images of 800x1344, autocast to {half}")
 
     def step(model: Any, images: Tensor) -> None:
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast("cuda", half, cache_enabled=False):
             loss = model(images).float().square().mean()
         torch.autograd.grad(loss, list(model.parameters()))
 
@@ -131,12 +128,12 @@ def time_resnet(norms: dict[str, Norm]) -> None:
     print_times("ResNet-50", works)
 
 
-def time_bandwidth() -> None:
+def time_bandwidth(half: torch.dtype) -> None:
     print(
         "Large maps, as a share of a device copy's rate: "
         "each tensor counted once (and each pass counted)"
     )
-    for shape, dtype, last in product(LARGE_MAPS, (torch.float32, torch.bfloat16), (False, True)):
+    for shape, dtype, last in product(LARGE_MAPS, (torch.float32, half), (False, True)):
         print(
             f"  {shape}, {dtype}, {'channels_last' if last else 'contiguous'}: "
             f"{_shares(shape, dtype, last)}"
@@ -192,12 +189,14 @@ def main() -> None:
     skip, began = parser.parse_args().skip, time.perf_counter()
     if not (torch.cuda.is_available() and has_kernels(torch.cuda.current_device())):
         sys.exit(
-            "This needs an NVIDIA GPU of compute capability 8.0 or later, and Triton 3.6 or later."
+            "This needs an NVIDIA GPU of compute capability 7.5 or later, and Triton 3.6 or later."
         )
     import triton
     from common.kernel_checks import gpu_checks
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    half = torch.bfloat16 if has_bf16 else torch.float16
     with torch.cuda.stream(torch.cuda.Stream()):  # Graphs cannot be captured on the default stream.
         if "checks" not in skip:
             checks = list(gpu_checks())
@@ -208,11 +207,11 @@ def main() -> None:
                 flush=True,
             )
         if "bandwidth" not in skip:
-            time_bandwidth()
+            time_bandwidth(half)
         if "layers" not in skip:
-            time_layers(contenders(skip))
+            time_layers(contenders(skip), half)
         if "resnet" not in skip:
-            time_resnet(contenders(skip))
+            time_resnet(contenders(skip), half)
     print(f"Done in {time.perf_counter() - began:.0f} s.")
 
 

@@ -195,7 +195,7 @@ def _under_compile(last: bool) -> None:
     norm = GroupNorm(8, 64).cuda()
     compiled = torch.compile(norm, fullgraph=True, dynamic=True)
     for shape in ((2, 64, 30, 40), (3, 64, 7, 7)):
-        case = Case(shape, 8, last, torch.bfloat16)
+        case = Case(shape, 8, last, torch.float16)  # torch does not compile bf16 for a T4.
         x, residual = case.values("cuda"), case.values("cuda")
         assert_close(
             _step(compiled, norm, x, residual), _step(norm, norm, x, residual), rtol=0, atol=0

@@ -57,8 +57,8 @@ def obstacle_to_kernels(device: int) -> str | None:
     """Returns why the GPU of this index cannot use the Triton kernels, or None if it can."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH} is 0"
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "the fused kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (7, 5):
+        return "the fused kernels need an NVIDIA GPU of compute capability 7.5 or later"
     try:
         if TorchVersion(import_module("triton").__version__) < "3.6":
             return "the fused kernels need Triton 3.6 or later"

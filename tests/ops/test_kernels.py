@@ -46,8 +46,10 @@ def test_a_wrong_kernel_gives_way_to_torch_with_one_message(fault, device):
 
 @needs("triton")
 def test_the_kernels_are_the_default_on_a_gpu_and_can_be_turned_off(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.delenv("GN_PLUGINS_KERNELS", raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    assert "capability 7.5 or later" in obstacle_to_kernels.__wrapped__(0)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert obstacle_to_kernels.__wrapped__(0) is None
     monkeypatch.setenv("GN_PLUGINS_KERNELS", "0")
     assert obstacle_to_kernels.__wrapped__(0) == "GN_PLUGINS_KERNELS is 0"
@@ -84,7 +86,13 @@ def launches(shape, last, padded):
 @needs("triton")
 @pytest.mark.parametrize(
     ("architecture", "dtype", "last"),
-    [(80, "fp32", True), (80, "fp16", False), (90, "bf16", True), (90, "fp32", False)],
+    [
+        (75, "fp16", True),
+        (80, "fp32", True),
+        (80, "fp16", False),
+        (90, "bf16", True),
+        (90, "fp32", False),
+    ],
 )
 def test_kernels_compile_with_wide_loads_and_no_atomics(
     architecture, dtype, last, tmp_path, monkeypatch
