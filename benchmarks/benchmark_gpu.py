@@ -184,6 +184,7 @@ class Report:
         return "In brackets are the ratios to stock GN."
 
     def attempt(self, name: str, part: Callable[[], str]) -> None:
+        print(f"{name}...", flush=True)  # A part is silent for minutes.
         try:
             self.add(part())
         except Exception:

@@ -22,6 +22,40 @@ def rows_of(report):
     return [[cell.strip() for cell in line.split("|")] for line in lines[1:]]
 
 
+def code_cells():
+    notebook = json.loads((ROOT / "notebooks/train_on_a_gpu.ipynb").read_text())
+    return ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+
+
+def test_the_notebook_stops_before_it_installs_on_a_gpu_that_torch_cannot_use(tmp_path):
+    (tmp_path / "torch.py").write_text("""
+class cuda:
+    is_available = lambda: True
+    get_device_name = lambda: "Tesla P100"
+def ones(*_, device):
+    raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+""")
+    command = [sys.executable, "-c", "\n".join(code_cells())]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "cannot use the Tesla P100. Pick a T4." in done.stdout
+    assert done.stderr.endswith("The command failed. Its message is above.\n")
+
+
+def test_the_notebook_shows_a_progress_bar_while_its_command_runs():
+    definitions = code_cells()[1].partition('python("-c", TRY_THE_GPU)')[0]
+    # It ends well only if it is answered, which the test does once it has seen the bar.
+    bar = r"""
+import select, sys
+sys.stderr.buffer.write("\rTraining: 50%|\u2588".encode())
+sys.exit(not select.select([sys.stdin], [], [], 20)[0])
+"""
+    command = [sys.executable, "-X", "utf8", "-c", f"{definitions}python('-c', {bar!r})"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as notebook:
+        expected = "\rTraining: 50%|\u2588".encode()
+        assert notebook.stdout.read(len(expected)) == expected
+    assert notebook.returncode == 0
+
+
 @pytest.mark.slow
 @needs("onnxruntime")
 def test_the_notebook_installs_measures_and_trains(tmp_path):
@@ -30,8 +64,7 @@ def test_the_notebook_installs_measures_and_trains(tmp_path):
     shutil.make_archive(tmp_path / "my_export", "zip", tmp_path, "data")
     venv = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip"]
     subprocess.run([*venv, tmp_path / "env"], check=True)
-    notebook = json.loads((ROOT / "notebooks/train_on_a_gpu.ipynb").read_text())
-    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    cells = code_cells()
     cells.insert(1, f"PLUGIN = {str(ROOT)!r}; TRAINING = {SHORT}")
     settings = {
         "PIP_NO_INDEX": "1",
