@@ -1,4 +1,4 @@
-"""Carries a trained predictor's rows over to a model with other classes, by their names."""
+"""Carries a trained predictor's rows over to a model with other classes or keypoints, by name."""
 
 import math
 from collections.abc import Sequence
@@ -40,6 +40,17 @@ def carry_over(
         tensors[name] = _select_rows(name, tensor.float(), initial[name], matches, num_trained)
         if tensors[name].shape != initial[name].shape:
             return None
+    return tensors
+
+
+def carry_keypoints(trained: Tensors, initial: Tensors, matches: Sequence[int | None]) -> Tensors:
+    """Returns a keypoint predictor's tensors, in which only new keypoints keep ``initial``'s."""
+    tensors = {name: tensor.clone() for name, tensor in initial.items()}
+    for name, tensor in tensors.items():
+        outputs = 1 if name.endswith("weight") else 0  # It is a transposed conv.
+        for place, index in enumerate(matches):
+            if index is not None:
+                tensor.select(outputs, place).copy_(trained[name].select(outputs, index))
     return tensors
 
 

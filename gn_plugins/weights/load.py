@@ -8,13 +8,15 @@ from torch import Tensor, nn
 from ..errors import InputError, capped
 from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key, heads_use_gn
 from ..modeling.norm_table import WIDE_GN
-from .classes import carry_over, match_classes
+from .classes import carry_keypoints, carry_over, match_classes
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
 from .filters import require_same_standardization, require_same_weight_norms
 from .provenance import group_norms
 from .rename import Tensors, any_match, canonical_tensors, is_resnet
 
 _FPN = "FPN"
+_KEYPOINT_HEAD = "keypoint head"
+_KEYPOINT_PREDICTOR = "keypoint predictor"
 # Each part is loaded whole or not at all. The first pattern that matches names a tensor's part.
 _PARTS = {
     RESNET: r"(stem|res\d)\.",
@@ -27,14 +29,15 @@ _PARTS = {
     "box predictor": r"roi_heads\.box_predictor\.",
     "mask predictor": r"roi_heads\.mask_head\.predictor\.",
     "mask head": r"roi_heads\.mask_head\.",
-    "keypoint head": r"roi_heads\.keypoint_head\.",
+    _KEYPOINT_PREDICTOR: r"roi_heads\.keypoint_head\.score_lowres\.",
+    _KEYPOINT_HEAD: r"roi_heads\.keypoint_head\.",
     "dense predictor": r"head\.cls_score\.",
     "dense head": r"head\.",
     "semantic predictor": r"sem_seg_head\.predictor\.",
     "semantic head": r"sem_seg_head\.",
     "other layers": "",
 }
-# Each predictor, and the part whose output it reads.
+# Each predictor of classes, and the part whose output it reads.
 _PREDICTORS = {
     "classifier": RESNET,
     "box predictor": "box head",
@@ -42,6 +45,7 @@ _PREDICTORS = {
     "dense predictor": "dense head",
     "semantic predictor": "semantic head",
 }
+_INPUTS = _PREDICTORS | {_KEYPOINT_PREDICTOR: _KEYPOINT_HEAD}
 # What to do about a part that does not fit.
 _REMEDIES = {
     VGG: "Set MODEL.VGG's widths and INPUT.CROP_SIZE to those that it was trained with.",
@@ -71,8 +75,12 @@ def load_weights(
         InputError: If the weights do not fit the model.
     """
     state = model.state_dict()
-    # One of our checkpoints with the model's very keys and classes needs no names matched.
-    if _shapes(weights.exact) == _shapes(state) and weights.class_names == cfg.MODEL.CLASS_NAMES:
+    trained_points = weights.settings.get("MODEL.KEYPOINT_NAMES", [])
+    points = cfg.MODEL.get("KEYPOINT_NAMES", [])
+    other_points = trained_points and points and trained_points != points
+    # One of our checkpoints with the model's very keys and outputs needs no names matched.
+    is_exact = _shapes(weights.exact) == _shapes(state) and not other_points
+    if is_exact and weights.class_names == cfg.MODEL.CLASS_NAMES:
         _require_same_norm(weights, weights.tensors, cfg)
         _require_same_layers(weights, model, weights.tensors, evaluating)
         _require_finite(weights, weights.exact)
@@ -94,6 +102,13 @@ def load_weights(
         _require_whole_model(weights, absent, other_classes)
     carried = _carry_over(weights, offered, wanted, names) if other_classes else {}
     offered |= carried
+    carries_points = other_points and _has_same_keypoint_head(wanted, offered)
+    if carries_points:
+        offered[_KEYPOINT_PREDICTOR] = carry_keypoints(
+            offered[_KEYPOINT_PREDICTOR],
+            wanted[_KEYPOINT_PREDICTOR],
+            match_classes(trained_points, points),
+        )
 
     chosen = {}
     unfit: list[str] = []
@@ -109,7 +124,7 @@ def load_weights(
             raise InputError(
                 f"{weights.source} does not fit the model's {part}: {mismatch}. {remedy}"
             )
-        elif mismatch or _PREDICTORS.get(part) in absent + unfit:
+        elif mismatch or _INPUTS.get(part) in absent + unfit:
             unfit.append(part)
         else:
             chosen.update(offered[part])
@@ -123,12 +138,9 @@ def load_weights(
         loaded += f"; newly initialised: {', '.join(absent)}"
     lines = [f"{loaded}."]
     if any(name in chosen for tensors in carried.values() for name in tensors):
-        matches = match_classes(weights.class_names, names)
-        new = [name for name, index in zip(names, matches, strict=True) if index is None]
-        lines.append(
-            f"The weights know {len(names) - len(new)} of the {len(names)} classes by name. "
-            f"New classes: {capped(new) or 'none'}."
-        )
+        lines.append(_known_by_name("classes", weights.class_names, names))
+    if carries_points:
+        lines.append(_known_by_name("keypoints", trained_points, points))
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
     if unfit:
@@ -197,6 +209,21 @@ def _carry_over(
         if tensors is not None:
             carried[part] = tensors
     return carried
+
+
+def _has_same_keypoint_head(wanted: dict[str, Tensors], offered: dict[str, Tensors]) -> bool:
+    if not {_KEYPOINT_HEAD, _KEYPOINT_PREDICTOR} <= wanted.keys() & offered.keys():
+        return False
+    return not _compare_tensors(wanted[_KEYPOINT_HEAD], offered[_KEYPOINT_HEAD])
+
+
+def _known_by_name(kind: str, trained: list[str], names: list[str]) -> str:
+    matches = match_classes(trained, names)
+    new = [name for name, index in zip(names, matches, strict=True) if index is None]
+    return (
+        f"The weights know {len(names) - len(new)} of the {len(names)} {kind} by name. "
+        f"New {kind}: {capped(new) or 'none'}."
+    )
 
 
 def _compare_tensors(wanted: Tensors, offered: Tensors) -> str:

@@ -293,3 +293,53 @@ def test_evaluation_may_leave_out_the_masks(detector):
 def test_evaluation_needs_the_same_eps(detector):
     with pytest.raises(InputError, match=r"Set MODEL\.GN\.EPS 1e-05"):
         load(detector[0], config(FPN, FRUIT | {"MODEL.GN.EPS": 1e-3}), evaluating=True)
+
+
+def with_keypoints(names, count=None):
+    return R18 | {
+        "MODEL.KEYPOINT_ON": True,
+        "MODEL.KEYPOINT_NAMES": names,
+        "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS": count or len(names),
+        "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS": (32,),
+    }
+
+
+def heatmaps(model):
+    features = torch.randn(2, 32, 7, 7, generator=torch.Generator().manual_seed(0))
+    return model.roi_heads.keypoint_head.layers(features)
+
+
+@pytest.mark.parametrize("names", [["tail", "Nose", "paw"], ["tail", "nose", "paw", "horn"]])
+def test_keypoints_keep_their_heatmaps_by_name_and_new_ones_start_afresh(names, tmp_path):
+    source, original = saved(tmp_path, FPN, with_keypoints(["nose", "ear", "tail"]))
+    cfg = config(FPN, with_keypoints(names))
+    model = build_model(cfg).eval()
+    fresh = copy.deepcopy(model.roi_heads.keypoint_head.score_lowres)
+    _, line = load_weights(model, read_weights(source), cfg, evaluating=False)
+    assert f"know 2 of the {len(names)} keypoints by name. New keypoints: paw" in line
+    torch.testing.assert_close(heatmaps(model)[:, :2], heatmaps(original)[:, [2, 0]])
+    predictor = model.roi_heads.keypoint_head.score_lowres
+    assert torch.equal(predictor.weight[:, 2:], fresh.weight[:, 2:])
+    assert torch.equal(predictor.bias[2:], fresh.bias[2:])
+    with pytest.raises(InputError, match="KEYPOINT_NAMES"):
+        load(source, cfg, evaluating=True, explicit=["MODEL.KEYPOINT_NAMES"])
+
+
+def test_keypoints_without_names_are_kept_only_if_there_are_as_many(tmp_path):
+    source, original = saved(tmp_path, FPN, with_keypoints([], count=3))
+    model, _ = load(source, config(FPN, with_keypoints(["a", "b", "c"])))
+    assert torch.equal(heatmaps(model), heatmaps(original))
+    model, (_, line) = load(source, config(FPN, with_keypoints(["a", "b"])))
+    assert line.endswith("there: keypoint predictor.")
+    head = model.roi_heads.keypoint_head
+    assert same_tensors(head.conv_fcn1, original.roi_heads.keypoint_head.conv_fcn1)
+    assert not head.score_lowres.bias.any()
+
+
+@pytest.mark.parametrize("widths", [(32, 32), (64,)])
+def test_no_keypoint_carries_over_to_a_head_that_is_built_differently(widths, tmp_path):
+    source, _ = saved(tmp_path, FPN, with_keypoints(["nose", "tail"]))
+    settings = with_keypoints(["tail", "nose"]) | {"MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS": widths}
+    model, (_, line) = load(source, config(FPN, settings))
+    assert line.endswith("there: keypoint head, keypoint predictor.")
+    assert not model.roi_heads.keypoint_head.score_lowres.bias.any()
