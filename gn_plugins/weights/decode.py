@@ -107,9 +107,10 @@ def decode(path: Path) -> object:
                 f"{path} is a valid zip archive, but torch {torch.__version__} cannot read it. "
                 "Unpack it, or if torch saved it, use a torch at least as new as that one."
             ) from None
+        # The hub's cache holds links, and would only link the same bytes again.
         raise DamagedFile(
-            f"{path} is truncated, damaged or not a weights file. Delete it and fetch it again, "
-            "or use an earlier checkpoint."
+            f"{path.resolve()} is truncated, damaged or not a weights file. Delete it and fetch "
+            "it again, or use an earlier checkpoint."
         ) from None
 
 

@@ -66,6 +66,11 @@ def fetch(source: str) -> Path:
     )
 
 
+def downloads_folder() -> Path:
+    """Returns the folder of the files that ``fetch`` downloaded itself."""
+    return cache_folder() / "weights"
+
+
 def _local(path: Path) -> Path:
     if path.is_dir():
         for name in ("model_final.pth", *_WEIGHTS_FILES):
@@ -113,7 +118,7 @@ def _cache_path(url: str) -> Path:
         if shared.is_file():
             return shared
     folder = hashlib.sha256(url.encode()).hexdigest()[:16]
-    return cache_folder() / "weights" / folder / (Path(parts.path).name or "weights")
+    return downloads_folder() / folder / (Path(unquote(parts.path)).name or "weights")
 
 
 def _save(url: str, path: Path) -> None:

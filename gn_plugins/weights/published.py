@@ -30,6 +30,9 @@ _CLASSES = {
 # What a config says about running its model. The rest is about the training that made it.
 _MODEL_KEYS = r"MODEL\.(?!WEIGHTS$)|INPUT\.|TEST\.NUM_"
 
+# What a browser and wget add to the name of a second download.
+_COPY_NUMBER = r" ?\(\d+\)|\.\d+$"
+
 
 @dataclass(frozen=True)
 class Published:
@@ -51,9 +54,9 @@ class Published:
         digest = hashlib.new(self.hash, path.read_bytes(), usedforsecurity=False).hexdigest()
         if not digest.startswith(stated):
             raise DamagedFile(
-                f"{path} is not the published {self.name}: its {self.hash} is {digest}, and should "
-                f"start with {stated}. Delete it and fetch it again. If it is a model of your own, "
-                "rename it."
+                f"{path.resolve()} is not the published {self.name}: its {self.hash} is {digest}, "
+                f"and should start with {stated}. Delete it and fetch it again. If it is a model "
+                "of your own, rename it."
             )
 
     def describe(self, weights: Weights) -> None:
@@ -76,9 +79,10 @@ def find_by_name(name: str) -> Published | None:
 
 
 def find_by_file(path: Path) -> Published | None:
-    """Returns the model whose file is published under the same name as ``path``."""
+    """Returns the model whose file is published under the name of ``path`` or of its target."""
+    names = [re.sub(_COPY_NUMBER, "", own.name) for own in (path, path.resolve())]
     for published in PUBLISHED.values():
-        if published.address.endswith(f"/{path.name}"):
+        if published.address and Path(published.address).name in names:
             return published
     return None
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError, capped
+from ..errors import DamagedFile, InputError, capped
 from .contents import Weights
 from .decode import decode
+from .fetch import downloads_folder
 from .formats import (
     caffe2,
     detectron2,
@@ -31,7 +32,18 @@ _FORMATS = (torchvision_rcnn, transformers)
 
 def read_tensor_file(path: Path) -> dict[str, Any]:
     """Returns a file's contents, checked for damage and read without running code from it."""
-    contents = decode(path)
+    try:
+        if published := find_by_file(path):
+            published.check(path)
+        contents = decode(path)
+    except DamagedFile:
+        if not path.is_relative_to(downloads_folder()):
+            raise
+        path.unlink(missing_ok=True)
+        raise DamagedFile(
+            f"The download {path.name} was damaged or not the weights, so it was deleted. "
+            "Check the address, and repeat the command to download it again."
+        ) from None
     if not isinstance(contents, dict):
         raise InputError(
             f"{path} holds a {type(contents).__name__}, not named tensors. Give a state dict."
@@ -53,14 +65,11 @@ def published_weights(source: str, path: Path, checkpoint: dict[str, Any]) -> We
     Args:
         source: The name that the user gave, for messages.
         path: The file, beside which a config may lie.
-        checkpoint: The file's contents.
+        checkpoint: From ``read_tensor_file``.
     """
-    published = find_by_file(path)
-    if published is None:
-        return _translate(source, path, checkpoint)
-    published.check(path)
     weights = _translate(source, path, checkpoint)
-    published.describe(weights)
+    if published := find_by_file(path):
+        published.describe(weights)
     return weights
 
 

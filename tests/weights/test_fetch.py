@@ -1,6 +1,7 @@
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,8 @@ from gn_plugins.weights.fetch import fetch
 from gn_plugins.workflows.inputs import read_weights
 
 BODY = bytes(range(256)) * 100
+FILTERS = torch.rand(2, 3, 7, 7)
+WEIGHTS = safetensors.torch.save({"conv1.weight": FILTERS})
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -86,6 +89,27 @@ def test_a_broken_transfer_leaves_nothing_behind(server, tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     server.limit = None
     assert fetch(f"{server.url}/model.pth").read_bytes() == BODY
+
+
+@pytest.mark.parametrize(
+    "bad", [b"<html>Sign in to this network</html>", WEIGHTS[:-9], b""], ids=len
+)
+def test_a_bad_download_is_not_kept(server, bad):
+    url = f"{server.url}/model.pth"
+    server.files["model.pth"] = bad
+    with pytest.raises(InputError, match="repeat the command"):
+        read_weights(url)
+    server.files["model.pth"] = WEIGHTS
+    assert torch.equal(read_weights(url).tensors["stem.conv1.weight"], FILTERS)
+
+
+def test_deleting_the_file_that_the_message_names_mends_the_hubs_cache(hub):
+    hub.files = {"model.safetensors": WEIGHTS}
+    fetch("hf://org/name").write_bytes(WEIGHTS[:-9])
+    with pytest.raises(InputError, match="Delete it") as refusal:
+        read_weights("hf://org/name")
+    Path(str(refusal.value).partition(" is truncated")[0]).unlink()
+    assert torch.equal(read_weights("hf://org/name").tensors["stem.conv1.weight"], FILTERS)
 
 
 def test_a_wrong_url_is_reported(server):

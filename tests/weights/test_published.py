@@ -33,7 +33,7 @@ from gn_plugins.workflows.inputs import read_weights
 from gn_plugins.workflows.predictor import TrainedModel
 from gn_plugins.workflows.request import Request
 
-from .builders import zoo_config
+from .builders import CLASSIFIER, R18, config, save_ours, zoo_config
 from .test_fetch import server  # noqa: F401
 
 GN = "Misc/mask_rcnn_R_50_FPN_3x_gn"
@@ -261,10 +261,43 @@ def test_a_users_config_of_a_zoos_name_stays_a_config(tmp_path, monkeypatch):
         TrainedModel.open(Request(f"{GN}.yaml"))
 
 
+def changed(path):
+    """The file with one other byte, which does not keep it from being read."""
+    return path.read_bytes().replace(b"Model Zoo", b"model Zoo")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["name", "address", "quoted"])
+def test_a_changed_download_is_refused_and_not_kept(how, gn_file, server, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Detectron2Handler, "S3_DETECTRON2_PREFIX", f"{server.url}/")
+    file = gn_file.name.replace("_", "%5F") if how == "quoted" else gn_file.name
+    source = GN if how == "name" else f"{server.url}/mirror/{file}"
+    server.files[file] = changed(gn_file)
+    with pytest.raises(InputError, match="repeat the command"):
+        read_weights(source)
+    server.files[file] = gn_file.read_bytes()
+    assert read_weights(source).class_names[0] == "person"
+
+
+def test_a_link_or_a_second_download_does_not_escape_the_checksum(gn_file):
+    gn_file.write_bytes(changed(gn_file))
+    Path("latest.pkl").symlink_to(gn_file)
+    copies = [f"{gn_file.stem} (1).pkl", f"{gn_file.name}.1"]
+    for name in copies:
+        Path(name).hardlink_to(gn_file)
+    for name in ("latest.pkl", *copies):
+        with pytest.raises(InputError, match="is not the published"):
+            read_weights(name)
+
+
+def test_a_record_of_ours_does_not_escape_the_checksum(gn_file):
+    cfg = config(CLASSIFIER, R18)
+    with pytest.raises(InputError, match="is not the published"):
+        read_weights(save_ours(gn_file, cfg, build_model(cfg)))
+
+
 def test_a_changed_file_is_refused_until_it_is_renamed(gn_file):
-    contents = bytearray(gn_file.read_bytes())
-    contents[contents.index(b"Model Zoo")] = ord("m")
-    gn_file.write_bytes(contents)
+    gn_file.write_bytes(changed(gn_file))
     with pytest.raises(InputError, match=r"its md5 is \w+, and should start with \w{6}\. Delete"):
         read_weights(str(gn_file))
     assert read_weights(str(gn_file.rename("mine.pkl"))).config is None
