@@ -25,7 +25,7 @@ from pathlib import Path
 import torch
 from common.hardware import hardware
 from common.models import FROZEN, OURS, STOCK
-from common.trainers import CONFIG, Figures, Setting, measure
+from common.trainers import CONFIG, PRECISIONS, Figures, Setting, measure
 from tabulate import tabulate
 
 from gn_plugins.data.synthetic.files import write_motions, write_scenes
@@ -144,14 +144,13 @@ def time_models(photos: Path, arguments: argparse.Namespace, on_gpu: bool) -> It
     if arguments.compile:
         variants[COMPILED] = (OURS, (*options, "MODEL.GN.COMPILE=True"))
     batches = arguments.batches or ((2, 16) if on_gpu else (2,))
-    precisions = arguments.precisions
-    if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
-        precisions = ["fp32"]
+    has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+    precisions = arguments.precisions or ("fp32", "bf16" if has_bf16 else "fp16")
     for batch, precision in product(batches, precisions):
         steps = max(96 // batch, 20) if on_gpu else 2
         figures: dict[str, Figures] = {}
         for name, (variant, own) in variants.items():
-            setting = Setting(str(photos), batch, precision == "bf16", steps, own)
+            setting = Setting(str(photos), batch, PRECISIONS[precision], steps, own)
             try:
                 figures[name] = measure(variant, setting)
                 cells = row_of(figures[name], figures.get(STOCK))
@@ -214,7 +213,10 @@ def main() -> None:
     )
     parser.add_argument("--batches", nargs="+", type=int, help="default: 2 and 16")
     parser.add_argument(
-        "--precisions", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"]
+        "--precisions",
+        nargs="+",
+        choices=PRECISIONS,
+        help="default: fp32, and what training uses; fp16 needs a GPU",
     )
     parser.add_argument(
         "--compile", action="store_true", help="also time MODEL.GN.COMPILE; adds minutes"

@@ -36,13 +36,15 @@ _UNTRAINED = [
 _DATASET = "benchmark_photos"
 # The boxes of an image that pass the score threshold in inference.
 _CANDIDATES = 300
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Setting:
     photos: str
     batch: int
-    bf16: bool
+    # The dtype of autocast, or None for fp32.
+    half: torch.dtype | None
     # The first quarter of these fills the loader's queue and is not timed.
     steps: int
     options: tuple[str, ...]
@@ -97,7 +99,7 @@ def measure(variant: str, setting: Setting) -> Figures:
         with tempfile.TemporaryDirectory() as folder:
             job, clock = _job(setting, Path(folder)), _Clock(setting.steps // 4)
             if variant in (FROZEN, STOCK):
-                trainer = _stock_trainer(job, variant == FROZEN, setting.bf16)
+                trainer = _stock_trainer(job, variant == FROZEN, setting.half)
             else:
                 trainer = Trainer(job, RunFolder(folder), Comm())
             trainer.register_hooks([clock])
@@ -114,15 +116,19 @@ def measure(variant: str, setting: Setting) -> Figures:
 def _job(setting: Setting, folder: Path) -> Job:
     options = [*_UNTRAINED, "SEED=0", f"SOLVER.MAX_ITER={setting.steps}", *setting.options]
     options += [f"SOLVER.{key}={setting.batch}" for key in ("IMS_PER_BATCH", "MICRO_BATCH")]
-    options += [f"SOLVER.AMP.ENABLED={setting.bf16}", "SOLVER.AMP.DTYPE=bfloat16"]
+    options.append(f"SOLVER.AMP.ENABLED={setting.half is not None}")
+    if setting.half is not None:
+        options.append(f"SOLVER.AMP.DTYPE={str(setting.half).removeprefix('torch.')}")
     request = Request(CONFIG, options, train=setting.photos, out=str(folder))
     with ExitStack() as claims:
         return prepare_job(request, Comm(), claims)
 
 
-def _stock_trainer(job: Job, frozen: bool, bf16: bool) -> DefaultTrainer:
+def _stock_trainer(job: Job, frozen: bool, half: torch.dtype | None) -> DefaultTrainer:
     cfg = as_stock(job.cfg, frozen)
-    cfg.DATASETS.TRAIN, cfg.SOLVER.AMP.ENABLED, cfg.MODEL.BF16 = (_DATASET,), False, bf16
+    cfg.DATASETS.TRAIN = (_DATASET,)
+    cfg.SOLVER.AMP.ENABLED = half == torch.float16
+    cfg.MODEL.BF16 = half == torch.bfloat16
     DatasetCatalog.pop(_DATASET, None)
     DatasetCatalog.register(_DATASET, lambda: job.train.records)
     seed_all_rng(0)
@@ -146,7 +152,7 @@ def _inference(model: Any, job: Job, setting: Setting) -> tuple[float, float | N
         predictor.test_score_thresh = scores.topk(min(_CANDIDATES, len(scores))).values[-1].item()
 
     model.eval()
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=setting.bf16):
+    with torch.autocast(model.device.type, setting.half, enabled=setting.half is not None):
         with model.roi_heads.box_predictor.register_forward_hook(set_threshold):
             model(samples[:1])
         for _ in range(2):

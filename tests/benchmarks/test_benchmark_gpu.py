@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from argparse import Namespace
 
 import pytest
 import torch
@@ -94,6 +95,24 @@ def test_the_notebook_installs_measures_and_trains(tmp_path):
         [kind, name] for kind in ("fp32", "bf16") for name in models
     ]
     assert all(float(row[column].split()[0]) > 0 for row in rows for column in (4, 6))
+
+
+@pytest.mark.parametrize(("has_bf16", "half"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_the_benchmark_times_the_precision_that_training_uses(has_bf16, half, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import benchmark_gpu
+
+    timed = []
+
+    def measure(variant, setting):
+        timed.append(setting.half)
+        return benchmark_gpu.Figures(3, None, 5, None)
+
+    monkeypatch.setattr(benchmark_gpu, "measure", measure)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16)
+    arguments = Namespace(options=[], compile=False, batches=[2], precisions=None)
+    list(benchmark_gpu.time_models("photos.json", arguments, on_gpu=True))
+    assert timed == [None] * 3 + [half] * 3
 
 
 def test_the_benchmark_writes_what_it_has_when_parts_fail(tmp_path, monkeypatch):

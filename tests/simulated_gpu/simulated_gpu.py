@@ -647,7 +647,7 @@ def main():
     )
     parser.add_argument("--gpus", type=int, default=1)
     parser.add_argument(
-        "--capability", default="8.0", help="below 8.0 there is no bf16 and no Triton"
+        "--capability", default="8.0", help="below 8.0 there is no bf16, and below 7.5 no Triton"
     )
     parser.add_argument(
         "--memory", type=float, default=24, help="what each GPU claims to have, in GiB"
