@@ -20,8 +20,9 @@ setup(
     # detectron2 is not on PyPI. It brings the rest, such as fvcore, matplotlib and TensorBoard.
     # tools/check_versions.py tests the oldest and the newest of these.
     install_requires=[
-        "torch>=2.6",
-        "torchvision>=0.21",
+        # A floor, or torchvision's own pin, would let pip replace the torch that detectron2 was
+        # compiled for. The command names a torch that is too old, and a missing torchvision.
+        "torch",
         "pytorchvideo>=0.1.5",
         "av>=17",
         "opencv-python-headless>=4.10.0.84",

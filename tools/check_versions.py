@@ -44,6 +44,7 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     folder = arguments.folder or ROOT / "build" / arguments.versions
     floors = re.findall(r'^ +"([\w-]+)>=([\d.]+)",$', (ROOT / "setup.py").read_text(), re.MULTILINE)
+    floors += [("torch", "2.6"), ("torchvision", "0.21")]
     wanted = [
         f"{name}=={floor}" if arguments.versions == "oldest" else name for name, floor in floors
     ]

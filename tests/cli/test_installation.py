@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -63,6 +64,26 @@ def test_an_installed_wheel_trains_from_its_own_configs_and_prints_no_noise(scen
         for line in (done.stdout + done.stderr).splitlines()
         if line
     )
+
+
+@pytest.mark.slow
+def test_pip_leaves_an_old_torch_as_it_is(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "output", "build", "*.egg-info")
+    )
+    for name, version in (("torch", "2.4.0"), ("torchvision", "0.19.0")):
+        record = tmp_path / f"site/{name}-{version}.dist-info/METADATA"
+        record.parent.mkdir(parents=True)
+        record.write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    pip = [sys.executable, "-m", "pip", "install", "--dry-run", "--no-index"]
+    printed = subprocess.check_output(
+        [*pip, "--no-build-isolation", source],
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        text=True,
+    )
+    assert re.search(r"already satisfied: torch in .*\(2\.4\.0\)", printed)
+    assert re.search(r"Would install gn.plugins-\S+$", printed)
 
 
 @pytest.mark.slow
