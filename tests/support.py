@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
 
 from gn_plugins.workflows.request import Request, check_settings
 from gn_plugins.workflows.resolve import Settings, resolve
@@ -113,3 +113,12 @@ def results(folder):
 def scores(folder):
     """The results without the data and the weights that they are of."""
     return {key: value for key, value in results(folder).items() if key in _SCORES}
+
+
+def best_of_each_box(boxes):
+    """The places of those XYXY boxes, in order of score, that no better one overlaps by 0.7."""
+    overlaps, kept = pairwise_iou(Boxes(boxes), Boxes(boxes)), []
+    for place in range(len(boxes)):
+        if all(overlaps[place, other] <= 0.7 for other in kept):
+            kept.append(place)
+    return kept

@@ -148,7 +148,7 @@ def require_effect(cfg: CfgNode, given: Values) -> None:
         needs["DATALOADER.SAMPLER_TRAIN"] = "DATALOADER.REPEAT_THRESHOLD"
     for key, needed in needs.items():
         value = get_value(cfg, key)
-        if value and not get_value(cfg, needed):
+        if value and not get_value(cfg, needed) and needed not in given:
             raise InputError(f"{key} {value} has no effect without {needed}. Set that too.")
 
 

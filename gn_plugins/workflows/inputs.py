@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Up to this many files are decoded to complete a refusal's list of bad ones.
 _QUICK_TO_DECODE = 200
-# Up to this share, conflicting labels are the noise that any large dataset has.
+# Up to this share of the files, two training sets that disagree have only the usual noise.
 _RARE_CONFLICTS = 0.01
 _HOLD_OUT = "DATASETS.HOLD_OUT"
 
@@ -217,7 +217,7 @@ def open_run_data(
 
 
 def without_conflicts(task: Task, datasets: Sequence[Dataset], skip_bad: bool) -> list[Dataset]:
-    """Leaves out each file that is listed with two sets of labels, or refuses if that is common."""
+    """Leaves out each file that is listed with two sets of labels, unless the user must choose."""
     whole = joined(datasets)
     suspects = replace(whole, records=[*chain(*find_conflicts(whole))], skipped=[])
     task.data.verify(suspects)  # Empty files are all alike, and are reported for what they are.
@@ -229,10 +229,15 @@ def without_conflicts(task: Task, datasets: Sequence[Dataset], skip_bad: bool) -
         f"{len(conflicts)} files are in the training data more than once, with different labels: "
         f"{capped(names)}"
     )
-    if len(suspects.records) > _RARE_CONFLICTS * len(whole.records) and not skip_bad:
-        raise InputError(f"{finding}. Keep the right one of each, or add --skip-bad to use none.")
-    logger.warning(f"{finding}. They are left out.")
     contents = {records[0]["digest"] for records in conflicts}
+    share = len(suspects.records) / len(whole.records)
+    in_sets = sum(len(contents.intersection(content_digests(own))) for own in datasets)
+    if in_sets > len(contents) and share > _RARE_CONFLICTS and not skip_bad:
+        raise InputError(f"{finding}. Keep the right one of each, or add --skip-bad to use none.")
+    if share > 1 / 2 and in_sets == len(contents):
+        logger.warning(f"{finding}. They are most of the data, so each counts for all its labels.")
+        return list(datasets)
+    logger.warning(f"{finding}. They are left out.")
     return [
         replace(own, records=[record for record in own.records if record["digest"] not in contents])
         for own in datasets

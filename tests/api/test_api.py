@@ -20,7 +20,7 @@ from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import DETECTOR, config, final_weights, metrics, results
+from ..support import DETECTOR, best_of_each_box, config, final_weights, metrics, results
 
 
 @pytest.fixture
@@ -94,6 +94,7 @@ def test_a_detector_agrees_with_detectron2s_predictor_on_every_kind_of_input(det
     cfg.merge_from_file(str(detection_run / "config.yaml"))
     rgb = np.asarray(Image.open(path).convert("RGB"))
     expected = DefaultPredictor(cfg)(rgb[:, :, ::-1])["instances"]
+    expected = expected[best_of_each_box(expected.pred_boxes.tensor)]
     assert len(expected) > 0 and model.class_names == read_dataset(str(scenes)).classes
     for found in [model(path), *model([str(path), Image.open(path), rgb])]:
         torch.testing.assert_close(

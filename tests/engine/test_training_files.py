@@ -155,17 +155,14 @@ def test_a_resume_refuses_a_replaced_label_image(cli, tmp_path):
     assert "tiles_3.png" in cli(*command, "--resume", "SOLVER.MAX_ITER=2", status=1)
 
 
-def test_a_photo_in_two_classes_is_refused_or_left_out(cli, data, tmp_path, monkeypatch):
+def test_a_photo_in_two_classes_is_named_and_left_out(cli, data, tmp_path):
     shutil.copy(data[0] / "red/0.png", data[0] / "blue/twin.png")
-    command = ["train", *SHORT, "--train", data[0], "--out"]
-    message = cli(*command, tmp_path / "run", status=1)
-    assert "different labels" in message and "red/0.png" in message and "twin.png" in message
-    assert "Training on 11 files" in cli(*command, tmp_path / "run", "--skip-bad")
-    assert "Training on 11 files" in cli(
-        *command, tmp_path / "run", "--resume", "SOLVER.MAX_ITER=4"
-    )
-    monkeypatch.setattr("gn_plugins.workflows.inputs._RARE_CONFLICTS", 0.2)
-    assert "Training on 11 files" in cli(*command, tmp_path / "rare")
+    command = ["train", *SHORT, "--train", data[0], "--out", tmp_path / "run"]
+    said = cli(*command)
+    assert "different labels" in said and "red/0.png" in said and "twin.png" in said
+    assert "Training on 11 files" in said
+    assert "Training on 11 files" in cli(*command, "--resume", "SOLVER.MAX_ITER=4")
+    assert "twin.png" in cli("check", data[0])
 
 
 @pytest.mark.parametrize(("shift", "status"), [(0.5, 0), (9, 1)])
@@ -179,6 +176,7 @@ def test_two_exports_must_agree_on_a_photos_boxes(shift, status, cli, tmp_path):
     command = ["train", *DETECTOR, "SOLVER.MAX_ITER=1", "--train", first, "--train", second]
     said = cli(*command, "--out", tmp_path / "run", status=status)
     assert ("new/a_1.png" if status else "Training on 8 files") in said
+    assert not status or "on 6 files" in cli(*command, "--out", tmp_path / "run", "--skip-bad")
 
 
 def write_scenes_again(path, seeds, brighter=0):

@@ -139,11 +139,11 @@ def test_the_report_explains_the_errors_on_held_out_files(cli, detection_run, tm
     )
     cli("eval", tmp_path / "run", "--out", tmp_path / "scores")
     cli("report", tmp_path / "run", tmp_path / "scores", "--out", tmp_path / "a.html")
-    assert (tmp_path / "a.html").read_text().count("AP50 lost</th>") == 4
+    assert (tmp_path / "a.html").read_text().count("AP50 lost, by kind") == 4
     run = (tmp_path / "run").rename(tmp_path / "moved")
     data = (tmp_path / "7").rename(tmp_path / "elsewhere") / "a.json"
     cli("report", run, "--val", data, "--out", tmp_path / "b.html")
-    assert (tmp_path / "b.html").read_text().count("AP50 lost</th>") == 2
+    assert (tmp_path / "b.html").read_text().count("AP50 lost, by kind") == 2
 
 
 def test_augmented_testing_follows_the_models_own_size(cli, detection_run, tmp_path):

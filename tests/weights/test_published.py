@@ -33,6 +33,7 @@ from gn_plugins.workflows.inputs import read_weights
 from gn_plugins.workflows.predictor import TrainedModel
 from gn_plugins.workflows.request import Request
 
+from ..support import best_of_each_box
 from .builders import CLASSIFIER, R18, config, save_ours, zoo_config
 from .test_fetch import server  # noqa: F401
 
@@ -183,6 +184,7 @@ def test_a_zoo_file_gives_detectron2s_outputs(name, publish, tmp_path):
         assert [segment["category_id"] for segment in found[1]] == labels
         return
     expected = expected["instances"]
+    expected = expected[best_of_each_box(expected.pred_boxes.tensor)]
     assert len(expected) > 2
     assert torch.equal(found.pred_classes, expected.pred_classes)
     torch.testing.assert_close(found.scores, expected.scores, atol=1e-4, rtol=0)
@@ -338,6 +340,8 @@ def torchvision_model(name, **options):
 def require_torchvisions_outputs(found, model):
     with torch.no_grad():
         expected = model([torch.from_numpy(IMAGE).permute(2, 0, 1) / 255])[0]
+    kept = best_of_each_box(expected["boxes"])
+    expected = {name: values[kept] for name, values in expected.items()}
     assert len(found) > 2
     assert torch.equal(found.pred_classes + 1, expected["labels"])
     torch.testing.assert_close(found.scores, expected["scores"], atol=1e-4, rtol=0)

@@ -151,7 +151,7 @@ def test_a_detector_offline_holds_out_resumes_and_repeats(cli, tmp_path):
 @pytest.mark.slow
 def test_a_video_model(cli, motions, tmp_path):
     cli(
-        *("train", "--train", motions, "--out", tmp_path, *COMMON),
+        *("train", "--weights", "", "--train", motions, "--out", tmp_path, *COMMON),
         *("SOLVER.MAX_ITER=1", "SOLVER.IMS_PER_BATCH=2", "TEST.NUM_CLIPS=1", "--val", motions),
     )
     assert results(tmp_path)["classification"]["scored"] == 8
@@ -245,7 +245,7 @@ def test_the_backbone_has_its_own_rate():
 
 def chosen_from(path, *options):
     """The config that train would start from, and the data."""
-    command_line = Request(None, [*COMMON, *options], train=str(path)).command_line()
+    command_line = Request(None, [*COMMON, *options], train=str(path), weights="").command_line()
     data = read_dataset(str(path))
     sources, _, _ = choose.choose_recipe(command_line, [data], 1)
     return resolve([*sources, command_line]).cfg, data

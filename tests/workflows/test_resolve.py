@@ -64,15 +64,15 @@ def test_a_run_without_a_config_reads_its_data_and_its_weights_once(cli, tmp_pat
     options = [*COMMON, "SOLVER.MAX_ITER=1", "SOLVER.IMS_PER_BATCH=2", "INPUT.CROP_SIZE=32"]
     start = ["--weights", tmp_path / "first"]
     printed = cli("train", "--train", data, *start, "--out", tmp_path / "run", *options)
-    assert "held out for validation" in printed and "top-1" in printed
+    assert "Holding out" in printed and "top-1" in printed
     assert calls == {"read_dataset": 1, "read_tensor_file": 1, "account_for": 1}
 
 
 def test_a_run_states_its_format_and_a_newer_one_is_refused(cli, detection_run, tmp_path):
     values = yaml.safe_load((detection_run / "config.yaml").read_text())
     version = torch.load(detection_run / "model_final.pth")["gn_plugins"]["version"]
-    assert values["FORMAT_VERSION"] == version == 3
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(values | {"FORMAT_VERSION": 4, "NEW": 1}))
+    assert values["FORMAT_VERSION"] == version == 4
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(values | {"FORMAT_VERSION": 5, "NEW": 1}))
     assert "Upgrade gn-plugins" in cli("eval", tmp_path, status=1)
 
 

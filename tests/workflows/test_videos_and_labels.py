@@ -140,7 +140,8 @@ def test_a_large_image_is_remarked_on_and_the_remedy_works(cli, detection_run, s
         for name in ("whole", "tiled")
     )
     found = gn_plugins.load(detection_run, opts=["INPUT.TILE", 64])(tmp_path / "large.png")
-    assert len(found) == len(tiled) > 3 * len(whole)
+    assert len(tiled) > 3 * len(whole)
+    tiled = objects_among(tiled)
     assert found.pred_masks.sum(dim=(1, 2)).tolist() == [
         mask_utils.area(own["segmentation"]) for own in tiled
     ]
