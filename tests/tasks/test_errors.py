@@ -151,7 +151,7 @@ def test_augmented_testing_follows_the_models_own_size(cli, detection_run, tmp_p
         model = gn_plugins.load(detection_run, opts=["TEST.AUG.ENABLED", True, *opts])
         return model.cfg.TEST.AUG.MIN_SIZES
 
-    assert sizes() == (32, 40, 48, 56, 64, 72, 80, 88, 96)
+    assert sizes() == (48, 56, 64, 72, 80)
     assert sizes("TEST.AUG.MIN_SIZES", "(400, 500)") == (400, 500)
     cli("eval", detection_run, "--out", tmp_path, "TEST.AUG.ENABLED=True")
     assert results(tmp_path)["bbox"]["AP50"] > 0.7 * results(detection_run)["bbox"]["AP50"]

@@ -66,6 +66,8 @@ _LIMITS_IN_TRAINING = {"MODEL.RPN.POST_NMS_TOPK_TRAIN": 4, "MODEL.RPN.PRE_NMS_TO
 # An image is predicted again with higher limits if even its last detection scores this much.
 _SURE = 0.5
 _MOST_DETECTIONS = 6400
+# With detectron2's range of 0.5 to 1.5, small models scored below their single size.
+_AUGMENTED_SCALES = (0.75, 0.875, 1, 1.125, 1.25)
 
 
 def refuse_classifier_keys(cfg: CfgNode, reader: str) -> Proposal:
@@ -92,13 +94,13 @@ def _limits_for(cfg: CfgNode, factors: Mapping[str, int], detections: int) -> Va
 
 
 def _propose_augmented_sizes(cfg: CfgNode) -> Proposal:
-    """detectron2's sizes for test-time augmentation suit its own test size, so they are scaled."""
+    """detectron2's sizes for test-time augmentation suit only its own test size."""
     stock = default_config()
     side = cfg.INPUT.MIN_SIZE_TEST or cfg.INPUT.TRAINED_SIDE or stock.INPUT.MIN_SIZE_TEST
-    scale = side / stock.INPUT.MIN_SIZE_TEST
+    is_unset = tuple(cfg.TEST.AUG.MIN_SIZES) == stock.TEST.AUG.MIN_SIZES
     values = {}
-    if cfg.TEST.AUG.ENABLED and tuple(cfg.TEST.AUG.MIN_SIZES) == stock.TEST.AUG.MIN_SIZES:
-        values["TEST.AUG.MIN_SIZES"] = [round(scale * size) for size in stock.TEST.AUG.MIN_SIZES]
+    if cfg.TEST.AUG.ENABLED and is_unset and side != stock.INPUT.MIN_SIZE_TEST:
+        values["TEST.AUG.MIN_SIZES"] = [round(scale * side) for scale in _AUGMENTED_SCALES]
     return Proposal(Rule.ADAPTED, values, note="Test-time augmentation follows the model's size")
 
 
