@@ -20,7 +20,7 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.modeling.backbone import ResNet
 
 from gn_plugins.config import flatten
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 
 SHARED = (
     "MODEL.",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import Predictor, load, train
+    from .config.group_norm import use_group_norm
     from .config.optimizer import build_optimizer
     from .data.formats import register_format
     from .extensions import AUGMENTATIONS, HOOKS, register_config
@@ -12,12 +13,14 @@ if TYPE_CHECKING:
     from .own_trainer import add_gn_config
     from .tasks import register_task
     from .weights.convert import convert_to_group_norm, load_converted, save_converted
+    from .workflows.trainer import Trainer
 
 __version__ = "0.4.0"
 __all__ = [
     "AUGMENTATIONS",
     "HOOKS",
     "Predictor",
+    "Trainer",
     "add_gn_config",
     "build_optimizer",
     "convert_to_group_norm",
@@ -30,6 +33,7 @@ __all__ = [
     "register_task",
     "save_converted",
     "train",
+    "use_group_norm",
 ]
 
 # Imported on first use, so that the torch-only parts work without detectron2.
@@ -37,6 +41,7 @@ _MODULES = {
     "AUGMENTATIONS": ".extensions",
     "HOOKS": ".extensions",
     "Predictor": ".api",
+    "Trainer": ".workflows.trainer",
     "add_gn_config": ".own_trainer",
     "build_optimizer": ".config.optimizer",
     "convert_to_group_norm": ".weights.convert",
@@ -49,6 +54,7 @@ _MODULES = {
     "register_task": ".tasks",
     "save_converted": ".weights.convert",
     "train": ".api",
+    "use_group_norm": ".config.group_norm",
 }
 
 

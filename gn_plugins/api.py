@@ -62,6 +62,7 @@ def train(
     minutes: float | None = None,
     resume: bool = False,
     skip_bad: bool = False,
+    gn: bool = False,
     num_gpus: int = 1,
     imports: Sequence[str | Path] = (),
 ) -> Results | dict[str, Results]:
@@ -77,7 +78,7 @@ def train(
         val: The validation data.
         out: The run's folder.
         opts: Config keys and their values in turn, such as ``["SOLVER.MAX_ITER", 500]``.
-        hooks: detectron2 hooks. They run after each step, before it is saved or scored.
+        hooks: detectron2 hooks. They run after each step, and after its validation if it has one.
         augmentations: These follow the config's own. A detector takes detectron2's
             augmentations, and a classifier takes functions of a uint8 tensor.
         weights: The weights to start from.
@@ -87,6 +88,7 @@ def train(
             to fit.
         resume: Whether to continue from the newest checkpoint in ``out``.
         skip_bad: Whether to skip missing or unreadable files.
+        gn: Whether to apply ``use_group_norm`` to the config.
         num_gpus: How many GPUs to train on, with one process each.
         imports: Modules or .py files that register your own parts. Every process imports them.
     """
@@ -109,6 +111,7 @@ def train(
         minutes=minutes,
         resume=resume,
         skip_bad=skip_bad,
+        gn=gn,
         imports=[*map(str, imports)],
         hooks=hooks,
         augmentations=augmentations,

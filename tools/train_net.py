@@ -1,54 +1,28 @@
 #!/usr/bin/env python
-"""Trains or evaluates with detectron2's usual flags.
-
-The config may be YAML or Python. --import loads a file that registers your own datasets and parts.
-"""
+"""Trains or evaluates with detectron2's usual flags. Copy it as the start of your own script."""
 
 import argparse
 import sys
-from dataclasses import replace
-from functools import partial
 
-from gn_plugins.cli.arguments import add_imports
-from gn_plugins.cli.main import run_guarded
+from detectron2.config import get_cfg
+from detectron2.engine import default_argument_parser, default_setup, launch
+
+import gn_plugins
+from gn_plugins.cli import main as command
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from gn_plugins.engine.distributed import Cluster, launch
-    from gn_plugins.engine.run_folder import RunFolder
-    from gn_plugins.workflows.evaluate import evaluate
-    from gn_plugins.workflows.request import Request
-    from gn_plugins.workflows.resolve import resolve
-    from gn_plugins.workflows.show import show_evaluations
-    from gn_plugins.workflows.train import train
-
-    request = Request(
-        arguments.config_file, arguments.opts, resume=arguments.resume, imports=arguments.imports
-    )
-    if arguments.eval_only and arguments.resume:
-        checkpoints = RunFolder(resolve(request.sources())["OUTPUT_DIR"]).checkpoints()
-        request = replace(request, weights=str(checkpoints[0]) if checkpoints else None)
-    cluster = Cluster(
-        arguments.num_gpus, arguments.num_machines, arguments.machine_rank, arguments.dist_url
-    )
-    show_evaluations(
-        launch(partial(evaluate if arguments.eval_only else train, request), cluster) or []
-    )
-    return 0
+def train(args: argparse.Namespace) -> None:
+    cfg = get_cfg()
+    gn_plugins.add_gn_config(cfg)
+    cfg.merge_from_file(args.config_file)
+    cfg.merge_from_list(args.opts)
+    cfg.freeze()
+    default_setup(cfg, args)
+    trainer = gn_plugins.Trainer(cfg)
+    trainer.resume_or_load(resume=args.resume)
+    trainer.train()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config-file", required=True, metavar="FILE")
-    parser.add_argument(
-        "--resume", action="store_true", help="use the newest checkpoint in OUTPUT_DIR"
-    )
-    parser.add_argument("--eval-only", action="store_true")
-    parser.add_argument("--num-gpus", type=int, default=1, help="processes on each machine")
-    parser.add_argument("--num-machines", type=int, default=1)
-    parser.add_argument("--machine-rank", type=int, default=0)
-    parser.add_argument("--dist-url", default="auto", help="tcp://HOST:PORT of the first machine")
-    parser.add_argument("opts", nargs="*", metavar="KEY VALUE")
-    add_imports(parser)
-    arguments = parser.parse_intermixed_args()
-    sys.exit(run_guarded(partial(run, arguments), arguments.imports))
+    args = default_argument_parser().parse_args()
+    launch(train, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args,))

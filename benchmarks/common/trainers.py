@@ -18,7 +18,7 @@ from torch import nn
 from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.job import Job
 from gn_plugins.engine.run_folder import RunFolder
-from gn_plugins.engine.trainer import Trainer
+from gn_plugins.workflows.trainer import Trainer
 from gn_plugins.tasks.detection.mapper import DetectionMapper
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import prepare_job
@@ -101,9 +101,9 @@ def measure(variant: str, setting: Setting) -> Figures:
             if variant in (FROZEN, STOCK):
                 trainer = _stock_trainer(job, variant == FROZEN, setting.half)
             else:
-                trainer = Trainer(job, RunFolder(folder), Comm())
+                trainer = Trainer(job.cfg, job)
             trainer.register_hooks([clock])
-            trainer.run() if isinstance(trainer, Trainer) else trainer.train()
+            trainer.train()
     assert trainer is not None and job is not None
     model = trainer.model
     model.zero_grad()

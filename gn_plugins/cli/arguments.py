@@ -48,6 +48,9 @@ def add_train(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--minutes", type=float, help="how long the run may take; the schedule is rescaled to fit"
     )
+    parser.add_argument(
+        "--gn", action="store_true", help="change the config's norms and heads to the GN paper's"
+    )
     _add_model(parser)
     _add_launch(parser)
 

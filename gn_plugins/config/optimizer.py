@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..ops.muon import Muon, hidden_weights
+from .serving import OPTIMIZER_KEYS, serve
 
 Group = dict[str, Any]
 OPTIMIZERS = {"SGD": torch.optim.SGD, "AdamW": torch.optim.AdamW, "Muon": Muon}
@@ -51,6 +52,7 @@ def build_optimizer(cfg: CfgNode, model: Any) -> torch.optim.Optimizer:
     if solver.OPTIMIZER == "Muon":
         groups, hidden = _split(groups, hidden_weights(model))
         groups += [group | {"eps": math.inf} for group in hidden]
+    serve(model, OPTIMIZER_KEYS)
     clipped = maybe_add_gradient_clipping(cfg, OPTIMIZERS[solver.OPTIMIZER])
     return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)
 

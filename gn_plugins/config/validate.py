@@ -25,14 +25,8 @@ _CHOICES = {
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
-    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler", "RepeatFactorTrainingSampler"),
     "INPUT.MASK_FORMAT": ("polygon", "bitmask"),
     "INPUT.CROP.TYPE": ("relative_range", "relative", "absolute", "absolute_range"),
-    "SOLVER.LR_SCHEDULER_NAME": (
-        "WarmupMultiStepLR",
-        "WarmupCosineLR",
-        "WarmupStepWithFixedGammaLR",
-    ),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),
     "SOLVER.OPTIMIZER": tuple(OPTIMIZERS),
@@ -134,6 +128,18 @@ def validate(cfg: CfgNode) -> list[Proposal]:
     require_registered(cfg, "MODEL.META_ARCHITECTURE", modeling.META_ARCH_REGISTRY)
     require_registered(cfg, "MODEL.BACKBONE.NAME", modeling.BACKBONE_REGISTRY)
     return _unread_keys(cfg)
+
+
+def require_known_builders(cfg: CfgNode) -> None:
+    """Refuses a schedule or a sampler that only a user's own trainer could build."""
+    schedules = ("WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR")
+    _require_one_of(cfg, "SOLVER.LR_SCHEDULER_NAME", schedules)
+    require_known_sampler(cfg)
+
+
+def require_known_sampler(cfg: CfgNode) -> None:
+    samplers = ("TrainingSampler", "RepeatFactorTrainingSampler")
+    _require_one_of(cfg, "DATALOADER.SAMPLER_TRAIN", samplers)
 
 
 def require_effect(cfg: CfgNode, given: Values) -> None:

@@ -108,7 +108,7 @@ class InferenceSamples(Dataset):
     """
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
-        kept = ("file_name", "height", "width", "values")
+        kept = ("file_name", "image_id", "height", "width", "values")
         self.records: list[Record] = []
         for record in records:
             inputs = {key: value for key, value in record.items() if key in kept}
@@ -116,10 +116,13 @@ class InferenceSamples(Dataset):
         self.mapper = mapper
 
     def __getitem__(self, index: int) -> Sample:
+        record = self.records[index]
+        known: Sample = {"index": index, "file_name": record["file_name"]}
+        known["image_id"] = record.get("image_id", index)  # For detectron2's evaluators.
         try:
-            return {**self.mapper(self.records[index]), "index": index}
+            return self.mapper(record) | known
         except UnreadableFile as error:
-            return {"index": index, "error": error.reason}
+            return known | {"error": error.reason}
 
 
 class _Loader(DataLoader):
@@ -136,7 +139,7 @@ class _Loader(DataLoader):
 
 
 def build_loader(
-    samples: Dataset, batches: Iterable[list], workers: int, device: torch.device
+    samples: Dataset, batches: Iterable[list], workers: int, for_gpu: bool
 ) -> DataLoader:
     """Returns a loader that yields each batch as a list of samples.
 
@@ -144,7 +147,7 @@ def build_loader(
         samples: ``TrainingSamples`` or ``InferenceSamples``.
         batches: The keys into ``samples`` of each batch.
         workers: The number of worker processes, of which at most one for each CPU is started.
-        device: Where the samples are going, which decides whether their memory is pinned.
+        for_gpu: Whether the samples are going to a GPU, so that their memory is pinned.
     """
     return _Loader(
         samples,
@@ -153,7 +156,7 @@ def build_loader(
         collate_fn=list,
         generator=torch.Generator(),  # Or it would draw from the caller's.
         # Without workers, pinning would not run alongside the model.
-        pin_memory=device.type == "cuda" and workers > 0,
+        pin_memory=for_gpu and workers > 0,
         worker_init_fn=_start_worker,
         # A process that was itself spawned would spawn them, which takes seconds.
         multiprocessing_context="fork" if workers and _FORKS else None,

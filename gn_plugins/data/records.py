@@ -80,6 +80,8 @@ class Sample(TypedDict, total=False):
     sem_seg: Tensor
 
     name: str
+    file_name: str
+    image_id: Any
     seed: int
     failed: dict[str, str]  # The unreadable files that this sample stands in for, with the reasons.
     index: int  # In testing, with "error" in place of the rest if the file is unreadable.

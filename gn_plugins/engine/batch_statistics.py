@@ -10,6 +10,7 @@ from fvcore.nn.precise_bn import get_bn_modules
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..layers.batch_norm import BatchRenorm
 
 
 def require_whole_sub_batches(cfg: CfgNode, micro_batch: int) -> None:
@@ -39,6 +40,11 @@ def require_even_sync(cfg: CfgNode, model: nn.Module, micro_batch: int, processe
 
 def has_precise_bn(cfg: CfgNode, model: nn.Module) -> bool:
     return cfg.TEST.PRECISE_BN.ENABLED and bool(get_bn_modules(model))
+
+
+def renorm_layers(model: nn.Module) -> list[nn.Module]:
+    """Returns the layers whose running statistics take part in training."""
+    return [layer for layer in get_bn_modules(model) if isinstance(layer, BatchRenorm)]
 
 
 def share_statistics(layers: Sequence[nn.Module], group: dist.ProcessGroup | None) -> None:

@@ -19,8 +19,10 @@ from ..data.value_range import FULL_RANGE
 from ..errors import InputError
 from ..modeling.builders import FIXED_GROUPS_BACKBONE, META_ARCH, OURS_FOR_STOCK
 from ..modeling.norm_settings import GN_DEFAULTS
-from ..weights.provenance import FORMAT_VERSION
-from ..weights.read import read_tensor_file
+from ..weights.contents import Weights
+from ..weights.fetch import fetch
+from ..weights.provenance import FORMAT_VERSION, record_in
+from ..weights.read import own_weights, published_weights, read_tensor_file
 
 StateDict = dict[str, Tensor]
 # By kind and name, as in results.json.
@@ -141,6 +143,28 @@ class Checkpoint:
         if self.trainer is not None:
             contents["trainer"] = _without_none(vars(self.trainer))
         return _without_none(contents)
+
+
+def read_weights(name: str, path: Path | None = None) -> Weights:
+    """Reads weights in any known format, without running code from them.
+
+    Args:
+        name: A path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name.
+        path: The local file, if ``fetch`` has already been called.
+    """
+    path = path or fetch(name)
+    contents = read_tensor_file(path)
+    if "gn_plugins" in contents:
+        checkpoint = Checkpoint.from_dict(path, contents)
+        weights = own_weights(name, checkpoint.model, checkpoint.record)
+        weights.config = checkpoint.config
+        weights.files = checkpoint.files
+    elif record := record_in(contents.get("model")):
+        weights = own_weights(name, contents["model"], record)
+    else:
+        weights = published_weights(name, path, contents)
+    weights.path = path
+    return weights
 
 
 def dump_run_config(cfg: CfgNode, final: Path) -> str:

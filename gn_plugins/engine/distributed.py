@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from detectron2.utils import comm as stock_comm
 
 from ..errors import InputError
 from ..messages import set_up_console
@@ -44,6 +45,19 @@ class Comm:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def current(cls) -> "Comm":
+        """Returns this process's place in a group that someone else has started, if in any."""
+        size = stock_comm.get_world_size()
+        if size == 1:
+            return cls()
+        # detectron2's launch has made this process's GPU the current one.
+        gpu = torch.cuda.current_device() if torch.cuda.is_available() else 0
+        local_rank = int(os.environ.get("LOCAL_RANK", gpu))
+        local_size = min(size, torch.cuda.device_count() or size)
+        return cls(stock_comm.get_rank(), size, local_rank, local_size, stock_comm._get_global_gloo_group())
 
     @property
     def is_main_process(self) -> bool:
@@ -53,7 +67,7 @@ class Comm:
         """Returns each process's ``value``, in the order of their ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def run_on_main(self, work: Callable[[], T]) -> T:
@@ -69,7 +83,7 @@ class Comm:
                 outcome = error
             # Plain pickle cannot send a class that a Python config or a notebook has defined.
             message = [cloudpickle.dumps(outcome)]
-        dist.broadcast_object_list(message, src=0, device=torch.device("cpu"))
+        dist.broadcast_object_list(message, 0, self.group, device=torch.device("cpu"))
         if not self.is_main_process:
             outcome = cloudpickle.loads(message[0])
         if isinstance(outcome, InputError):

@@ -1,20 +1,25 @@
 """Runs a model over a dataset, each file once on any number of processes, and scores it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections import UserList
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.evaluation import inference_context
+from detectron2.evaluation import DatasetEvaluator, inference_context
+from detectron2.utils.comm import is_main_process
 from torch import nn
+from torch.utils.data import DataLoader
 
 from ..config.schedule import recipe_micro_batch
 from ..data.dataset import Dataset
 from ..data.loaders import InferenceSamples, build_loader
-from ..data.records import Json
+from ..data.records import Json, Sample
+from ..errors import UnreadableFile
 from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
@@ -38,6 +43,7 @@ class Evaluation:
         entries: Returns the predictions as they are written.
         misses: How the scores miss TEST.EXPECTED_RESULTS.
         num_files: How many files were scored, if that is known.
+        reported: What the evaluator has returned.
     """
 
     task: Task
@@ -47,11 +53,14 @@ class Evaluation:
     entries: Callable[[], list[Json]] = list
     misses: list[str] = dataclasses.field(default_factory=list)
     num_files: int | None = None
+    reported: dict = dataclasses.field(default_factory=dict)
 
     @property
     def headline(self) -> float | None:
         """The task's main score, such as the box AP."""
-        return self.task.headline(self.results)
+        with suppress(KeyError):  # Another evaluator may not have it.
+            return self.task.headline(self.results)
+        return None
 
     def scores(self) -> Scores:
         """Returns the percentages by kind and name, without the counts and lists."""
@@ -70,79 +79,138 @@ def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
     return 1
 
 
-def predict_dataset(
-    cfg: CfgNode, model: nn.Module, dataset: Dataset, comm: Comm
-) -> tuple[Dataset, list[Prediction]]:
-    """Predicts each file of ``dataset``. Every process must call it, and takes a share.
+class ReportedScores(dict):
+    """Scores as detectron2's evaluators return them, with the whole ``evaluation`` behind them."""
 
-    Returns:
-        A copy of the dataset with its unreadable files set aside, and a prediction for each
-        remaining record.
+    def __init__(self, evaluation: Evaluation) -> None:
+        super().__init__(evaluation.reported)
+        self.evaluation = evaluation
+
+
+class Outputs(UserList):
+    """A model's outputs for some samples, in the form that the evaluator asks for."""
+
+    def __init__(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> None:
+        self.inference = task_of(cfg).inference
+        size = inference_batch_size(cfg, model)
+        self.calls = [(cfg, model, samples[i : i + size]) for i in range(0, len(samples), size)]
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        """As detectron2's evaluators take them."""
+        return [own for call in self.calls for own in self.inference.for_evaluators(*call)]
+
+    def predictions(self) -> list[Prediction]:
+        return [own for call in self.calls for own in self.inference.predict(*call)]
+
+
+class Evaluator(DatasetEvaluator):
+    """Scores a dataset as its task does. Every process must call ``evaluate``, and gets the scores.
+
+    A file that no process has predicted counts as failed.
     """
-    task = task_of(cfg)
+
+    def __init__(self, cfg: CfgNode, dataset: Dataset, comm: Comm) -> None:
+        self.cfg = cfg
+        self.dataset = dataset
+        self.comm = comm
+        # Another loader's samples do not say where they are in the dataset.
+        self.indexes = {record.get("image_id"): i for i, record in enumerate(dataset.records)}
+
+    def reset(self) -> None:
+        self.predictions: dict[int, Prediction] = {}
+        self.failures: dict[int, str] = {}
+
+    def process(self, inputs: list[Sample], outputs: Outputs) -> None:
+        for sample, prediction in zip(inputs, outputs.predictions(), strict=True):
+            index = sample["index"] if "index" in sample else self.indexes[sample["image_id"]]
+            self.predictions[index] = prediction
+
+    def gather(self) -> tuple[Dataset, list[Prediction]]:
+        """Returns a copy of the dataset with its failed files set aside, and their predictions."""
+        predictions: dict[int, Prediction] = {}
+        failures = dict.fromkeys(range(len(self.dataset.records)), "the loader did not give it")
+        for their_predictions, theirs in self.comm.all_gather((self.predictions, self.failures)):
+            predictions |= their_predictions
+            failures |= theirs
+        scored = dataclasses.replace(self.dataset, skipped=list(self.dataset.skipped))
+        scored.set_aside({i: reason for i, reason in failures.items() if i not in predictions})
+        return scored, [predictions[index] for index in sorted(predictions)]
+
+    def evaluate(self) -> ReportedScores:
+        cfg = self.cfg
+        task = task_of(cfg)
+        scored, predictions = self.gather()
+        results = self.comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
+        if scored.skipped:
+            results["failed"] = [name for name, _ in scored.skipped]
+        if seen := sum(record.get("seen", False) for record in scored.records):
+            results["seen_in_training"] = seen
+        evaluation = Evaluation(
+            task,
+            results,
+            scored.skipped,
+            cfg.DATALOADER.SKIP_BAD,
+            partial(task.evaluator.entries, scored, predictions),
+            _misses(cfg, results),
+            len(scored.records),
+        )
+        evaluation.reported = evaluation.scores()
+        return ReportedScores(evaluation)
+
+
+def build_test_loader(cfg: CfgNode, dataset: Dataset, comm: Comm) -> DataLoader:
+    """Returns a loader of this process's share of ``dataset``, in micro-batches."""
     # Like shapes meet, so that padding is least.
     ratios = [record.get("width", 1) / record.get("height", 1) for record in dataset.records]
     share = sorted(range(len(ratios)), key=ratios.__getitem__)[comm.rank :: comm.world_size]
-    size = inference_batch_size(cfg, model)
+    size = recipe_micro_batch(cfg)
     batches = [share[start : start + size] for start in range(0, len(share), size)]
-    samples = InferenceSamples(dataset.records, task.data.mapper(cfg, False))
+    samples = InferenceSamples(dataset.records, task_of(cfg).data.mapper(cfg, False))
     workers = min(cfg.DATALOADER.NUM_WORKERS, max(len(batches) - 1, 0))
-    loader = build_loader(samples, batches, workers, next(model.parameters()).device)
+    return build_loader(samples, batches, workers, cfg.MODEL.DEVICE.startswith("cuda"))
 
-    predictions: dict[int, Prediction] = {}
-    failures = {}
+
+def run_evaluator(
+    cfg: CfgNode, model: nn.Module, loader: Iterable, evaluator: DatasetEvaluator
+) -> Any:
+    """detectron2's ``inference_on_dataset``, with the task's own way of running the model."""
+    _process_all(cfg, model, loader, evaluator)
+    return evaluator.evaluate() or {}
+
+
+def predict_dataset(
+    cfg: CfgNode, model: nn.Module, dataset: Dataset, comm: Comm
+) -> tuple[Dataset, list[Prediction]]:
+    """Predicts each file of ``dataset``, and returns what ``Evaluator.gather`` does."""
+    evaluator = Evaluator(cfg, dataset, comm)
+    _process_all(cfg, model, build_test_loader(cfg, dataset, comm), evaluator)
+    return evaluator.gather()
+
+
+def _process_all(
+    cfg: CfgNode, model: nn.Module, loader: Iterable, evaluator: DatasetEvaluator
+) -> None:
+    evaluator.reset()
     with (
         torch_settings(cfg),
         inference_context(model),
         torch.no_grad(),
         catch_out_of_memory("Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."),
     ):
-        for batch in progress(loader, "Predicting", hidden=not comm.is_main_process):
-            readable = {}
+        for batch in progress(loader, "Predicting", hidden=not is_main_process()):
             for sample in batch:
+                if "error" in sample and not isinstance(evaluator, Evaluator):
+                    raise UnreadableFile(sample["file_name"], sample["error"])
                 if "error" in sample:
-                    failures[sample["index"]] = sample["error"]
-                else:
-                    readable[sample["index"]] = sample
-            if readable:
-                outputs = task.inference.predict(cfg, model, list(readable.values()))
-                predictions.update(zip(readable, outputs, strict=True))
-    for their_predictions, their_failures in comm.all_gather((predictions, failures)):
-        predictions |= their_predictions
-        failures |= their_failures
-
-    scored = dataclasses.replace(dataset, skipped=list(dataset.skipped))
-    scored.set_aside(failures)
-    return scored, [predictions[index] for index in sorted(predictions)]
+                    evaluator.failures[sample["index"]] = sample["error"]
+            if readable := [sample for sample in batch if "error" not in sample]:
+                evaluator.process(readable, Outputs(cfg, model, readable))
 
 
-def evaluate_model(
-    cfg: CfgNode, model: nn.Module, datasets: list[Dataset], comm: Comm
-) -> list[Evaluation]:
-    """Scores ``model`` on each of ``datasets``. Every process must call it, and gets the scores."""
-    task = task_of(cfg)
-    evaluations = []
-    for dataset in datasets:
-        scored, predictions = predict_dataset(cfg, model, dataset, comm)
-        results = comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
-        if scored.skipped:
-            results["failed"] = [name for name, _ in scored.skipped]
-        seen = sum(record.get("seen", False) for record in scored.records)
-        if seen:
-            results["seen_in_training"] = seen
-        entries = partial(task.evaluator.entries, scored, predictions)
-        evaluations.append(
-            Evaluation(
-                task,
-                results,
-                scored.skipped,
-                cfg.DATALOADER.SKIP_BAD,
-                entries,
-                _misses(cfg, results),
-                len(scored.records),
-            )
-        )
-    return evaluations
+def by_dataset(names: Sequence[str], results: Sequence[Any]) -> Any:
+    """Returns the results of one dataset as they are, and those of several by their names."""
+    return results[0] if len(results) == 1 else dict(zip(names, results, strict=True))
 
 
 def write_results(
@@ -157,11 +225,10 @@ def write_results(
         out: The folder to write into.
     """
     is_single = len(evaluations) == 1
-    by_source = {}
-    for source, evaluation, own in zip(cfg.DATASETS.TEST, evaluations, provenances, strict=True):
+    for evaluation, own in zip(evaluations, provenances, strict=True):
         evaluation.results |= cast(Results, own)
-        by_source[source] = evaluation.results
-    write_json(out / RESULTS, evaluations[0].results if is_single else by_source, indent=2)
+    results = by_dataset(cfg.DATASETS.TEST, [evaluation.results for evaluation in evaluations])
+    write_json(out / RESULTS, results, indent=2)
     for number, evaluation in enumerate(evaluations, 1):
         name = evaluation.task.evaluator.predictions_file
         if not is_single:

@@ -1,10 +1,12 @@
-"""All that a trainer is given."""
+"""A run whose config, data and model have been prepared and checked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data.transforms import Augmentation
+from detectron2.engine import HookBase
 from fvcore.common.param_scheduler import ParamScheduler
 from torch import nn
 
@@ -12,6 +14,7 @@ from ..data.dataset import Dataset
 from ..data.training_files import TrainingFiles
 from ..tasks import Task, task_of
 from .checkpoint import Pace, TrainerState
+from .distributed import Comm
 
 
 @dataclass
@@ -20,9 +23,9 @@ class Job:
 
     Attributes:
         cfg: The final config.
-        model: The model on the CPU, with its initial or resumed weights.
+        model: The model, which is on the CPU until a trainer takes it.
         train: The files to train on.
-        validation: The datasets to score.
+        validation: The datasets to score, in the order of DATASETS.TEST.
         repeats: How often each training record is drawn in an epoch.
         micro_batch: How many samples a process takes at a time.
         files: What every checkpoint remembers of the training files.
@@ -32,6 +35,8 @@ class Job:
         lr_multiplier: The schedule of a Python config. With None it follows from ``cfg``.
         minutes: The --minutes that the run began with.
         pace: If it is given, the run ends by the clock, and SOLVER.MAX_ITER is only a plan.
+        comm: This process's place in the run.
+        hooks: Those that were given in Python, which follow the config's.
     """
 
     cfg: CfgNode
@@ -47,10 +52,23 @@ class Job:
     lr_multiplier: ParamScheduler | None = None
     minutes: float | None = None
     pace: Pace | None = None
+    comm: Comm = field(default_factory=Comm)
+    hooks: Sequence[HookBase] = ()
+
+    def __deepcopy__(self, memo: dict) -> "Job":
+        return self  # A clone of the trainer's config still belongs to this run.
 
     @property
     def task(self) -> Task:
         return task_of(self.cfg)
+
+    @property
+    def device(self) -> torch.device:
+        return self.comm.device(self.cfg.MODEL.DEVICE)
+
+    @property
+    def first_step(self) -> int:
+        return self.state.steps_done if self.state else 0
 
 
 def names_of(parts: Sequence[object]) -> list[str]:

@@ -5,6 +5,7 @@ import fcntl
 import io
 import logging
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ..analysis.json_lines import read_steps
 from ..analysis.monitor_file import FILE_NAME as MONITOR_FILE
 from ..config.yaml_file import read_settings
 from ..errors import DamagedFile, Diverged, InputError
-from ..files import replacing, require_folder
+from ..files import Json, replacing, require_folder
 from .checkpoint import Checkpoint, dump_run_config, upgrade_run_config
 from .results_folder import result_files
 
@@ -76,18 +77,7 @@ class RunFolder:
             resume: Whether the folder may already hold a run.
         """
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        require_folder(self.path)
-        lock_file = self.path / ".lock"
-        with lock_file.open("a") as lock:
-            try:
-                # Loader workers may outlive a kill, and would inherit a lock taken with flock.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise InputError(f"Another run is training in {self.path}.") from None
-                logger.info(
-                    f"{self.path} cannot be locked here, so nothing stops a second run in it."
-                )
+        with self._locked() as lock_file:
             if not self.checkpoints():
                 self._require_nothing_to_lose()
             if not resume and (self.config.exists() or self.checkpoints()):
@@ -107,6 +97,35 @@ class RunFolder:
                         lock_file.unlink()
                         for path in created:
                             path.rmdir()
+
+    @contextmanager
+    def taken(self, cfg: CfgNode, resumes: bool) -> Iterator[None]:
+        """Like ``claimed``, for a user's script, whose setup may have written a config and a log."""
+        with self._locked():
+            if not resumes and (self.checkpoints() or self.best.exists()):
+                raise InputError(
+                    f"{self.path} already holds a run. Call resume_or_load(resume=True), or "
+                    "choose another OUTPUT_DIR."
+                )
+            self.save_config(cfg)
+            with _logging_to(self.log):
+                yield
+
+    @contextmanager
+    def _locked(self) -> Iterator[Path]:
+        require_folder(self.path)
+        lock_file = self.path / ".lock"
+        with lock_file.open("a") as lock:
+            try:
+                # Loader workers may outlive a kill, and would inherit a lock taken with flock.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(f"Another run is training in {self.path}.") from None
+                logger.info(
+                    f"{self.path} cannot be locked here, so nothing stops a second run in it."
+                )
+            yield lock_file
 
     def _require_nothing_to_lose(self) -> None:
         """A run without a checkpoint starts over, and may replace only what it wrote itself."""
@@ -156,12 +175,15 @@ class RunFolder:
         with replacing(self.config) as file:
             file.write(dump_run_config(cfg, self.final).encode())
 
-    def save(self, path: Path, checkpoint: Checkpoint) -> None:
-        """Writes ``checkpoint`` whole or not at all."""
+    def save(self, path: Path, checkpoint: Checkpoint, extra: Json | None = None) -> None:
+        """Writes ``checkpoint`` whole or not at all, with any ``extra`` keys."""
         # On a full disk, torch.save would turn the OSError into an obscure error of its own.
         buffer = io.BytesIO()
-        torch.save(checkpoint.to_dict(), buffer)
+        torch.save((extra or {}) | checkpoint.to_dict(), buffer)
         try:
+            if self.metrics.exists():  # Or a power cut could lose steps that the checkpoint has.
+                with self.metrics.open("rb") as lines:
+                    os.fsync(lines.fileno())
             with replacing(path) as file:
                 file.write(buffer.getbuffer())
             if path != self.best:  # detectron2's own tools resume from this file.

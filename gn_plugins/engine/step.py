@@ -1,140 +1,122 @@
 """One optimizer step over a global batch, on any number of devices."""
 
-from collections.abc import Sequence
-from itertools import chain
+import math
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from detectron2.config import CfgNode
-from detectron2.solver import LRMultiplier, build_lr_scheduler
-from fvcore.common.param_scheduler import ParamScheduler
-from torch import Tensor, nn
+from detectron2.engine import SimpleTrainer
+from detectron2.utils.events import get_event_storage
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
-from ..config import changed
-from ..config.optimizer import build_optimizer
 from ..data.records import Json, Sample
 from ..errors import Diverged, InputError, capped
 from ..seeding import seeded
 from .checkpoint import StateDict
 from .devices import autocast_dtype, catch_out_of_memory
-from .distributed import Comm
+from .job import Job
 
 # Sets the entries of a model's ``training_scores`` apart from its losses.
-SCORE_PREFIX = "training/"
+_SCORE_PREFIX = "training/"
 
 
-def non_finite_loss(step: int, losses: list[str], samples: list[str]) -> Diverged:
-    """Returns the error that names these losses and the samples of their micro-batch."""
-    return Diverged(
-        f"The loss is not finite at step {step}",
-        f" ({', '.join(losses)}), on {capped(samples, 16)}. Check these samples.",
-    )
-
-
-class TrainStep:
+class TrainStep(SimpleTrainer):
     """Accumulates this process's micro-batches, and synchronises gradients once, on the last.
 
-    Nothing is read back from the device, which itself skips the update if a loss is not finite.
-
     Args:
-        cfg: The run's config.
-        model: The model, which is already on ``device``.
-        device: This process's device.
-        comm: This process's place in the run.
-        lr_multiplier: A Python config's schedule. With None it follows from ``cfg``.
+        job: Its model is already on this process's device.
+        data_loader: Yields this process's part of each global batch, as a list of samples.
+        optimizer: The model's.
+
+    Attributes:
+        samples: Those of the latest step.
     """
 
-    def __init__(
-        self,
-        cfg: CfgNode,
-        model: nn.Module,
-        device: torch.device,
-        comm: Comm,
-        lr_multiplier: ParamScheduler | None = None,
-    ) -> None:
-        self.batch_size = cfg.SOLVER.IMS_PER_BATCH
-        self.world_size = comm.world_size
-        self.device = device
-        self.optimizer = build_optimizer(cfg, model)
-        if lr_multiplier is None:
-            # Since 0.6, detectron2 divides by the rate. The optimizer has its own.
-            nonzero = changed(cfg, {"SOLVER.BASE_LR": cfg.SOLVER.BASE_LR or 1})
-            self.scheduler = build_lr_scheduler(nonzero, self.optimizer)
-        else:
-            self.scheduler = LRMultiplier(self.optimizer, lr_multiplier, cfg.SOLVER.MAX_ITER)
-        self.dtype = autocast_dtype(cfg, device)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.model = self.bare_model = model
-        self.gradient_group = None
-        if comm.world_size > 1:
-            self.model = _create_ddp_model(model, device)
-            self.gradient_group = self.model.process_group
-        self.diverged = torch.zeros((), device=device)
-        _start_momentum(self.optimizer)
+    def __init__(self, job: Job, data_loader: Iterable, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(job.model, data_loader, optimizer)
+        self.job = job
+        self.iter = 0
+        self.device = job.device
+        self.dtype = autocast_dtype(job.cfg, self.device)
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.ddp = None
+        if job.comm.world_size > 1:
+            self.ddp = _create_ddp_model(job.model, self.device)
+        self.gradient_group = self.ddp and self.ddp.process_group
+        self.samples: list[Sample] = []
+        _start_momentum(optimizer)
 
-    def set_rates(self, position: float) -> None:
-        """Takes the schedule's rates after ``position`` steps. It has no other state to resume."""
-        self.scheduler.last_epoch = position
-        for group, rate in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
-            group["lr"] = rate
+    def run_step(self) -> None:
+        """Loads a batch and trains on it. A loss that is not finite raises ``Diverged``."""
+        start = time.perf_counter()
+        self.samples = next(self._data_loader_iter)
+        data_time = time.perf_counter() - start
+        get_event_storage().put_scalars(**self.train_on(self.samples), data_time=data_time)
+        get_event_storage().put_scalar("time", time.perf_counter() - start)
 
-    def __call__(self, step: int, micro_batches: Sequence[list[Sample]]) -> dict[str, Tensor]:
-        """Takes one optimizer step.
-
-        Args:
-            step: The number of steps before this one.
-            micro_batches: This process's M parts of the global batch.
-
-        Returns:
-            For each loss and training score, each micro-batch's share of it, of shape (M,). The
-            shares of all processes add up to the batch's mean.
-        """
+    def train_on(self, samples: list[Sample]) -> dict[str, float]:
+        """Takes one optimizer step, and returns the global batch's losses and training scores."""
         self.optimizer.zero_grad()
-        rows = []
-        for samples in micro_batches:
-            is_last = samples is micro_batches[-1]
-            if isinstance(self.model, DistributedDataParallel) and not is_last:
-                with self.model.no_sync():
-                    rows.append(self._forward_backward(step, samples))
-            else:
-                rows.append(self._forward_backward(step, samples))
-        # A micro-batch may lack a loss that another one has.
-        zero = torch.zeros_like(self.diverged)
-        names = dict.fromkeys(chain(*rows))
-        shares = torch.stack([row.get(name, zero) for name in names for row in rows])
-        self._update(shares)
-        return dict(zip(names, shares.split(len(rows)), strict=True))
+        size = self.job.micro_batch
+        totals: Counter[str] = Counter()
+        failure = None
+        for start in range(0, len(samples), size):
+            micro_batch = samples[start : start + size]
+            is_last = start + size >= len(samples)
+            with nullcontext() if is_last or not self.ddp else self.ddp.no_sync():
+                shares = self._forward_backward(micro_batch)
+            totals.update(shares)
+            if bad := [name for name, share in shares.items() if not math.isfinite(share)]:
+                failure = failure or self._non_finite_loss(bad, micro_batch)
 
-    def _forward_backward(self, step: int, samples: list[Sample]) -> dict[str, Tensor]:
-        """Returns the micro-batch's share of each loss and training score, as a scalar."""
+        means: Counter[str] = Counter()
+        for their_totals, their_failure in self.job.comm.all_gather((totals, failure)):
+            if their_failure:
+                raise their_failure
+            means.update(their_totals)
+        self.scaler.unscale_(self.optimizer)  # Clipping, inside the step, must see true gradients.
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        losses = (mean for name, mean in means.items() if not name.startswith(_SCORE_PREFIX))
+        return {**means, "total_loss": sum(losses)}
+
+    def _forward_backward(self, samples: list[Sample]) -> dict[str, float]:
+        """Returns the micro-batch's share of each loss and training score of the global batch."""
         autocast = torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
         with catch_out_of_memory(_memory_advice(len(samples))):
             try:
                 # Our models have generators of their own. The seed is for parts that use torch's.
-                with seeded(samples[0]["seed"], self.device), autocast:
-                    losses = self.model(samples)
+                with seeded(samples[0].get("seed"), self.device), autocast:
+                    values = dict((self.ddp or self.model)(samples))
             except FloatingPointError:  # detectron2's RPN raises this before it has a loss.
-                names = [sample["name"] for sample in samples]
-                raise non_finite_loss(step, ["proposals"], names) from None
-            share = len(samples) / self.batch_size
-            shares = share * torch.stack([loss.float() for loss in losses.values()])
+                raise self._non_finite_loss(["proposals"], samples) from None
+            num_losses = len(values)
+            for name, score in getattr(self.model, "training_scores", {}).items():
+                values[_SCORE_PREFIX + name] = score
+            share = len(samples) / self.job.cfg.SOLVER.IMS_PER_BATCH
+            shares = share * torch.stack([value.float() for value in values.values()])
+            # Read now, the host waits only for the forward pass, and runs ahead of all the rest.
+            numbers = shares.tolist()
             # DDP averages over processes, and the shares already add up to one.
-            self.scaler.scale(shares.sum() * self.world_size).backward()
-        row = dict(zip(losses, shares.detach(), strict=True))
-        for name, score in getattr(self.bare_model, "training_scores", {}).items():
-            row[SCORE_PREFIX + name] = share * score
-        return row
+            self.scaler.scale(shares[:num_losses].sum() * self.job.comm.world_size).backward()
+        return dict(zip(values, numbers, strict=True))
 
-    def _update(self, losses: Tensor) -> None:
-        self.diverged += ~losses.sum().isfinite()
-        if self.gradient_group is not None:
-            dist.all_reduce(self.diverged, dist.ReduceOp.MAX, self.gradient_group)
-        # A fused optimizer skips its step where this is 1. The loss scaler sets its own.
-        self.optimizer.found_inf = self.diverged.clamp_(max=1)  # type: ignore[attr-defined]
-        self.scaler.unscale_(self.optimizer)  # Clipping, inside the step, must see true gradients.
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+    def _non_finite_loss(self, losses: list[str], samples: list[Sample]) -> Diverged:
+        names = [sample.get("name") or sample.get("file_name") for sample in samples]
+        return Diverged(
+            f"The loss is not finite at step {self.iter}",
+            f" ({', '.join(losses)}), on {capped(names, 16)}. Check these samples.",
+        )
+
+    def close(self) -> None:
+        """Ends the workers of our own loader."""
+        if isinstance(self._data_loader_iter, Generator):
+            self._data_loader_iter.close()
 
     def optimizer_state(self) -> dict[int, StateDict]:
         """Returns the optimizer's state on the CPU, by each parameter's position in the model.
@@ -145,7 +127,7 @@ class TrainStep:
         for index, parameter in enumerate(self.model.parameters()):
             if parameter in self.optimizer.state:
                 state = self.optimizer.state[parameter]
-                saved[index] = {name: value.cpu() for name, value in state.items()}
+                saved[index] = tree_map_only(torch.Tensor, lambda value: value.cpu(), state)
         return saved
 
     def load_state(self, optimizer: dict[int, StateDict], scaler: Json) -> None:

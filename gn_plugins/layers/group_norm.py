@@ -1,5 +1,7 @@
 """The GroupNorm layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -71,6 +73,21 @@ class GroupNorm(nn.GroupNorm):
             inplace,
             extents,
         )
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Notes the groups where torch notes a layer's version, so that the keys stay the same."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        metadata["gn"] = {"groups": self.num_groups, "eps": self.eps}
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        groups = metadata.get("gn", {}).get("groups", self.num_groups)
+        if groups != self.num_groups and f"{prefix}weight" in state:
+            raise InputError(
+                f"{prefix[:-1] or 'GroupNorm'} was trained in {groups} groups, but has "
+                f"{self.num_groups} here. Build the model with the same groups."
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 def wide_groups(channels: int) -> int:

@@ -1,12 +1,14 @@
 """Refuses norm settings that the chosen builders would ignore or misread."""
 
+from typing import Any
+
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, GeneralizedRCNN
 
 from ..errors import InputError
 from .backbones.traits import traits_of
 from .builders import META_ARCH, OURS_FOR_STOCK, Part, is_a, parts_of
-from .norm_table import DETECTRON2_NORMS, GROUP_NORMS, NORMS
+from .norm_table import BATCH_NORMS, DETECTRON2_NORMS, GROUP_NORMS, NORMS
 
 GN_DEFAULTS = {"NUM_GROUPS": 32, "CHANNELS_PER_GROUP": 0, "EPS": 1e-5, "IGNORE_PADDING": True}
 RENORM_DEFAULTS = {"RENORM_R_MAX": 1.5, "RENORM_D_MAX": 0.5}
@@ -27,11 +29,15 @@ def backbone_norm(cfg: CfgNode) -> str:
     return cfg.MODEL[key.split(".")[1]].NORM
 
 
-def heads_use_gn(cfg: CfgNode) -> bool:
-    """Whether GN would remain if the backbone had another norm."""
-    return any(
-        part.norm == "GN" and part.norm_key != backbone_norm_key(cfg) for part in parts_of(cfg)
-    )
+def unused_norm_values(cfg: CfgNode) -> dict[str, Any]:
+    """Returns the defaults of the keys of GN and of BN, if no part of the model has that norm."""
+    norms = {part.norm for part in parts_of(cfg)}
+    values: dict[str, Any] = {}
+    if "GN" not in norms and not _has_users_parts(cfg):
+        values |= {f"MODEL.GN.{key}": GN_DEFAULTS[key] for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP")}
+    if norms.isdisjoint(BATCH_NORMS):
+        values |= {f"MODEL.BN.{key}": own for key, own in {"BATCH": 0, **RENORM_DEFAULTS}.items()}
+    return values
 
 
 def check_norm_settings(cfg: CfgNode) -> None:
@@ -85,7 +91,9 @@ def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
             continue  # Its other value is what every builder does anyway.
         norms = GROUP_NORMS if key == "EPS" else ("GN",)
         readers = [part for part in parts if part.norm in norms]
-        if not readers and not _has_users_parts(cfg):
+        # A script may have switched a shipped config to another norm.
+        is_shipped = hasattr(cfg, "is_shipped") and cfg.is_shipped(f"MODEL.GN.{key}")
+        if not readers and not is_shipped and not _has_users_parts(cfg):
             raise InputError(f"MODEL.GN.{key} would be ignored: no part of this model has NORM GN.")
         for part in readers:
             _require_our_builder(part, f"MODEL.GN.{key}")

@@ -193,6 +193,10 @@ class TaskInference(_Part, ABC):
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Prediction]:
         """Returns for each sample a prediction that is small enough to keep for a whole dataset."""
 
+    def for_evaluators(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Any]:
+        """Returns for each sample what detectron2's own evaluators take."""
+        return model(samples)
+
     def calibration(self, samples: list[Sample]) -> tuple[list[Any], Forward | None]:
         """Returns the ``batches`` and ``forward`` that ``convert_to_group_norm`` is to take."""
         return [samples], None

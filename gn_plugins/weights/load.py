@@ -6,7 +6,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..errors import InputError, capped
-from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key, heads_use_gn
+from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key
 from ..modeling.norm_table import WIDE_GN
 from .classes import carry_keypoints, carry_over, match_classes
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
@@ -310,11 +310,6 @@ def _norm_remedy(weights: Weights, cfg: CfgNode) -> str:
     if found == "BN" and resnet:
         norm = "FrozenBN"
     change = f"{backbone_norm_key(cfg)} {norm}"
-    if (found != "GN" or weights.norm == WIDE_GN) and not heads_use_gn(cfg):
-        # With no GN left in the model, other values of these would be refused next.
-        for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP"):
-            if cfg.MODEL.GN[key] != GN_DEFAULTS[key]:
-                change += f" MODEL.GN.{key} {GN_DEFAULTS[key]}"
     wants_gn = backbone_norm(cfg) in ("GN", WIDE_GN)
     if found != "BN" or not wants_gn or cfg.MODEL.WEIGHT_STANDARDIZATION:
         return f"Set {change}, or use other weights."

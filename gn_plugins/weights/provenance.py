@@ -63,7 +63,9 @@ def describe(cfg: CfgNode, model: nn.Module, recorded: tuple[str, ...]) -> dict[
         model: The model.
         recorded: The task's keys that change a trained model's results.
     """
-    norm = norm_kind(canonical_tensors(model.state_dict()))
+    # Not the state dict, which a backbone calls this for.
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    norm = norm_kind(canonical_tensors(tensors))
     if backbone_norm(cfg) in (*GROUP_NORMS, "BR", "WN"):  # The tensors cannot tell these apart.
         norm = backbone_norm(cfg)
     wide = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm == WIDE_GN}
@@ -79,6 +81,14 @@ def describe(cfg: CfgNode, model: nn.Module, recorded: tuple[str, ...]) -> dict[
         "licence": cfg.MODEL.LICENCE,
     }
     return json.loads(json.dumps(record))  # A copy that is certain to be plain data.
+
+
+def record_in(state: object) -> dict[str, Any] | None:
+    """Returns the record in the state dict of a model that another trainer has saved, if any."""
+    layers = getattr(state, "_metadata", {})
+    record = layers.get("backbone", {}).get("gn_plugins")
+    norms = {canonical_layer(name): own["gn"] for name, own in layers.items() if "gn" in own}
+    return record and record | {"group_norms": record["group_norms"] | norms}
 
 
 def group_norms(model: nn.Module) -> dict[str, dict[str, Any]]:

@@ -150,19 +150,6 @@ def wide_norms(cfg: CfgNode, saved: Values) -> Values:
     }
 
 
-def following_norms(cfg: CfgNode) -> Values:
-    """Returns the builders for a config's changed norms, and defaults for keys that none reads."""
-    norms = {part.norm for part in parts_of(cfg)}
-    values: Values = dict(our_builders(cfg))
-    if "GN" not in norms:
-        for name in ("NUM_GROUPS", "CHANNELS_PER_GROUP"):
-            values[f"MODEL.GN.{name}"] = GN_DEFAULTS[name]
-    if norms.isdisjoint(BATCH_NORMS):
-        for name, value in {"BATCH": 0, **RENORM_DEFAULTS}.items():
-            values[f"MODEL.BN.{name}"] = value
-    return values
-
-
 def resnet_settings(weights: Weights) -> Values:
     """Returns the depth, widths and ResNeXt groups of the ResNet that the tensors fill."""
     tensors = weights.tensors

@@ -23,7 +23,7 @@ from .models import adopt_data
 from .recipe import choose_recipe
 from .request import Request, configure
 from .show import show_table
-from .train import require_fit
+from .preparation import require_fit
 
 logger = logging.getLogger(__name__)
 

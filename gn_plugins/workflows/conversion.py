@@ -35,6 +35,7 @@ from ..engine.checkpoint import Checkpoint
 from ..engine.devices import keep_freed_memory
 from ..engine.distributed import Comm
 from ..engine.run_folder import RunFolder
+from ..engine.checkpoint import read_weights
 from ..errors import DamagedFile, InputError, PoorConversion, UnreadableFile, capped
 from ..files import cache_folder, replacing
 from ..modeling.builders import parts_of
@@ -49,9 +50,8 @@ from ..weights.convert.samples import Forward, tensors_in
 from ..weights.load import load_weights
 from ..weights.provenance import describe
 from ..weights.rename import canonical_tensors, is_resnet
-from ..weights.settings import following_norms, is_2d_resnet, needs_conversion, resnet_settings
-from .inputs import read_weights
-from .models import build_on_cpu
+from ..weights.settings import is_2d_resnet, needs_conversion, resnet_settings
+from .models import build_on_cpu, following_norms
 from .predictor import Predictor, TrainedModel
 from .request import Request
 from .resolve import Settings, resolve

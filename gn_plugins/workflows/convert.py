@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..engine.run_folder import RunFolder
+from ..engine.checkpoint import read_weights
 from ..errors import InputError
 from ..files import require_folder
 from ..tasks import task_of
@@ -18,7 +19,6 @@ from .conversion import (
     has_classifier,
     read_samples,
 )
-from .inputs import read_weights
 from .models import build_on_cpu
 from .predictor import TrainedModel
 from .request import Request, configure

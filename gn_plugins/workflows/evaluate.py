@@ -14,7 +14,7 @@ from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET
 from ..data.training_files import TrainingFiles, contents_of
 from ..engine.distributed import Comm
-from ..engine.inference import Evaluation, evaluate_model, write_results
+from ..engine.inference import Evaluation, Evaluator, build_test_loader, run_evaluator, write_results
 from ..engine.results_folder import (
     RESULTS,
     Provenance,
@@ -58,7 +58,11 @@ def evaluate(request: Request, comm: Comm) -> list[Evaluation]:
     import_parts(request.imports)
     plan = comm.run_on_main(lambda: _prepare(request))
     model = plan.model.to(comm.device(plan.cfg.MODEL.DEVICE))
-    evaluations = evaluate_model(plan.cfg, model, plan.datasets, comm)
+    evaluations = []
+    for dataset in plan.datasets:
+        loader = build_test_loader(plan.cfg, dataset, comm)
+        evaluator = Evaluator(plan.cfg, dataset, comm)
+        evaluations.append(run_evaluator(plan.cfg, model, loader, evaluator).evaluation)
     if comm.is_main_process:
         for evaluation, earlier in zip(evaluations, saved_results(plan.out), strict=False):
             if "median" in earlier:  # Only training can give it.

@@ -35,26 +35,6 @@ _RARE_CONFLICTS = 0.01
 _HOLD_OUT = "DATASETS.HOLD_OUT"
 
 
-def read_weights(name: str, path: Path | None = None) -> Weights:
-    """Reads weights in any known format, without running code from them.
-
-    Args:
-        name: A path, a run folder, a URL, or a catalog://, detectron2:// or hf:// name.
-        path: The local file, if ``fetch`` has already been called.
-    """
-    path = path or fetch(name)
-    contents = read_tensor_file(path)
-    if "gn_plugins" in contents:
-        checkpoint = Checkpoint.from_dict(path, contents)
-        weights = own_weights(name, checkpoint.model, checkpoint.record)
-        weights.config = checkpoint.config
-        weights.files = checkpoint.files
-    else:
-        weights = published_weights(name, path, contents)
-    weights.path = path
-    return weights
-
-
 @dataclass
 class RunData:
     """The data of a training run.

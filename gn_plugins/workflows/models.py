@@ -1,7 +1,8 @@
 """Fits a config to its data and its weights, and builds its model on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from detectron2.config import CfgNode
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_model
 from torch import nn
@@ -13,11 +14,10 @@ from ..data.loaders import seeded_everywhere
 from ..errors import InputError
 from ..layers import FrozenBatchNorm
 from ..modeling import GNGeneralizedRCNN
-from ..modeling.builders import parts_of
-from ..modeling.norm_settings import backbone_norm, backbone_norm_key
+from ..modeling.builders import our_builders, parts_of
+from ..modeling.norm_settings import backbone_norm, backbone_norm_key, unused_norm_values
 from ..tasks import task_of
 from ..tasks.deep_images import refuse_other_scale
-from ..weights.settings import following_norms
 from .resolve import Settings
 
 
@@ -61,14 +61,20 @@ def adopt_weights(settings: Settings, proposals: Sequence[Proposal]) -> Settings
     return adopted.changed(following_norms(adopted.cfg))
 
 
-def build_on_cpu(settings: Settings, seed: int = 0) -> nn.Module:
+def following_norms(cfg: CfgNode) -> Values:
+    """Returns the builders for a config's changed norms, and defaults for keys that none reads."""
+    return our_builders(cfg) | unused_norm_values(cfg)
+
+
+def build_on_cpu(
+    settings: Settings, seed: int = 0, build: Callable[[CfgNode], nn.Module] = build_model
+) -> nn.Module:
     """Builds the config's model with random weights, and leaves the caller's generators alone."""
-    # Only under someone else's trainer does a model have to check which optimizer it gets.
-    cfg = changed(settings.cfg, {"MODEL.DEVICE": "cpu", "SOLVER.OPTIMIZER": "SGD"})
+    cfg = changed(settings.cfg, {"MODEL.DEVICE": "cpu"})
     try:
         with seeded_everywhere(seed):
             if settings.lazy is None:
-                model = build_model(cfg)
+                model = build(cfg)
             else:
                 model = build_lazy_model(settings.lazy, cfg)
     except InputError:

@@ -18,6 +18,7 @@ from ..engine.devices import torch_settings
 from ..engine.inference import inference_batch_size
 from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
+from ..engine.checkpoint import read_weights
 from ..errors import InputError
 from ..extensions import import_parts
 from ..tasks import task_of
@@ -27,7 +28,7 @@ from ..weights.load import load_weights
 from ..weights.published import find_by_name, licence_of
 from ..weights.rename import is_resnet
 from ..weights.settings import propose_for_inference
-from .inputs import numerals, read_weights
+from .inputs import numerals
 from .models import adopt_data, adopt_weights, build_on_cpu, require_same_scale
 from .request import Request, configure
 from .resolve import Settings

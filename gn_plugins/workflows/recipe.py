@@ -14,6 +14,7 @@ from ..data.dataset import Dataset, joined
 from ..data.records import Annotation, Record
 from ..engine.devices import usable_cores
 from ..engine.run_folder import RunFolder
+from ..engine.checkpoint import read_weights
 from ..errors import InputError
 from ..modeling.backbones.traits import traits_of
 from ..modeling.norm_table import BATCH_NORMS
@@ -26,7 +27,6 @@ from ..weights.fetch import fetch
 from ..weights.rename import any_match, is_resnet
 from ..weights.settings import is_2d_resnet, resnet_settings
 from .conversion import saved_settings, wide_norms_for
-from .inputs import read_weights
 from .models import adopt_weights
 from .predictor import TrainedModel
 from .request import Request, with_device

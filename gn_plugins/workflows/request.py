@@ -9,15 +9,16 @@ from typing import Any
 from detectron2.engine import HookBase
 
 from ..config import ConfigSource, Origin, Proposal, Rule, Values, read_config
+from ..config.node import implied_values
 from ..config.load import read_options
-from ..config.validate import validate
+from ..config.validate import require_known_builders, validate
 from ..data.sources import locate
 from ..engine.checkpoint import upgrade_run_config
 from ..engine.devices import choose_device
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..modeling.builders import META_ARCH, our_builders
-from ..modeling.norm_settings import check_norm_settings
+from ..modeling.norm_settings import check_norm_settings, unused_norm_values
 from ..tasks import task_of
 from .resolve import Settings, resolve
 
@@ -37,6 +38,7 @@ class Request:
     minutes: float | None = None
     resume: bool = False
     skip_bad: bool = False
+    gn: bool = False
     imports: Sequence[str] = ()
     hooks: Sequence[HookBase] = ()
     augmentations: Sequence[Any] = ()
@@ -44,6 +46,11 @@ class Request:
     overrides: Values = field(default_factory=dict)
     # When --minutes began to count.
     began: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the run's length or its validations are planned from its speed."""
+        return self.minutes is not None or (self.config is None and self.train is not None)
 
     def command_line(self) -> ConfigSource:
         """Returns the KEY VALUE options, and over them the keys that the flags stand for."""
@@ -92,6 +99,12 @@ def configure(sources: Sequence[ConfigSource], training: bool = False) -> Settin
         The settings, with the plugin's models in place of detectron2's and the device chosen.
     """
     settings = resolve(sources)
+    require_known_builders(settings.cfg)
+    return complete(settings, training)
+
+
+def complete(settings: Settings, training: bool) -> Settings:
+    """Does the rest of ``configure`` for resolved settings."""
     if settings.lazy is None:
         settings = _with_our_builders(settings)
     return with_device(check_settings(settings), training)
@@ -119,8 +132,6 @@ def _with_our_builders(settings: Settings) -> Settings:
             "This model was built by a Python config. That is code, so it is run only when you "
             f"name it. Give {python_config} as the config, and the run with --weights or --resume."
         )
-    builders = our_builders(settings.cfg)
-    if META_ARCH in builders:
-        # detectron2's model counts a batch's padding, so ours then does too.
-        settings = settings.adopt(Proposal(Rule.SUGGESTED, {"MODEL.GN.IGNORE_PADDING": False}))
-    return settings.changed(builders)
+    suggested, builders = implied_values(settings.cfg)
+    suggested |= unused_norm_values(settings.cfg)
+    return settings.adopt(Proposal(Rule.SUGGESTED, suggested)).changed(builders)

@@ -17,8 +17,10 @@ from ..engine.devices import torch_settings
 from ..engine.distributed import Comm
 from ..engine.inference import predict_dataset
 from ..engine.job import Job
-from ..engine.run_folder import RunFolder
-from ..engine.trainer import Trainer
+from ..engine.loader import TrainLoader
+from ..engine.step import TrainStep
+from ..data.sampling import Split
+from ..config.optimizer import build_optimizer
 from ..errors import InputError
 from .models import build_on_cpu
 from .resolve import Settings
@@ -33,13 +35,12 @@ _MOST_FOR_VALIDATION = 0.1
 def measure_pace(settings: Settings, job: Job, processes: int) -> Pace:
     """Times a copy of the job's model."""
     # Too low to diverge. At 0, gammas of zero would keep the kernels under their slow check.
-    rate = {"SOLVER.BASE_LR": job.cfg.SOLVER.BASE_LR / 100, "SOLVER.WARMUP_ITERS": 0}
+    rate = {"SOLVER.BASE_LR": job.cfg.SOLVER.BASE_LR / 100}
     settings = settings.changed(rate | {"MODEL.GN.COMPILE": False})
     cfg = settings.cfg
     model = build_on_cpu(settings)
     model.load_state_dict(job.model.state_dict())
-    trainer = Trainer(replace(job, cfg=cfg, model=model), RunFolder(cfg.OUTPUT_DIR), Comm())
-    step_seconds = _time_steps(trainer)
+    step_seconds = _time_steps(replace(job, cfg=cfg, model=model.to(job.device)))
     validation_seconds = sum(_time_validation(cfg, model, data) for data in job.validation)
     return Pace(step_seconds / processes, validation_seconds / processes)
 
@@ -57,19 +58,21 @@ def _time_validation(cfg: CfgNode, model: nn.Module, dataset: Dataset) -> float:
         count *= 4
 
 
-def _time_steps(trainer: Trainer) -> float:
-    cfg = trainer.cfg
+def _time_steps(job: Job) -> float:
+    cfg = job.cfg
+    loader = TrainLoader(cfg, job)
+    step = TrainStep(job, [], build_optimizer(cfg, job.model))
+    split = Split(cfg.SOLVER.IMS_PER_BATCH, job.micro_batch)
     # The first steps start the workers, and on a GPU they compile kernels and plan convolutions.
     warm_up = 1 if cfg.MODEL.DEVICE == "cpu" else 20
     ends = []
     # Always the same samples, since the first reading of a file also fills the cache.
-    batches = trainer.micro_batches(trainer.split, [0] * _MOST_STEPS)
+    batches = loader.micro_batches(split, [0] * _MOST_STEPS)
     with torch_settings(cfg), EventStorage():
-        for step in range(min(_MOST_STEPS, warm_up + cfg.SOLVER.MAX_ITER + 1)):
-            losses = trainer.train_step(0, [next(batches) for _ in trainer.split.starts])
-            next(iter(losses.values())).cpu()  # Waits for the device.
+        for index in range(min(_MOST_STEPS, warm_up + cfg.SOLVER.MAX_ITER + 1)):
+            step.train_on([sample for _ in split.starts for sample in next(batches)])
             ends.append(time.perf_counter())
-            if step > warm_up and ends[-1] - ends[warm_up] > _SECONDS_TO_TIME:
+            if index > warm_up and ends[-1] - ends[warm_up] > _SECONDS_TO_TIME:
                 break
     return (ends[-1] - ends[warm_up]) / (len(ends) - warm_up - 1)
 

@@ -12,7 +12,7 @@ from gn_plugins.tasks import task_of
 from gn_plugins.weights.load import load_weights
 from gn_plugins.weights.provenance import describe
 from gn_plugins.weights.settings import propose_for_inference, propose_for_training
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.workflows.models import adopt_weights
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.resolve import Settings, resolve

@@ -7,7 +7,7 @@ import torch
 
 from gn_plugins.errors import InputError
 from gn_plugins.weights.rename import canonical_tensors, is_resnet
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 
 from ..classifiers import RESNET, VGG, with_norm, write_tinted_noise
 from ..support import COMMON, DETECTOR, VIDEO_MODEL, final_weights, results

@@ -13,7 +13,7 @@ import torch
 
 from gn_plugins.errors import InputError
 from gn_plugins.weights.read import read_tensor_file
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 
 WRITERS = {
     "torch": torch.save,

@@ -10,7 +10,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 
 from gn_plugins.errors import InputError
 from gn_plugins.weights.fetch import fetch
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 
 BODY = bytes(range(256)) * 100
 FILTERS = torch.rand(2, 3, 7, 7)

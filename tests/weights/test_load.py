@@ -10,7 +10,7 @@ from gn_plugins.engine.checkpoint import Checkpoint
 from gn_plugins.errors import InputError
 from gn_plugins.weights.load import inflate, load_weights
 from gn_plugins.weights.provenance import FORMAT_VERSION
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 
 from .builders import (
     C4,

@@ -29,7 +29,7 @@ from gn_plugins.errors import InputError
 from gn_plugins.files import write_json
 from gn_plugins.weights.contents import Weights
 from gn_plugins.weights.published import PUBLISHED
-from gn_plugins.workflows.inputs import read_weights
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.workflows.predictor import TrainedModel
 from gn_plugins.workflows.request import Request
 

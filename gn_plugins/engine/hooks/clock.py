@@ -15,19 +15,21 @@ _RECENT_STEPS = 5
 
 
 class Clock(HookBase):
-    """Keeps ``pace`` up to date, by the main process's clock."""
+    """Keeps the job's ``pace`` up to date if it has one, by the main process's clock."""
 
-    def __init__(self, pace: Pace) -> None:
-        self.pace = pace
-        self.ends_at = time.monotonic() + pace.left
-        self.recent = deque([pace.step] * 2, maxlen=_RECENT_STEPS)
+    def before_train(self) -> None:
+        if pace := self.trainer.job.pace:
+            self.ends_at = time.monotonic() + pace.left
+            self.recent = deque([pace.step] * 2, maxlen=_RECENT_STEPS)
 
     def before_step(self) -> None:
         self.step_began = time.monotonic()
 
     def after_step(self) -> None:
         trainer = self.trainer
-        pace = self.pace
+        pace = trainer.job.pace
+        if pace is None:
+            return
         now = time.monotonic()
         self.recent.append(now - self.step_began)
         pace.step = median(self.recent)
@@ -36,15 +38,15 @@ class Clock(HookBase):
         # The step has used this share of the time that was left for training.
         pace.progress += (1 - pace.progress) / (steps_left + 1)
         trainer.max_iter = trainer.steps_done + steps_left
-        trainer.metrics.unread[-1].scalars["max_iter"] = trainer.max_iter
+        trainer.storage.put_scalar("max_iter", trainer.max_iter, smoothing_hint=False)
         if trainer.finished:
             self._record_length()
 
     def _record_length(self) -> None:
         """From now on, the run is one of a fixed length."""
         trainer = self.trainer
-        schedule = at_length(trainer.cfg, trainer.steps_done)
+        schedule = at_length(trainer.job.cfg, trainer.steps_done)
         schedule.pop("TEST.EVAL_PERIOD", None)
-        trainer.cfg = trainer.job.cfg = changed(trainer.cfg, schedule)
+        trainer.set_config(changed(trainer.job.cfg, schedule))
         trainer.job.pace = None
         trainer.comm.run_on_main(lambda: trainer.folder.save_config(trainer.cfg))

@@ -23,15 +23,14 @@ class DataWait(HookBase):
 
     def after_step(self) -> None:
         trainer = self.trainer
-        first_pass = trainer.stream.epoch_size / trainer.split.batch
+        first_pass = len(trainer.job.repeats) / trainer.cfg.SOLVER.IMS_PER_BATCH
         is_early = trainer.iter <= trainer.start_iter or trainer.iter < min(
             first_pass, _MOST_FIRST_STEPS
         )
-        if is_early or trainer.samples.in_memory or self.seconds > _SECONDS_TO_JUDGE_BY:
+        if is_early or trainer.job.train.in_memory or self.seconds > _SECONDS_TO_JUDGE_BY:
             return
-        scalars = trainer.metrics.unread[-1].scalars
-        self.seconds += scalars["time"]
-        self.waiting += scalars["data_time"]
+        self.seconds += trainer.storage.history("time").latest()
+        self.waiting += trainer.storage.history("data_time").latest()
         share = self.waiting / self.seconds
         if self.seconds > _SECONDS_TO_JUDGE_BY and share > _MOST_WAITING:
             logger.warning(f"This run waits for data {share:.0%} of the time. {self._remedy()}")

@@ -23,26 +23,24 @@ class Interruptions(HookBase):
         failed: The name of each training file that was unreadable so far, and the reason.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self) -> None:
         self.signal = 0
         self.signal_time = 0.0
         self.failed: dict[str, str] = {}
-        if job.state:
-            self.failed = job.state.failed
+
+    def before_train(self) -> None:
+        if state := self.trainer.job.state:
+            self.failed = state.failed
 
     def after_step(self) -> None:
         trainer = self.trainer
         own: dict[str, str] = {}
-        for sample in chain(*trainer.latest_batches):
-            own |= sample["failed"]
-        # The processes meet once a step, so the wish to log travels with the rest.
-        reports = trainer.comm.all_gather((own, self.signal, trainer.metrics.is_overdue()))
-        failures, signals, overdue = zip(*reports, strict=True)
-        if any(overdue):
-            trainer.metrics.read_losses()
+        for sample in trainer._trainer.samples:
+            own |= sample.get("failed", {})
+        failures, signals = zip(*trainer.comm.all_gather((own, self.signal)), strict=True)
         self._add_failures({name: why for theirs in failures for name, why in theirs.items()})
         if any(signals) and not trainer.finished:
-            trainer.checkpoints.save()
+            trainer.checkpointer.save_step()
             raise Stopped(
                 max(signals),
                 f"Stopped and saved after {trainer.steps_done} steps. Add --resume to continue.",
@@ -70,7 +68,7 @@ class Interruptions(HookBase):
         self.failed |= failed
         allowed = max(options.MAX_BAD_SHARE * total, 1)
         if new and len(self.failed) > allowed and not options.SKIP_BAD:
-            self.trainer.checkpoints.save()
+            self.trainer.checkpointer.save_step()
             raise InputError(
                 f"{len(self.failed)} of {total} training files are unreadable, more than "
                 f"DATALOADER.MAX_BAD_SHARE: {capped([*self.failed])}. "

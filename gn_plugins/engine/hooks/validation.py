@@ -5,9 +5,11 @@ import math
 import time
 from copy import deepcopy
 from statistics import median
+from typing import cast
 
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase
+from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
@@ -19,12 +21,16 @@ from ...layers.batch_norm import measuring_population
 from ...seeding import seeded
 from ..batch_statistics import (
     has_precise_bn,
+    renorm_layers,
     restoring_statistics,
     share_statistics,
 )
 from ..checkpoint import Checkpoint, Scores, StateDict
-from ..inference import Evaluation, evaluate_model
+from ...tasks import Results
+from ..inference import Evaluation, ReportedScores, by_dataset, write_results
 from ..job import Job
+from ..loader import TrainLoader
+from ..results_folder import describe_data, describe_file, holds_other_results, move_results_aside
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +40,24 @@ _NO_EFFECT_ON_SCORES = ("TEST.MEDIAN_EPOCHS", "TEST.EVAL_PERIOD")
 
 
 class Validation(HookBase):
-    """Evaluates the model. The first validation set's scores are logged, and choose the best model.
+    """Calls the trainer's ``test``. The first validation set's score chooses the best model.
 
     Attributes:
-        best: That of model_best.pth, which only a higher score on the same data replaces.
+        best: The evaluations of model_best.pth, which only a higher score on the same data replaces.
         epoch_scores: For each of ``median_steps`` so far, the scores of each validation set.
+        results: What ``test`` has returned for the final model.
+        evaluations: The same in full, for each set that our own evaluator has scored.
     """
 
-    def __init__(self, job: Job, epoch_size: int) -> None:
-        self.job = job
-        self.epoch_size = epoch_size
-        self.best: Evaluation | None = None
+    def __init__(self) -> None:
+        self.best: list[Evaluation] = []
         self.epoch_scores: dict[int, list[Scores]] = {}
-        if job.state and _same_test_settings(job.cfg, job.state.settings):
-            self.epoch_scores |= job.state.epoch_scores
+        self.results: dict = {}
+        self.evaluations: list[Evaluation] = []
+
+    @property
+    def job(self) -> Job:
+        return self.trainer.job
 
     @property
     def median_steps(self) -> list[int]:
@@ -58,10 +68,14 @@ class Validation(HookBase):
         )
 
     def before_train(self) -> None:
+        job = self.job
+        self.epoch_size = round(math.fsum(job.repeats))
+        if job.state and _same_test_settings(job.cfg, job.state.settings):
+            self.epoch_scores |= job.state.epoch_scores
         # The checkpoint came before its step's validation, or is where a lengthened run had ended.
-        if self.trainer.steps_done:
-            with EventStorage(self.trainer.steps_done - 1):
-                self.after_step()
+        if job.state:
+            self.trainer.storage.iter -= 1
+            self.after_step()
 
     def after_step(self) -> None:
         trainer = self.trainer
@@ -75,83 +89,112 @@ class Validation(HookBase):
         if trainer.finished or not job.validation or not (is_periodic or is_for_median):
             return
         began = time.monotonic()
-        trainer.checkpoints.save()
-        with restoring_statistics(trainer.renorm_layers):
+        if step > trainer.start_iter:  # A kill follows SIGTERM soon.
+            trainer.checkpointer.save_step()
+        with restoring_statistics(renorm_layers(job.model)):
             self.update_bn_statistics()
-            evaluations = self._evaluate(job.validation if is_for_median else job.validation[:1])
-            first = evaluations[0]
+            evaluations = self._evaluate()
             if is_periodic:
-                self._save_if_best(first)
+                self._save_if_best(evaluations)
         if is_for_median:
             self.epoch_scores[step] = [evaluation.scores() for evaluation in evaluations]
-        kind = "training" if "seen_in_training" in first.results else "validation"
-        logger.info(f"Step {step}: {kind} score {first.headline or 0:.1f}")
-        trainer.metrics.add_scores(first.scores())
-        if job.pace and len(evaluations) == len(job.validation):
+        kind = "training" if "seen_in_training" in evaluations[0].results else "validation"
+        logger.info(f"Step {step}: {kind} score {evaluations[0].headline or 0:.1f}")
+        self._put_scores(evaluations)
+        if job.pace:
             job.pace.validation = time.monotonic() - began
 
-    def evaluate_final_model(self) -> list[Evaluation]:
-        """Scores the model after the training loop. With TEST.KEEP_BEST, an earlier one may win.
-
-        Returns:
-            An evaluation for each validation set.
-        """
+    def after_train(self) -> None:
+        """Scores the final model, and writes the results. With TEST.KEEP_BEST, another may win."""
         trainer = self.trainer
         test = trainer.cfg.TEST
-        evaluations = self._evaluate(self.job.validation)
-        if not evaluations:
-            return []
+        if not trainer.has_ended:
+            return
+        logger.info(f"Saved {trainer.folder.final}")
+        if not self.job.validation:
+            return
+        evaluations = self._evaluate()
         # A finished run that is opened again may hold its best model in place of its last.
         state = self.job.state
         if state is None or state.last_model is None or state.steps_done < trainer.steps_done:
-            trainer.metrics.add_final_scores(evaluations[0].scores())
-        last = evaluations[0]
+            self._put_scores(evaluations)
         if test.EVAL_PERIOD or self._has_best_model():
-            self._save_if_best(last)
-        best = self.best
-        if test.KEEP_BEST and best and _score_of(best) > _score_of(last):
+            self._save_if_best(evaluations)
+        is_worse = _score_of(self.best) > _score_of(evaluations)
+        if test.KEEP_BEST and is_worse and trainer.comm.run_on_main(self._is_best_ours):
             trainer.model.load_state_dict(trainer.comm.run_on_main(self._make_best_final))
             logger.info(
-                f"An earlier step scored {_score_of(best):.1f} and the last {_score_of(last):.1f}, "
-                "so the earlier model is kept."
+                f"An earlier step scored {_score_of(self.best):.1f} and the last "
+                f"{_score_of(evaluations):.1f}, so the earlier model is kept."
             )
-            evaluations = [best, *self._evaluate(self.job.validation[1:])]
+            evaluations = self.best
         if test.MEDIAN_EPOCHS:
             self._add_medians(evaluations)
-        return evaluations
+        self.results = by_dataset(trainer.cfg.DATASETS.TEST, [own.reported for own in evaluations])
+        if all(evaluation.num_files is not None for evaluation in evaluations):
+            self.evaluations = evaluations
+            trainer.comm.run_on_main(self._write_results)
+
+    def _write_results(self) -> None:
+        folder = self.trainer.folder
+        weights = describe_file(folder.final)
+        origins = [{"data": describe_data(own), "weights": weights} for own in self.job.validation]
+        if holds_other_results(folder.path, origins):
+            move_results_aside(folder.path)
+        write_results(self.job.cfg, self.evaluations, origins, folder.path)
+
+    def _put_scores(self, evaluations: list[Evaluation]) -> None:
+        """Stores them as detectron2 does. The first set's also go by names such as bbox/AP."""
+        results = [evaluation.reported for evaluation in evaluations]
+        scores = flatten_results_dict(results[0] | by_dataset(self.job.cfg.DATASETS.TEST, results))
+        self.trainer.storage.put_scalars(**scores, smoothing_hint=False)
 
     def update_bn_statistics(self) -> None:
         """Gives every process the same BN statistics: precise ones, or else the main process's."""
         trainer = self.trainer
         job = self.job
         if not has_precise_bn(job.cfg, job.model):
-            share_statistics(get_bn_modules(job.model), trainer.train_step.gradient_group)
+            share_statistics(get_bn_modules(job.model), trainer._trainer.gradient_group)
             return
         size = job.micro_batch
         most = math.ceil(_PRECISE_BN_PASSES * len(job.repeats) / size)
         count = min(job.cfg.TEST.PRECISE_BN.NUM_ITER, most)
-        batches = trainer.micro_batches(
-            Split(size, size), range(count)
-        )  # The same in each process.
+        # The same in each process.
+        batches = TrainLoader(job.cfg, job).micro_batches(Split(size, size), range(count))
         # A detector's forward pass writes to the storage.
-        with seeded(job.cfg.SEED, trainer.device), EventStorage(), measuring_population(job.model):
+        with seeded(job.cfg.SEED, job.device), EventStorage(), measuring_population(job.model):
             update_bn_stats(job.model, batches, count)
 
-    def _evaluate(self, datasets: list[Dataset]) -> list[Evaluation]:
-        return evaluate_model(self.job.cfg, self.job.model, datasets, self.trainer.comm)
+    def _evaluate(self) -> list[Evaluation]:
+        trainer = self.trainer
+        names = trainer.cfg.DATASETS.TEST
+        results = trainer.test(trainer.cfg, trainer.model)
+        if len(names) == 1:
+            results = {names[0]: results}
+        return [self._evaluation_of(results.get(name, {})) for name in names]
+
+    def _evaluation_of(self, results: dict) -> Evaluation:
+        if isinstance(results, ReportedScores):
+            return results.evaluation
+        # Another evaluator has results only in the main process.
+        results = self.trainer.comm.run_on_main(lambda: dict(results or {}))
+        return Evaluation(self.job.task, cast(Results, dict(results)), [], reported=results)
 
     def _has_best_model(self) -> bool:
         return self.trainer.comm.run_on_main(self.trainer.folder.best.exists)
 
-    def _save_if_best(self, evaluation: Evaluation) -> None:
-        trainer = self.trainer
-        if self.best is None and self._has_best_model():
-            self.best = self._score_best_model()
-        if _score_of(evaluation) > _score_of(self.best):
-            self.best = evaluation
-            trainer.comm.run_on_main(trainer.checkpoints.write_best)
+    def _is_best_ours(self) -> bool:
+        return self.trainer.checkpointer.keeps_best
 
-    def _score_best_model(self) -> Evaluation | None:
+    def _save_if_best(self, evaluations: list[Evaluation]) -> None:
+        trainer = self.trainer
+        if not self.best and self._has_best_model():
+            self.best = self._score_best_model()
+        if _score_of(evaluations) > _score_of(self.best):
+            self.best = evaluations
+            trainer.comm.run_on_main(trainer.checkpointer.save_best)
+
+    def _score_best_model(self) -> list[Evaluation]:
         """After a resume it is scored again, since the data or the settings may have changed."""
         model = self.job.model
         path = self.trainer.folder.best
@@ -159,11 +202,11 @@ class Validation(HookBase):
             best = self.trainer.comm.run_on_main(lambda: Checkpoint.load(path).model)
         except DamagedFile:
             logger.warning(f"{path.name} is damaged, so it is replaced.")
-            return None
+            return []
         current = deepcopy(model.state_dict())
         try:
             model.load_state_dict(best)
-            return self._evaluate(self.job.validation[:1])[0]
+            return self._evaluate()
         finally:
             model.load_state_dict(current)
 
@@ -196,10 +239,10 @@ class Validation(HookBase):
             evaluation.results["median"] = {"steps": steps, **medians}
 
 
-def _score_of(evaluation: Evaluation | None) -> float:
-    if evaluation is None or evaluation.headline is None:
+def _score_of(evaluations: list[Evaluation]) -> float:
+    if not evaluations or evaluations[0].headline is None:
         return -math.inf
-    return evaluation.headline
+    return evaluations[0].headline
 
 
 def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> list[int]:

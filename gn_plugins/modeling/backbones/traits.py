@@ -16,9 +16,6 @@ from ...errors import InputError
 
 BackboneBuilder = Callable[..., Backbone]
 
-# The backbones whose first step is still to come, and the optimizer that their config names.
-_expected_optimizers: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-
 
 @dataclass(frozen=True)
 class Traits:
@@ -53,7 +50,7 @@ def register_backbone(**traits: Any) -> Callable[[BackboneBuilder], BackboneBuil
         @wraps(build)
         def guarded(cfg: CfgNode, *args: Any, **kwargs: Any) -> Backbone:
             backbone = build(cfg, *args, **kwargs)
-            _guard_optimizer(cfg, backbone)
+            guard(cfg, backbone)
             return backbone
 
         guarded.traits = Traits(**traits)  # type: ignore[attr-defined]
@@ -71,27 +68,7 @@ def traits_of(cfg: CfgNode) -> Traits:
     return getattr(BACKBONE_REGISTRY.get(name), "traits", Traits())
 
 
-def _guard_optimizer(cfg: CfgNode, backbone: nn.Module) -> None:
-    """detectron2's DefaultTrainer always builds SGD. Stops it if the config names another."""
-    if cfg.SOLVER.OPTIMIZER != "SGD":
-        _expected_optimizers[backbone] = cfg.SOLVER.OPTIMIZER
-        _watch_steps()
-
-
-@cache
-def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_check_optimizer)
-
-
-def _check_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for backbone, name in list(_expected_optimizers.items()):
-        trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if trained.isdisjoint(backbone.parameters()):
-            continue
-        if isinstance(optimizer, torch.optim.SGD):
-            raise InputError(
-                f"SOLVER.OPTIMIZER is {name}, but this model is being trained with SGD. In your "
-                "trainer, set build_optimizer = staticmethod(gn_plugins.build_optimizer), or set "
-                "SOLVER.OPTIMIZER SGD."
-            )
-        del _expected_optimizers[backbone]
+def guard(cfg: CfgNode, backbone: nn.Module) -> None:
+    """Has a backbone check its weights and its config's keys, if it is built in a user's code."""
+    if attach := vars(cfg).get("guard"):
+        attach(cfg, backbone)

@@ -177,6 +177,9 @@ class ClassifierInference(TaskInference):
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[np.ndarray]:
         return [row.numpy() for row in self.outputs(cfg, model, samples)]
 
+    def for_evaluators(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Tensor]:
+        return self.outputs(cfg, model, samples)
+
     def calibration(self, samples: list[Sample]) -> tuple[list[Tensor], Forward | None]:
         """Compares the logits, since probabilities hide the errors of all but the top classes."""
         views = []

@@ -236,12 +236,16 @@ class DetectionInference(TaskInference):
         # In any other model, an image's result would depend on the rest of its batch.
         return isinstance(model, GNGeneralizedRCNN) and model.is_together
 
-    def outputs(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+    def for_evaluators(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Json]:
         if cfg.INPUT.TILE:
             small = small_detections(cfg, model, samples)
             found = [detector_postprocess(instances, *instances.image_size) for instances in small]
         else:
             found = whole_detections(cfg, model, samples)
+        return [{"instances": instances} for instances in found]
+
+    def outputs(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+        found = [output["instances"] for output in self.for_evaluators(cfg, model, samples)]
         kept = [each[one_for_each_box(each.pred_boxes.tensor, each.scores)] for each in found]
         return [FoundInstances(each.image_size, **each.get_fields()) for each in kept]
 

@@ -1,0 +1,109 @@
+"""Refuses our keys under a trainer or a predictor that would ignore them.
+
+There only the model is ours, so it does the refusing. Our optimizer and our loaders tell it which
+keys they serve.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from detectron2.config import CfgNode
+from torch import nn
+
+from ..errors import InputError
+from .keys import as_lists, get_value
+from .load import default_config
+
+OPTIMIZER_KEYS = ("SOLVER.OPTIMIZER", "SOLVER.BETAS", "SOLVER.BACKBONE_LR_FACTOR")
+_PIXEL_KEYS = ("INPUT.STRETCH", "INPUT.TILE", "INPUT.VALUE_RANGE")
+_VIEW_KEYS = (
+    "INPUT.CROP_SIZE",
+    "INPUT.SMALL_IMAGES",
+    "INPUT.VIDEO.NUM_FRAMES",
+    "INPUT.VIDEO.STRIDE",
+    "INPUT.VIDEO.FPS",
+)
+LOADER_KEYS = (
+    *_PIXEL_KEYS,
+    "INPUT.COLOR_JITTER",
+    "INPUT.SCALE_JITTER",
+    "INPUT.PCA_LIGHTING",
+    "INPUT.AUGMENTATIONS",
+    "DATASETS.HOLD_OUT",
+    "DATASETS.ROOT",
+)
+_TRAINER_KEYS = (
+    "HOOKS",
+    "MONITOR.PERIOD",
+    "TEST.KEEP_BEST",
+    "TEST.MEDIAN_EPOCHS",
+    "SOLVER.AMP.DTYPE",
+)
+TEST_KEYS = (*_PIXEL_KEYS, *_VIEW_KEYS, "TEST.BOTH_SHAPES", "TEST.NUM_CLIPS", "TEST.NUM_CROPS")
+
+
+def refuse_unserved(cfg: CfgNode, keys: Iterable[str], needed: str) -> None:
+    """Raises ``InputError`` if one of these keys is set, since only ``needed`` would obey it."""
+    defaults = default_config()
+    values = {key: get_value(defaults, key) for key in keys}
+    unset = {key: own for key, own in values.items() if as_lists(get_value(cfg, key)) != as_lists(own)}
+    if unset:
+        options = [word for pair in unset.items() for word in pair]
+        raise InputError(
+            f"The config sets {', '.join(unset)}, and this needs {needed}. To go without, add this "
+            f"before the model is built: cfg.merge_from_list({options})"
+        )
+
+
+def serve(model: nn.Module, keys: Iterable[str]) -> None:
+    """Tells a model that these keys are obeyed."""
+    for module in model.modules():
+        if hasattr(module, "key_guard"):
+            module.key_guard.served.update(keys)
+
+
+class KeyGuard:
+    """A backbone's forward pre-hook. It speaks up once a loader or an optimizer is at work.
+
+    A single pass over inputs that were made by hand is no run, and is left alone.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.cfg = cfg
+        self.served: set[str] = set()
+        self.samples: Sequence[dict] = ()
+        self._version: int | None = None
+        self._checked: set[bool] = set()
+
+    def __call__(self, backbone: nn.Module, _: Any) -> None:
+        samples, self.samples = self.samples, ()
+        if backbone.training in self._checked:
+            return
+        # detectron2's mapper and predictor give the image's size, and our loader the failures.
+        sample = samples[0] if samples else {}
+        is_loaded = "height" in sample or "failed" in sample
+        if backbone.training and (is_loaded or self._was_updated(backbone)):
+            self._check_training(samples)
+        elif is_loaded:
+            needed = "gn_plugins.Trainer.test or gn_plugins.load"
+            refuse_unserved(self.cfg, sorted({*TEST_KEYS} - self.served), needed)
+        else:
+            return
+        self._checked.add(backbone.training)
+
+    def _check_training(self, samples: Sequence[dict]) -> None:
+        keys = [key for key in OPTIMIZER_KEYS if key not in self.served] + [*_TRAINER_KEYS]
+        if not samples or "failed" not in samples[0]:
+            keys += [*LOADER_KEYS, *_VIEW_KEYS]
+        if len(samples) > self.cfg.SOLVER.MICRO_BATCH:
+            keys.append("SOLVER.MICRO_BATCH")
+        needed = (
+            "gn_plugins.Trainer. For the optimizer alone, your trainer may set "
+            "build_optimizer = staticmethod(gn_plugins.build_optimizer)"
+        )
+        refuse_unserved(self.cfg, keys, needed)
+
+    def _was_updated(self, backbone: nn.Module) -> bool:
+        before = self._version
+        self._version = sum(own._version for own in backbone.parameters() if own.requires_grad)
+        return before not in (None, self._version)
