@@ -1,5 +1,10 @@
+import hashlib
 import os
 import random
+import re
+import threading
+from dataclasses import replace
+from http.server import HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +15,10 @@ from hypothesis import settings
 from gn_plugins.cli import main
 from gn_plugins.data.synthetic.files import write_motions, write_scenes
 from gn_plugins.ops.backends import BACKENDS
+from gn_plugins.weights.published import PUBLISHED
 
 from .support import DETECTOR, VIDEO_MODEL, results
+from .weights.file_server import BODY, Handler
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -110,3 +117,33 @@ def video_run(motions, tmp_path_factory):
     data = ["--train", str(motions), "--val", str(motions), "--out", str(run)]
     assert main(["train", *VIDEO_MODEL, *data, "SOLVER.MAX_ITER", "4"]) == 0
     return run
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("GN_PLUGINS_CACHE", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.requests, server.limit = {"model.pth": BODY}, [], None
+        server.downloads = 0
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Names a file by its checksum, as its publisher does, and puts it into the table."""
+    monkeypatch.chdir(tmp_path)
+
+    def rename(name, path):
+        row = PUBLISHED[name]
+        folder, _, file = row.address.rpartition("/")
+        if row.hash:
+            digest = hashlib.new(row.hash, path.read_bytes()).hexdigest()
+            file = re.sub(r"[0-9a-f]{6,}(?=\.)", lambda old: digest[: len(old[0])], file)
+        monkeypatch.setitem(PUBLISHED, name, replace(row, address=f"{folder}/{file}"))
+        return path.rename(tmp_path / file)
+
+    return rename

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
+import detectron2
 import pytest
 import torch
 from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
@@ -16,6 +18,7 @@ from gn_plugins.workflows.resolve import Settings, resolve
 
 _SCORES = ("bbox", "segm", "keypoints", "sem_seg", "panoptic_seg", "classification", "median")
 ROOT = Path(__file__).parent.parent
+ZOO = Path(detectron2.__file__).parent / "model_zoo/configs"
 COMMON = ["SEED", "1", "DATALOADER.NUM_WORKERS", "0", "MODEL.DEVICE", "cpu"]
 # A detector and a video model on which a step takes a few hundredths of a second.
 DETECTOR = [
@@ -122,3 +125,14 @@ def best_of_each_box(boxes):
         if all(overlaps[place, other] <= 0.7 for other in kept):
             kept.append(place)
     return kept
+
+
+def wait_for_steps(process, run, count):
+    deadline = time.monotonic() + 200
+    while (
+        not (run / "metrics.json").exists()
+        or (run / "metrics.json").read_text().count("\n") < count
+    ):
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

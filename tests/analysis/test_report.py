@@ -17,7 +17,7 @@ from gn_plugins.analysis.report.runs import read_runs
 from gn_plugins.data.synthetic.files import write_scenes
 
 from ..support import results
-from .test_probe import Perceptron, labelled
+from .perceptron import Perceptron, labelled
 
 AWKWARD = ["<script>alert(1)</script>", "_under $x^{$", '猫 & "שלום"', "{{ 7 * 7 }}"]
 

@@ -12,11 +12,11 @@ from gn_plugins.extensions import CONFIG_KEYS, import_parts
 from gn_plugins.layers import GroupNorm
 from gn_plugins.modeling.batching import follows_extents
 
-from ..config.test_shipped_configs import ZOO
 from ..easy_data import COLOURS, write_tiles
 from ..support import (
     DETECTOR,
     ROOT,
+    ZOO,
     config,
     final_weights,
     finish,

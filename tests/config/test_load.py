@@ -6,8 +6,7 @@ from gn_plugins.config import Proposal, Rule
 from gn_plugins.errors import InputError
 from gn_plugins.workflows.request import check_settings
 
-from ..support import config, load_settings, validate
-from .test_shipped_configs import ZOO
+from ..support import ZOO, config, load_settings, validate
 
 PAPER = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml"
 STOCK_GN = ZOO / "Misc/mask_rcnn_R_50_FPN_3x_gn.yaml"

@@ -1,7 +1,6 @@
 import re
 from pathlib import Path
 
-import detectron2
 import pytest
 import torch
 from detectron2.config import get_cfg
@@ -13,14 +12,13 @@ from gn_plugins import add_gn_config
 from gn_plugins.config import SHIPPED_CONFIGS, flatten
 from gn_plugins.modeling.norm_settings import backbone_norm
 
-from ..support import ROOT, SLIM, config, detection_sample, validate
+from ..support import ROOT, SLIM, ZOO, config, detection_sample, validate
 
 NAMES = sorted(
     str(path.relative_to(SHIPPED_CONFIGS))
     for path in SHIPPED_CONFIGS.rglob("*.yaml")
     if "base" not in path.name
 )
-ZOO = Path(detectron2.__file__).parent / "model_zoo/configs"
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import math
 import shutil
 from collections import Counter
@@ -19,66 +18,7 @@ from gn_plugins.errors import InputError
 from gn_plugins.tasks.detection.scores import coco_scores
 
 from ..support import DETECTOR, VIDEO_MODEL, results
-
-PICTURE = object()
-
-
-def write(folder, files):
-    for number, (name, content) in enumerate(files.items()):
-        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if content is PICTURE:
-            Image.new("RGB", (100, 50), (9 * number, 0, 0)).save(
-                path, "PNG" if name.endswith("png") else "JPEG"
-            )
-        else:
-            path.write_bytes(
-                (content if isinstance(content, str) else json.dumps(content))
-                .replace("\n", "\r\n")
-                .encode("utf-8-sig")
-            )
-    return folder
-
-
-def objects(dataset):
-    return [
-        (
-            record["file_name"].rpartition("/")[2],
-            dataset.classes[item["category_id"]],
-            [round(v, 3) for v in item["bbox"]],
-            "segmentation" in item,
-        )
-        for record in dataset.records
-        for item in record["annotations"]
-    ]
-
-
-def voc(*items, name="old name.jpg"):
-    box = "<bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox>".format
-    found = "".join(
-        f"<object><name>{label}</name>{extra}{box(*corners)}</object>"
-        for label, corners, extra in items
-    )
-    return (
-        f"<annotation><filename>{name}</filename><size><width>0</width></size>{found}</annotation>"
-    )
-
-
-def shape(label, kind, *points, **more):
-    return {"label": label, "shape_type": kind, "points": points} | more
-
-
-def region(attributes, **form):
-    return {"shape_attributes": form, "region_attributes": attributes}
-
-
-def coco(name, box=(10, 5, 20, 10), categories=({"id": 1, "name": "no"},)):
-    item = {"id": 1, "image_id": 1, "category_id": 1, "bbox": box}
-    return {
-        "images": [{"id": 1, "file_name": name, "width": 100, "height": 50}],
-        "annotations": [item],
-        "categories": categories,
-    }
-
+from .folders import PICTURE, coco, objects, region, shape, voc, write
 
 BOX, TRIANGLE = (
     ("a.jpg", "no", [10, 5, 20, 10], False),

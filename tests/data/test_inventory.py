@@ -18,48 +18,26 @@ from gn_plugins.errors import InputError
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import DETECTOR, results
-from .test_exports import PICTURE, coco, objects, region, shape, voc, write
-
-LINE = "{} 0.2 0.2 0.2 0.2\n".format
-CLASSES = ["bolt", "nut"]
-# The suffix of each format's files, and the file for one box of a class.
-FORMATS = {
-    "voc": (".xml", lambda name, label: voc((CLASSES[label], (11, 6, 30, 15), ""), name=name)),
-    "labelme": (
-        ".json",
-        lambda name, label: {
-            "shapes": [shape(CLASSES[label], "rectangle", [10, 5], [30, 15])],
-            "imagePath": name,
-        },
-    ),
-    "yolo": (".txt", lambda name, label: LINE(label)),
-}
-NAMES = {"classes.txt": "bolt\nnut\n"}
-
-
-def read(path, root=""):
-    dataset = read_dataset(str(path), str(root))
-    dataset.findings.require_sound()
-    dataset.require_all_used()
-    assert not dataset.skipped
-    return dataset
+from .folders import (
+    CLASSES,
+    FORMATS,
+    LINE,
+    NAMES,
+    PICTURE,
+    coco,
+    labelled,
+    objects,
+    pictures,
+    read,
+    region,
+    stems,
+    voc,
+    write,
+)
 
 
 def other_splits(path):
     return read_dataset(path).other_splits
-
-
-def stems(path, root=""):
-    return [Path(record["file_name"]).stem for record in read(path, root).records]
-
-
-def labelled(form, *names, images="", labels=""):
-    suffix, content = FORMATS[form]
-    files = dict(NAMES) if form == "yolo" else {}
-    for name in names:
-        files[f"{images}{name}.jpg"] = PICTURE
-        files[f"{labels}{name}{suffix}"] = content(f"{name.rpartition('/')[2]}.jpg", 0)
-    return files
 
 
 def random_layout(generator):
@@ -420,10 +398,6 @@ def test_masks_follow_the_splits_of_their_images(tmp_path):
     files = {f"{part}/{name}": PICTURE for part in ("Images", "Masks") for name in names}
     folder = write(tmp_path, files | NAMES | {"Images/train/todo.png": PICTURE})
     assert (stems(folder), stems(f"{folder}#val")) == (["a", "b"], ["c"])
-
-
-def pictures(*names):
-    return dict.fromkeys(names, PICTURE)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ import pytest
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
-from .test_exports import PICTURE, coco, objects, write
-from .test_inventory import FORMATS, LINE, labelled, pictures, read, stems
+from .folders import FORMATS, LINE, PICTURE, coco, labelled, objects, pictures, read, stems, write
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -11,8 +11,16 @@ import torch
 from gn_plugins.engine.distributed import Cluster, launch
 from gn_plugins.errors import InputError
 
-from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, results, start
-from ..workflows.test_resume import wait_for_steps
+from ..support import (
+    DETECTOR,
+    VIDEO_MODEL,
+    final_weights,
+    finish,
+    metrics,
+    results,
+    start,
+    wait_for_steps,
+)
 
 SGD = ["SOLVER.OPTIMIZER", "SGD", "SOLVER.IMS_PER_BATCH", "4"]
 SGD += ["SOLVER.BASE_LR", "0.01", "SOLVER.MAX_ITER", "4"]

@@ -15,13 +15,13 @@ from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.step import TrainStep
 from gn_plugins.tasks import task_of
 
-from ..config.test_shipped_configs import ZOO
 from ..easy_data import shapeset_example
 from ..support import (
     COMMON,
     DETECTOR,
     SLIM,
     VIDEO_MODEL,
+    ZOO,
     config,
     detection_sample,
     final_weights,

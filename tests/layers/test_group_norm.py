@@ -6,15 +6,9 @@ from torch.nn import functional as F
 from gn_plugins.errors import InputError
 from gn_plugins.layers import FrozenBatchNorm, GroupNorm
 
+from ..group_norms import formula
+
 pytestmark = pytest.mark.usefixtures("on_device")
-
-
-def formula(x, groups, weight, bias, eps=1e-5):
-    grouped = x.double().reshape(len(x), groups, -1)
-    centred = grouped - grouped.mean(-1, keepdim=True)
-    normalized = (centred / (centred.square().mean(-1, keepdim=True) + eps).sqrt()).reshape(x.shape)
-    per_channel = (-1,) + (1,) * (x.dim() - 2)
-    return normalized * weight.double().view(per_channel) + bias.double().view(per_channel)
 
 
 @pytest.mark.parametrize(

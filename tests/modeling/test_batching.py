@@ -1,15 +1,11 @@
 """MODEL.GN.BATCHING: one batch, and each image still gets what stock detectron2 gives it alone."""
 
-import numpy as np
 import pytest
 import torch
 from detectron2.modeling import build_model
-from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
 from detectron2.utils.events import EventStorage
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
 from gn_plugins.errors import InputError
 from gn_plugins.modeling import batching
@@ -20,16 +16,21 @@ from gn_plugins.workflows.models import build_on_cpu
 from gn_plugins.workflows.resolve import Settings
 
 from ..support import DETECTOR, SLIM, config
-from .test_detectors import C4, FPN, detect, step, stock_twin
+from .detectors import (
+    C4,
+    FPN,
+    R18,
+    detect,
+    in_float64,
+    mean_of_each_alone,
+    require_close,
+    scene,
+    scenes,
+    seeded_model,
+    step,
+    stock_twin,
+)
 
-ALONE = [
-    "MODEL.GN.IGNORE_PADDING=True",
-    "MODEL.BACKBONE.FREEZE_AT=0",
-    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE=12",
-]
-# Few proposals, so that the images end up with different numbers of RoIs.
-ALONE += ["MODEL.RPN.POST_NMS_TOPK_TRAIN=10", "MODEL.RPN.PRE_NMS_TOPK_TRAIN=60"]
-R18 = ["MODEL.RESNETS.DEPTH=18"]
 CASCADE = ["MODEL.ROI_HEADS.NAME=CascadeROIHeads", "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG=True"]
 VARIANTS = {
     "FPN": [FPN],
@@ -56,73 +57,10 @@ VARIANTS = {
 }
 
 
-def scene(height, width, objects, seed, polygons=True):
-    """Noise with triangles. The first is a corner sliver, where RoIAlign reaches past the map."""
-    generator = np.random.default_rng(seed)
-    starts = generator.uniform(0, 0.5, (objects, 2)) * (width, height)
-    boxes = np.hstack(
-        [starts, starts + generator.uniform(0.2, 0.5, (objects, 2)) * (width, height)]
-    )
-    boxes[:1] = width - 2, height - 3, width, height
-    masks = PolygonMasks([[box[[0, 1, 2, 1, 2, 3]]] for box in boxes])
-    instances = Instances(
-        (height, width),
-        gt_boxes=Boxes(torch.tensor(boxes).float()),
-        gt_classes=torch.tensor(generator.integers(3, size=objects)),
-        gt_masks=masks if polygons else BitMasks.from_polygon_masks(masks, height, width),
-    )
-    image = torch.tensor(generator.integers(256, size=(3, height, width), dtype=np.uint8))
-    return {"image": image, "instances": instances, "seed": seed}
-
-
-def scenes(polygons=True):
-    return [
-        scene(*sizes, seed, polygons)
-        for seed, sizes in enumerate([(64, 96, 4), (131, 70, 1), (45, 50, 0)])
-    ]
-
-
-def seeded_model(device, name, *options):
-    torch.manual_seed(0)
-    cfg = config(name, *SLIM, *ALONE, "MODEL.DEVICE", device, *options)
-    model = build_model(cfg)
-    for key, parameter in model.named_parameters():
-        if key.endswith("bias"):  # With zeros, padding would stay zero by itself.
-            torch.nn.init.normal_(parameter, std=0.1)
-    return cfg, model
-
-
 def built(device, name, *options):
     """Ours and stock, in float64, where no rounding changes which proposals come first."""
     cfg, model = seeded_model(device, name, *options)
     return in_float64(model), in_float64(stock_twin(cfg, model))
-
-
-def in_float64(model):
-    for module in model.modules():  # detectron2's NMS and mask pasting take only fp32.
-        if module is model.proposal_generator.rpn_head or isinstance(module, FastRCNNOutputLayers):
-            module.register_forward_hook(lambda _, __, output: tree_map(torch.Tensor.float, output))
-    if model.roi_heads.mask_on:
-        model.roi_heads.mask_head.predictor.register_forward_hook(
-            lambda _, __, output: output.float()
-        )
-    return model.double()
-
-
-def mean_of_each_alone(stock, samples):
-    alone = [step(stock, [sample], sample["seed"]) for sample in samples]
-    return [
-        {key: sum(own[key] for own in part) / len(part) for key in part[0]}
-        for part in zip(*alone, strict=True)
-    ]
-
-
-def require_close(ours, expected, tolerance=1e-5):
-    for actual, wanted in zip(ours, expected, strict=True):
-        assert list(actual) == list(wanted)
-        assert sum(bool(value.any()) for value in wanted.values()) > 0.8 * len(wanted)
-        for key, value in wanted.items():
-            assert (actual[key] - value).norm() <= tolerance * value.norm() + 1e-12, key
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

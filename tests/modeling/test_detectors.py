@@ -1,61 +1,19 @@
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 from detectron2.solver import build_optimizer
 from detectron2.structures import Boxes, Instances
-from detectron2.utils.events import EventStorage
 from torch import nn
 
-from gn_plugins.config import flatten, set_value
 from gn_plugins.errors import InputError
 from gn_plugins.modeling.heads import skip_unmasked_objects
 
 from ..support import DETECTOR, SLIM, config, detection_sample
+from .detectors import C4, FPN, detect, step, stock_twin
 
-FPN, C4 = "coco/mask_rcnn_R_50_FPN_gn_2x.yaml", "coco/mask_rcnn_R_50_C4_gn_2x.yaml"
 # channels_last sums in another order; test_economy.py compares it.
 STOCK_LAYOUT = ("MODEL.GN.CHANNELS_LAST", "False")
-STOCK_NAMES = {
-    "GNGeneralizedRCNN": "GeneralizedRCNN",
-    "build_gn_resnet_backbone": "build_resnet_backbone",
-    "build_gn_resnet_fpn_backbone": "build_resnet_fpn_backbone",
-    "GNRes5ROIHeads": "Res5ROIHeads",
-    "GNConvFCHead": "FastRCNNConvFCHead",
-    "GNMaskHead": "MaskRCNNConvUpsampleHead",
-}
-
-
-def stock_twin(cfg, model):
-    """The same settings and weights, from detectron2's own keys and builders alone."""
-    stock, ours = get_cfg(), flatten(cfg)
-    for key in flatten(stock):
-        set_value(stock, key, STOCK_NAMES.get(str(ours[key]), ours[key]))
-    twin = build_model(stock)
-    assert not any(type(module).__module__.startswith("gn_plugins") for module in twin.modules())
-    assert list(twin.state_dict()) == list(model.state_dict())
-    twin.load_state_dict(model.state_dict())
-    return twin
-
-
-def step(model, samples, seed=0):
-    model.train().zero_grad()
-    torch.manual_seed(seed)
-    with EventStorage():
-        losses = model(samples)
-    sum(losses.values()).backward()
-    return losses, {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
-
-
-def detect(model, samples):
-    with torch.no_grad():
-        found = [output["instances"] for output in model.eval()(samples)]
-    assert all(len(instances) for instances in found)
-    return [
-        (i.pred_boxes.tensor, i.scores, i.pred_classes, i.get_fields().get("pred_masks"))
-        for i in found
-    ]
 
 
 @pytest.fixture(scope="module", params=[FPN, C4])

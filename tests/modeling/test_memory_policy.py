@@ -17,7 +17,7 @@ from gn_plugins.workflows.models import build_on_cpu
 from gn_plugins.workflows.request import Request, configure
 
 from ..support import SLIM, VIDEO_MODEL, config, detection_sample
-from .test_detectors import C4, FPN, STOCK_NAMES, detect, step, stock_twin
+from .detectors import C4, FPN, STOCK_NAMES, detect, step, stock_twin
 
 # An eighth of the paper's widths.
 THIN = [*SLIM, "MODEL.GN.NUM_GROUPS", "4", "MODEL.RESNETS.STEM_OUT_CHANNELS", "8"]

@@ -8,8 +8,16 @@ from gn_plugins.modeling.batched import roi_heads
 from gn_plugins.modeling.batched.matching import GroundTruth
 from gn_plugins.modeling.batched.rpn import Proposals
 
-from .test_batching import R18, in_float64, mean_of_each_alone, require_close, scenes, seeded_model
-from .test_detectors import FPN, step
+from .detectors import (
+    FPN,
+    R18,
+    in_float64,
+    mean_of_each_alone,
+    require_close,
+    scenes,
+    seeded_model,
+    step,
+)
 
 BOTH = ["MODEL.ROI_HEADS.JITTERED_BOXES=4", "MODEL.ROI_HEADS.IOU_SCORES=True"]
 

@@ -8,20 +8,12 @@ from torch.testing import assert_close
 from gn_plugins.layers import GroupNorm
 from gn_plugins.ops.group_norm import group_norm_op
 
-from ..layers.test_group_norm import formula
+from ..group_norms import formula, random_norm
 
 
 def last(*shape, dtype=torch.float64, mean=0.0):
     x = (torch.randn(shape) + mean).to(dtype)
     return x.movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
-
-
-def random_norm(groups, channels):
-    torch.manual_seed(0)
-    norm = GroupNorm(groups, channels)
-    for parameter in norm.parameters():
-        nn.init.normal_(parameter)
-    return norm
 
 
 def both(norm, x, residual, relu):

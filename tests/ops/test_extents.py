@@ -7,8 +7,7 @@ from torch.testing import assert_close
 from gn_plugins.layers import GroupNorm, recomputing
 from gn_plugins.ops.group_norm import group_norm_op
 
-from ..layers.test_group_norm import formula
-from .test_channels_last import random_norm
+from ..group_norms import formula, random_norm
 
 SIZES = {
     1: ((19,), [[19], [4], [11]]),

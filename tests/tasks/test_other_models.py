@@ -20,9 +20,8 @@ from gn_plugins.layers import GroupNorm
 from gn_plugins.tasks import task_of
 from gn_plugins.tasks.segmentation.segments import as_prediction
 
-from ..config.test_shipped_configs import ZOO
 from ..easy_data import COLOURS, add_keypoints, write_panoptic, write_segments, write_tiles
-from ..support import DETECTOR, config, detection_sample, results, scores
+from ..support import DETECTOR, ZOO, config, detection_sample, results, scores
 
 TINY = [*DETECTOR[1:], "MODEL.SEM_SEG_HEAD.CONVS_DIM=8"]
 TINY += ["MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=8,8", "SOLVER.BASE_LR=0.006", "SOLVER.WARMUP_ITERS=5"]

@@ -1,6 +1,3 @@
-import hashlib
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -12,48 +9,10 @@ from gn_plugins.errors import InputError
 from gn_plugins.weights.fetch import fetch
 from gn_plugins.engine.checkpoint import read_weights
 
-BODY = bytes(range(256)) * 100
+from .file_server import BODY
+
 FILTERS = torch.rand(2, 3, 7, 7)
 WEIGHTS = safetensors.torch.save({"conv1.weight": FILTERS})
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves any path that ends in a name of ``server.files``, with the hub's headers."""
-
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        body = self.server.files.get(self.path.rpartition("/")[2])
-        self.send_response(404 if body is None else 200)
-        self.send_header("Content-Length", str(len(body or b"")))
-        commit = hashlib.sha1(repr(self.server.files).encode()).hexdigest()
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
-        if body is None:
-            self.send_header(
-                "X-Error-Code", "EntryNotFound" if self.server.files else "RepoNotFound"
-            )
-        self.end_headers()
-        return body or b""
-
-    def do_GET(self):
-        self.server.downloads += 1
-        self.wfile.write(self.do_HEAD()[: self.server.limit])
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv("GN_PLUGINS_CACHE", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.requests, server.limit = {"model.pth": BODY}, [], None
-        server.downloads = 0
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

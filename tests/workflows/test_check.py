@@ -2,8 +2,7 @@
 
 import pytest
 
-from ..data.test_exports import PICTURE, coco, voc, write
-from ..data.test_inventory import labelled, pictures
+from ..data.folders import PICTURE, coco, labelled, pictures, voc, write
 
 BOXES = labelled("voc", "train/a", "train/b", "val/c")
 CLASSES = pictures("train/cat/a.jpg", "train/dog/b.jpg", "val/cat/c.jpg")

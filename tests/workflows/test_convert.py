@@ -7,9 +7,8 @@ from torchvision.models.resnet import BasicBlock, ResNet
 
 from gn_plugins.cli import main
 
-from ..config.test_shipped_configs import ZOO
 from ..easy_data import shapeset_example
-from ..support import COMMON, config, results
+from ..support import COMMON, ZOO, config, results
 
 SMALL = ["INPUT.CROP_SIZE", "64", "INPUT.MIN_SIZE_TEST", "64"]
 R18 = ["MODEL.RESNETS.DEPTH", "18", "MODEL.RESNETS.RES2_OUT_CHANNELS", "64"]

@@ -3,7 +3,6 @@ import resource
 import shutil
 import signal
 import sys
-import time
 
 import psutil
 import pytest
@@ -13,20 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gn_plugins.cli import main
 from gn_plugins.tasks import image_mapper
 
-from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, start
+from ..support import DETECTOR, VIDEO_MODEL, final_weights, finish, metrics, start, wait_for_steps
 
 SCHEDULE = ["SOLVER.MAX_ITER", "16", "SOLVER.CHECKPOINT_PERIOD", "3", "SOLVER.OPTIMIZER", "SGD"]
-
-
-def wait_for_steps(process, run, count):
-    deadline = time.monotonic() + 200
-    while (
-        not (run / "metrics.json").exists()
-        or (run / "metrics.json").read_text().count("\n") < count
-    ):
-        assert process.poll() is None, process.communicate()[1]
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def require_same_run(run, unbroken):

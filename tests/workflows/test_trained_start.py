@@ -20,16 +20,7 @@ from gn_plugins.workflows import conversion, recipe
 from ..classifiers import RESNET, write_tinted_noise
 from ..easy_data import COLOURS, write_ramps, write_tiles
 from ..support import COMMON, DETECTOR, config, final_weights, results
-from ..weights.test_fetch import server  # noqa: F401
-from ..weights.test_published import (
-    GN,
-    PANOPTIC,
-    SLIM,
-    as_if_trained,
-    publish,  # noqa: F401
-    write_zoo_file,
-    zoo_model,
-)
+from ..weights.zoo import GN, PANOPTIC, SLIM, as_if_trained, write_zoo_file, zoo_model
 
 NO_LEARNING = ["SOLVER.MAX_ITER=1", "SOLVER.BASE_LR=0"]
 SMALL = ["INPUT.MIN_SIZE_TRAIN=64,", "INPUT.MIN_SIZE_TEST=64", "SOLVER.IMS_PER_BATCH=2"]
@@ -131,7 +122,7 @@ def test_a_finished_run_of_a_recipe_keeps_no_periodic_checkpoint(cli, tmp_path):
 
 
 @pytest.fixture
-def serve(publish, server, monkeypatch):  # noqa: F811
+def serve(publish, server, monkeypatch):
     """Chooses as for a GPU, and serves a narrow model in the place of a published one."""
     monkeypatch.setattr(recipe, "_hardware", lambda *_: Hardware(8, 24))
     monkeypatch.setattr(Detectron2Handler, "S3_DETECTRON2_PREFIX", f"{server.url}/")
@@ -198,7 +189,7 @@ def test_other_kinds_of_detector_keep_a_class(name, serve, cli, tmp_path):
 def test_a_bad_download_gives_way_to_imagenet(
     fault,
     serve,
-    server,  # noqa: F811
+    server,
     cli,
     tmp_path,
     monkeypatch,
