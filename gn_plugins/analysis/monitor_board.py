@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..files import Json
-from .probe import QUANTITIES
+from .monitor_file import QUANTITIES, figures_of
 
 
 class MonitorBoard:
@@ -23,17 +23,10 @@ class MonitorBoard:
         """Adds one line of monitor.json."""
         step = line["iteration"]
         for name, layer in line["layers"].items():
-            for key in layer.keys() & {"saturated", "dead", "jacobian"}:
-                self.writer.add_scalar(f"{key}/{name}", layer[key], step)
+            for key, value in figures_of(layer).items():
+                self.writer.add_scalar(f"{key}/{name}", value, step)
             for quantity in layer.keys() & QUANTITIES:
-                summary = layer[quantity]
-                self.writer.add_scalar(f"{quantity}_std/{name}", summary["std"], step)
-                if quantity == "activation":
-                    self.writer.add_scalar(f"activation_mean/{name}", summary["mean"], step)
-                    self.writer.add_scalar(
-                        f"activation_p98/{name}", summary["percentiles"]["98"], step
-                    )
-                self._add_histogram(f"{quantity}/{name}", summary, step)
+                self._add_histogram(f"{quantity}/{name}", layer[quantity], step)
         self.writer.flush()
 
     def _add_histogram(self, tag: str, summary: Json, step: int) -> None:

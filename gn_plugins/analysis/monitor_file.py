@@ -9,6 +9,8 @@ from ..files import Json, replacing
 from .json_lines import read_steps
 
 FILE_NAME = "monitor.json"
+# The keys of a layer that hold a distribution.
+QUANTITIES = ("activation", "pre_activation", "gradient", "weight_gradient")
 
 
 def read_monitor(run_folder: str | Path) -> list[Json]:
@@ -26,6 +28,17 @@ def read_monitor(run_folder: str | Path) -> list[Json]:
 def probes_of(run_folder: str | Path) -> Iterator[Json]:
     """Like ``read_monitor``, but yields one line at a time, for a long run."""
     return read_steps(Path(run_folder).expanduser() / FILE_NAME)
+
+
+def figures_of(layer: Json) -> dict[str, float]:
+    """Returns the numbers that are plotted of one layer, by names such as "gradient_std"."""
+    figures = {key: layer[key] for key in ("dead", "saturated", "jacobian") if key in layer}
+    for quantity in layer.keys() & QUANTITIES:
+        figures[f"{quantity}_std"] = layer[quantity]["std"]
+    if "activation" in layer:
+        figures["activation_mean"] = layer["activation"]["mean"]
+        figures["activation_p98"] = layer["activation"]["percentiles"]["98"]
+    return {key: float(value) for key, value in figures.items()}
 
 
 def append_probe(run_folder: Path, line: Json) -> None:

@@ -22,6 +22,7 @@ from ..files import Json
 from ..seeding import seeded
 from .diagnosis import diagnose, exemptions
 from .distribution import Distribution, rounded
+from .monitor_file import QUANTITIES
 
 _LAYERS = (nn.modules.conv._ConvNd, nn.Linear, DeformConv, ModulatedDeformConv)
 _RANGES: dict[type, tuple[int, int]] = {nn.Sigmoid: (0, 1), nn.Tanh: (-1, 1), nn.Softsign: (-1, 1)}
@@ -29,9 +30,6 @@ _NON_LINEARITIES = (nn.ReLU, *_RANGES)
 # An output is saturated within this share of its range from either end.
 _SATURATION_MARGIN = 0.1
 _JACOBIAN_EXAMPLES = 2
-
-
-QUANTITIES = ("activation", "pre_activation", "gradient", "weight_gradient")
 
 
 @dataclass

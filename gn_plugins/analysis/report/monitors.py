@@ -9,7 +9,7 @@ import numpy as np
 
 from ...files import Json
 from ..diagnosis import FINDINGS
-from ..monitor_file import FILE_NAME, probes_of
+from ..monitor_file import FILE_NAME, figures_of, probes_of
 from .charts import Chart, Line, colours, line_chart
 from .comparison import Table
 from .runs import expecting_our_format
@@ -19,15 +19,15 @@ _MOST_TICKS = 14
 _FIRST_COLOUR = "#a0a0a0"
 _LAST_COLOUR = "#1f77b4"
 _BY_DEPTH = {
-    "activation std": "Activations: standard deviation",
-    "gradient std": "Back-propagated gradients: standard deviation",
-    "weight gradient std": "Weight gradients: standard deviation",
+    "activation_std": "Activations: standard deviation",
+    "gradient_std": "Back-propagated gradients: standard deviation",
+    "weight_gradient_std": "Weight gradients: standard deviation",
     "dead": "Share of dead channels",
     "saturated": "Share of saturated outputs",
 }
 _BY_STEP = {
-    "activation mean": "Activations: mean",
-    "activation p98": "Activations: 98th percentile",
+    "activation_mean": "Activations: mean",
+    "activation_p98": "Activations: 98th percentile",
     "jacobian": "Jacobian: mean singular value",
 }
 
@@ -61,7 +61,7 @@ def read_monitors(folder: Path) -> Monitors | None:
     with expecting_our_format(folder / FILE_NAME):
         for line in probes_of(folder):  # Only the last line's histograms are kept.
             step = line["iteration"]
-            history[step] = {name: _figures(layer) for name, layer in line["layers"].items()}
+            history[step] = {name: figures_of(layer) for name, layer in line["layers"].items()}
             for kind, names in line["findings"].items():
                 finding = findings.setdefault(kind, Finding(kind, *FINDINGS[kind], step))
                 finding.last_step = step
@@ -74,16 +74,6 @@ def read_monitors(folder: Path) -> Monitors | None:
         charts += _histograms(line, followed)
         table = _table(line, history[step])
         return Monitors(list(history), line["examples"], list(findings.values()), charts, table)
-
-
-def _figures(layer: Json) -> dict[str, float]:
-    figures = {key: layer[key] for key in ("dead", "saturated", "jacobian") if key in layer}
-    for quantity in layer.keys() & {"activation", "gradient", "weight_gradient"}:
-        figures[f"{quantity.replace('_', ' ')} std"] = layer[quantity]["std"]
-    if "activation" in layer:
-        figures["activation mean"] = layer["activation"]["mean"]
-        figures["activation p98"] = layer["activation"]["percentiles"]["98"]
-    return {key: float(value) for key, value in figures.items()}
 
 
 def _figure(figures: Figures, name: str, key: str) -> float:
@@ -152,7 +142,8 @@ def _table(line: Json, figures: Figures) -> Table:
         notes = [kind for kind, names in line["findings"].items() if name in names]
         values = [f"{figures[name][key]:.3g}" if key in figures[name] else None for key in keys]
         rows.append([name, *values, ", ".join(notes) or layer.get("exempt", "")])
-    return Table(f"Every layer at step {line['iteration']:,}", ["layer", *keys, "note"], rows)
+    columns = ["layer", *(key.replace("_", " ") for key in keys), "note"]
+    return Table(f"Every layer at step {line['iteration']:,}", columns, rows)
 
 
 def _ticks(names: list[str]) -> dict[int, str]:
