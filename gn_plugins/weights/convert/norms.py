@@ -166,15 +166,13 @@ def copy_with_norms(model: nn.Module, make: Callable[[str, nn.Module], nn.Module
     Returns:
         A float32 copy in eval mode.
     """
-    clone = copy.deepcopy(model).float().eval()
+    # deepcopy takes these as the layers' finished copies, wherever the model holds them.
     replacements = {
-        layer: make(name, layer) for name, layer in clone.named_modules() if is_batch_norm(layer)
+        id(layer): make(name, copy.deepcopy(layer).float().eval())
+        for name, layer in model.named_modules()
+        if is_batch_norm(layer)
     }
-    for name, layer in list(clone.named_modules(remove_duplicate=False)):
-        if layer in replacements:
-            parent, _, child = name.rpartition(".")
-            setattr(clone.get_submodule(parent), child, replacements[layer])
-    return clone.eval()
+    return copy.deepcopy(model, replacements).float().eval()
 
 
 def match_dtype_and_mode(converted: nn.Module, model: nn.Module) -> nn.Module:
