@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from detectron2.config import get_cfg
-
-from ...config import add_gn_config, flatten
+from ...config import default_config, flatten
 from .charts import Chart, Line, line_chart
 from .runs import KINDS, Run, Validation
 
@@ -32,12 +31,9 @@ class Table:
 
 def score_tables(validations: Sequence[Validation]) -> list[Table]:
     """Returns a table for each kind of score, with the known kinds first."""
-    by_kind: dict[str, list[Validation]] = {kind: [] for kind in KINDS}
-    for validation in validations:
-        for kind in validation.scores:
-            by_kind.setdefault(kind, []).append(validation)
     tables = []
-    for kind, scored in by_kind.items():
+    for kind in dict.fromkeys(chain(KINDS, *(validation.scores for validation in validations))):
+        scored = [validation for validation in validations if kind in validation.scores]
         keys = dict.fromkeys(key for validation in scored for key in validation.scores[kind])
         rows = []
         for validation in scored:
@@ -85,9 +81,7 @@ def differing_settings(runs: Sequence[Run]) -> Table | None:
     configured = [run for run in runs if run.settings]
     if len(configured) < 2:
         return None
-    defaults = get_cfg()
-    add_gn_config(defaults)
-    usual = flatten(defaults)
+    usual = flatten(default_config())
     # A key that is newer than a run is no difference while the others keep its default.
     rows = [
         [key, *(_shown(run.settings.get(key, _ABSENT)) for run in configured)]

@@ -93,10 +93,9 @@ def _card(subject: Subject) -> str:
 
     scores = ""
     for title, (kind, name) in task.headlines.items():
-        if kind in subject.results:
-            score = scores_in(subject.results, kind).get(name)
-            if score is not None:
-                scores += f"- {title}: {score:.1f}\n"
+        score = scores_in(subject.results, kind).get(name)
+        if score is not None:
+            scores += f"- {title}: {score:.1f}\n"
     if not scores:
         scores = "It has not been scored.\n"
     elif "seen_in_training" in subject.results:
