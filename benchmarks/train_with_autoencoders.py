@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import gn_plugins
+from gn_plugins.data.sampling import Split
 
 # The share of a layer's inputs that is set to zero (Vincent et al., 2008).
 CORRUPTION = 0.25
@@ -44,8 +45,9 @@ class Pretraining(HookBase):
         if self.trainer.steps_done:
             return
         torch.manual_seed(self.trainer.cfg.SEED)
+        split = Split(self.trainer.cfg.SOLVER.IMS_PER_BATCH, self.trainer.job.micro_batch)
         for depth, layer in enumerate(self.trainer.model.backbone.layers):
-            batches = self.trainer.micro_batches(self.trainer.split, range(self.steps))
+            batches = self.trainer.data_loader.micro_batches(split, range(self.steps))
             pretrain_layer(layer, (self._input_at(depth, batch) for batch in batches))
 
     @torch.no_grad()

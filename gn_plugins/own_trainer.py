@@ -62,7 +62,9 @@ def _record(cfg: CfgNode, backbone: nn.Module, state: Any, prefix: str, metadata
     metadata["gn_plugins"] = describe(cfg, nn.ModuleDict({"backbone": backbone}), RECORDED_KEYS)
 
 
-def _check(cfg: CfgNode, backbone: nn.Module, state: Any, prefix: str, metadata: dict, *_: Any) -> None:
+def _check(
+    cfg: CfgNode, backbone: nn.Module, state: Any, prefix: str, metadata: dict, *_: Any
+) -> None:
     from .workflows.stock_loading import check_weights
 
     check_weights(cfg, backbone, state, prefix, metadata.get("gn_plugins"))

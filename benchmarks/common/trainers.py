@@ -17,11 +17,10 @@ from torch import nn
 
 from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.job import Job
-from gn_plugins.engine.run_folder import RunFolder
-from gn_plugins.workflows.trainer import Trainer
 from gn_plugins.tasks.detection.mapper import DetectionMapper
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import prepare_job
+from gn_plugins.workflows.trainer import Trainer
 
 from .models import FROZEN, STOCK, as_stock, tame_frozen_bn
 

@@ -66,7 +66,7 @@ class GNCfgNode(CfgNode):
             for file in files:
                 values = {key: merged[key] for key in file.values if key in merged}
                 if "MODEL.CATEGORY_IDS" in values:  # A run has written it, maybe long ago.
-                    values |= vars(self)["upgrade"](file.values)
+                    values |= self.__dict__["upgrade"](file.values)
                 apply(self, values, file)
 
     def merge_from_list(self, cfg_list: list) -> None:
@@ -80,13 +80,13 @@ class GNCfgNode(CfgNode):
 
     def is_shipped(self, key: str) -> bool:
         """Whether the key's value is from a shipped config, and so not the user's own choice."""
-        source, value = vars(self).get("origins", {}).get(key, (_SCRIPT, None))
+        source, value = self.__dict__.get("origins", {}).get(key, (_SCRIPT, None))
         return source.origin is Origin.PLUGIN and value == get_value(self, key)
 
     @contextmanager
     def with_our_builders(self) -> Iterator[None]:
         """Takes the implied values back for the block, and works them out again after it."""
-        for key, (before, origin, implied) in vars(self).pop("implied", {}).items():
+        for key, (before, origin, implied) in self.__dict__.pop("implied", {}).items():
             if get_value(self, key) == implied:
                 apply(self, {key: before}, origin)
         try:
@@ -96,7 +96,7 @@ class GNCfgNode(CfgNode):
             suggested, values = implied_values(self)
             if sources[_IGNORE_PADDING].origin is Origin.PLUGIN:
                 values |= suggested
-            vars(self)["implied"] = {
+            self.__dict__["implied"] = {
                 key: (get_value(self, key), sources[key], value) for key, value in values.items()
             }
             apply(self, values)

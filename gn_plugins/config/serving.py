@@ -46,7 +46,9 @@ def refuse_unserved(cfg: CfgNode, keys: Iterable[str], needed: str) -> None:
     """Raises ``InputError`` if one of these keys is set, since only ``needed`` would obey it."""
     defaults = default_config()
     values = {key: get_value(defaults, key) for key in keys}
-    unset = {key: own for key, own in values.items() if as_lists(get_value(cfg, key)) != as_lists(own)}
+    unset = {
+        key: own for key, own in values.items() if as_lists(get_value(cfg, key)) != as_lists(own)
+    }
     if unset:
         options = [word for pair in unset.items() for word in pair]
         raise InputError(
@@ -57,6 +59,7 @@ def refuse_unserved(cfg: CfgNode, keys: Iterable[str], needed: str) -> None:
 
 def serve(model: nn.Module, keys: Iterable[str]) -> None:
     """Tells a model that these keys are obeyed."""
+    module: Any
     for module in model.modules():
         if hasattr(module, "key_guard"):
             module.key_guard.served.update(keys)

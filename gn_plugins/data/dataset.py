@@ -52,6 +52,8 @@ class Dataset:
     unused: list[str] = field(default_factory=list)
     # Images that nobody has labelled. They can be predicted, but not trained on or scored.
     unlabelled: list[Record] = field(default_factory=list)
+    # False if the records are such images, which are predicted in place of being scored.
+    is_scored: bool = True
     # A table's names for its values, if it has a header.
     columns: list[str] = field(default_factory=list)
     # The names of an object's keypoints.

@@ -57,7 +57,9 @@ class Comm:
         gpu = torch.cuda.current_device() if torch.cuda.is_available() else 0
         local_rank = int(os.environ.get("LOCAL_RANK", gpu))
         local_size = min(size, torch.cuda.device_count() or size)
-        return cls(stock_comm.get_rank(), size, local_rank, local_size, stock_comm._get_global_gloo_group())
+        return cls(
+            stock_comm.get_rank(), size, local_rank, local_size, stock_comm._get_global_gloo_group()
+        )
 
     @property
     def is_main_process(self) -> bool:

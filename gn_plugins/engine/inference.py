@@ -141,7 +141,9 @@ class Evaluator(DatasetEvaluator):
         cfg = self.cfg
         task = task_of(cfg)
         scored, predictions = self.gather()
-        results = self.comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
+        results: Results = {}
+        if scored.is_scored:
+            results = self.comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
         if scored.skipped:
             results["failed"] = [name for name, _ in scored.skipped]
         if seen := sum(record.get("seen", False) for record in scored.records):

@@ -100,7 +100,7 @@ class RunFolder:
 
     @contextmanager
     def taken(self, cfg: CfgNode, resumes: bool) -> Iterator[None]:
-        """Like ``claimed``, for a user's script, whose setup may have written a config and a log."""
+        """Like ``claimed``, for a script, whose own setup may have written a config and a log."""
         with self._locked():
             if not resumes and (self.checkpoints() or self.best.exists()):
                 raise InputError(

@@ -47,7 +47,7 @@ class TrainStep(SimpleTrainer):
         self.ddp = None
         if job.comm.world_size > 1:
             self.ddp = _create_ddp_model(job.model, self.device)
-        self.gradient_group = self.ddp and self.ddp.process_group
+        self.gradient_group = self.ddp.process_group if self.ddp else None
         self.samples: list[Sample] = []
         _start_momentum(optimizer)
 

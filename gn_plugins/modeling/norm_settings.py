@@ -34,7 +34,9 @@ def unused_norm_values(cfg: CfgNode) -> dict[str, Any]:
     norms = {part.norm for part in parts_of(cfg)}
     values: dict[str, Any] = {}
     if "GN" not in norms and not _has_users_parts(cfg):
-        values |= {f"MODEL.GN.{key}": GN_DEFAULTS[key] for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP")}
+        values |= {
+            f"MODEL.GN.{key}": GN_DEFAULTS[key] for key in ("NUM_GROUPS", "CHANNELS_PER_GROUP")
+        }
     if norms.isdisjoint(BATCH_NORMS):
         values |= {f"MODEL.BN.{key}": own for key, own in {"BATCH": 0, **RENORM_DEFAULTS}.items()}
     return values

@@ -6,7 +6,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from ..errors import InputError, capped
-from ..modeling.norm_settings import GN_DEFAULTS, backbone_norm, backbone_norm_key
+from ..modeling.norm_settings import backbone_norm, backbone_norm_key
 from ..modeling.norm_table import WIDE_GN
 from .classes import carry_keypoints, carry_over, match_classes
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind

@@ -10,8 +10,7 @@ from ..config import Proposal, Rule, Values, get_value
 from ..errors import InputError
 from ..modeling.backbones.resnet import BLOCKS_PER_STAGE
 from ..modeling.backbones.traits import traits_of
-from ..modeling.builders import our_builders, parts_of
-from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS
+from ..modeling.builders import parts_of
 from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
 from .contents import (
     ADOPTED_KEYS,
@@ -25,6 +24,7 @@ from .contents import (
 )
 from .filters import STANDARDIZATION
 from .provenance import IMAGE_KEYS, VIDEO_KEYS
+from .rename import any_match
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,11 @@ _CONVERTIBLE = (
     "build_gn_retinanet_resnet_fpn_backbone",
     "build_i3d_backbone",
 )
+_STATISTICS_OF = {
+    "MODEL.FPN.NORM": r"fpn_output.*running_var",
+    "MODEL.ROI_BOX_HEAD.NORM": r"box_head.*running_var",
+    "MODEL.ROI_MASK_HEAD.NORM": r"mask_head.*running_var",
+}
 _ANCHOR_KEYS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
 _CAFFE_SETTINGS = {
     "INPUT.FORMAT": "BGR",
@@ -109,15 +114,34 @@ def propose_conversion(cfg: CfgNode, weights: Weights, is_timed: bool) -> list[P
     The config's own groups fine-tune best. But a CPU takes minutes to fit them, which a run that
     ``is_timed`` cannot spare, and groups of a single channel cannot be fitted.
     """
+    note = f"Settings for converting {weights.source}"
+    if norms := norms_for_whole_model(cfg, weights):
+        return [Proposal(Rule.ADAPTED, norms, note=note)]
     if not needs_conversion(cfg, weights):
         return []
-    note = f"Settings for converting {weights.source}"
     shape = resnet_settings(weights)
     proposals = [Proposal(Rule.DERIVED, shape, weights.source, note)]
     is_narrow = shape["MODEL.RESNETS.STEM_OUT_CHANNELS"] % (2 * cfg.MODEL.GN.NUM_GROUPS)
     if is_narrow or (is_timed and cfg.MODEL.DEVICE == "cpu"):
         proposals.append(Proposal(Rule.ADAPTED, {"MODEL.RESNETS.NORM": WIDE_GN}, note=note))
     return proposals
+
+
+def norms_for_whole_model(cfg: CfgNode, weights: Weights) -> Values:
+    """Returns WideGN for the config's GN, if a trained detector has BN in just those parts.
+
+    Only wide groups follow BN closely enough for the heads to keep what they have learned.
+    """
+    parts = [part for part in parts_of(cfg) if "SEM_SEG" not in part.norm_key]
+    has_heads = any_match(r"^(roi_heads|head)\.", weights.tensors)
+    has_same_norms = all(
+        bool(part.norm) == any_match(_STATISTICS_OF[part.norm_key], weights.tensors)
+        for part in parts
+        if part.norm_key in _STATISTICS_OF
+    )
+    if not (has_heads and has_same_norms and needs_conversion(cfg, weights)):
+        return {}
+    return {part.norm_key: WIDE_GN for part in parts if part.norm in ("GN", WIDE_GN)}
 
 
 def is_2d_resnet(weights: Weights) -> bool:

@@ -20,10 +20,10 @@ from ..tasks.fonts import keyed
 from ..tasks.pictures import contact_sheet
 from .inputs import check_files, open_run_data, trainable
 from .models import adopt_data
+from .preparation import require_fit
 from .recipe import choose_recipe
 from .request import Request, configure
 from .show import show_table
-from .preparation import require_fit
 
 logger = logging.getLogger(__name__)
 

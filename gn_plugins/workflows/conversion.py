@@ -21,6 +21,7 @@ from ..config import (
     Origin,
     Values,
     changed,
+    default_config,
     flatten,
     get_value,
     read_config,
@@ -31,11 +32,10 @@ from ..data.loaders import TrainingSamples, seeded_everywhere
 from ..data.records import Sample
 from ..data.sampling import SampleStream
 from ..data.training_files import contents_of
-from ..engine.checkpoint import Checkpoint
+from ..engine.checkpoint import Checkpoint, read_weights
 from ..engine.devices import keep_freed_memory
 from ..engine.distributed import Comm
 from ..engine.run_folder import RunFolder
-from ..engine.checkpoint import read_weights
 from ..errors import DamagedFile, InputError, PoorConversion, UnreadableFile, capped
 from ..files import cache_folder, replacing
 from ..modeling.builders import parts_of
@@ -50,7 +50,12 @@ from ..weights.convert.samples import Forward, tensors_in
 from ..weights.load import load_weights
 from ..weights.provenance import describe
 from ..weights.rename import canonical_tensors, is_resnet
-from ..weights.settings import is_2d_resnet, needs_conversion, resnet_settings
+from ..weights.settings import (
+    is_2d_resnet,
+    needs_conversion,
+    norms_for_whole_model,
+    resnet_settings,
+)
 from .models import build_on_cpu, following_norms
 from .predictor import Predictor, TrainedModel
 from .request import Request
@@ -95,7 +100,9 @@ def conversion_for(
 
 def _is_convertible_model(cfg: CfgNode, weights: Weights) -> bool:
     """Whether ``weights`` are a whole BN model, beyond a ResNet, and ``cfg`` is its GN form."""
-    if weights.config is None or (is_2d_resnet(weights) and has_classifier(weights)):
+    if weights.config is None:
+        return cfg.MODEL.RESNETS.NORM == WIDE_GN and bool(norms_for_whole_model(cfg, weights))
+    if is_2d_resnet(weights) and has_classifier(weights):
         return False
     trained = saved_settings(weights).cfg
     norms = wide_norms_for(trained)
@@ -110,6 +117,11 @@ def saved_settings(weights: Weights) -> Settings:
 
 def converted_model(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
     """Returns the whole model of ``weights`` with GN, fitted on ``train`` and cached."""
+    if weights.config is None:  # Another trainer has saved it, from this config with BN.
+        norms = dict.fromkeys(norms_for_whole_model(cfg, weights), "FrozenBN")
+        known = flatten(default_config())
+        own = {key: value for key, value in flatten(cfg).items() if key in known}
+        weights = replace(weights, config=own | norms | {"MODEL.CLASS_NAMES": []})
     keys = ("MODEL.DEVICE", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.CROP_SIZE")
     values = {key: get_value(cfg, key) for key in keys} | {"DATALOADER.SKIP_BAD": True}
 
@@ -122,7 +134,8 @@ def converted_model(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
         return checkpoint.record["agreement"]
 
     inputs = f"{values} {list(weights.tensors)} {sorted(contents_of(train))}"
-    return _cached(weights, inputs.encode(), convert, MIN_AGREEMENT)
+    converted = _cached(weights, inputs.encode(), convert, MIN_AGREEMENT)
+    return replace(converted, class_names=weights.class_names)  # They may have none.
 
 
 def convert_model(

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from ..engine.run_folder import RunFolder
 from ..engine.checkpoint import read_weights
+from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..files import require_folder
 from ..tasks import task_of

@@ -14,7 +14,13 @@ from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET
 from ..data.training_files import TrainingFiles, contents_of
 from ..engine.distributed import Comm
-from ..engine.inference import Evaluation, Evaluator, build_test_loader, run_evaluator, write_results
+from ..engine.inference import (
+    Evaluation,
+    Evaluator,
+    build_test_loader,
+    run_evaluator,
+    write_results,
+)
 from ..engine.results_folder import (
     RESULTS,
     Provenance,
@@ -68,7 +74,11 @@ def evaluate(request: Request, comm: Comm) -> list[Evaluation]:
             if "median" in earlier:  # Only training can give it.
                 evaluation.results["median"] = earlier["median"]
         write_results(plan.cfg, evaluations, plan.origins, plan.out)
-    logger.info(f"Wrote {plan.out / RESULTS}")
+    if not any(dataset.is_scored for dataset in plan.datasets):
+        path = plan.out / evaluations[0].task.evaluator.predictions_file
+        logger.info(f"The data has no annotations to score against. Wrote {path} to submit.")
+    else:
+        logger.info(f"Wrote {plan.out / RESULTS}")
     return evaluations
 
 

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from pathlib import Path
 
 from detectron2.config import CfgNode
 
@@ -17,12 +16,8 @@ from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET, stream_start
 from ..data.training_files import TrainingFiles, contents_of
 from ..data.verify import report_skipped
-from ..engine.checkpoint import Checkpoint
 from ..errors import InputError, capped
 from ..tasks import Task, task_of
-from ..weights.contents import Weights
-from ..weights.fetch import fetch
-from ..weights.read import own_weights, published_weights, read_tensor_file
 from .request import Request
 from .resolve import Settings
 
@@ -160,9 +155,10 @@ def open_run_data(
         if not all(own):
             own = []
         settings = settings.adopt(Proposal(Rule.ADAPTED, {"DATASETS.TEST": own}))
-    tested = {name: _read_tested(request, cfg, name, classes) for name in settings["DATASETS.TEST"]}
-    if request.val is not None:
-        tested = {dataset.source: dataset for dataset in tested.values()}
+    tested = {}
+    for name in settings["DATASETS.TEST"]:
+        dataset = _read(cfg, name, classes, for_validation=request.val is not None)
+        tested[dataset.source if request.val else name] = task.data.accept(cfg, dataset)
 
     listed = {record["key"] for record in joined(training).records}
     if held_out is None:
@@ -238,7 +234,7 @@ def read_validation_set(
     classes: Sequence[str] | None,
     held_out: Mapping[int, str] | None = None,
 ) -> Dataset:
-    """Reads one validation set. No file is decoded.
+    """Reads one validation set, which may have no annotations at all. No file is decoded.
 
     Args:
         request: An export that was given with --val stands for its val or its test split.
@@ -248,7 +244,10 @@ def read_validation_set(
         held_out: The files that the run has held out.
     """
     cfg = settings.cfg
-    dataset = _read_tested(request, cfg, name, classes)
+    dataset = _read(cfg, name, classes, for_validation=request.val is not None)
+    if dataset.unlabelled and not dataset.records and dataset.kind == task_of(cfg).data.kind:
+        return replace(dataset, records=dataset.unlabelled, is_scored=False)
+    dataset = task_of(cfg).data.accept(cfg, dataset)
     if request.val is not None:
         name = dataset.source
     if not cfg.DATASETS.HOLD_OUT or name not in cfg.DATASETS.TRAIN:
@@ -311,13 +310,6 @@ def _read(
     for file in dataset.unused:
         dataset.findings.note("annotation files in another format or in no split: left out", file)
     return dataset
-
-
-def _read_tested(
-    request: Request, cfg: CfgNode, name: str, classes: Sequence[str] | None
-) -> Dataset:
-    dataset = _read(cfg, name, classes, for_validation=request.val is not None)
-    return task_of(cfg).data.accept(cfg, dataset)
 
 
 def _accepted(cfg: CfgNode, training: Sequence[Dataset]) -> list[Dataset]:

@@ -1,6 +1,7 @@
 """Fits a config to its data and its weights, and builds its model on the CPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from detectron2.config import CfgNode
 from detectron2.layers import FrozenBatchNorm2d
@@ -71,12 +72,11 @@ def build_on_cpu(
 ) -> nn.Module:
     """Builds the config's model with random weights, and leaves the caller's generators alone."""
     cfg = changed(settings.cfg, {"MODEL.DEVICE": "cpu"})
+    if settings.lazy is not None:
+        build = partial(build_lazy_model, settings.lazy)
     try:
         with seeded_everywhere(seed):
-            if settings.lazy is None:
-                model = build(cfg)
-            else:
-                model = build_lazy_model(settings.lazy, cfg)
+            model = build(cfg)
     except InputError:
         raise
     except (AssertionError, KeyError, ValueError) as error:

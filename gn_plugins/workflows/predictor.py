@@ -14,11 +14,11 @@ from detectron2.evaluation import inference_context
 from ..config import ConfigSource, Origin
 from ..data.dataset import Dataset
 from ..data.records import Json
+from ..engine.checkpoint import read_weights
 from ..engine.devices import torch_settings
 from ..engine.inference import inference_batch_size
 from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
-from ..engine.checkpoint import read_weights
 from ..errors import InputError
 from ..extensions import import_parts
 from ..tasks import task_of

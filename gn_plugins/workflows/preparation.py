@@ -3,7 +3,6 @@
 import logging
 import math
 import secrets
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from detectron2.data.samplers import RepeatFactorTrainingSampler
 from detectron2.modeling import build_model
 from torch import nn
 
-from ..config import ConfigSource, Origin, Proposal, Rule, Values
+from ..config import Proposal, Rule, Values
 from ..config.lazy import lazy_part
 from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
 from ..config.validate import require_effect
@@ -21,21 +20,17 @@ from ..data.dataset import Dataset, joined
 from ..data.training_files import TrainingFiles, contents_of, version_of
 from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
 from ..engine.checkpoint import Checkpoint, Pace
-from ..engine.devices import keep_freed_memory, log_hardware
+from ..engine.devices import log_hardware
 from ..engine.distributed import Comm
-from ..engine.inference import Evaluation, write_results
 from ..engine.job import Job
 from ..engine.results_folder import (
-    describe_data,
-    describe_file,
-    holds_other_results,
     move_results_aside,
     require_no_input_among,
     result_files,
 )
 from ..engine.run_folder import RunFolder
-from ..errors import InputError, capped
-from ..extensions import AUGMENTATIONS, HOOKS, import_parts, registered
+from ..errors import InputError
+from ..extensions import AUGMENTATIONS, HOOKS, registered
 from ..tasks import task_of
 from ..weights.contents import Weights
 from ..weights.load import load_weights
@@ -49,8 +44,8 @@ from .models import (
     require_nothing_frozen,
     require_same_scale,
 )
-from .request import Request, configure
-from .resolve import Settings, resolve
+from .request import Request
+from .resolve import Settings
 from .resume import propose_saved, require_same_minutes, require_same_run, same_training_files
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ from ..config import ConfigSource, Origin, Proposal, Rule, Values, flatten, get_
 from ..config.schedule import at_length
 from ..data.dataset import Dataset, joined
 from ..data.records import Annotation, Record
+from ..engine.checkpoint import read_weights
 from ..engine.devices import usable_cores
 from ..engine.run_folder import RunFolder
-from ..engine.checkpoint import read_weights
 from ..errors import InputError
 from ..modeling.backbones.traits import traits_of
 from ..modeling.norm_table import BATCH_NORMS

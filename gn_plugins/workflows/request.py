@@ -9,15 +9,14 @@ from typing import Any
 from detectron2.engine import HookBase
 
 from ..config import ConfigSource, Origin, Proposal, Rule, Values, read_config
-from ..config.node import implied_values
 from ..config.load import read_options
+from ..config.node import implied_values
 from ..config.validate import require_known_builders, validate
 from ..data.sources import locate
 from ..engine.checkpoint import upgrade_run_config
 from ..engine.devices import choose_device
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
-from ..modeling.builders import META_ARCH, our_builders
 from ..modeling.norm_settings import check_norm_settings, unused_norm_values
 from ..tasks import task_of
 from .resolve import Settings, resolve

@@ -51,7 +51,9 @@ class Script:
             datasets = read_training_sets(settings)
             if settings["MODEL.WEIGHTS"]:
                 self.weights = read_weights(settings["MODEL.WEIGHTS"])
-            return new_job(Request(None), settings, datasets, self.weights, self.comm, self.build)[1]
+            return new_job(Request(None), settings, datasets, self.weights, self.comm, self.build)[
+                1
+            ]
 
         with showing_messages():
             return replace(self.comm.run_on_main(prepare), comm=self.comm)

@@ -10,8 +10,10 @@ from detectron2.utils.events import EventStorage
 from torch import nn
 
 from ..config import Proposal, Rule
+from ..config.optimizer import build_optimizer
 from ..config.schedule import at_length
 from ..data.dataset import Dataset
+from ..data.sampling import Split
 from ..engine.checkpoint import Pace
 from ..engine.devices import torch_settings
 from ..engine.distributed import Comm
@@ -19,8 +21,6 @@ from ..engine.inference import predict_dataset
 from ..engine.job import Job
 from ..engine.loader import TrainLoader
 from ..engine.step import TrainStep
-from ..data.sampling import Split
-from ..config.optimizer import build_optimizer
 from ..errors import InputError
 from .models import build_on_cpu
 from .resolve import Settings

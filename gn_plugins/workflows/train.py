@@ -2,61 +2,30 @@
 
 import logging
 import math
-import secrets
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from detectron2.config import CfgNode
-from detectron2.data.samplers import RepeatFactorTrainingSampler
-from torch import nn
-
-from ..config import ConfigSource, Origin, Proposal, Rule, Values
+from ..config import ConfigSource, Origin
 from ..config.group_norm import group_norm_values
-from ..config.lazy import lazy_part
-from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
-from ..config.validate import require_effect
-from ..data.dataset import Dataset, joined
-from ..data.training_files import TrainingFiles, contents_of, version_of
-from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
-from ..engine.checkpoint import Checkpoint, Pace
-from ..engine.devices import keep_freed_memory, log_hardware
-from ..engine.distributed import Comm
-from ..engine.inference import Evaluation, write_results
-from ..engine.job import Job
-from ..engine.results_folder import (
-    describe_data,
-    describe_file,
-    holds_other_results,
-    move_results_aside,
-    require_no_input_among,
-    result_files,
-)
-from ..engine.run_folder import RunFolder
+from ..config.schedule import MAX_ITER
 from ..engine.checkpoint import read_weights
-from ..errors import InputError, capped
-from ..extensions import AUGMENTATIONS, HOOKS, import_parts, registered
-from ..tasks import task_of
-from ..weights.contents import Weights
-from ..weights.load import load_weights
-from ..weights.settings import propose_conversion, propose_for_training
+from ..engine.devices import keep_freed_memory
+from ..engine.distributed import Comm
+from ..engine.inference import Evaluation
+from ..engine.job import Job
+from ..engine.run_folder import RunFolder
+from ..errors import InputError
+from ..extensions import import_parts
 from .conversion import conversion_for
-from .inputs import RunData, open_run_data, read_training_sets, trainable
-from .models import (
-    adopt_data,
-    adopt_weights,
-    build_on_cpu,
-    require_nothing_frozen,
-    require_same_scale,
-)
+from .inputs import read_training_sets
+from .preparation import check_training, load_initial_weights, new_job, resumed_job
 from .recipe import choose_recipe
 from .request import Request, configure
 from .resolve import Settings, resolve
-from .resume import propose_saved, require_same_minutes, require_same_run, same_training_files
-from .preparation import check_training, load_initial_weights, new_job, resumed_job
-from .trainer import Trainer
 from .timing import announce, fit_length, measure_pace, require_time, space_validations
+from .trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

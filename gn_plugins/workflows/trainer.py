@@ -37,7 +37,7 @@ from ..engine.job import Job
 from ..engine.loader import TrainLoader
 from ..engine.run_folder import RunFolder
 from ..engine.step import TrainStep
-from ..errors import Diverged, InputError, capped
+from ..errors import Diverged, capped
 from ..extensions import HOOKS, registered
 from ..messages import showing_messages
 from ..modeling.batched.statistics import LOG_PERIOD
@@ -86,7 +86,10 @@ class Trainer(DefaultTrainer):
         self.checkpointer = RunCheckpointer(weakref.proxy(self))
         self.interruptions = Interruptions()
         self.validation = Validation()
-        self.own_hooks = [*(build(job.cfg) for build in registered(HOOKS, job.cfg.HOOKS)), *job.hooks]
+        self.own_hooks = [
+            *(build(job.cfg) for build in registered(HOOKS, job.cfg.HOOKS)),
+            *job.hooks,
+        ]
         self._go_to_first_step()
         self.register_hooks(self.build_hooks())
 

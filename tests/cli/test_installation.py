@@ -94,7 +94,7 @@ def test_train_net_takes_detectron2s_flags(scenes, tmp_path):
     finish(start("SOLVER.MAX_ITER", "2", launcher=script))
     trained = results(tmp_path)
     (tmp_path / "results.json").unlink()
-    finish(start("--eval-only", "--resume", launcher=script))
+    finish(start(launcher=[script[0], "--eval-only", "--resume", *script[1:]]))
     assert results(tmp_path) == trained
 
 

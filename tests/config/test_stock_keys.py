@@ -9,8 +9,8 @@ from torch.nn.utils import parameters_to_vector
 
 from gn_plugins.config import SHIPPED_CONFIGS, flatten
 from gn_plugins.data.sources import read_dataset
+from gn_plugins.workflows.preparation import repeat_factors
 from gn_plugins.workflows.request import Request, check_settings, configure
-from gn_plugins.workflows.train import repeat_factors
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import DETECTOR, VIDEO_MODEL, config, final_weights, load_settings, results

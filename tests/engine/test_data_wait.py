@@ -22,9 +22,10 @@ from ..classifiers import RESNET, write_tinted_noise
 def test_waiting_for_data_is_said_once(slow, cores, remedy, cli, tmp_path, monkeypatch):
     """Each call of the slow part moves the clock by ten seconds."""
     delays = []
-    call = slow.__call__
+    name = "train_on" if slow is TrainStep else "__call__"
+    call = getattr(slow, name)
     clock = time.perf_counter
-    monkeypatch.setattr(slow, "__call__", lambda *words: delays.append(10) or call(*words))
+    monkeypatch.setattr(slow, name, lambda *words: delays.append(10) or call(*words))
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(delays))
     monkeypatch.setattr(data_wait, "usable_cores", lambda: cores)
     data = write_tinted_noise(tmp_path / "data", 4)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import torch
@@ -8,11 +9,10 @@ from detectron2.solver import build_lr_scheduler, build_optimizer
 from detectron2.utils.events import EventStorage
 from PIL import Image
 
+import gn_plugins
 from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
 from gn_plugins.data.sources import read_dataset
-from gn_plugins.engine.distributed import Comm
-from gn_plugins.engine.step import TrainStep
 from gn_plugins.tasks import task_of
 
 from ..easy_data import shapeset_example
@@ -30,51 +30,53 @@ from ..support import (
 )
 
 
-def test_steps_equal_detectron2s_own_optimizer_and_schedule():
+def trainer_on(batches, cfg, scenes, folder):
+    class Given(gn_plugins.Trainer):
+        build_train_loader = staticmethod(lambda cfg: batches)
+
+    cfg.merge_from_list(["DATASETS.TRAIN", (str(scenes),), "OUTPUT_DIR", str(folder)])
+    return Given(cfg)
+
+
+def test_steps_equal_detectron2s_own_optimizer_and_schedule(scenes, tmp_path):
     cfg = config(
         *DETECTOR, "SOLVER.OPTIMIZER", "SGD", "SOLVER.MAX_ITER", "5", "SOLVER.WARMUP_ITERS", "2"
     )
     cfg.SOLVER.merge_from_list(
         ["LR_SCHEDULER_NAME", "WarmupMultiStepLR", "STEPS", (3,), "BIAS_LR_FACTOR", 2.0]
     )
-    ours, stock = build_model(cfg), build_model(cfg)
-    stock.load_state_dict(ours.state_dict())
-    train_step, optimizer = (
-        TrainStep(cfg, ours, torch.device("cpu"), Comm()),
-        build_optimizer(cfg, stock),
-    )
+    batches = [
+        [detection_sample(64, 64, 2 * step + index) | {"seed": step} for index in range(2)]
+        for step in range(5)
+    ]
+    trainer = trainer_on(batches, cfg, scenes, tmp_path)
+    stock = deepcopy(trainer.model)
+    trainer.train()
+    optimizer = build_optimizer(cfg, stock)
     schedule = build_lr_scheduler(cfg, optimizer)
     with EventStorage():
-        for step in range(5):
-            batch = [
-                detection_sample(64, 64, 2 * step + index) | {"seed": step} for index in range(2)
-            ]
-            train_step.set_rates(step)
-            train_step(step, [batch])
+        for batch in batches:
             optimizer.zero_grad()
             sum(stock(batch).values()).backward()
             optimizer.step()
             schedule.step()
-    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+    torch.testing.assert_close(trainer.model.state_dict(), stock.state_dict())
 
 
-def test_bf16_keeps_rois_exact_and_the_loss_close():
+def test_bf16_keeps_rois_exact_and_the_loss_close(scenes, tmp_path):
     losses, seen = [], set()
     for mixed in ("False", "True"):
-        torch.manual_seed(0)
-        cfg = config(*DETECTOR, "SOLVER.AMP.ENABLED", mixed)
-        model = build_model(cfg)
-        model.roi_heads.box_pooler.register_forward_pre_hook(
-            lambda _, args: seen.add(("pooled", args[0][0].dtype))
+        cfg = config(*DETECTOR, "SOLVER.AMP.ENABLED", mixed, "SOLVER.MAX_ITER", "1")
+        batch = [detection_sample(64, 64) | {"seed": 0}]
+        trainer = trainer_on([batch], cfg, scenes, tmp_path / mixed)
+        trainer.model.roi_heads.box_pooler.level_poolers[0].register_forward_pre_hook(
+            lambda _, args: seen.add(("pooled", args[0].dtype))
         )
-        model.backbone.fpn_output2.register_forward_hook(
+        trainer.model.backbone.fpn_output2.register_forward_hook(
             lambda *args: seen.add(("conv", args[2].dtype))
         )
-        with EventStorage():
-            train_step = TrainStep(cfg, model, torch.device("cpu"), Comm())
-            losses.append(
-                train_step(0, [[detection_sample(64, 64) | {"seed": 0}]])["loss_rpn_cls"].item()
-            )
+        trainer.train()
+        losses.append(trainer.storage.history("loss_rpn_cls").latest())
     assert seen == {("pooled", torch.float32), ("conv", torch.float32), ("conv", torch.bfloat16)}
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
 

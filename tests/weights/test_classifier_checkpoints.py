@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.weights.rename import canonical_tensors, is_resnet
-from gn_plugins.engine.checkpoint import read_weights
 
 from ..classifiers import RESNET, VGG, with_norm, write_tinted_noise
 from ..support import COMMON, DETECTOR, VIDEO_MODEL, final_weights, results

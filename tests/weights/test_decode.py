@@ -11,9 +11,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.weights.read import read_tensor_file
-from gn_plugins.engine.checkpoint import read_weights
 
 WRITERS = {
     "torch": torch.save,

@@ -5,9 +5,9 @@ import safetensors.torch
 import torch
 from huggingface_hub import constants, file_download, hf_hub_download
 
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.weights.fetch import fetch
-from gn_plugins.engine.checkpoint import read_weights
 
 from .file_server import BODY
 

@@ -19,10 +19,10 @@ from pytorchvideo.models.resnet import create_resnet
 from pytorchvideo.models.stem import create_res_basic_stem
 
 from gn_plugins.config import get_value
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.weights.provenance import STEM_TIME_STRIDE
 from gn_plugins.weights.settings import ADOPTED_KEYS, resnet_settings
-from gn_plugins.engine.checkpoint import read_weights
 
 from .builders import (
     AFFINE_BLOBS,

@@ -6,11 +6,10 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.modeling import build_model
 
-from gn_plugins.engine.checkpoint import Checkpoint
+from gn_plugins.engine.checkpoint import Checkpoint, read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.weights.load import inflate, load_weights
 from gn_plugins.weights.provenance import FORMAT_VERSION
-from gn_plugins.engine.checkpoint import read_weights
 
 from .builders import (
     C4,

@@ -21,11 +21,11 @@ from torchvision.models import detection
 
 import gn_plugins
 from gn_plugins.config import default_config, flatten
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.files import write_json
 from gn_plugins.weights.contents import Weights
 from gn_plugins.weights.published import PUBLISHED
-from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.workflows.predictor import TrainedModel
 from gn_plugins.workflows.request import Request
 

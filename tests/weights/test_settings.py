@@ -2,9 +2,9 @@ import pytest
 from detectron2.modeling import build_model
 
 from gn_plugins.config import get_value
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.errors import InputError
 from gn_plugins.weights.settings import resnet_settings
-from gn_plugins.engine.checkpoint import read_weights
 
 from .builders import (
     C4,

@@ -4,9 +4,9 @@ import pytest
 import torch
 from detectron2.modeling import build_model
 
+from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.weights.settings import propose_conversion
 from gn_plugins.workflows import conversion
-from gn_plugins.engine.checkpoint import read_weights
 
 from ..classifiers import RESNET, with_norm, write_tinted_noise
 from ..support import config, final_weights

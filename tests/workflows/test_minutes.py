@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import gn_plugins
 from gn_plugins.engine.checkpoint import Pace
 from gn_plugins.engine.hooks import clock, validation
-from gn_plugins.engine.inference import Evaluation
+from gn_plugins.engine.inference import Evaluation, Evaluator
 from gn_plugins.errors import InputError, Stopped
-from gn_plugins.workflows import timing, train
+from gn_plugins.workflows import preparation, timing, train
 
 from ..classifiers import RESNET, write_tinted_noise
 from ..support import config, load_settings, metrics, results
@@ -43,14 +43,14 @@ class Machine(HookBase):
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    evaluate = validation.evaluate_model
+    evaluate = Evaluator.evaluate
 
-    def slowly(cfg, model, datasets, comm):
-        machine.validations += len(datasets)
-        machine.now += HOUR * machine.validation_hours * len(datasets)
-        return evaluate(cfg, model, datasets, comm)
+    def slowly(evaluator):
+        machine.validations += 1
+        machine.now += HOUR * machine.validation_hours
+        return evaluate(evaluator)
 
-    monkeypatch.setattr(validation, "evaluate_model", slowly)
+    monkeypatch.setattr(Evaluator, "evaluate", slowly)
     monkeypatch.setattr(clock, "time", machine)
     monkeypatch.setattr(validation, "time", machine)
     monkeypatch.setattr(
@@ -132,7 +132,8 @@ def test_a_pause_costs_its_time_but_not_the_warm_up(machine, fit):
 
 def test_too_few_minutes_are_refused_before_the_weights_are_converted(machine, fit, monkeypatch):
     weights = fit("first", "SOLVER.MAX_ITER", 1)
-    monkeypatch.setattr(train, "conversion_for", lambda *_: pytest.fail)
+    for module in (train, preparation):
+        monkeypatch.setattr(module, "conversion_for", lambda *_: pytest.fail)
     with pytest.raises(InputError, match=r"too short.* Give 24\d or more"):
         fit("run", minutes=90, weights=weights)
 
@@ -222,5 +223,7 @@ def test_the_curves_end_with_the_last_models_score(machine, tmp_path):
         curve = validated(run)
         assert best["classification"]["top1"] == curve[15] > curve[30]
         events = EventAccumulator(str(run)).Reload().Scalars("classification/top1")
-        assert {event.step + 1: event.value for event in events} == pytest.approx(curve)
+        assert {event.step: event.value for event in events} == pytest.approx(
+            {14: curve[15], 30: curve[30]}
+        )
     assert machine.validations == 2 + 2  # The second run scores both models, and neither twice.

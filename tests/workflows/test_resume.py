@@ -92,7 +92,7 @@ def test_a_kill_during_validation_costs_no_step_and_no_score(
     command = [*command, "--val", scenes, "TEST.EVAL_PERIOD=10", "SOLVER.CHECKPOINT_PERIOD=99"]
     cli(*command, "--out", tmp_path / "unbroken")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("gn_plugins.engine.hooks.validation.evaluate_model", lambda *_: sys.exit())
+        patch.setattr("gn_plugins.engine.inference.Evaluator.evaluate", lambda *_: sys.exit())
         cli(*command, "--out", tmp_path / "killed")
     assert "with 10 of 16 steps done" in cli(*command, "--out", tmp_path / "killed", "--resume")
     require_same_run(tmp_path / "killed", tmp_path / "unbroken")
@@ -101,7 +101,7 @@ def test_a_kill_during_validation_costs_no_step_and_no_score(
         == metrics(tmp_path / "unbroken")[9]["bbox/AP50"]
     )
     board = EventAccumulator(str(tmp_path / "unbroken")).Reload()
-    assert [event.step for event in board.Scalars("bbox/AP50")] == [9, 15]
+    assert [event.step for event in board.Scalars("bbox/AP50")] == [9, 16]
 
 
 def test_a_damaged_newest_checkpoint_and_a_lost_pointer_cost_nothing(

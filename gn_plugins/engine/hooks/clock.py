@@ -8,7 +8,6 @@ from detectron2.engine import HookBase
 
 from ...config import changed
 from ...config.schedule import at_length
-from ..checkpoint import Pace
 
 # A step's time is the median of this many, so that a pause or a first compilation is not training.
 _RECENT_STEPS = 5

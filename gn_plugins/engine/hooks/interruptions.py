@@ -3,12 +3,10 @@
 import logging
 import signal
 import time
-from itertools import chain
 
 from detectron2.engine import HookBase
 
 from ...errors import InputError, Stopped, capped
-from ..job import Job
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
 from ...config import Values, as_lists, flatten
-from ...data.dataset import Dataset
 from ...data.sampling import Split
 from ...errors import DamagedFile
 from ...layers.batch_norm import measuring_population
 from ...seeding import seeded
+from ...tasks import Results
 from ..batch_statistics import (
     has_precise_bn,
     renorm_layers,
@@ -26,7 +26,6 @@ from ..batch_statistics import (
     share_statistics,
 )
 from ..checkpoint import Checkpoint, Scores, StateDict
-from ...tasks import Results
 from ..inference import Evaluation, ReportedScores, by_dataset, write_results
 from ..job import Job
 from ..loader import TrainLoader
@@ -43,7 +42,7 @@ class Validation(HookBase):
     """Calls the trainer's ``test``. The first validation set's score chooses the best model.
 
     Attributes:
-        best: The evaluations of model_best.pth, which only a higher score on the same data replaces.
+        best: Those of model_best.pth, which only a higher score on the same data replaces.
         epoch_scores: For each of ``median_steps`` so far, the scores of each validation set.
         results: What ``test`` has returned for the final model.
         evaluations: The same in full, for each set that our own evaluator has scored.

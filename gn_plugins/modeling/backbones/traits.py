@@ -2,17 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import BACKBONE_REGISTRY, Backbone
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-from ...errors import InputError
 
 BackboneBuilder = Callable[..., Backbone]
 

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -107,6 +108,8 @@ def parse_coco(
         overhanging = findings.doubts.pop(OUTSIDE)
         findings.notes["boxes that reach outside their image: clipped"] = overhanging
     findings.settle_doubts(_RARE_SHARE * len(annotations))
+    if "annotations" not in content:  # As in COCO's test-dev.
+        return replace(dataset, records=[], unlabelled=dataset.records)
     _check_whole_dataset(dataset)
     return dataset
 
