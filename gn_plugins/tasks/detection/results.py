@@ -4,16 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import cast
 
 import numpy as np
-import torch
+from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.layers import paste_masks_in_image
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from pycocotools import mask as mask_utils
 from torch import Tensor
-from torchvision.ops import box_convert
 
 from ...data.dataset import Dataset
 from ...data.findings import Findings
@@ -31,39 +29,29 @@ def detections_of(instances: Instances, size: tuple[int, int] | None) -> Detecti
     """Turns a model's output for one image into COCO-style detections.
 
     Args:
-        instances: the model's output.
+        instances: the model's output, whose boxes and keypoints may be changed in place.
         size: None if ``instances`` has been post-processed. Otherwise the image's own height and
             width, and any ``pred_masks`` has shape (N, 1, M, M) and covers only the boxes.
 
     Returns:
         Detections in the image's own pixels, with XYWH boxes and RLE masks.
     """
-    instances = instances.to("cpu")  # A copy, so the caller's fields stay as they are.
+    instances = instances.to("cpu")  # A copy, so the caller keeps its fields.
     if size is not None:
         if instances.has("pred_masks"):  # Or each would be pasted into a whole image.
             instances.box_masks = instances.pred_masks[:, 0]
             instances.remove("pred_masks")
         instances = detector_postprocess(instances, *size)
 
-    corners = instances.pred_boxes.tensor
-    columns = {
-        "category_id": instances.pred_classes.tolist(),
-        "bbox": box_convert(corners, "xyxy", "xywh").tolist(),
-        "score": instances.scores.tolist(),
-    }
-    if instances.has("pred_masks"):
-        columns["segmentation"] = map(encode_mask, instances.pred_masks)
-    if instances.has("pred_keypoints"):
-        # COCO counts pixels, and detectron2 measures from the corner.
-        keypoints = instances.pred_keypoints - torch.tensor([0.5, 0.5, 0])
-        columns["keypoints"] = keypoints.flatten(1).tolist()
+    detections = instances_to_coco_json(instances, None)
+    for item in detections:
+        del item["image_id"]
     if instances.has("box_masks"):
-        columns["segmentation"] = [
-            paste_as_rle(mask, box, instances.image_size)
-            for mask, box in zip(instances.box_masks, corners, strict=True)
-        ]
-    rows = zip(*columns.values(), strict=True)
-    return [cast(Annotation, dict(zip(columns, row, strict=True))) for row in rows]
+        for item, mask, box in zip(
+            detections, instances.box_masks, instances.pred_boxes, strict=True
+        ):
+            item["segmentation"] = paste_as_rle(mask, box, instances.image_size)
+    return detections
 
 
 def encode_mask(mask: np.ndarray | Tensor) -> Json:
