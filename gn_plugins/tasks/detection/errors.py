@@ -17,7 +17,7 @@ from ...errors import InputError, capped
 from ..fonts import keyed
 from .objects import objects_among
 from .pictures import draw_ground_truth, draw_objects
-from .scores import Detections, by_score, coco_scores, evaluate_boxes, mean_precision
+from .scores import Detections, coco_scores, evaluate_boxes, mean_precision
 
 NOTHING = "(nothing)"
 _FOREGROUND_IOU = 0.5
@@ -151,10 +151,9 @@ def confusion_pairs(
 ) -> list[tuple[str, str]]:
     """Returns the true and the predicted class of each box in one image.
 
-    Boxes are matched by overlap, those of the same class first. An unmatched box is paired with
-    ``NOTHING``, unless it is a crowd or a detection within one.
+    ``found`` is ordered by falling score. Boxes are matched by overlap, those of the same class
+    first. An unmatched box is paired with ``NOTHING``, unless it is a crowd or a detection in one.
     """
-    found = by_score(found)
     same_class, other_class, in_crowd = _box_ious(found, objects)
     matches: dict[int, int] = {}
     for ious in (same_class, other_class):

@@ -5,16 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
-from operator import itemgetter
 from typing import cast
 
 import numpy as np
-from pycocotools import mask as mask_utils
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from ...data.dataset import Dataset
-from ...data.formats.coco.objects import as_rle
 from ...data.formats.coco.reader import id_order
 from ...data.records import Annotation, Json, Record
 from ..results import Results, Scores
@@ -36,11 +33,6 @@ _SCORES = {
     "APm": (..., "medium"),
     "APl": (..., "large"),
 }
-
-
-def by_score(detections: Iterable[Annotation]) -> Detections:
-    """Returns the detections by falling score. Those with equal scores keep their order."""
-    return sorted(detections, key=itemgetter("score"), reverse=True)
 
 
 def detection_limit(records: Iterable[Record]) -> int:
@@ -125,23 +117,29 @@ def _evaluate(
 ) -> COCOeval:
     # pycocotools breaks ties between equal scores by image id, so the images keep that order.
     records = sorted(enumerate(dataset.records), key=lambda pair: id_order(pair[1]["image_id"]))
+    fields = ("category_id", "score", "segmentation" if kind == "segm" else kind)
     images = []
-    truths = []
+    truths: list[Json] = []
     found = []
     for image_id, (image, record) in enumerate(records):
         images.append({**record, "id": image_id})
         for index, item in enumerate(record["annotations"] + _unlabelled_crowds(record)):
-            truth = _as_truth(item, record, kind, len(sigmas))
-            truths.append({**truth, "image_id": image_id, "origin": (image, index)})
+            truth = _as_truth(item, kind, len(sigmas))
+            # Ids start at 1, since pycocotools takes a match with annotation 0 for no match.
+            truth |= {"id": len(truths) + 1, "image_id": image_id, "origin": (image, index)}
+            truths.append(truth)
         for index, item in enumerate(detections[image]):
             if "verified" not in record or item["category_id"] in record["verified"]:
-                fields = {"area": _area(item, kind), "image_id": image_id, "origin": (image, index)}
-                found.append({**item, **fields})
+                # Given a box too, pycocotools would take a mask's area from that.
+                entry = {key: value for key, value in item.items() if key in fields}
+                found.append(entry | {"image_id": image_id, "origin": (image, index)})
 
     with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(
-            _build_coco(dataset, images, truths), _build_coco(dataset, images, found), kind
-        )
+        coco = COCO()
+        categories = [{"id": label} for label in range(len(dataset.classes))]
+        coco.dataset = {"images": images, "categories": categories, "annotations": truths}
+        coco.createIndex()
+        evaluation = COCOeval(coco, coco.loadRes(found) if found else COCO(), kind)
         params = evaluation.params
         params.kpt_oks_sigmas = np.array(sigmas)
         if kind == "keypoints":
@@ -156,20 +154,6 @@ def _evaluate(
     return evaluation
 
 
-def _build_coco(dataset: Dataset, images: list[Json], annotations: list[Json]) -> COCO:
-    # Ids start at 1, since pycocotools takes a match with annotation 0 for no match.
-    for number, item in enumerate(annotations, 1):
-        item["id"] = number
-    coco = COCO()
-    coco.dataset = {
-        "images": images,
-        "categories": [{"id": label} for label in range(len(dataset.classes))],
-        "annotations": annotations,
-    }
-    coco.createIndex()
-    return coco
-
-
 def _unlabelled_crowds(record: Record) -> list[Annotation]:
     """Where not every object of a class is marked, a crowd over the image excuses the rest."""
     box = [0.0, 0.0, record["width"], record["height"]]
@@ -179,7 +163,7 @@ def _unlabelled_crowds(record: Record) -> list[Annotation]:
     ]
 
 
-def _as_truth(item: Annotation, record: Record, kind: str, num_keypoints: int) -> Json:
+def _as_truth(item: Annotation, kind: str, num_keypoints: int) -> Json:
     truth: Json = dict(item)
     if kind == "keypoints":
         truth["keypoints"] = item.get("keypoints") or [0] * 3 * num_keypoints
@@ -187,18 +171,9 @@ def _as_truth(item: Annotation, record: Record, kind: str, num_keypoints: int) -
     elif kind == "segm" and "segmentation" not in item:
         # As a crowd, an object without a mask is neither missed nor makes a detection on it wrong.
         x, y, width, height = item["bbox"]
-        outline = [x, y, x + width, y, x + width, y + height, x, y + height]
-        truth["segmentation"] = as_rle([outline], (record["height"], record["width"]))
+        truth["segmentation"] = [[x, y, x + width, y, x + width, y + height, x, y + height]]
         truth["iscrowd"] = 1
     return truth
-
-
-def _area(detection: Annotation, kind: str) -> float:
-    if kind == "keypoints":
-        return np.ptp(detection["keypoints"][::3]) * np.ptp(detection["keypoints"][1::3])
-    if kind == "segm":
-        return mask_utils.area(detection["segmentation"])
-    return math.prod(detection["bbox"][2:])
 
 
 def _keypoint_limit(records: Iterable[Record]) -> int:
