@@ -51,12 +51,6 @@ def keyed(classes: Sequence[str]) -> list[str]:
     return names
 
 
-def drawable(text: str) -> tuple[str, str]:
-    """Returns a font's path, and the text with a question mark for each character that it lacks."""
-    path = lettering((text,)).path
-    return path, "".join(c if ord(c) in _characters(path) else "?" for c in text)
-
-
 def _upright_fonts() -> list[font_manager.FontEntry]:
     """Those of regular weight come first. Last Resort has only placeholders, so it is left out."""
     fonts = font_manager.fontManager.ttflist

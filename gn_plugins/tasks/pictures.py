@@ -1,16 +1,16 @@
 """What the tasks share in showing their results: pictures, captions and tables."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from torch.nn import functional as F
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+from torchvision.utils import make_grid
 
 from ..data.image import read_resized
 from ..data.records import Record
 from ..data.video.clips import read_clips
-from .fonts import drawable, lettering
+from .fonts import lettering
 from .image_mapper import annotated_size
 from .recipe import clamp
 from .results import Results, Table, scores_in
@@ -20,6 +20,7 @@ _LONG_SIDE_RANGE = (640, 1600)
 _STRIP_SIDE = 160
 _CAPTION_HEIGHT = 28
 _SHEET_COLUMNS = 4
+_GAP = 4
 
 
 def read_for_drawing(record: Record) -> tuple[Image.Image, tuple[int, int]]:
@@ -51,15 +52,15 @@ def draw_label(
 def draw_strip(path: str, frames: int) -> Image.Image:
     """Returns that many ``frames`` of the video at ``path``, from start to end, side by side."""
     clips = read_clips(path, 1, 1, frames, short_side=_STRIP_SIDE)  # (frames, 3, 1, H, W)
-    padded = F.pad(clips[:, :, 0], (0, 4), value=255)
-    return Image.fromarray(padded.permute(2, 0, 3, 1).flatten(1, 2).numpy())
+    return to_pil_image(make_grid(clips[:, :, 0], frames, _GAP, pad_value=255))
 
 
 def with_caption(picture: Image.Image, caption: str) -> Image.Image:
     """Returns a copy of ``picture`` with ``caption`` on a white line above it."""
     page = ImageOps.expand(picture, (0, _CAPTION_HEIGHT, 0, 0), "white")
-    font, text = drawable(" ".join(caption.split()))
-    ImageDraw.Draw(page).text((6, 5), text, "black", ImageFont.truetype(font, 16))
+    text = " ".join(caption.split())
+    font = ImageFont.truetype(lettering((text,)).path, 16)
+    ImageDraw.Draw(page).text((6, 5), text, "black", font)
     return page
 
 
@@ -74,18 +75,13 @@ def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> I
         The grid as one image.
     """
     pictures = [ImageOps.contain(picture, (480, 480)) for picture in pictures]
-    width, height = np.max([picture.size for picture in pictures], axis=0).tolist()
-    step_x = width + 4
-    step_y = height + _CAPTION_HEIGHT + 4
-    num_columns = min(_SHEET_COLUMNS, len(pictures))
-    num_rows = math.ceil(len(pictures) / num_columns)
-    sheet = Image.new("RGB", (num_columns * step_x, num_rows * step_y), "white")
-    for index, picture in enumerate(pictures):
-        cell = Image.new("RGB", (width, height), "white")
+    size = np.max([picture.size for picture in pictures], axis=0).tolist()
+    cells = []
+    for picture, caption in zip(pictures, captions, strict=True):
+        cell = Image.new("RGB", size, "white")
         cell.paste(picture)
-        row, column = divmod(index, num_columns)
-        sheet.paste(with_caption(cell, captions[index]), (column * step_x, row * step_y))
-    return sheet
+        cells.append(pil_to_tensor(with_caption(cell, caption)))
+    return to_pil_image(make_grid(cells, _SHEET_COLUMNS, _GAP, pad_value=255))
 
 
 def score_tables(results: Results, titles: dict[str, str], measure: str) -> list[Table]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from detectron2.structures.boxes import Boxes, pairwise_intersection
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, ImageFont
 
@@ -123,7 +124,8 @@ def place_labels(
                 x = max(min(left, page[0] - width), 0)
                 y = max(min(top + row * height, page[1] - height), 0)
                 candidates.append((x, y, x + width, y + height))
-        places.append(min(candidates, key=lambda place: _covered(place, places)))
+        covered = pairwise_intersection(Boxes(candidates), Boxes(places)).sum(dim=1)
+        places.append(candidates[covered.round().argmin()])
     return places
 
 
@@ -154,16 +156,6 @@ def _colour(label: int, shade: float = 0) -> Colour:
     """A ``shade`` above 0 is the share of white to mix in, and one below 0 that of black."""
     colour = _COLOURS[label % len(_COLOURS)]
     return tuple(round(255 * (value * (1 - abs(shade)) + max(shade, 0))) for value in colour)
-
-
-def _covered(place: Rectangle, others: Sequence[Rectangle]) -> float:
-    """Returns the area of ``place`` that lies under ``others``."""
-    area = 0.0
-    for other in others:
-        width = min(place[2], other[2]) - max(place[0], other[0])
-        height = min(place[3], other[3]) - max(place[1], other[1])
-        area += max(width, 0) * max(height, 0)
-    return round(area)
 
 
 def _label(item: Annotation, names: Sequence[str]) -> str:
