@@ -51,14 +51,6 @@ class ClipSampler:
     # Where a single training clip starts, from 0 to 1. Without it, the clips are spread evenly.
     position: float | None = None
 
-    def __post_init__(self) -> None:
-        if self.num_frames < 1 or self.stride < 1:
-            raise ValueError(
-                f"num_frames and stride must be positive, not {self.num_frames}, {self.stride}"
-            )
-        if self.fps is not None and not 0 < self.fps < math.inf:
-            raise ValueError(f"fps must be positive, not {self.fps}")
-
     def frame_indices(self, seconds: np.ndarray) -> np.ndarray:
         """Returns (clips, T) indices into frames shown at these times. A short video loops."""
         length = len(seconds)
@@ -103,8 +95,16 @@ def read_clips(
     Returns:
         uint8 RGB (clips, 3, T, H, W).
     """
-    if num_clips < 1:
-        raise ValueError(f"num_clips must be positive, not {num_clips}")
+    arguments = {
+        "num_frames": num_frames,
+        "stride": stride,
+        "num_clips": num_clips,
+        "short_side": short_side,
+        "fps": fps,
+    }
+    for name, value in arguments.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive, not {value}")
     return sample_clips(path, ClipSampler(num_frames, stride, fps, num_clips), short_side)
 
 
@@ -139,10 +139,7 @@ def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
     count = len(timeline_of(path))
     with open_video(path) as video:
         frames = decode_frames(video)
-        first = next(frames, None)
-        if first is None:
-            raise UnreadableFile(path, "no frame can be decoded")
-        size = FrameConverter(video, first).size
+        size = FrameConverter(video, next(frames)).size
         if decode:
             count = 1 + sum(1 for _ in frames)
         return VideoInfo(count, *size)
@@ -150,8 +147,6 @@ def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
 
 def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
     """Write uint8 RGB (T, H, W, 3) frames as H.264 in an MP4 file."""
-    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or not frames.size:
-        raise ValueError(f"frames must be uint8 (T, H, W, 3), not {frames.dtype} {frames.shape}")
     height, width = frames.shape[1:3]
     with av.open(f"file:{Path(path).absolute()}", "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
@@ -170,8 +165,6 @@ def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
 
 def sample_clips(path: str | Path, sampler: ClipSampler, short_side: int | None) -> torch.Tensor:
     """Like ``read_clips``. For a training clip no more is decoded than it needs."""
-    if short_side is not None and short_side < 1:
-        raise ValueError(f"short_side must be positive, not {short_side}")
     if Path(path).is_dir():
         return _read_folder(path, sampler, short_side)
     timeline = timeline_of(path)
@@ -191,8 +184,6 @@ def sample_clips(path: str | Path, sampler: ClipSampler, short_side: int | None)
         clips = _gather(video, enumerate(decoded), indices, short_side)
         if len(stamps) == (limit or len(timeline)):
             return clips
-        if not stamps:
-            raise UnreadableFile(path, "no frame can be decoded")
         seconds = frame_seconds(video, stamps)
 
     # Some healthy files do not hold one frame a packet. Now the true count is known.

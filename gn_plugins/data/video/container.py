@@ -89,7 +89,7 @@ def check_frame_size(path: str | Path, width: int, height: int) -> None:
         )
 
 
-def _check_file(path: str | Path) -> None:
+def _check_file(path: str | Path) -> os.stat_result:
     try:
         status = Path(path).stat()
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -102,6 +102,7 @@ def _check_file(path: str | Path) -> None:
         raise UnreadableFile(path, "empty file")
     if not os.access(path, os.R_OK):
         raise UnreadableFile(path, "no permission to read it")
+    return status
 
 
 @contextmanager
@@ -155,6 +156,7 @@ class Timeline:
     seconds: np.ndarray  # from the first frame
     stamps: list[int]  # presentation timestamps; empty unless seeking by them is exact
     keyframes: list[int]  # indices of the frames that decoding can start from
+    size: tuple[int, int]  # as in VideoFile
 
     def __len__(self) -> int:
         return len(self.seconds)
@@ -162,8 +164,7 @@ class Timeline:
 
 def timeline_of(path: str | Path) -> Timeline:
     """Scans a file, unless this process has just done so. A long one would take seconds a clip."""
-    _check_file(path)
-    status = Path(path).stat()
+    status = _check_file(path)
     return _timeline(str(path), (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
@@ -198,7 +199,7 @@ def scan(video: VideoFile) -> Timeline:
     ordered = _distinct_in_order(stamps) if video.format in _SEEKABLE_FORMATS else []
     keys = set(key_stamps)
     keyframes = [index for index, stamp in enumerate(ordered) if stamp in keys]
-    return Timeline(frame_seconds(video, stamps), ordered, keyframes)
+    return Timeline(frame_seconds(video, stamps), ordered, keyframes, video.size)
 
 
 def frame_seconds(video: VideoFile, stamps: Sequence[int | None]) -> np.ndarray:

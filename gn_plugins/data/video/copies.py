@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,12 +45,10 @@ def read_training_clip(
             return []
         return [read(str(index)) for index in sampler.frame_indices(seconds)[0]]
 
-    # It opens the video, which a cached copy spares.
-    side_of_copy = cache(partial(_side_of_copy, path, largest_side))
-    make = partial(_copy_video, path, side_of_copy)
+    make = partial(_copy_video, path, largest_side)
     frames = read_copy(record, largest_side, gigabytes, make, pick)
     if not frames:
-        copy_side = side_of_copy()
+        copy_side = _side_of_copy(path, largest_side)
         clip = sample_clips(path, sampler, copy_side or side)[0]
         if not copy_side:
             return clip
@@ -61,16 +59,16 @@ def read_training_clip(
 
 def _side_of_copy(path: str, largest_side: int) -> int:
     """Returns 0 for a video that is too small to be copied, or too long to repay the work."""
-    with open_video(path) as video:
-        own_side = min(video.size)
-    if own_side < _SMALLEST_SIDE or len(timeline_of(path)) > MAX_FRAMES_DECODED_WHOLE:
+    timeline = timeline_of(path)
+    own_side = min(timeline.size)
+    if own_side < _SMALLEST_SIDE or len(timeline) > MAX_FRAMES_DECODED_WHOLE:
         return 0
     return min(own_side, largest_side)
 
 
-def _copy_video(path: str, side_of_copy: Callable[[], int], room: float) -> Copy | None:
+def _copy_video(path: str, largest_side: int, room: float) -> Copy | None:
     """The copy of a damaged video is empty, which spares each later clip this attempt."""
-    side = side_of_copy()
+    side = _side_of_copy(path, largest_side)
     seconds = timeline_of(path).seconds
     if not side or len(seconds) * side**2 > room:  # JPEG takes about half of that.
         return None

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from typing import SupportsBytes, cast
 
 import numpy as np
@@ -19,11 +19,17 @@ class InexactSeek(Exception):
 
 
 def decode_frames(video: VideoFile) -> Iterator[VideoFrame]:
-    """The frames from the file's present position on, in the decoder's order."""
+    """The frames from the file's present position on, in the decoder's order. At least one."""
     # A recording may start before a keyframe, on frames that nobody can show.
-    for packet in dropwhile(lambda packet: not packet.is_keyframe, video.packets()):
-        yield from _undamaged(video, video.stream.decode(packet))
-    yield from _undamaged(video, video.stream.decode(None))
+    packets = dropwhile(lambda packet: not packet.is_keyframe, video.packets())
+    frame = None
+    for packet in chain(packets, [None]):  # None empties the decoder.
+        for frame in video.stream.decode(packet):
+            if frame.is_corrupt:
+                raise UnreadableFile(video.path, "damaged video (a frame is only partly decoded)")
+            yield frame
+    if frame is None:
+        raise UnreadableFile(video.path, "no frame can be decoded")
 
 
 def seek_frames(
@@ -57,12 +63,6 @@ def _decode_from(video: VideoFile, stamp: int) -> Iterator[VideoFrame]:
         # A seek may land on an earlier keyframe.
         if frame.pts is None or frame.pts >= stamp:
             yield frame
-
-
-def _undamaged(video: VideoFile, frames: list[VideoFrame]) -> list[VideoFrame]:
-    if any(frame.is_corrupt for frame in frames):
-        raise UnreadableFile(video.path, "damaged video (a frame is only partly decoded)")
-    return frames
 
 
 class FrameConverter:

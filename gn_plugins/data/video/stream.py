@@ -13,7 +13,6 @@ import numpy as np
 from av.video.frame import VideoFrame
 from av.video.reformatter import ColorRange, Colorspace
 
-from ...errors import UnreadableFile
 from ...files import replacing
 from .container import VideoFile, open_video, scan
 from .frames import FrameConverter, decode_frames
@@ -77,8 +76,6 @@ class FrameReader:
                 seconds = self.seconds[min(index, last)] + max(index - last, 0) * self.interval
                 pixels = np.ascontiguousarray(convert(frame).transpose(1, 2, 0))
                 yield Frame(float(seconds), pixels)
-        if convert is None:
-            raise UnreadableFile(self.path, "no frame can be decoded")
 
 
 def _colour_tags(video: VideoFile) -> dict[str, int]:
