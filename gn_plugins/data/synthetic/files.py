@@ -7,7 +7,10 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as mask_utils
 
-from ...files import Json, write_json
+from ..dataset import Dataset
+from ..findings import Findings
+from ..formats.coco.writer import write_coco
+from ..records import Annotation, Record
 from ..video.clips import write_video
 from .shapes import MOTIONS, SHAPES, draw_scene, moving_shapes
 
@@ -28,8 +31,7 @@ def write_scenes(
     """
     folder = json_file.with_suffix("")
     folder.mkdir(parents=True, exist_ok=True)
-    images = []
-    annotations: list[Json] = []
+    records = []
     for index in range(count):
         rng = np.random.default_rng([seed, index])
         height, width = sizes[int(rng.integers(len(sizes)))]
@@ -37,26 +39,23 @@ def write_scenes(
         scene = draw_scene(rng, kinds, (height, width), (0.25, 0.6))
         name = f"{folder.name}/{index:05}.png"
         Image.fromarray(scene.image).save(json_file.parent / name)
-        images.append({"id": index + 1, "file_name": name, "height": height, "width": width})
+        objects = []
         for kind, mask in zip(kinds, scene.masks, strict=True):
             rle = mask_utils.encode(np.asfortranarray(mask))
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,
-                    "image_id": index + 1,
-                    "category_id": kind + 1,
-                    "bbox": mask_utils.toBbox(rle).tolist(),
-                    "area": int(mask.sum()),
-                    "iscrowd": 0,
-                    "segmentation": {"size": [height, width], "counts": rle["counts"].decode()},
-                }
+            box = mask_utils.toBbox(rle).tolist()
+            area = int(mask.sum())
+            objects.append(
+                Annotation(category_id=kind, bbox=box, area=area, iscrowd=0, segmentation=rle)
             )
-    categories = [{"id": kind + 1, "name": name} for kind, name in enumerate(SHAPES)]
-    info = {"description": f"Shapeset scenes, seed {seed}"}
-    write_json(
-        json_file,
-        {"info": info, "images": images, "annotations": annotations, "categories": categories},
+        records.append(
+            Record(
+                image_id=index + 1, file_name=name, height=height, width=width, annotations=objects
+            )
+        )
+    dataset = Dataset(
+        folder.name, "coco", records, list(SHAPES), Findings(json_file), category_ids=[1, 2, 3]
     )
+    write_coco(dataset, json_file, f"Shapeset scenes, seed {seed}")
     return json_file
 
 
