@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,7 +17,6 @@ from ...config.schedule import recipe_micro_batch
 from ...config.validate import ignored_by, require_unset
 from ...data.dataset import Dataset
 from ...data.image import read_picture
-from ...data.loaders import Mapper
 from ...data.records import Json, Record, Sample
 from ...errors import Diverged
 from ...modeling import Classifier
@@ -102,7 +101,7 @@ class ImageData(TaskData):
     kind = "image"
     decodes_first = False
     sizes_vary = False
-    mapper_class: ClassVar[type] = ImageMapper
+    mapper: ClassVar[type] = ImageMapper
 
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
         return super().accept(cfg, self.as_own_kind(dataset))
@@ -134,31 +133,6 @@ class ImageData(TaskData):
 
     def fewest_to_hold_out(self, dataset: Dataset) -> int:
         return max(super().fewest_to_hold_out(dataset), 2 * len(dataset.classes))
-
-    def mapper(
-        self,
-        cfg: CfgNode,
-        training: bool,
-        extra: Sequence[Any] = (),
-        instead: Sequence[Any] | None = None,
-    ) -> Mapper:
-        mapper = self.mapper_class(cfg, training)
-        augmentations = [*(instead or ()), *extra]
-        return _AugmentingMapper(mapper, augmentations) if augmentations else mapper
-
-
-class _AugmentingMapper:
-    """Each augmentation takes a uint8 tensor with the channels first, and keeps its size."""
-
-    def __init__(self, mapper: Mapper, augmentations: Sequence[Callable[[Tensor], Tensor]]) -> None:
-        self.mapper = mapper
-        self.augmentations = augmentations
-
-    def __call__(self, record: Record) -> Sample:
-        sample = self.mapper(record)
-        for augment in self.augmentations:
-            sample["image"] = augment(sample["image"])
-        return sample
 
 
 class ClassifierInference(TaskInference):

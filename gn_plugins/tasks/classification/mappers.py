@@ -6,7 +6,7 @@ returns "views", which has one more dimension in front.
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -25,6 +25,8 @@ from ...data.video.copies import read_training_clip
 from ...errors import InputError
 from ..mirror import mirrored_labels
 
+Augmentation = Callable[[Tensor], Tensor]
+
 _CACHED_IMAGES = 100_000
 # The smallest random crop of an image is enlarged about this many times more than the largest.
 _MOST_ZOOM = 4
@@ -42,37 +44,52 @@ class _Mapper:
     Args:
         cfg: the run's config.
         training: whether to return one augmented view with its label.
+        extra, instead: augmentations that follow the config's. Each takes a uint8 tensor with the
+            channels first, and keeps its size.
     """
 
     training_view: Callable[[Record], Tensor]
     test_views: Callable[..., Tensor]
 
-    def __init__(self, cfg: CfgNode, training: bool) -> None:
+    def __init__(
+        self,
+        cfg: CfgNode,
+        training: bool,
+        extra: Sequence[Augmentation] = (),
+        instead: Sequence[Augmentation] | None = None,
+    ) -> None:
         self.cfg = cfg
         self.options = cfg.INPUT
         self.training = training
         self.mirrored = mirrored_labels(cfg.MODEL.CLASS_NAMES) if training else []
+        self.augmentations = [*(instead or ()), *extra]
 
     def __call__(self, record: Record) -> Sample:
         if not self.training:
             views = self.test_views(record.get("picture", record["file_name"]))
-            return Sample(views=self._in_model_order(views, dim=1))
+            return Sample(views=self.in_model_order(views, dim=1))
         pixels = self.training_view(record)
         label = record.get("label", 0)
         if self.options.RANDOM_FLIP != "none" and random.random() < 0.5:
             pixels = pixels.flip(_FLIP_DIMS[self.options.RANDOM_FLIP])
             if self.mirrored:
                 label = self.mirrored[record["label"]]
-        return Sample(image=self._in_model_order(pixels, dim=0), label=label)
+        return self._training_sample(self.in_model_order(pixels, dim=0), label)
 
-    def _in_model_order(self, pixels: Tensor, dim: int) -> Tensor:
+    def in_model_order(self, pixels: Tensor, dim: int) -> Tensor:
+        """Returns RGB ``pixels`` with their channels, along ``dim``, in INPUT.FORMAT's order."""
         if self.options.FORMAT == "BGR":
             return pixels.flip(dim)
         return pixels
 
+    def _training_sample(self, view: Tensor, label: int) -> Sample:
+        for augment in self.augmentations:
+            view = augment(view)
+        return Sample(image=view, label=label)
+
     def _as_sample(self, view: Tensor, record: Record) -> Sample:
         if self.training:
-            return Sample(image=view, label=record["label"])
+            return self._training_sample(view, record["label"])
         return Sample(views=view[None])
 
 

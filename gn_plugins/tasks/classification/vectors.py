@@ -70,7 +70,7 @@ def _propose_scaling(table: Dataset) -> Proposal:
 
 class VectorData(ImageData):
     kind = "vector"
-    mapper_class = VectorMapper
+    mapper = VectorMapper
 
     def as_own_kind(self, dataset: Dataset) -> Dataset:
         return replace(dataset, kind=self.kind) if dataset.kind == "image" else dataset

@@ -75,7 +75,7 @@ class VideoData(ImageData):
     kind = "video"
     files_name = "videos"
     suffixes = VIDEO_SUFFIXES
-    mapper_class = VideoMapper
+    mapper = VideoMapper
 
     def accept_unlabelled(self, dataset: Dataset) -> Dataset:
         dataset = self.as_own_kind(dataset)
@@ -141,9 +141,7 @@ class Timeline(VideoAnnotator):
         mapper = VideoMapper(cfg, False)
 
         def classify(clip: Tensor) -> Tensor:
-            views = mapper.crops(clip[None])
-            if cfg.INPUT.FORMAT == "BGR":
-                views = views.flip(1)
+            views = mapper.in_model_order(mapper.crops(clip[None]), dim=1)
             return self.task.inference.outputs(cfg, model, [{"views": views}])[0]
 
         return write_timeline(cfg, classify, path, outputs)
