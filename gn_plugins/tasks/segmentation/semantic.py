@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import nn
 from ...config import Proposal, Rule
 from ...config.validate import require_registered, require_unset
 from ...data.dataset import Dataset
+from ...data.media import map_in_threads
 from ...data.records import Annotation, Json, Record, Sample, Segment
 from ...errors import InputError, UnreadableFile
 from ...modeling.builders import is_a
@@ -116,8 +116,7 @@ class SemanticData(TaskData):
     def verify(self, dataset: Dataset) -> None:
         super().verify(dataset)
         labelled = {i: record for i, record in enumerate(dataset.records) if "segments" in record}
-        with ThreadPoolExecutor() as pool:
-            outcomes = list(pool.map(_classes_in_mask, labelled.values()))
+        outcomes = map_in_threads(_classes_in_mask, list(labelled.values()), "Checking masks")
         reasons = {}
         shown: set[int] = set()
         for index, outcome in zip(labelled, outcomes, strict=True):

@@ -8,11 +8,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
-
-from ....errors import InputError, capped
+from ....errors import InputError, UnreadableFile, capped
 from ...dataset import Dataset
 from ...findings import Findings
+from ...image import shown_size
 from ...media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, locate, suffix_of
 from ...records import Record
 from ..source import Source
@@ -248,9 +247,7 @@ def _media_kind(rows: Sequence[Row], findings: Findings) -> str:
 
 def _is_image(path: str) -> bool:
     try:
-        with Image.open(path) as image:
-            return image.format != "MPEG"
-    except Image.DecompressionBombError:
-        return True
-    except OSError:
+        shown_size(path)
+    except UnreadableFile:
         return False
+    return True
