@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from detectron2.data.datasets import register_coco_instances
 from hypothesis import settings
 
 from gn_plugins.cli import main
@@ -80,6 +81,13 @@ def scenes(tmp_path_factory):
     return write_scenes(
         tmp_path_factory.mktemp("scenes") / "train.json", 7, 0, [(64, 64), (64, 96), (96, 64)]
     )
+
+
+@pytest.fixture(scope="session")
+def registered_scenes(scenes):
+    """The name by which detectron2's own loaders and evaluators know them."""
+    register_coco_instances("registered_scenes", {}, str(scenes), str(scenes.parent))
+    return "registered_scenes"
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,10 @@ from pathlib import Path
 import detectron2
 import pytest
 import torch
+from detectron2.config import get_cfg
 from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
 
+import gn_plugins
 from gn_plugins.workflows.request import Request, check_settings
 from gn_plugins.workflows.resolve import Settings, resolve
 
@@ -136,3 +138,16 @@ def wait_for_steps(process, run, count):
         assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def script_config(name, *options):
+    """As a user's own script builds it."""
+    cfg = get_cfg()
+    gn_plugins.add_gn_config(cfg)
+    cfg.merge_from_file(str(name))
+    cfg.merge_from_list(["MODEL.DEVICE", "cpu", *options])
+    return cfg
+
+
+def zoo_config(name):
+    return Path(detectron2.__file__).parent / "model_zoo/configs" / name

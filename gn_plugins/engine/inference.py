@@ -44,6 +44,7 @@ class Evaluation:
         misses: How the scores miss TEST.EXPECTED_RESULTS.
         num_files: How many files were scored, if that is known.
         reported: What the evaluator has returned.
+        is_scored: False for a dataset without annotations.
     """
 
     task: Task
@@ -54,6 +55,7 @@ class Evaluation:
     misses: list[str] = dataclasses.field(default_factory=list)
     num_files: int | None = None
     reported: dict = dataclasses.field(default_factory=dict)
+    is_scored: bool = True
 
     @property
     def headline(self) -> float | None:
@@ -156,6 +158,7 @@ class Evaluator(DatasetEvaluator):
             partial(task.evaluator.entries, scored, predictions),
             _misses(cfg, results),
             len(scored.records),
+            is_scored=scored.is_scored,
         )
         evaluation.reported = evaluation.scores()
         return ReportedScores(evaluation)
@@ -178,7 +181,8 @@ def run_evaluator(
 ) -> Any:
     """detectron2's ``inference_on_dataset``, with the task's own way of running the model."""
     _process_all(cfg, model, loader, evaluator)
-    return evaluator.evaluate() or {}
+    results = evaluator.evaluate()
+    return {} if results is None else results  # A stock evaluator answers only the main process.
 
 
 def predict_dataset(

@@ -17,6 +17,8 @@ _FEWEST_FOR_A_STEADY_SCORE = 30
 def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
     """Shows the scores. Then raises if files failed, or if the scores are not as expected."""
     for evaluation in evaluations:
+        if not evaluation.is_scored:
+            continue
         if seen := evaluation.results.get("seen_in_training"):
             logger.info(
                 f"This is a training score: {seen} of these files, or copies, were in the "

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.solver import LRMultiplier, build_lr_scheduler
@@ -37,7 +38,7 @@ from ..engine.job import Job
 from ..engine.loader import TrainLoader
 from ..engine.run_folder import RunFolder
 from ..engine.step import TrainStep
-from ..errors import Diverged, capped
+from ..errors import Diverged, InputError, capped
 from ..extensions import HOOKS, registered
 from ..messages import showing_messages
 from ..modeling.batched.statistics import LOG_PERIOD
@@ -195,6 +196,9 @@ class Trainer(DefaultTrainer):
         for name, evaluator in zip(names, evaluators or [None] * len(names), strict=True):
             loader = cls.build_test_loader(cfg, name)
             evaluator = evaluator or cls.build_evaluator(cfg, name)
+            if not isinstance(evaluator, Evaluator) and name in DatasetCatalog:
+                DatasetCatalog.get(name)  # Only this tells the metadata the categories' ids.
+                _require_same_classes(cfg, name)
             results.append(run_evaluator(cfg, model, loader, evaluator))
         return by_dataset(names, results)
 
@@ -282,6 +286,8 @@ class Trainer(DefaultTrainer):
         super().run_step()
         if self.iter == self.start_iter and "failed" not in self._trainer.samples[0]:
             refuse_unserved(self.cfg, LOADER_KEYS, "gn_plugins.Trainer's build_train_loader")
+            for name in self.cfg.DATASETS.TRAIN:
+                _require_same_classes(self.cfg, name)
         # Or a resumed run would go another way.
         share_statistics(self._renorm_layers, self._trainer.gradient_group)
 
@@ -292,3 +298,15 @@ def _tested(cfg: CfgNode, name: str) -> tuple[CfgNode, Dataset, Comm]:
     if job is None or name not in job.cfg.DATASETS.TEST:
         return Script(cfg).tested(name)
     return CfgNode(cfg), job.validation[job.cfg.DATASETS.TEST.index(name)], job.comm
+
+
+def _require_same_classes(cfg: CfgNode, name: str) -> None:
+    """detectron2's own loaders and evaluators number the classes as the metadata does."""
+    ours = list(cfg.MODEL.CLASS_NAMES)
+    theirs = list(MetadataCatalog.get(name).get("thing_classes", ours))
+    if ours and theirs != ours:
+        raise InputError(
+            f"The model's classes are {capped(ours)}, but a loader or evaluator of detectron2's "
+            f"takes them for {name}'s: {capped(theirs)}. Use gn_plugins.Trainer's, which match "
+            "classes by name."
+        )

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import torch
 from detectron2.config import get_cfg
-from detectron2.data import DatasetCatalog
-from detectron2.engine import DefaultPredictor, DefaultTrainer, HookBase
+from detectron2.engine import DefaultPredictor, HookBase
 from PIL import Image
 
 import gn_plugins
@@ -20,7 +19,7 @@ from gn_plugins.data.sources import read_dataset
 from gn_plugins.errors import InputError
 
 from ..classifiers import RESNET, write_tinted_noise
-from ..support import DETECTOR, best_of_each_box, config, final_weights, metrics, results
+from ..support import best_of_each_box, final_weights, metrics, results
 
 
 @pytest.fixture
@@ -180,31 +179,3 @@ def test_a_hooks_odd_state_does_not_spoil_the_checkpoint(train, tmp_path, caplog
     train(hooks=[Odd()])
     assert "The state of Odd is not saved" in caplog.text
     assert gn_plugins.load(tmp_path / "run").class_names == ["blue", "green", "red"]
-
-
-def test_default_trainer_gets_the_named_optimizer_or_an_error(scenes, tmp_path):
-    DatasetCatalog.register(tmp_path.name, lambda: read_dataset(str(scenes)).records)
-    options = [
-        "SOLVER.MAX_ITER=2",
-        "MODEL.ROI_HEADS.NUM_CLASSES=3",
-        "INPUT.MASK_FORMAT=bitmask",
-        f"OUTPUT_DIR={tmp_path}",
-    ]
-    cfg = config(*DETECTOR, *options, f"DATASETS.TRAIN={tmp_path.name}")
-    stock = DefaultTrainer(cfg)
-    before = {name: tensor.clone() for name, tensor in stock.model.state_dict().items()}
-    with pytest.raises(
-        InputError, match=r"AdamW.*build_optimizer = staticmethod\(gn_plugins.build_optimizer\)"
-    ):
-        stock.train()
-    torch.testing.assert_close(stock.model.state_dict(), before)
-
-    class Trainer(DefaultTrainer):
-        build_optimizer = staticmethod(gn_plugins.build_optimizer)
-
-    trainer = Trainer(cfg)
-    trainer.train()
-    assert (
-        all("exp_avg_sq" in state for state in trainer.optimizer.state.values())
-        and trainer.optimizer.state
-    )

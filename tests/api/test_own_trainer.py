@@ -17,17 +17,11 @@ from gn_plugins.config import SHIPPED_CONFIGS
 from gn_plugins.errors import InputError
 from gn_plugins.weights.fetch import fetch
 
+from ..support import finish, start
+from ..support import script_config as config
 from ..weights.builders import C4, FPN, I3D, randomized
 
 NAME = "hf://someone/resnet"
-
-
-def config(name, *options):
-    cfg = get_cfg()
-    gn_plugins.add_gn_config(cfg)
-    cfg.merge_from_file(name)
-    cfg.merge_from_list(["MODEL.DEVICE", "cpu", *options])
-    return cfg
 
 
 def small_config(name, weights=NAME):
@@ -132,7 +126,6 @@ def test_default_trainer_gets_the_backbone_and_keeps_its_heads(publish, tmp_path
 def test_stock_builders_are_checked_for_the_norm_and_the_stride(publish):
     source = publish(torch.nn.BatchNorm2d, Bottleneck, (3, 4, 6, 3))
     cfg = config(FPN, "MODEL.WEIGHTS", NAME, "MODEL.RESNETS.STRIDE_IN_1X1", True)
-    cfg.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
     cfg.MODEL.BACKBONE.NAME = "build_resnet_fpn_backbone"
     options = follow_remedy(cfg)
     assert options[-4:] == ["MODEL.RESNETS.STRIDE_IN_1X1", False, "MODEL.RESNETS.NORM", "FrozenBN"]
@@ -166,9 +159,48 @@ def test_another_architecture_is_refused(publish, key, value, message):
         load(cfg)
 
 
-def test_a_name_that_no_config_holds_is_refused():
-    with pytest.raises(InputError, match=r"set MODEL\.WEIGHTS"):
-        DetectionCheckpointer(torch.nn.Linear(1, 1)).load("hf://someone/another")
+def test_weights_are_checked_against_the_config_that_built_the_model(publish):
+    publish(group_norm)
+    cfg = small_config(FPN)
+    model = build_model(cfg)
+    follow_remedy(cfg)  # Too late for that model.
+    with pytest.raises(InputError, match="other settings"):
+        DetectionCheckpointer(model).load(NAME)
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "message"),
+    [
+        ("detectron2://ImageNetPretrained/MSRA/R-50.pkl", [], "gn_plugins.Trainer converts"),
+        ("catalog://ImageNetPretrained/FAIR/R-50-GN", ["MODEL.GN.NUM_GROUPS", 16], "in 32 groups"),
+    ],
+)
+def test_a_published_file_is_known_by_its_name(weights, options, message):
+    cfg = small_config(FPN, weights)
+    cfg.merge_from_list(options)
+    model = build_model(cfg)
+    with pytest.raises(InputError, match=message):
+        model.load_state_dict(dict(model.state_dict()))
+
+
+def test_a_bn_checkpoint_for_a_gn_model_names_our_trainer(tmp_path):
+    cfg = small_config(FPN, str(tmp_path / "bn.pth"))
+    frozen = cfg.clone()
+    frozen.merge_from_list(["MODEL.RESNETS.NORM", "FrozenBN"])
+    recorded = build_model(frozen).state_dict()
+    for state in (recorded, dict(recorded)):
+        torch.save({"model": state}, tmp_path / "bn.pth")
+        with pytest.raises(InputError, match=r"BN weights.*gn_plugins\.Trainer converts"):
+            load(cfg)
+
+
+@pytest.mark.slow
+def test_add_gn_config_loads_only_the_keys_and_the_models():
+    code = "import sys, gn_plugins; gn_plugins.add_gn_config; print(*sys.modules)"
+    loaded = finish(start(launcher=("-c", code)))[0].split()
+    packages = {name.split(".")[1] for name in loaded if name.startswith("gn_plugins.")}
+    assert "modeling" in packages
+    assert packages.isdisjoint({"data", "tasks", "weights", "engine", "workflows", "analysis"})
 
 
 @pytest.mark.slow

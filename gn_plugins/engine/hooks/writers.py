@@ -50,8 +50,9 @@ class Board(EventWriter, HookBase):
     """detectron2's TensorBoard writer, which replaces the steps that a resumed run takes again."""
 
     def before_train(self) -> None:
-        folder = str(self.trainer.folder.path)
-        self.writer = TensorboardXWriter(folder, LOG_PERIOD, purge_step=self.trainer.start_iter)
+        trainer = self.trainer
+        first = trainer.start_iter + trainer.finished  # The final scores come after the last step.
+        self.writer = TensorboardXWriter(str(trainer.folder.path), LOG_PERIOD, purge_step=first)
 
     def write(self) -> None:
         self.writer.write()
