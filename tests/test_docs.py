@@ -52,7 +52,7 @@ REPLACED = {
     "hf://timm/resnet50.tv_in1k": "output/bn_run",
     # test_own_trainer.py loads such weights.
     '"hf://timm/resnet50_gn.a1h_in1k"': '""',
-    "trainer = DefaultTrainer(cfg)": "trainer = DefaultTrainer(one_step(cfg))",
+    "trainer = gn_plugins.Trainer(cfg)": "trainer = gn_plugins.Trainer(one_step(cfg))",
 }
 _SMALL = {
     "INPUT.MIN_SIZE_TRAIN": "64,64",
@@ -139,10 +139,8 @@ def shortened(words):
 
 def one_step(cfg):
     """Returns a detector's config for one small step on train.json, without a download."""
-    from detectron2.data.datasets import register_coco_instances
-
-    register_coco_instances("tiles", {}, "train.json", ".")
-    cfg.merge_from_list(["DATASETS.TRAIN", ("tiles",), "DATASETS.TEST", (), "MODEL.WEIGHTS", ""])
+    cfg.merge_from_list(["DATASETS.TRAIN", ("train.json",), "DATASETS.TEST", ()])
+    cfg.merge_from_list(["MODEL.WEIGHTS", "", "MODEL.BACKBONE.FREEZE_AT", 0])
     cfg.merge_from_list(["SOLVER.MAX_ITER", 1, "SOLVER.WARMUP_ITERS", 0, "SOLVER.STEPS", ()])
     cfg.merge_from_list(["SOLVER.IMS_PER_BATCH", 1, "INPUT.MIN_SIZE_TRAIN", (64,)])
     cfg.merge_from_list(["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 4, "MODEL.DEVICE", "cpu"])
