@@ -1,6 +1,5 @@
 """The optimizer that a config names."""
 
-import math
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def build_optimizer(cfg: CfgNode, model: Any) -> torch.optim.Optimizer:
         groups += pretrained
     if solver.OPTIMIZER == "Muon":
         groups, hidden = _split(groups, hidden_weights(model))
-        groups += [group | {"eps": math.inf} for group in hidden]
+        groups += [group | {"muon": True} for group in hidden]
     serve(model, OPTIMIZER_KEYS)
     clipped = maybe_add_gradient_clipping(cfg, OPTIMIZERS[solver.OPTIMIZER])
     return clipped(groups, solver.BASE_LR, weight_decay=solver.WEIGHT_DECAY, fused=True, **options)

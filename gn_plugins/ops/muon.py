@@ -8,6 +8,7 @@ pass. Here each block of 32 filters is treated by itself, through its 32x32 Gram
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,21 +35,35 @@ def hidden_weights(model: nn.Module) -> set[Tensor]:
 
 
 class Muon(torch.optim.AdamW):
-    """Takes Muon's step in the parameter groups whose ``eps`` is infinite, and AdamW's elsewhere.
-
-    In those groups AdamW's own update is zero, but its fused kernel still does the momentum and the
-    weight decay.
-    """
+    """Takes Muon's step in the parameter groups that have ``"muon": True``, and AdamW's elsewhere."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        loss = super().step(closure)
+        groups = self.param_groups
+        # AdamW's fused kernel keeps Muon's momenta too: it unscales the gradients and skips an
+        # overflow without waiting for the device. At a rate of 0 it moves nothing.
+        self.param_groups = [
+            group | {"lr": 0.0} if group.get("muon") else group for group in groups
+        ]
+        try:
+            loss = super().step(closure)
+        finally:
+            self.param_groups = groups
         is_taken = 1 - getattr(self, "found_inf", 0)
-        for group in self.param_groups:
+        for group in groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            if group["eps"] == math.inf and weights:
-                self._move(weights, group["lr"] * is_taken)
+            if group.get("muon") and weights:
+                rate = group["lr"] * is_taken
+                torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+                self._move(weights, rate)
         return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but a saved group that does not say whether it is Muon's stays what it is."""
+        pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
+        super().load_state_dict(
+            state_dict | {"param_groups": [own | saved for own, saved in pairs]}
+        )
 
     def _move(self, weights: list[Tensor], rate: float | Tensor) -> None:
         momenta = [_as_blocks(self.state[weight]["exp_avg"]) for weight in weights]

@@ -74,3 +74,35 @@ def test_output_layers_stay_with_adamw_whatever_the_number_of_classes():
     assert [name.split(".")[-2] for name in others] == [
         *("objectness_logits", "anchor_deltas", "cls_score", "bbox_pred", "predictor")
     ]
+
+
+def test_an_overflow_skips_the_step_and_the_next_is_unscaled(device):
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 32, bias=False, device=device)
+    before = layer.weight.detach().clone()
+    gradient = torch.randn_like(before)
+    muon = build_optimizer(config(FPN, *MUON), layer)
+    scaler = torch.amp.GradScaler(device)
+    for factor in (torch.inf, 1):
+        assert layer.weight.equal(before)
+        muon.zero_grad()
+        scaler.scale((layer.weight * gradient).sum() * factor).backward()
+        scaler.step(muon)
+        scaler.update()
+    expected = before * (1 - 0.01 * 0.5) - 0.01 * 0.2 * evened_out(gradient)
+    torch.testing.assert_close(layer.weight, expected.float(), rtol=0, atol=2e-6)
+
+
+def test_a_state_that_an_own_trainer_saved_under_format_3_resumes():
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 32, bias=False)
+    before = layer.weight.detach().clone()
+    muon = build_optimizer(config(FPN, *MUON), layer)
+    saved = muon.state_dict()
+    del saved["param_groups"][0]["muon"]
+    saved["param_groups"][0]["eps"] = torch.inf
+    muon.load_state_dict(saved)
+    layer.weight.grad = torch.randn_like(before)
+    muon.step()
+    expected = before * (1 - 0.01 * 0.5) - 0.01 * 0.2 * evened_out(layer.weight.grad)
+    torch.testing.assert_close(layer.weight, expected.float(), rtol=0, atol=2e-6)

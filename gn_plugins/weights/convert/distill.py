@@ -89,7 +89,7 @@ def _build_optimizer(student: nn.Module, sites: Sites) -> Muon:
         weight = layer.get_parameter("weight")
         rate = _LEARNING_RATE * float(weight.square().mean().sqrt())
         if weight in hidden:
-            groups.append({"params": [weight], "lr": _MUON_FACTOR * rate, "eps": math.inf})
+            groups.append({"params": [weight], "lr": _MUON_FACTOR * rate, "muon": True})
         else:
             groups.append({"params": list(layer.parameters(recurse=False)), "lr": rate})
     return Muon(groups, betas=(0.9, 0.99), eps=1e-12, weight_decay=0, fused=True)
