@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..ops import group_norm
 
+# It chooses a kernel by looking at its input, so torch.fx must record it as one call.
+torch.fx.wrap("group_norm")
+
 
 class GroupNorm(nn.GroupNorm):
     """Group Normalization (Wu & He, 2018) over input (N, C, *), with ``nn.GroupNorm``'s keys.
