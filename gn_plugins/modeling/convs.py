@@ -14,7 +14,6 @@ from ..layers import GroupNorm
 from ..layers.weight_norm import standardized, unit_length
 from ..ops.extents import zero_outside
 from ..ops.recompute import current, under_this_autocast
-from .norms import require_divisible
 
 Conv = nn.Conv2d | nn.Conv3d
 
@@ -117,18 +116,16 @@ def _repeatable_conv(conv: Conv, x: Tensor, weight: Tensor, cheap: bool) -> Tens
     return y
 
 
-def adopt_convs(part: nn.Module, prefix: str, standardize: bool) -> None:
-    """Checks a freshly built module's norms, and makes a NormedConv2d of the convs that need it.
+def adopt_convs(part: nn.Module, standardize: bool) -> None:
+    """Makes a NormedConv2d of each of a freshly built module's convs that needs it.
 
     Those are the convs that have GN, whose filters are to be reparametrised, or that have a
     stride, without which a narrow map does no harm in 2D.
 
     Args:
         part: Changed in place. Its state dict keeps its keys.
-        prefix: Its name in error messages.
         standardize: Whether convs that have a norm get weight standardization.
     """
-    require_divisible(part, prefix)
     for parent in list(part.modules()):
         for name, conv in list(parent.named_children()):
             if not isinstance(conv, nn.Conv2d) or type(conv) is not Conv2d:

@@ -50,12 +50,12 @@ class GNConvFCHead(FastRCNNConvFCHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(input_shape, **kwargs)
-        adopt_convs(self, "roi_heads.box_head", standardize)
+        adopt_convs(self, standardize)
         self.memory_policy = memory_policy.suited_to(self)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
-        options = _conv_options(cfg, cfg.MODEL.ROI_BOX_HEAD.NORM)
+        options = _conv_options(cfg, cfg.MODEL.ROI_BOX_HEAD.NORM, "the box head")
         return super().from_config(cfg, input_shape) | options
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class GNMaskHead(MaskRCNNConvUpsampleHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(input_shape, **kwargs)
-        adopt_convs(self, "roi_heads.mask_head", standardize)
+        adopt_convs(self, standardize)
         self.memory_policy = memory_policy.suited_to(self)
         if msra_predictor:
             # With few classes MSRA's deviation is so large that training diverges: keep COCO's.
@@ -87,7 +87,8 @@ class GNMaskHead(MaskRCNNConvUpsampleHead):
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
         settings = cfg.MODEL.ROI_MASK_HEAD
-        options = _conv_options(cfg, settings.NORM) | {"msra_predictor": settings.MSRA_PREDICTOR}
+        options = _conv_options(cfg, settings.NORM, "the mask head")
+        options["msra_predictor"] = settings.MSRA_PREDICTOR
         return super().from_config(cfg, input_shape) | options
 
     def layers(self, x: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ class GNRes5ROIHeads(Res5ROIHeads):
 
     @classmethod
     def _build_res5_block(cls, cfg: CfgNode) -> tuple[nn.Sequential, int]:
-        blocks = build_stage(cfg, 5, "roi_heads")
+        blocks = build_stage(cfg, 5)
         last = getattr(blocks[-1], "conv3", None)
         if isinstance(last, NormedConv2d):
             # The backward pass starts here, so forgetting this output would not lower the peak.
@@ -131,9 +132,9 @@ class GNRes5ROIHeads(Res5ROIHeads):
         return nn.Sequential(*blocks), blocks[-1].out_channels
 
 
-def _conv_options(cfg: CfgNode, norm: str) -> dict[str, Any]:
+def _conv_options(cfg: CfgNode, norm: str, part: str) -> dict[str, Any]:
     return {
-        "conv_norm": norm_2d(cfg, norm),
+        "conv_norm": norm_2d(cfg, norm, part),
         "standardize": cfg.MODEL.WEIGHT_STANDARDIZATION,
         "memory_policy": MemoryPolicy.from_config(cfg),
     }
@@ -157,12 +158,12 @@ class GNKeypointHead(KRCNNConvDeconvUpsampleHead):
             if conv_norm and isinstance(conv, Conv2d):
                 conv.norm = get_norm(conv_norm, conv.out_channels)
                 conv.bias = None
-        adopt_convs(self, "roi_heads.keypoint_head", standardize)
+        adopt_convs(self, standardize)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
         return super().from_config(cfg, input_shape) | {
-            "conv_norm": norm_2d(cfg, cfg.MODEL.ROI_KEYPOINT_HEAD.NORM),
+            "conv_norm": norm_2d(cfg, cfg.MODEL.ROI_KEYPOINT_HEAD.NORM, "the keypoint head"),
             "standardize": cfg.MODEL.WEIGHT_STANDARDIZATION,
         }
 
@@ -176,12 +177,12 @@ class GNSemSegFPNHead(SemSegFPNHead):
         self, input_shape: dict[str, ShapeSpec], *, standardize: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(input_shape, **kwargs)
-        adopt_convs(self, "sem_seg_head", standardize)
+        adopt_convs(self, standardize)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         return super().from_config(cfg, input_shape) | {
-            "norm": norm_2d(cfg, cfg.MODEL.SEM_SEG_HEAD.NORM),
+            "norm": norm_2d(cfg, cfg.MODEL.SEM_SEG_HEAD.NORM, "the semantic head"),
             "standardize": cfg.MODEL.WEIGHT_STANDARDIZATION,
         }
 

@@ -8,7 +8,6 @@ from detectron2.config import CfgNode
 from detectron2.layers import get_norm
 from torch import nn
 
-from ..errors import InputError
 from ..layers import BatchRenorm, FrozenBatchNorm, GroupNorm, SubBatchNorm, WeightNormGain
 from ..layers.group_norm import wide_groups
 
@@ -43,14 +42,6 @@ def register_norm(name: str) -> Callable[[NormBuilder], NormBuilder]:
     return register
 
 
-class Indivisible(nn.Module):
-    """Stands in for a GN that cannot be built, until the error can give the layer's name."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__()
-        self.reason = reason
-
-
 def group_norm(num_groups: int = 32, channels_per_group: int = 0, eps: float = 1e-5) -> NormFactory:
     """Returns GN as detectron2's modules take ``norm``, for a Python config or a model in code.
 
@@ -60,15 +51,8 @@ def group_norm(num_groups: int = 32, channels_per_group: int = 0, eps: float = 1
         eps: Added to the variance.
     """
     if channels_per_group:
-        return partial(_group_norm, channels_per_group=channels_per_group, eps=eps)
-    return partial(_group_norm, num_groups=num_groups, eps=eps)
-
-
-def _group_norm(channels: int, **options: Any) -> nn.Module:
-    try:
-        return GroupNorm(num_channels=channels, **options)
-    except InputError as error:
-        return Indivisible(str(error))
+        return partial(GroupNorm, None, eps=eps, channels_per_group=channels_per_group)
+    return partial(GroupNorm, num_groups, eps=eps)
 
 
 def _wide_group_norm(channels: int, eps: float) -> nn.Module:

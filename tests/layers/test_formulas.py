@@ -179,7 +179,7 @@ def test_precise_bn_finds_the_populations_statistics(kind):
 
 def adopted_conv(norm, *options):
     part = nn.Sequential(Conv2d(5, CHANNELS, 3, bias=False, norm=build(norm, 4))).double()
-    adopt_convs(part, "part", configured(norm, *options).MODEL.WEIGHT_STANDARDIZATION)
+    adopt_convs(part, configured(norm, *options).MODEL.WEIGHT_STANDARDIZATION)
     return part[0], sample((2, 5, 6, 7))
 
 

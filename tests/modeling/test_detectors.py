@@ -109,17 +109,18 @@ def test_each_part_has_its_own_norm():
 
 
 @pytest.mark.parametrize(
-    ("name", "key", "layer"),
+    ("name", "key", "part"),
     [
-        (FPN, "MODEL.RESNETS.STEM_OUT_CHANNELS", "backbone.bottom_up.stem.conv1.norm"),
-        (C4, "MODEL.RESNETS.WIDTH_PER_GROUP", "backbone.res2.0.conv1.norm"),
-        (FPN, "MODEL.FPN.OUT_CHANNELS", "backbone.fpn_lateral2.norm"),
-        (FPN, "MODEL.ROI_BOX_HEAD.CONV_DIM", "roi_heads.box_head.conv1.norm"),
-        (FPN, "MODEL.ROI_MASK_HEAD.CONV_DIM", "roi_heads.mask_head.mask_fcn1.norm"),
+        (FPN, "MODEL.RESNETS.STEM_OUT_CHANNELS", "the stem"),
+        (C4, "MODEL.RESNETS.WIDTH_PER_GROUP", "res2"),
+        (FPN, "MODEL.FPN.OUT_CHANNELS", "the FPN"),
+        (FPN, "MODEL.ROI_BOX_HEAD.CONV_DIM", "the box head"),
+        (FPN, "MODEL.ROI_MASK_HEAD.CONV_DIM", "the mask head"),
     ],
 )
-def test_channels_that_do_not_divide_name_their_layer(name, key, layer):
-    with pytest.raises(InputError, match=f"{layer}: 48 channels do not divide into 32 groups"):
+def test_channels_that_do_not_divide_name_their_part_and_the_key(name, key, part):
+    message = f"In {part}, 48 channels do not divide into 32 groups. Change MODEL.GN.NUM_GROUPS"
+    with pytest.raises(InputError, match=message):
         build_model(config(name, *SLIM, key, "48"))
 
 

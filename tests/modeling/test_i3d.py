@@ -101,6 +101,6 @@ def test_r101_has_23_blocks_in_res4():
     )
 
 
-def test_channels_that_do_not_divide_name_their_layer():
-    with pytest.raises(InputError, match=r"backbone\.blocks\.0\.norm: 4 channels"):
+def test_channels_that_do_not_divide_name_their_part():
+    with pytest.raises(InputError, match="In the I3D, .* MODEL.GN.NUM_GROUPS"):
         build_model(config(*VIDEO_MODEL, "MODEL.GN.NUM_GROUPS", "3"))

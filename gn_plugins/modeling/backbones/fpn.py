@@ -22,7 +22,7 @@ class GNFPN(FPN):
 
     def __init__(self, *args: Any, standardize: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        adopt_convs(self, "backbone", standardize)
+        adopt_convs(self, standardize)
 
     def forward(self, x: Tensor, extents: Tensor | None = None) -> dict[str, Tensor]:
         """Returns each level's map, (N, out_channels, H / stride, W / stride), by its name.
@@ -83,7 +83,7 @@ def build_gn_fpn(cfg: CfgNode, bottom_up: Backbone, p6_p7: bool = False) -> GNFP
         bottom_up=bottom_up,
         in_features=settings.IN_FEATURES,
         out_channels=settings.OUT_CHANNELS,
-        norm=norm_2d(cfg, settings.NORM),
+        norm=norm_2d(cfg, settings.NORM, "the FPN"),
         top_block=top_block,
         fuse_type=settings.FUSE_TYPE,
         standardize=cfg.MODEL.WEIGHT_STANDARDIZATION,
@@ -93,14 +93,10 @@ def build_gn_fpn(cfg: CfgNode, bottom_up: Backbone, p6_p7: bool = False) -> GNFP
 @register_backbone()
 def build_gn_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
     """detectron2's ``build_resnet_fpn_backbone`` with our norms."""
-    return build_gn_fpn(
-        cfg, build_gn_resnet_backbone(cfg, input_shape, prefix="backbone.bottom_up")
-    )
+    return build_gn_fpn(cfg, build_gn_resnet_backbone(cfg, input_shape))
 
 
 @register_backbone()
 def build_gn_retinanet_resnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> FPN:
     """detectron2's ``build_retinanet_resnet_fpn_backbone`` with our norms."""
-    return build_gn_fpn(
-        cfg, build_gn_resnet_backbone(cfg, input_shape, prefix="backbone.bottom_up"), p6_p7=True
-    )
+    return build_gn_fpn(cfg, build_gn_resnet_backbone(cfg, input_shape), p6_p7=True)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ...errors import InputError
 from ..convs import RepeatableConv3d, add_bias, rebuilt
 from ..norm_table import GROUP_NORMS, WIDE_GN
-from ..norms import has_batch_statistics, norm_3d, require_divisible
+from ..norms import has_batch_statistics, norm_3d
 from .traits import register_backbone
 
 _TEMPORAL = (3, 1, 1)
@@ -117,7 +117,6 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
         **(_SLOW if cfg.MODEL.I3D.SLOW else _I3D),
     )
     backbone = I3D(network.blocks, settings.STEM_OUT_CHANNELS * 32)
-    require_divisible(backbone, "backbone")
     for module in backbone.modules():
         if isinstance(module, BottleneckBlock):
             nn.init.zeros_(module.norm_c.weight)  # pytorchvideo does this for BN only.

@@ -81,7 +81,7 @@ class GNResNet(ResNet):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # For blocks that were built in code or by a Python config.
-        adopt_convs(self, "ResNet", standardize=False)
+        adopt_convs(self, standardize=False)
         self.stages: list[nn.Module] = [GNStage(*getattr(self, name)) for name in self.stage_names]
         for name, stage in zip(self.stage_names, self.stages, strict=True):
             setattr(self, name, stage)
@@ -100,33 +100,24 @@ class GNResNet(ResNet):
 
 
 @register_backbone()
-def build_gn_resnet_backbone(
-    cfg: CfgNode, input_shape: ShapeSpec, prefix: str = "backbone"
-) -> ResNet:
-    """Builds the ResNet of ``MODEL.RESNETS``. ``prefix`` is its name in error messages."""
+def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
+    """Builds the ResNet of ``MODEL.RESNETS``."""
     settings = cfg.MODEL.RESNETS
     stem_class = GNStem if settings.NORM in GROUP_NORMS else BasicStem
-    stem = stem_class(
-        input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm_2d(cfg, settings.NORM)
-    )
-    adopt_convs(stem, f"{prefix}.stem", cfg.MODEL.WEIGHT_STANDARDIZATION)
+    norm = norm_2d(cfg, settings.NORM, "the stem")
+    stem = stem_class(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm)
+    adopt_convs(stem, cfg.MODEL.WEIGHT_STANDARDIZATION)
     last = max(
         (number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2
     )
-    stages = [build_stage(cfg, number, prefix) for number in range(2, last + 1)]
+    stages = [build_stage(cfg, number) for number in range(2, last + 1)]
     return GNResNet(
         stem, stages, out_features=settings.OUT_FEATURES, freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT
     )
 
 
-def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
-    """Builds the blocks of one stage of the config's ResNet.
-
-    Args:
-        cfg: The config.
-        number: 2 to 5, for res2 to res5.
-        prefix: The name of the stage's owner in error messages.
-    """
+def build_stage(cfg: CfgNode, number: int) -> list[CNNBlockBase]:
+    """Builds the blocks of the config's ResNet's stage ``number``, which is 2 to 5."""
     settings = cfg.MODEL.RESNETS
     if settings.DEPTH not in BLOCKS_PER_STAGE:
         raise InputError(
@@ -135,10 +126,7 @@ def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
     index = number - 2
     channels = settings.RES2_OUT_CHANNELS * 2**index
     dilation = settings.RES5_DILATION if number == 5 else 1
-    standardize = cfg.MODEL.WEIGHT_STANDARDIZATION
     block_class, options = _block_type(settings, index, dilation)
-    if block_class is DeformBottleneckBlock and (standardize or settings.NORM == "WN"):
-        raise InputError("Deformable convs take neither MODEL.WEIGHT_STANDARDIZATION nor NORM WN.")
     strides = [1] * BLOCKS_PER_STAGE[settings.DEPTH][index]
     if number > 2 and dilation <= 1:
         strides[0] = 2
@@ -148,10 +136,10 @@ def build_stage(cfg: CfgNode, number: int, prefix: str) -> list[CNNBlockBase]:
         stride_per_block=strides,
         in_channels=settings.STEM_OUT_CHANNELS if number == 2 else channels // 2,
         out_channels=channels,
-        norm=norm_2d(cfg, settings.NORM),
+        norm=norm_2d(cfg, settings.NORM, f"res{number}"),
         **options,
     )
-    adopt_convs(nn.Sequential(*blocks), f"{prefix}.res{number}", standardize)
+    adopt_convs(nn.Sequential(*blocks), cfg.MODEL.WEIGHT_STANDARDIZATION)
     if settings.ZERO_LAST_GAMMA:
         for block in blocks:
             last = block.conv2 if isinstance(block, BasicBlock) else block.conv3

@@ -92,10 +92,10 @@ def build_vgg_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> VGG:
         size=cfg.INPUT.CROP_SIZE,
         width=settings.WIDTH,
         fc_dim=settings.FC_DIM,
-        norm=norm_2d(cfg, settings.NORM),
+        norm=norm_2d(cfg, settings.NORM, "the VGG"),
         dropout=cfg.MODEL.CLASSIFIER.DROPOUT,
     )
-    adopt_convs(backbone, "backbone", cfg.MODEL.WEIGHT_STANDARDIZATION)
+    adopt_convs(backbone, cfg.MODEL.WEIGHT_STANDARDIZATION)
     backbone.freeze(cfg.MODEL.BACKBONE.FREEZE_AT)
     return backbone
 

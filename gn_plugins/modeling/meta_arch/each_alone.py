@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
+from detectron2.layers import get_norm
 from detectron2.modeling import (
     META_ARCH_REGISTRY,
     Backbone,
@@ -20,7 +21,7 @@ from ..heads import pool_in_full_precision
 from ..memory_policy import MemoryPolicy
 from ..norm_settings import GN_DEFAULTS
 from ..norm_table import DETECTRON2_NORMS
-from ..norms import has_batch_statistics, norm_2d, require_divisible
+from ..norms import has_batch_statistics, norm_2d
 
 # One dict for each image, as detectron2's models take them.
 Inputs = list[dict[str, Any]]
@@ -115,11 +116,11 @@ class GNRetinaNet(EachAlone, RetinaNet):
         levels = [
             options["backbone"].output_shape()[level] for level in model.RETINANET.IN_FEATURES
         ]
-        head = RetinaNetHead(
-            **RetinaNetHead.from_config(cfg, levels) | {"norm": norm_2d(cfg, name)}
-        )
-        require_divisible(head, "head")
-        return options | {"head": head}
+        norm = norm_2d(cfg, name, "RetinaNet's head")
+        head_options = RetinaNetHead.from_config(cfg, levels)
+        # The head first tries its norm on one channel, to see the type.
+        head_options["norm"] = lambda channels: get_norm(norm, channels) if channels > 1 else None
+        return options | {"head": RetinaNetHead(**head_options)}
 
     def _ema_update(
         self, name: str, value: float, initial_value: float, momentum: float = 0.9
