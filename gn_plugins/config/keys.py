@@ -26,6 +26,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.GN.CHANNELS_LAST = True
     cfg.MODEL.GN.BATCHING = "auto"
     cfg.MODEL.GN.COMPILE = False
+    cfg.MODEL.GN.REGROUP = True
     cfg.MODEL.BN = CfgNode({"BATCH": 0, **RENORM_DEFAULTS})
     cfg.MODEL.WEIGHT_STANDARDIZATION = False
     cfg.MODEL.VGG = CfgNode(dict(VGG_DEFAULTS))
@@ -34,7 +35,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.ROI_HEADS.IOU_SCORES = False
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.ROI_KEYPOINT_HEAD.NORM = ""
-    cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True})
+    cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True, "FREEZE_BN": True})
     cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2, "SLOW": False})
     cfg.MODEL.PYTHON_CONFIG = ""
     cfg.MODEL.CLASSIFIER = CfgNode(
