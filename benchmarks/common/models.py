@@ -10,8 +10,8 @@ from torch import nn
 
 from gn_plugins.config import flatten, set_value
 from gn_plugins.layers import FrozenBatchNorm
-from gn_plugins.modeling.heads import pool_in_full_precision
 from gn_plugins.modeling.norm_settings import OURS_FOR_STOCK
+from gn_plugins.modeling.roi_guards import pool_in_full_precision
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.resolve import resolve
 
@@ -29,7 +29,6 @@ VARIANTS = {
     "none": "ours, RECOMPUTE none",
 }
 _STOCK_FOR_OURS = {ours: stock for stock, ours in OURS_FOR_STOCK.items()}
-_STOCK_FOR_OURS["GNGeneralizedRCNN"] = "GeneralizedRCNN"
 _NORMS_AFTER_THE_BODY = ("MODEL.FPN.NORM", "MODEL.ROI_BOX_HEAD.NORM", "MODEL.ROI_MASK_HEAD.NORM")
 
 Samples = list[dict[str, Any]]
@@ -66,8 +65,7 @@ def build(name: str, variant: str, share: float, device: str, together: bool = F
     cfg.TEST.DETECTIONS_PER_IMAGE = round(100 * share)
     if together:
         cfg.MODEL.GN.BATCHING, cfg.MODEL.GN.IGNORE_PADDING = "together", True
-        # Fixing the proposals would turn the batched heads off.
-        # This fills every mask head's quota instead.
+        # The RPN's own proposals are used here, so this fills every mask head's quota.
         cfg.MODEL.ROI_HEADS.IOU_THRESHOLDS = [0.01]
     if variant in ("frozen", "stock"):
         cfg = as_stock(cfg, frozen=variant == "frozen" or name == "I3D")
@@ -85,7 +83,7 @@ def build(name: str, variant: str, share: float, device: str, together: bool = F
         if not together:
             _fix_proposals(model, round(1000 * share))
         if variant in ("frozen", "stock"):
-            pool_in_full_precision(model)
+            pool_in_full_precision(model.roi_heads)
     return model
 
 

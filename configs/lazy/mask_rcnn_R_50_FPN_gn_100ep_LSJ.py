@@ -19,5 +19,7 @@ model.backbone.update(_target_=gn.GNFPN, norm=_norm)
 model.backbone.bottom_up._target_ = gn.GNResNet
 model.backbone.bottom_up.stem.update(_target_=gn.GNStem, norm=_norm)
 model.backbone.bottom_up.stages.update(block_class=gn.GNBottleneckBlock, norm=_norm)
+model.proposal_generator._target_ = gn.GNRPN
+model.roi_heads._target_ = gn.GNStandardROIHeads
 model.roi_heads.box_head.update(_target_=gn.GNConvFCHead, conv_norm=_norm)
 model.roi_heads.mask_head.update(_target_=gn.GNMaskHead, conv_norm=_norm)

@@ -14,15 +14,19 @@ from .backbones.resnet import (
 from .backbones.timm_fpn import build_timm_fpn_backbone
 from .backbones.traits import register_backbone
 from .backbones.vgg import build_vgg_backbone
-from .heads import GNConvFCHead, GNKeypointHead, GNMaskHead, GNRes5ROIHeads, GNSemSegFPNHead
+from .batched.roi_heads import GNRes5ROIHeads, GNStandardROIHeads
+from .batched.rpn import GNRPN
+from .heads import GNConvFCHead, GNKeypointHead, GNMaskHead, GNSemSegFPNHead
 from .meta_arch.classifier import Classifier
 from .meta_arch.each_alone import EachAlone, GNPanopticFPN, GNRetinaNet, GNSemanticSegmentor
 from .meta_arch.rcnn import GNGeneralizedRCNN
 from .norm_table import group_norm, register_norm
 from .norms import norm_2d
+from .regroup import regroup
 
 __all__ = [
     "GNFPN",
+    "GNRPN",
     "Classifier",
     "EachAlone",
     "GNBasicBlock",
@@ -37,6 +41,7 @@ __all__ = [
     "GNRetinaNet",
     "GNSemSegFPNHead",
     "GNSemanticSegmentor",
+    "GNStandardROIHeads",
     "GNStem",
     "RoundedAnchorGenerator",
     "build_gn_fpn",
@@ -50,4 +55,5 @@ __all__ = [
     "norm_2d",
     "register_backbone",
     "register_norm",
+    "regroup",
 ]

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 
 from detectron2.config import CfgNode
-from detectron2.layers import ShapeSpec
 from detectron2.modeling import (
-    BACKBONE_REGISTRY,
     META_ARCH_REGISTRY,
-    Backbone,
     GeneralizedRCNN,
     PanopticFPN,
     RetinaNet,
     SemanticSegmentor,
 )
-from detectron2.modeling.backbone.fpn import build_retinanet_resnet_fpn_backbone
 
 from .backbones.traits import traits_of
 from .norm_table import WIDE_GN
@@ -25,6 +23,8 @@ OURS_FOR_STOCK = {
     "build_resnet_backbone": "build_gn_resnet_backbone",
     "build_resnet_fpn_backbone": "build_gn_resnet_fpn_backbone",
     "build_retinanet_resnet_fpn_backbone": "build_gn_retinanet_resnet_fpn_backbone",
+    "RPN": "GNRPN",
+    "StandardROIHeads": "GNStandardROIHeads",
     "Res5ROIHeads": "GNRes5ROIHeads",
     "FastRCNNConvFCHead": "GNConvFCHead",
     "MaskRCNNConvUpsampleHead": "GNMaskHead",
@@ -35,13 +35,10 @@ OURS_FOR_STOCK = {
     "SemanticSegmentor": "GNSemanticSegmentor",
     "PanopticFPN": "GNPanopticFPN",
 }
-FIXED_GROUPS_BACKBONE = "build_32_groups_retinanet_fpn_backbone"
-
-
-@BACKBONE_REGISTRY.register()
-def build_32_groups_retinanet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
-    """detectron2's builder, for runs before format 3 whose MODEL.GN applied only to the heads."""
-    return build_retinanet_resnet_fpn_backbone(cfg, input_shape)
+JITTERED_BOXES = "MODEL.ROI_HEADS.JITTERED_BOXES"
+IOU_SCORES = "MODEL.ROI_HEADS.IOU_SCORES"
+# Options that only detectron2's own RoI heads have. The last two are of its main branch.
+OTHER_LOSSES = ("train_on_pred_boxes", "use_fed_loss", "use_sigmoid_ce")
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,10 @@ def our_builders(cfg: CfgNode) -> dict[str, str]:
     parts = list(parts_of(cfg))
     resnet = cfg.MODEL.RESNETS
     names = {META_ARCH: cfg.MODEL.META_ARCHITECTURE}
-    if any(part.norm in ("GN", WIDE_GN) for part in parts):
+    if is_a(cfg, GeneralizedRCNN):
+        names["MODEL.PROPOSAL_GENERATOR.NAME"] = cfg.MODEL.PROPOSAL_GENERATOR.NAME
+        names["MODEL.ROI_HEADS.NAME"] = cfg.MODEL.ROI_HEADS.NAME
+    if cfg.MODEL.GN.REGROUP and any(part.norm in ("GN", WIDE_GN) for part in parts):
         names |= {part.builder_key: part.builder for part in parts}
     # detectron2's C4 head is three plain bottlenecks whatever these say. Its LN is another norm.
     has_other_res5 = resnet.DEPTH < 50 or resnet.RES5_DILATION != 1
@@ -109,3 +109,31 @@ def our_builders(cfg: CfgNode) -> dict[str, str]:
         if part.norm == "LN" or (part.builder == "Res5ROIHeads" and has_other_res5):
             names.pop(part.builder_key, None)
     return {key: OURS_FOR_STOCK[name] for key, name in names.items() if name in OURS_FOR_STOCK}
+
+
+def with_our_builders(cfg: CfgNode) -> CfgNode:
+    """Returns a copy of ``cfg`` with the values of ``our_builders``."""
+    cfg = cfg.clone()
+    for key, builder in our_builders(cfg).items():
+        *sections, name = key.split(".")
+        reduce(getitem, sections, cfg)[name] = builder
+    return cfg
+
+
+def inapplicable_settings(cfg: CfgNode) -> dict[str, int]:
+    """Returns JITTERED_BOXES and IOU_SCORES as off, each if the config's model would refuse it."""
+    off = {JITTERED_BOXES: 0, IOU_SCORES: False}
+    if not is_a(cfg, GeneralizedRCNN):
+        return off
+    model = with_our_builders(cfg).MODEL
+    if model.PROPOSAL_GENERATOR.NAME == "GNRPN":
+        del off[JITTERED_BOXES]
+    heads = [model.ROI_HEADS.NAME]
+    if "Res5" not in model.ROI_HEADS.NAME:
+        heads.append(OURS_FOR_STOCK.get(model.ROI_BOX_HEAD.NAME, model.ROI_BOX_HEAD.NAME))
+    if model.MASK_ON:
+        heads.append(OURS_FOR_STOCK.get(model.ROI_MASK_HEAD.NAME, model.ROI_MASK_HEAD.NAME))
+    has_other_losses = any(model.ROI_BOX_HEAD.get(name.upper()) for name in OTHER_LOSSES)
+    if set(heads) <= set(OURS_FOR_STOCK.values()) and not (model.KEYPOINT_ON or has_other_losses):
+        del off[IOU_SCORES]
+    return off

@@ -120,32 +120,41 @@ def adopt_convs(part: nn.Module, standardize: bool) -> None:
     """Makes a NormedConv2d of each of a freshly built module's convs that needs it.
 
     Those are the convs that have GN, whose filters are to be reparametrised, or that have a
-    stride, without which a narrow map does no harm in 2D.
+    stride, without which a narrow map does no harm in 2D. Convs with SyncBN are among them, since
+    detectron2's refuses an empty batch that torch's SyncBN takes.
 
     Args:
         part: Changed in place. Its state dict keeps its keys.
         standardize: Whether convs that have a norm get weight standardization.
     """
-    for parent in list(part.modules()):
-        for name, conv in list(parent.named_children()):
-            if not isinstance(conv, nn.Conv2d) or type(conv) is not Conv2d:
-                continue
-            norm = conv.norm
-            filters = standardized if standardize and norm is not None else None
-            if getattr(norm, "unit_filters", False):
-                filters = unit_length
-            if filters is None and not isinstance(norm, GroupNorm) and conv.stride == (1, 1):
-                continue
-            if getattr(norm, "needs_conv_bias", False):
-                add_bias(conv)
+    for parent, name, conv in children_within(part):
+        if type(conv) is not Conv2d:
+            continue
+        norm = conv.norm
+        filters = standardized if standardize and norm is not None else None
+        if getattr(norm, "unit_filters", False):
+            filters = unit_length
+        if getattr(norm, "needs_conv_bias", False):
+            add_bias(conv)
+        if filters or isinstance(norm, GroupNorm | nn.SyncBatchNorm) or conv.stride != (1, 1):
             ours = rebuilt(
                 conv, NormedConv2d, norm=norm, activation=conv.activation, filters=filters
             )
-            setattr(parent, name, ours)
-            # detectron2's FPN and heads also keep their convs in plain lists.
-            for listed in vars(parent).values():
-                if isinstance(listed, list) and conv in listed:
-                    listed[listed.index(conv)] = ours
+            replace_child(parent, name, ours)
+
+
+def children_within(part: nn.Module) -> list[tuple[nn.Module, str, Any]]:
+    """Returns each module below ``part`` with its parent and its name there, ready to replace."""
+    return [(parent, *child) for parent in part.modules() for child in parent.named_children()]
+
+
+def replace_child(parent: nn.Module, name: str, new: nn.Module) -> None:
+    """Also in plain lists, where detectron2's FPN and heads keep their layers a second time."""
+    old = parent.get_submodule(name)
+    setattr(parent, name, new)
+    for listed in vars(parent).values():
+        if isinstance(listed, list):
+            listed[:] = [new if item is old else item for item in listed]
 
 
 def add_bias(conv: Conv) -> None:

@@ -55,6 +55,12 @@ def group_norm(num_groups: int = 32, channels_per_group: int = 0, eps: float = 1
     return partial(GroupNorm, num_groups, eps=eps)
 
 
+def configured_group_norm(cfg: CfgNode, dimensions: int = 2) -> NormFactory:
+    """Returns the GN of ``MODEL.GN``, which is the same in any number of dimensions."""
+    settings = cfg.MODEL.GN
+    return group_norm(settings.NUM_GROUPS, settings.CHANNELS_PER_GROUP, settings.EPS)
+
+
 def _wide_group_norm(channels: int, eps: float) -> nn.Module:
     norm: Any = GroupNorm(wide_groups(channels), channels, eps)
     norm.needs_conv_bias = True
@@ -78,9 +84,7 @@ def _stock(name: str, in_3d: NormFactory | None = None) -> NormBuilder:
 
 
 NORMS: dict[str, NormBuilder] = {
-    "GN": lambda cfg, _: group_norm(
-        cfg.MODEL.GN.NUM_GROUPS, cfg.MODEL.GN.CHANNELS_PER_GROUP, cfg.MODEL.GN.EPS
-    ),
+    "GN": configured_group_norm,
     "LN": lambda cfg, _: group_norm(1, eps=cfg.MODEL.GN.EPS),
     "IN": lambda cfg, _: group_norm(channels_per_group=1, eps=cfg.MODEL.GN.EPS),
     WIDE_GN: lambda cfg, _: partial(_wide_group_norm, eps=cfg.MODEL.GN.EPS),

@@ -35,7 +35,7 @@ def hidden_weights(model: nn.Module) -> set[Tensor]:
 
 
 class Muon(torch.optim.AdamW):
-    """Takes Muon's step in the parameter groups that have ``"muon": True``, and AdamW's elsewhere."""
+    """Takes Muon's step in parameter groups with ``"muon": True``, and AdamW's elsewhere."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]

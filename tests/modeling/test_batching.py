@@ -10,8 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gn_plugins.errors import InputError
 from gn_plugins.modeling import batching
 from gn_plugins.modeling.batched import matching
-from gn_plugins.modeling.batching import has_known_heads
-from gn_plugins.modeling.heads import skip_unmasked_objects
+from gn_plugins.modeling.roi_guards import allow_missing_masks
 from gn_plugins.workflows.models import build_on_cpu
 from gn_plugins.workflows.resolve import Settings
 
@@ -53,7 +52,12 @@ VARIANTS = {
     ],
     "unknown RoI heads": [FPN, *R18, *CASCADE],
     "two RPN convs": [FPN, *R18, "MODEL.RPN.CONV_DIMS=[-1,-1]"],
-    "unknown backbone": [FPN, *R18, "MODEL.BACKBONE.NAME=build_resnet_fpn_backbone"],
+    "unknown backbone": [
+        FPN,
+        *R18,
+        "MODEL.BACKBONE.NAME=build_resnet_fpn_backbone",
+        "MODEL.GN.REGROUP=False",
+    ],
 }
 
 
@@ -82,7 +86,7 @@ def test_losses_gradients_and_detections_are_stocks_on_each_image_alone(
     _, model = seeded_model(device, *VARIANTS[variant], "MODEL.GN.BATCHING", mode)
     model = in_float64(model)
     samples = scenes(polygons="C4" not in variant)
-    assert has_known_heads(model) == (variant not in ("unknown RoI heads", "two RPN convs"))
+    assert model._heads_take_batches == (variant not in ("unknown RoI heads", "two RPN convs"))
     require_close(step(model, samples), mean_step)
     assert_close(detect(model, samples), detections, rtol=1e-5, atol=1e-4)
 
@@ -137,7 +141,7 @@ def test_features_in_lower_precision_are_each_images_own(dtype, tolerance, devic
 def test_objects_without_masks_and_matching_in_pieces(monkeypatch, device):
     monkeypatch.setattr(matching, "_PAIRS", 1)
     model, stock = built(device, FPN, *R18, "MODEL.GN.BATCHING=together")
-    skip_unmasked_objects(stock)
+    allow_missing_masks(stock.roi_heads.mask_head)
     samples = scenes()
     samples[0]["instances"].gt_has_mask = torch.tensor([True, False, True, False])
     require_close(step(model, samples), mean_of_each_alone(stock, samples))
@@ -166,7 +170,7 @@ def test_a_hook_on_the_heads_is_not_passed_over():
     model, stock = built("cpu", FPN, *R18, "MODEL.GN.BATCHING=together")
     seen = []
     model.proposal_generator.register_forward_hook(
-        lambda _, __, output: seen.append(output[0][0].image_size)
+        lambda _, __, output: seen.extend(proposals.image_size for proposals in output[0])
     )
     require_close(step(model, scenes()), mean_of_each_alone(stock, scenes()))
     assert seen == [(64, 96), (131, 70), (45, 50)]

@@ -7,7 +7,6 @@ from detectron2.structures import Boxes, Instances
 from torch import nn
 
 from gn_plugins.errors import InputError
-from gn_plugins.modeling.heads import skip_unmasked_objects
 
 from ..support import DETECTOR, SLIM, config, detection_sample
 from .detectors import C4, FPN, detect, step, stock_twin
@@ -74,7 +73,6 @@ def test_an_image_without_objects_trains_and_no_rois_predict(pair):
 
 def test_an_object_without_a_mask_trains_only_the_boxes():
     model = build_model(config(*DETECTOR))
-    skip_unmasked_objects(model)
     sample = detection_sample(64, 64)
     masked, _ = step(model, [sample])
     sample["instances"].gt_has_mask = torch.tensor([False])

@@ -102,5 +102,5 @@ def test_r101_has_23_blocks_in_res4():
 
 
 def test_channels_that_do_not_divide_name_their_part():
-    with pytest.raises(InputError, match="In the I3D, .* MODEL.GN.NUM_GROUPS"):
+    with pytest.raises(InputError, match=r"In the I3D, 4 channels .* MODEL\.GN\.NUM_GROUPS"):
         build_model(config(*VIDEO_MODEL, "MODEL.GN.NUM_GROUPS", "3"))

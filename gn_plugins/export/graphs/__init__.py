@@ -1,35 +1,27 @@
 """Each model from raw pixels to final outputs in tensor ops alone, so one trace fits any input."""
 
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, RetinaNet
+from detectron2.modeling import GeneralizedRCNN, Res5ROIHeads, RetinaNet, StandardROIHeads
 from detectron2.modeling.proposal_generator import RPN
-from torch import Tensor, nn
+from torch import nn
 
 from ...errors import InputError
-from ...modeling import Classifier, GNGeneralizedRCNN, GNRetinaNet
+from ...modeling import (
+    GNRPN,
+    Classifier,
+    GNGeneralizedRCNN,
+    GNRes5ROIHeads,
+    GNRetinaNet,
+    GNStandardROIHeads,
+)
 from ...modeling.backbones.traits import traits_of
-from ...modeling.batching import KNOWN_ROI_HEADS
 from ...modeling.memory_policy import MemoryPolicy
-from ...ops.group_norm import plain_group_norm
 from ..subject import Subject
 from .classifier import ImageGraph, VideoGraph
 from .detector import DetectorGraph, RCNNGraph, RetinaNetGraph
 
 Graph = DetectorGraph | ImageGraph | VideoGraph
-
-
-class PlainGroupNorm(nn.Module):
-    """In ONNX this becomes an instance norm over the groups, which beat means and pooling."""
-
-    def __init__(self, norm: nn.GroupNorm) -> None:
-        super().__init__()
-        self.groups = norm.num_groups
-        self.eps = norm.eps
-        self.weight = norm.weight
-        self.bias = norm.bias
-
-    def forward(self, x: Tensor, residual: Tensor | None = None, relu: bool = False) -> Tensor:
-        return plain_group_norm(x, self.weight, self.bias, residual, self.groups, self.eps, relu)
+_ROI_HEADS = (StandardROIHeads, GNStandardROIHeads, Res5ROIHeads, GNRes5ROIHeads)
 
 
 def graph_of(subject: Subject) -> Graph:
@@ -40,12 +32,9 @@ def graph_of(subject: Subject) -> Graph:
     """
     graph_class = _graph_class(subject.cfg, subject.model)
     model = subject.folded_model()
-    for parent in list(model.modules()):
-        if hasattr(parent, "memory_policy"):
-            vars(parent)["memory_policy"] = MemoryPolicy("none", channels_last=False)
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.GroupNorm):
-                setattr(parent, name, PlainGroupNorm(child))
+    for part in model.modules():
+        if hasattr(part, "memory_policy"):
+            vars(part)["memory_policy"] = MemoryPolicy("none", channels_last=False)
     return graph_class(subject.cfg, model).eval()
 
 
@@ -53,8 +42,8 @@ def _graph_class(cfg: CfgNode, model: nn.Module) -> type[Graph]:
     # Exact types, since a subclass may do anything.
     if (
         type(model) in (GeneralizedRCNN, GNGeneralizedRCNN)
-        and type(model.proposal_generator) is RPN
-        and type(model.roi_heads) in KNOWN_ROI_HEADS
+        and type(model.proposal_generator) in (RPN, GNRPN)
+        and type(model.roi_heads) in _ROI_HEADS
         and not cfg.MODEL.KEYPOINT_ON
     ):
         return RCNNGraph

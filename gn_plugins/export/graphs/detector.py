@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 
-from ...modeling.batched.feature_maps import assign_levels
+from ...modeling.batched.feature_maps import Features, assign_levels
 from ...modeling.batched.roi_heads import poolers_of, predict_boxes, shared_transform
 from ...tasks.detection.objects import one_for_each_box
 from .pixels import resized, size_of
 
-Features = dict[str, Tensor]
 # Boxes (R, 4), scores (R,) and classes (R,), and at the end masks (R, H, W) if the model has them.
 Detections = tuple[Tensor, ...]
 

@@ -17,7 +17,7 @@ from pytorchvideo.models.stem import ResNetBasicStem, create_res_basic_stem
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ..convs import RepeatableConv3d, add_bias, rebuilt
+from ..convs import RepeatableConv3d, add_bias, children_within, rebuilt
 from ..norm_table import GROUP_NORMS, WIDE_GN
 from ..norms import has_batch_statistics, norm_3d
 from .traits import register_backbone
@@ -117,15 +117,13 @@ def build_i3d_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> I3D:
         **(_SLOW if cfg.MODEL.I3D.SLOW else _I3D),
     )
     backbone = I3D(network.blocks, settings.STEM_OUT_CHANNELS * 32)
-    for module in backbone.modules():
+    for parent, name, module in children_within(backbone):
         if isinstance(module, BottleneckBlock):
             nn.init.zeros_(module.norm_c.weight)  # pytorchvideo does this for BN only.
-        elif isinstance(module, nn.Conv3d) and settings.NORM == WIDE_GN:
-            add_bias(module)
-    for parent in list(backbone.modules()):
-        for name, conv in list(parent.named_children()):
-            if isinstance(conv, nn.Conv3d):
-                setattr(parent, name, rebuilt(conv, RepeatableConv3d))
+        elif isinstance(module, nn.Conv3d):
+            if settings.NORM == WIDE_GN:
+                add_bias(module)
+            setattr(parent, name, rebuilt(module, RepeatableConv3d))
     if settings.NORM in GROUP_NORMS:
         _fuse(backbone.blocks)
 

@@ -39,6 +39,9 @@ class TimmBackbone(Backbone):
             raise InputError(
                 f"timm cannot give feature maps of MODEL.TIMM.NAME {name!r}: {error}"
             ) from None
+        if model.TIMM.PRETRAINED and model.TIMM.FREEZE_BN:
+            # Unlike detectron2's, this keeps the activation that timm's BN may include.
+            import_module("timm.layers").freeze_batch_norm_2d(self.network)
         stages = self.network.feature_info
         # For each stage, its index among the network's outputs.
         self.indices = {}

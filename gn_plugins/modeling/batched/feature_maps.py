@@ -1,8 +1,5 @@
-"""A batch's feature maps, each image's own part of them, and RoI pooling within that part."""
+"""A padded batch, each image's own part of its feature maps, and RoI pooling within that part."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,62 +13,52 @@ from ...ops.masked import stats_dtype
 from ...transfer import upload
 
 Size = tuple[int, int]
+# The backbone's maps (N, C, H, W) by their names.
+Features = dict[str, Tensor]
 
 
-@dataclass
-class FeatureMaps:
-    """A padded batch of images, and the backbone's maps (N, C, H, W) of it by their names."""
+class PaddedImages(ImageList):
+    """The images as ``GNRPN`` and our RoI heads take them, to run once for a whole batch.
 
-    images: ImageList
-    levels: dict[str, Tensor]
-    strides: dict[str, int]
-    # In pixels, the size that each image would be padded to alone. None if each fills the maps.
-    extents: list[Size] | None = None
+    Attributes:
+        extents: For each feature map, each image's own height and width in it. Empty if every image
+            fills the maps.
+        generators: Each image's source of random numbers. None is torch's global generator.
+        per_image: Whether a loss is the mean of each image's own, and not the mean over all RoIs.
+    """
 
-    def sizes(self, name: str) -> list[Size]:
-        """Returns each image's height and width in one level."""
-        assert self.extents is not None
-        stride = self.strides[name]
-        return [
-            (math.ceil(height / stride), math.ceil(width / stride))
-            for height, width in self.extents
-        ]
+    def __init__(self, tensor: Tensor, image_sizes: list[Size], per_image: bool = False) -> None:
+        super().__init__(tensor, image_sizes)
+        self.extents: dict[str, list[Size]] = {}
+        self.generators: list[torch.Generator | None] = [None] * len(image_sizes)
+        self.per_image = per_image
 
-    def for_pooling(self, name: str) -> tuple[Tensor, ...]:
+    def for_pooling(self, features: Features, name: str) -> tuple[Tensor, ...]:
         """Returns a level as one map for each image, or as one for all if they fill it.
 
         RoIAlign treats a map's border specially, so it must see the image's own. It also casts the
         boxes to the map's dtype, and bf16 would move them by up to 4 pixels.
         """
-        level = self.levels[name]
+        level = features[name]
         dtype = stats_dtype(level)
-        if self.extents is None:
-            return (level.to(dtype, memory_format=torch.contiguous_format).contiguous(),)
-        return _Corners.apply(level, self.sizes(name), dtype)
+        if self.extents:
+            return _Corners.apply(level, self.extents[name], dtype)
+        return (level.to(dtype, memory_format=torch.contiguous_format).contiguous(),)
 
-    def trimmed(self) -> "FeatureMaps":
+    def trimmed(self, features: Features) -> Features:
         """Returns the maps without their padding. All images must have the same extent."""
-        if self.extents is None:
-            return self
-        levels = {}
-        for name, level in self.levels.items():
-            height, width = self.sizes(name)[0]
-            levels[name] = level[..., :height, :width]
-        return FeatureMaps(self.images, levels, self.strides)
+        trimmed = dict(features)
+        for name, ((height, width), *_) in self.extents.items():
+            trimmed[name] = features[name][..., :height, :width]
+        return trimmed
 
-    def split(self) -> list["FeatureMaps"]:
+    def split(self, features: Features) -> list[Features]:
         """Returns the maps that each image would have in a batch of one."""
-        singles = []
-        for index, size in enumerate(self.images.image_sizes):
-            pixels = self.images.tensor[index : index + 1]
-            if self.extents is not None:
-                height, width = self.extents[index]
-                pixels = pixels[..., :height, :width]
-            singles.append(FeatureMaps(ImageList(pixels, [size]), {}, self.strides))
-        for name, level in self.levels.items():
-            parts = level.split(1) if self.extents is None else self.for_pooling(name)
+        singles: list[Features] = [{} for _ in self.image_sizes]
+        for name, level in features.items():
+            parts = self.for_pooling(features, name) if self.extents else level.split(1)
             for single, part in zip(singles, parts, strict=True):
-                single.levels[name] = part
+                single[name] = part
         return singles
 
 
@@ -116,7 +103,7 @@ def assign_levels(pooler: ROIPooler, boxes: Tensor) -> Tensor:
 def pool(
     pooler: ROIPooler,
     names: list[str],
-    level_maps: Callable[[str], tuple[Tensor, ...]],
+    maps: dict[str, tuple[Tensor, ...]],
     boxes: Tensor,
     image: np.ndarray,
     level: np.ndarray,
@@ -126,7 +113,7 @@ def pool(
     Args:
         pooler: Gives each level's RoIAlign.
         names: The names of its levels.
-        level_maps: ``FeatureMaps.for_pooling``, cached so that two poolers share the copies.
+        maps: Each level from ``PaddedImages.for_pooling``, which two poolers can share.
         boxes: (R, 4).
         image: (R,), each box's image. It is on the host, so that nothing waits for the device.
         level: (R,), each box's level, also on the host.
@@ -134,19 +121,18 @@ def pool(
     Returns:
         Features of shape (R, C, size, size).
     """
-    pyramid = [level_maps(name) for name in names]
-    parts = len(pyramid[0])
+    parts = len(maps[names[0]])
     # The map that each box is pooled from, and its image's index within that map.
     source = level * parts + image % parts
     place = image // parts
     order = np.argsort(source, kind="stable")
     forth, back, places = upload(np.stack([order, np.argsort(order), place[order]]), boxes.device)
     rois = torch.cat([places[:, None].to(boxes.dtype), boxes[forth]], dim=1)
-    counts = np.bincount(source, minlength=len(pyramid) * parts)
+    counts = np.bincount(source, minlength=len(names) * parts)
     rois_by_map = iter(rois.split(counts.tolist()))
     pooled = []
-    for align, maps in zip(pooler.level_poolers, pyramid, strict=True):
-        pooled += [align(part, next(rois_by_map)) for part in maps]
+    for align, name in zip(pooler.level_poolers, names, strict=True):
+        pooled += [align(part, next(rois_by_map)) for part in maps[name]]
     if len(pooled) == 1:
         return pooled[0]
     joined = torch.cat(pooled)

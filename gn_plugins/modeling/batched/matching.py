@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from detectron2.layers import cat
 from detectron2.modeling.matcher import Matcher
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.roi_heads import ROIHeads
 from detectron2.structures import Instances
 from detectron2.utils.memory import retry_if_cuda_oom
 from torch import Tensor
@@ -27,12 +29,10 @@ class GroundTruth:
         boxes: (N, G, 4).
         classes: (N, G).
         valid: (N, G), false in the padding.
-        targets: Each image's ``Instances``, as they were given.
         counts: The number of objects in each image.
     """
 
     def __init__(self, targets: list[Instances], device: torch.device) -> None:
-        self.targets = targets
         self.counts = [len(target) for target in targets]
         # Each row is a box, its class and a 1, so that one upload takes all.
         rows = targets[0].gt_boxes.tensor.new_zeros(len(targets), max(*self.counts, 1), 6)
@@ -122,17 +122,17 @@ class Sample:
 
 
 def subsample(
-    positive: Tensor, negative: Tensor, count: int, fraction: float, generators: Generators
+    positive: Tensor, negative: Tensor, head: RPN | ROIHeads, generators: Generators
 ) -> Sample:
     """Draws each image's candidates for training. Waits for the device once.
 
     Args:
         positive: A mask (N, A) of the foreground candidates.
         negative: A mask (N, A) of the background candidates.
-        count: The most to choose for an image.
-        fraction: The largest share of ``count`` that may be positive.
+        head: Says how many to choose for an image, and what share may be positive.
         generators: Each image's source of random numbers.
     """
+    count = head.batch_size_per_image
     flags = torch.stack([positive, negative])
     num_pos, num_neg = flags.sum(dim=2).tolist()
     # A candidate is chosen by its rank among all the flags that are set.
@@ -140,7 +140,7 @@ def subsample(
     neg_ranks = []
     for image, generator in enumerate(generators):
         shuffled = partial(torch.randperm, generator=generator, device=flags.device)
-        pos = shuffled(num_pos[image])[: int(count * fraction)]
+        pos = shuffled(num_pos[image])[: int(count * head.positive_fraction)]
         neg = shuffled(num_neg[image])[: count - len(pos)]
         pos_ranks.append(pos + sum(num_pos[:image]))
         neg_ranks.append(neg + sum(num_pos + num_neg[:image]))

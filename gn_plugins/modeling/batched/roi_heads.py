@@ -1,69 +1,176 @@
 """detectron2's StandardROIHeads and Res5ROIHeads over a batch."""
 
-from dataclasses import replace
-from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import ROI_HEADS_REGISTRY
+from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.poolers import ROIPooler
-from detectron2.modeling.roi_heads import Res5ROIHeads, ROIHeads
-from detectron2.structures import Boxes, Instances
-from torch import Tensor
+from detectron2.modeling.roi_heads import (
+    FastRCNNConvFCHead,
+    FastRCNNOutputLayers,
+    MaskRCNNConvUpsampleHead,
+    Res5ROIHeads,
+    ROIHeads,
+    StandardROIHeads,
+)
+from detectron2.structures import Boxes, ImageList, Instances
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
+from ...errors import InputError
 from ...transfer import upload
-from ..heads import GNRes5ROIHeads
-from .feature_maps import FeatureMaps, assign_levels, pool
+from ..backbones.resnet import build_stage
+from ..builders import OTHER_LOSSES
+from ..convs import NormedConv2d
+from ..heads import GNConvFCHead, GNMaskHead
+from ..memory_policy import MemoryPolicy
+from .feature_maps import Features, PaddedImages, assign_levels, pool
 from .mask_targets import mask_targets
 from .matching import Generators, GroundTruth, Sample, iou, match, subsample
-from .rpn import Proposals, box_regression_loss
+from .rpn import BOX_LOSSES, box_regression_loss
 from .statistics import log_classes, log_masks
 
-# How far a side may move, as a share of the box. Most such boxes are still positives.
-_JITTER = 0.25
+_PIECES = 4
+NO_IOU_SCORES = (
+    "MODEL.ROI_HEADS.IOU_SCORES needs GNStandardROIHeads or GNRes5ROIHeads, with the standard box "
+    "and mask heads and losses, and without keypoints. Set it to False."
+)
 
 
-def roi_losses(
-    heads: ROIHeads,
-    maps: FeatureMaps,
-    proposals: Proposals,
-    gt: GroundTruth,
-    generators: Generators,
-    per_image: bool,
-    iou_scores: bool = False,
-) -> dict[str, Tensor]:
-    """Samples RoIs, runs the box and mask heads on them, and returns their losses.
+class BatchedHeads(ROIHeads):
+    """A mixin for RoI heads that also take ``PaddedImages``, and whose scores can learn the IoU.
 
     Args:
-        heads: RoI heads that ``has_known_heads`` accepts.
-        maps: The backbone's output.
-        proposals: The RPN's output.
-        gt: The batch's objects.
-        generators: Each image's source of random numbers.
-        per_image: Whether a loss is the mean of each image's own, and not the mean over all RoIs.
         iou_scores: Whether a class's score learns the IoU of the predicted box, in place of 1.
     """
-    chosen, boxes, classes, matched = _sample_rois(heads, proposals, gt, generators)
-    device = boxes.device
-    num_images = len(generators)
+
+    @configurable
+    def __init__(self, *, iou_scores: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.iou_scores = iou_scores
+
+    @property
+    def takes_batches(self) -> bool:
+        """Whether they may be given ``PaddedImages``. Either way, their results are the same."""
+        parts = (self, self.proposal_matcher, *self.children())
+        options = vars(self) | vars(self.box_predictor)
+        return (
+            set(map(type, parts)) <= _STANDARD_PARTS
+            and options["box_reg_loss_type"] in BOX_LOSSES
+            and not any(map(options.get, OTHER_LOSSES))
+        )
+
+    def forward(
+        self, images: ImageList, features: Features, proposals: list[Instances], targets: Any = None
+    ) -> tuple[list[Instances], dict[str, Tensor]]:
+        if not isinstance(images, PaddedImages):
+            if not (self.training and self.iou_scores):
+                return super().forward(images, features, proposals, targets)
+            if not self.takes_batches:
+                raise InputError(NO_IOU_SCORES)
+            images = PaddedImages(images.tensor, images.image_sizes)
+        if self.training:
+            return [], _losses(self, images, features, proposals, targets)
+        return _detect(self, images, features, proposals), {}
+
+
+@ROI_HEADS_REGISTRY.register()
+class GNStandardROIHeads(BatchedHeads, StandardROIHeads):
+    """detectron2's ``StandardROIHeads``, with batches and IoU scores."""
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        options = {"iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES}
+        return super().from_config(cfg, input_shape) | options
+
+
+@ROI_HEADS_REGISTRY.register()
+class GNRes5ROIHeads(BatchedHeads, Res5ROIHeads):
+    """The C4 head: res5 runs on each RoI, so GN takes its statistics per RoI."""
+
+    @configurable
+    def __init__(self, *, memory_policy: MemoryPolicy = MemoryPolicy(), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.memory_policy = memory_policy.suited_to(self)
+        self.in_pieces = memory_policy.suited_to(self.res5).recompute == "all"
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return super().from_config(cfg, input_shape) | {
+            "memory_policy": MemoryPolicy.from_config(cfg),
+            "iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES,
+        }
+
+    def _shared_roi_transform(self, features: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        return self.transform(self.pooler(features, boxes))
+
+    def transform(self, pooled: Tensor) -> Tensor:
+        """Runs res5 on pooled features of shape (RoIs, C, size, size)."""
+        pooled = self.memory_policy.arrange(pooled)
+        if not (self.in_pieces and self.training):
+            return self.res5(pooled)
+        # The backward pass then brings back one piece's activations at a time.
+        return torch.cat([self.res5(piece) for piece in pooled.chunk(_PIECES)])
+
+    @classmethod
+    def _build_res5_block(cls, cfg: CfgNode) -> tuple[nn.Sequential, int]:
+        blocks = build_stage(cfg, 5)
+        last = getattr(blocks[-1], "conv3", None)
+        if isinstance(last, NormedConv2d):
+            # The backward pass starts here, so forgetting this output would not lower the peak.
+            last.cheap = False
+        return nn.Sequential(*blocks), blocks[-1].out_channels
+
+
+# The parts whose work the functions below do or batch. A subclass of one may do anything else.
+_STANDARD_PARTS = {
+    GNStandardROIHeads,
+    GNRes5ROIHeads,
+    Matcher,
+    ROIPooler,
+    nn.Sequential,
+    FastRCNNConvFCHead,
+    GNConvFCHead,
+    FastRCNNOutputLayers,
+    MaskRCNNConvUpsampleHead,
+    GNMaskHead,
+}
+
+
+def _losses(
+    heads: BatchedHeads,
+    images: PaddedImages,
+    levels: Features,
+    proposals: list[Instances],
+    targets: list[Instances],
+) -> dict[str, Tensor]:
+    """Samples RoIs, runs the box and mask heads on them, and returns their losses."""
+    device = images.device
+    gt = GroundTruth(targets, device)
+    chosen, boxes, classes, matched = _sample_rois(heads, proposals, gt, images.generators)
     num_pos = sum(chosen.positives)
     poolers = poolers_of(heads)
-    image = np.repeat(np.tile(np.arange(num_images), 2), chosen.positives + chosen.negatives)
+    image = np.repeat(np.tile(np.arange(len(targets)), 2), chosen.positives + chosen.negatives)
     # All that the host must know is read here, so that it need not wait while the heads run.
-    levels = [assign_levels(pooler, boxes) for pooler, _ in poolers]
-    host_matched, *host_levels = torch.stack([matched, *levels]).cpu().numpy()
+    assigned = [assign_levels(pooler, boxes) for pooler, _ in poolers]
+    host_matched, *host_levels = torch.stack([matched, *assigned]).cpu().numpy()
     gt_boxes = gt.boxes[chosen.image[:num_pos], matched[:num_pos]]
     box_loss = box_regression_loss(heads.box_predictor, boxes[:num_pos], gt_boxes)
-    host_masked = _rows_with_masks(gt.targets, image[:num_pos], host_matched[:num_pos])
+    host_masked = _rows_with_masks(targets, image[:num_pos], host_matched[:num_pos])
     masked = upload(host_masked, device)
     mask_image = image[host_masked]
 
-    level_maps = cache(maps.for_pooling)
-    features = pool(*poolers[0], level_maps, boxes, image, host_levels[0])
+    maps = _maps_to_pool(heads, images, levels)
+    features = pool(*poolers[0], maps, boxes, image, host_levels[0])
     if len(poolers) > 1:
         mask_levels = host_levels[1][host_masked]
-        mask_features = pool(*poolers[1], level_maps, boxes[masked], mask_image, mask_levels)
-    del level_maps
+        mask_features = pool(*poolers[1], maps, boxes[masked], mask_image, mask_levels)
+    del maps
     features = shared_transform(heads, features)
     scores, deltas = predict_boxes(heads, features)
     if len(poolers) == 1 and heads.mask_on:
@@ -71,15 +178,15 @@ def roi_losses(
     del features
 
     log_classes(chosen, scores, classes)
-    weights = upload(_roi_weights(image, num_images, per_image), device, torch.float32)
+    weights = upload(_roi_weights(image, images), device, torch.float32)
     deltas = _select_class(deltas[:num_pos].unflatten(1, (-1, 4)), classes[:num_pos])
-    targets = classes
-    if iou_scores:
+    labels = classes
+    if heads.iou_scores:
         transform = heads.box_predictor.box2box_transform
         predicted = transform.apply_deltas(deltas.detach(), boxes[:num_pos])
-        targets = _soft_targets(classes, iou(predicted, gt_boxes), heads.num_classes)
+        labels = _soft_targets(classes, iou(predicted, gt_boxes), heads.num_classes)
     losses = {
-        "loss_cls": (F.cross_entropy(scores, targets, reduction="none") * weights).sum(),
+        "loss_cls": (F.cross_entropy(scores, labels, reduction="none") * weights).sum(),
         "loss_box_reg": (box_loss(deltas) * weights[:num_pos]).sum(),
     }
     for name in losses:
@@ -91,56 +198,40 @@ def roi_losses(
     if not len(masked):
         return losses | {"loss_mask": logits.sum()}
     gt_masks = mask_targets(
-        gt.targets, mask_image, host_matched[host_masked], boxes[masked], logits.shape[-1]
+        targets, mask_image, host_matched[host_masked], boxes[masked], logits.shape[-1]
     )
-    log_masks(logits, gt_masks)
+    log_masks(logits, gt_masks, heads.mask_head.vis_period)
     errors = F.binary_cross_entropy_with_logits(logits, gt_masks.float(), reduction="none")
-    mask_weights = _roi_weights(mask_image, num_images, per_image) * heads.mask_head.loss_weight
+    mask_weights = _roi_weights(mask_image, images) * heads.mask_head.loss_weight
     weights = upload(mask_weights, device, torch.float32)
     return losses | {"loss_mask": (errors.mean(dim=(1, 2)) * weights).sum()}
 
 
-def with_jittered_boxes(
-    proposals: Proposals, gt: GroundTruth, generators: Generators, copies: int
-) -> Proposals:
-    """Adds ``copies`` of each true box with its sides moved at random.
-
-    The box head then has boxes to refine from the first step on, and for objects that the RPN
-    still misses.
-    """
-    jittered = gt.boxes.repeat_interleave(copies, dim=1)
-    for padded, count, generator in zip(jittered, gt.counts, generators, strict=True):
-        boxes = padded[: count * copies]
-        sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
-        boxes += sides * torch.empty_like(boxes).uniform_(-_JITTER, _JITTER, generator=generator)
-    return replace(
-        proposals,
-        boxes=torch.cat([proposals.boxes, jittered], dim=1),
-        valid=torch.cat([proposals.valid, gt.valid.repeat_interleave(copies, dim=1)], dim=1),
-    )
-
-
-def detect(heads: ROIHeads, maps: FeatureMaps, proposals: Proposals) -> list[Instances]:
+def _detect(
+    heads: BatchedHeads, images: PaddedImages, levels: Features, proposals: list[Instances]
+) -> list[Instances]:
     """Runs the box and mask heads, and returns each image's detections before postprocessing."""
-    counts = proposals.valid.sum(dim=1).tolist()
-    instances = [
-        Instances(size, proposal_boxes=Boxes(boxes[:count]))
-        for size, boxes, count in zip(maps.images.image_sizes, proposals.boxes, counts, strict=True)
-    ]
     poolers = poolers_of(heads)
-    level_maps = cache(maps.for_pooling)
+    maps = _maps_to_pool(heads, images, levels)
 
     def features(pooler: ROIPooler, names: list[str], box_lists: list[Boxes]) -> Tensor:
         boxes = Boxes.cat(box_lists).tensor
         image = np.repeat(np.arange(len(box_lists)), [len(own) for own in box_lists])
-        levels = assign_levels(pooler, boxes).cpu().numpy()
-        return shared_transform(heads, pool(pooler, names, level_maps, boxes, image, levels))
+        level = assign_levels(pooler, boxes).cpu().numpy()
+        return shared_transform(heads, pool(pooler, names, maps, boxes, image, level))
 
-    predictions = predict_boxes(heads, features(*poolers[0], [x.proposal_boxes for x in instances]))
-    instances, _ = heads.box_predictor.inference(predictions, instances)
+    predictions = predict_boxes(heads, features(*poolers[0], [x.proposal_boxes for x in proposals]))
+    instances, _ = heads.box_predictor.inference(predictions, proposals)
     if not heads.mask_on:
         return instances
     return heads.mask_head(features(*poolers[-1], [x.pred_boxes for x in instances]), instances)
+
+
+def _maps_to_pool(
+    heads: ROIHeads, images: PaddedImages, levels: Features
+) -> dict[str, tuple[Tensor, ...]]:
+    names = {name for _, own in poolers_of(heads) for name in own}
+    return {name: images.for_pooling(levels, name) for name in sorted(names)}
 
 
 def poolers_of(heads: ROIHeads) -> list[tuple[ROIPooler, list[str]]]:
@@ -170,11 +261,13 @@ def predict_boxes(heads: ROIHeads, features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sample_rois(
-    heads: ROIHeads, proposals: Proposals, gt: GroundTruth, generators: Generators
+    heads: ROIHeads, proposals: list[Instances], gt: GroundTruth, generators: Generators
 ) -> tuple[Sample, Tensor, Tensor, Tensor]:
     """The RoIs to train on, with their boxes (R, 4), classes (R,) and objects' indices (R,)."""
-    boxes = proposals.boxes
-    valid = proposals.valid
+    candidates = [own.proposal_boxes.tensor for own in proposals]
+    boxes = pad_sequence(candidates, batch_first=True)
+    counts = np.array([own.shape[:1] for own in candidates])
+    valid = upload(np.arange(boxes.shape[1]) < counts, boxes.device)
     if heads.proposal_append_gt:
         boxes = torch.cat([boxes, gt.boxes], dim=1)
         valid = torch.cat([valid, gt.valid], dim=1)
@@ -184,9 +277,7 @@ def _sample_rois(
     classes.masked_fill_(torch.where(gt.valid[:, :1], labels == 0, valid), heads.num_classes)
     negative = classes == heads.num_classes
     positive = (classes >= 0) & ~negative
-    chosen = subsample(
-        positive, negative, heads.batch_size_per_image, heads.positive_fraction, generators
-    )
+    chosen = subsample(positive, negative, heads, generators)
     rows = (chosen.image, chosen.index)
     return chosen, boxes[rows], classes[rows], matched[rows]
 
@@ -217,10 +308,10 @@ def _rows_with_masks(
     return keep.nonzero()[0]
 
 
-def _roi_weights(image: np.ndarray, num_images: int, per_image: bool) -> np.ndarray:
+def _roi_weights(image: np.ndarray, images: PaddedImages) -> np.ndarray:
     """Each RoI's weight in a loss, given its image."""
-    if per_image:
-        return 1 / (np.bincount(image)[image] * num_images)
+    if images.per_image:
+        return 1 / (np.bincount(image)[image] * len(images))
     return np.ones(len(image)) / len(image)
 
 

@@ -5,6 +5,7 @@ Reading them makes the host wait for the device, and detectron2's writers run on
 
 from statistics import fmean
 
+import torch
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
@@ -35,7 +36,12 @@ def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
         )
 
 
-def log_masks(logits: Tensor, gt_masks: Tensor) -> None:
+def log_masks(logits: Tensor, gt_masks: Tensor, vis_period: int) -> None:
+    storage = get_event_storage()
+    if vis_period > 0 and storage.iter % vis_period == 0:
+        for index, pair in enumerate(torch.cat([logits.sigmoid(), gt_masks], dim=2)):
+            name = f"Left: mask prediction;   Right: mask GT ({index})"
+            storage.put_image(name, pair.detach().expand(3, -1, -1))
     if _is_due():
         wrong = (logits > 0) != gt_masks
         _put(

@@ -14,7 +14,9 @@ from ...layers.dropout import seeded_dropout
 from ...layers.init import initialize
 from ...transfer import upload, upload_stack
 from ..backbones.mlp import MLP
+from ..builders import with_our_builders
 from ..memory_policy import MemoryPolicy
+from ..regroup import regroup
 
 
 def quadratic_cost(logits: Tensor, labels: Tensor) -> Tensor:
@@ -53,11 +55,11 @@ class Classifier(nn.Module):
         dropout: float = 0.0,
         init: str = "default",
         loss: str = "log",
-        memory_policy: MemoryPolicy | None = None,
+        memory_policy: MemoryPolicy = MemoryPolicy(),
     ) -> None:
         super().__init__()
         self.backbone = backbone
-        self.memory_policy = (memory_policy or MemoryPolicy()).suited_to(backbone)
+        self.memory_policy = memory_policy.suited_to(backbone)
         self.feature, shape = list(backbone.output_shape().items())[-1]
         self.window = math.ceil(crop_size / shape.stride)
         self.dropout = dropout
@@ -76,8 +78,10 @@ class Classifier(nn.Module):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        backbone = build_backbone(with_our_builders(cfg))
+        regroup(nn.ModuleDict({"backbone": backbone}), cfg)
         return {
-            "backbone": build_backbone(cfg),
+            "backbone": backbone,
             "num_classes": cfg.MODEL.CLASSIFIER.NUM_CLASSES,
             "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
             "init": cfg.MODEL.CLASSIFIER.INIT,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import get_norm
 from detectron2.modeling import (
@@ -16,60 +15,34 @@ from detectron2.modeling.meta_arch.retinanet import RetinaNetHead
 from torch import Tensor
 
 from ...seeding import seeded
-from ..builders import parts_of
-from ..heads import pool_in_full_precision
-from ..memory_policy import MemoryPolicy
+from ..builders import parts_of, with_our_builders
 from ..norm_settings import GN_DEFAULTS
 from ..norm_table import DETECTRON2_NORMS
-from ..norms import has_batch_statistics, norm_2d
-
-# One dict for each image, as detectron2's models take them.
-Inputs = list[dict[str, Any]]
-Losses = dict[str, Tensor]
+from ..norms import norm_2d
+from .base import GNModel, Inputs, Losses, mean_losses
 
 
-def mean_losses(losses: list[Losses]) -> Losses:
-    """Returns the mean of each loss over the images."""
-    return {name: torch.stack([image[name] for image in losses]).mean() for name in losses[0]}
-
-
-class EachAlone:
+class EachAlone(GNModel):
     """A mixin that runs a meta-architecture on one image at a time. List it first among the bases.
 
-    Args:
-        ignore_padding: Without it, or with trainable BN, training takes the whole batch as
-            detectron2 does.
-        memory_policy: What the backward pass recomputes, and the layout of the maps.
+    Without ``ignore_padding``, or with trainable BN, training takes the whole batch as detectron2
+    does.
     """
 
     @configurable
-    def __init__(
-        self: Any,
-        *,
-        ignore_padding: bool = True,
-        memory_policy: MemoryPolicy = MemoryPolicy(),
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.trains_alone = ignore_padding and not has_batch_statistics(self)
-        self.memory_policy = memory_policy.suited_to(self)
         self.backbone.register_forward_pre_hook(self._arrange_images)
 
     def _arrange_images(self: Any, _: Backbone, inputs: tuple[Tensor]) -> Tensor:
         """A hook, since not every one of these models has a ``preprocess_image``."""
         return self.memory_policy.arrange(*inputs)
 
-    @classmethod
-    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return super().from_config(cfg) | {  # type: ignore[misc]
-            "ignore_padding": cfg.MODEL.GN.IGNORE_PADDING,
-            "memory_policy": MemoryPolicy.from_config(cfg),
-        }
-
     def forward(self: Any, batched_inputs: Inputs) -> Losses | list[dict]:
         forward = super().forward  # type: ignore[misc]
         if not self.training:
             return [forward([sample])[0] for sample in batched_inputs]
+        self._require_settings_obeyed()
         with self.memory_policy.recomputing():
             if not self.trains_alone:
                 return forward(batched_inputs)
@@ -89,11 +62,6 @@ class GNSemanticSegmentor(EachAlone, SemanticSegmentor):
 class GNPanopticFPN(EachAlone, PanopticFPN):
     """detectron2's ``PanopticFPN``, run on one image at a time."""
 
-    @configurable
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        pool_in_full_precision(self)
-
 
 @META_ARCH_REGISTRY.register()
 class GNRetinaNet(EachAlone, RetinaNet):
@@ -107,6 +75,7 @@ class GNRetinaNet(EachAlone, RetinaNet):
         if not name or (name != "GN" and name in DETECTRON2_NORMS):
             return super().from_config(cfg)
         # detectron2 0.6 cannot build the head with GN, so it builds a small one that is replaced.
+        cfg = with_our_builders(cfg)
         headless = cfg.clone()
         headless.MODEL.RETINANET.update(NORM="", NUM_CONVS=1)
         if not any(part.norm == "GN" for part in parts_of(headless)):
