@@ -10,14 +10,25 @@ from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor
 
-from ..config import Values, add_gn_config, changed, flatten
+from ..config import Values, add_gn_config, changed, flatten, get_value
 from ..data.records import Json
 from ..data.training_files import TrainingFiles
 from ..data.value_range import FULL_RANGE
 from ..errors import InputError
-from ..modeling.builders import FIXED_GROUPS_BACKBONE, META_ARCH, OURS_FOR_STOCK
+from ..modeling import GNGeneralizedRCNN
+from ..modeling.builders import (
+    IOU_SCORES,
+    JITTERED_BOXES,
+    META_ARCH,
+    OURS_FOR_STOCK,
+    inapplicable_settings,
+    is_a,
+    parts_of,
+    with_our_builders,
+)
 from ..modeling.norm_settings import GN_DEFAULTS
 from ..weights.contents import Weights
 from ..weights.fetch import fetch
@@ -203,12 +214,6 @@ def upgrade(contents: Json) -> None:
         # The config named detectron2's model, which counts a batch's padding.
         if config.get(META_ARCH) in OURS_FOR_STOCK:
             config["MODEL.GN.IGNORE_PADDING"] = False
-        # This backbone kept its 32 groups and its eps, whatever MODEL.GN said of the heads.
-        names = ("NUM_GROUPS", "CHANNELS_PER_GROUP", "EPS")
-        differs = any(config.get(f"MODEL.GN.{n}", GN_DEFAULTS[n]) != GN_DEFAULTS[n] for n in names)
-        is_stock = config.get("MODEL.BACKBONE.NAME") == "build_retinanet_resnet_fpn_backbone"
-        if is_stock and differs:
-            config["MODEL.BACKBONE.NAME"] = FIXED_GROUPS_BACKBONE
 
     if trainer:  # A key that came after the run began was at its default.
         defaults = get_cfg()
@@ -218,6 +223,8 @@ def upgrade(contents: Json) -> None:
         contents["files"] = {"contents": _as_tensor(contents["trained_on"])}
 
     if record["version"] < 4:
+        for config in filter(None, [contents.get("config"), trainer.get("settings")]):
+            config.update(_model_of_format_3(config, contents.get("model", {})))
         files = contents.get("files") or {}
         for name in files.keys() & {"contents", "held_out_contents"}:
             files[name] = ~files[name]  # See format_3_identities.
@@ -228,6 +235,46 @@ def upgrade(contents: Json) -> None:
             pace["progress"] = trainer["steps_done"] / trainer["settings"]["SOLVER.MAX_ITER"]
             trainer["pace"] = pace if pace["progress"] < 1 else None
     record["version"] = FORMAT_VERSION
+
+
+def _model_of_format_3(config: Values, tensors: StateDict) -> Values:
+    """Returns the values under which ``config`` still gives the model that it gave in format 3."""
+    cfg = get_cfg()
+    add_gn_config(cfg)
+    cfg = changed(cfg, {key: config[key] for key in config.keys() & flatten(cfg).keys()})
+    model = cfg.MODEL
+    values: Values = {}
+    if model.BACKBONE.NAME == "build_timm_fpn_backbone":
+        values["MODEL.TIMM.FREEZE_BN"] = False
+
+    # Parts of others kept 32 plain groups. Up to format 2, so did detectron2's RetinaNet backbone.
+    backbone = model.BACKBONE.NAME.replace("32_groups_retinanet", "retinanet_resnet")
+    if backbone != model.BACKBONE.NAME:
+        values["MODEL.BACKBONE.NAME"] = backbone
+    builders = {model.META_ARCHITECTURE, *(part.builder for part in parts_of(cfg))}
+    if is_a(cfg, GeneralizedRCNN):
+        builders |= {model.ROI_HEADS.NAME, model.ROI_MASK_HEAD.NAME}
+    known = {*OURS_FOR_STOCK, *OURS_FOR_STOCK.values(), "Classifier"}
+    known.remove("build_retinanet_resnet_fpn_backbone")
+    differs = any(
+        model.GN[n] != GN_DEFAULTS[n] for n in ("NUM_GROUPS", "CHANNELS_PER_GROUP", "EPS")
+    )
+    if (differs or model.WEIGHT_STANDARDIZATION) and builders - known:
+        values["MODEL.GN.REGROUP"] = False
+
+    # Jittered boxes and IoU scores applied only where our model ran the standard heads as a batch.
+    has_bn = any(name.endswith("num_batches_tracked") for name in tensors)
+    is_apart = model.GN.BATCHING == "apart" or (model.GN.BATCHING, model.DEVICE) == ("auto", "cpu")
+    is_together = model.GN.COMPILE or not is_apart
+    rpn = (model.RPN.HEAD_NAME, len(model.RPN.CONV_DIMS), model.ANCHOR_GENERATOR.NAME)
+    if (
+        inapplicable_settings(cfg)
+        or not is_a(with_our_builders(cfg), GNGeneralizedRCNN)
+        or rpn != ("StandardRPNHead", 1, "DefaultAnchorGenerator")
+        or not (is_together or (model.GN.IGNORE_PADDING and not has_bn))
+    ):
+        values |= {JITTERED_BOXES: 0, IOU_SCORES: False}
+    return {key: value for key, value in values.items() if value != get_value(cfg, key)}
 
 
 def upgrade_run_config(values: Values) -> Values:

@@ -97,8 +97,9 @@ def _check_groups(cfg: CfgNode, parts: list[Part]) -> None:
         is_shipped = hasattr(cfg, "is_shipped") and cfg.is_shipped(f"MODEL.GN.{key}")
         if not readers and not is_shipped and not _has_users_parts(cfg):
             raise InputError(f"MODEL.GN.{key} would be ignored: no part of this model has NORM GN.")
-        for part in readers:
-            _require_our_builder(part, f"MODEL.GN.{key}")
+        if settings.REGROUP:
+            for part in readers:
+                _require_our_builder(part, f"MODEL.GN.{key}")
 
 
 def _check_batch_statistics(cfg: CfgNode, parts: list[Part]) -> None:

@@ -17,6 +17,7 @@ from ..engine.devices import usable_cores
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..modeling.backbones.traits import traits_of
+from ..modeling.builders import inapplicable_settings
 from ..modeling.norm_table import BATCH_NORMS
 from ..ops.backends import cpu_has_bf16
 from ..tasks import task_for, task_of
@@ -141,6 +142,9 @@ def choose_recipe(
             values |= _LAST_MODEL
     if requested.INPUT.RANDOM_FLIP == "none":
         values |= _choose_flip(recipe, data)
+
+    chosen = resolve([*files, ConfigSource(Origin.PLUGIN, "", values), command_line])
+    values |= inapplicable_settings(chosen.cfg)
 
     summary = f"No config is given, so this run starts from {recipe.config}, for {task.model_name}."
     sources = [*files, ConfigSource(Origin.PLUGIN, recipe.config, values)]

@@ -12,7 +12,7 @@ from ..engine.job import Job, names_of
 from ..engine.results_folder import result_files
 from ..engine.run_folder import RunFolder
 from ..errors import InputError, capped
-from ..modeling.builders import OURS_FOR_STOCK
+from ..modeling.builders import IOU_SCORES, JITTERED_BOXES, OURS_FOR_STOCK
 from ..modeling.norm_table import WIDE_GN
 from ..weights.contents import ADOPTED_KEYS
 from ..weights.settings import SHAPE_KEYS, wide_norms
@@ -69,9 +69,13 @@ def propose_saved(cfg: CfgNode, saved: Values, with_schedule: bool) -> list[Prop
         "INPUT.VALUE_RANGE",
         "MODEL.ANCHOR_GENERATOR.SIZES",
         "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS",
+        "MODEL.GN.REGROUP",
+        "MODEL.TIMM.FREEZE_BN",
     )
     adapted = [*ADOPTED_KEYS, "MODEL.CLASS_NAMES", "MODEL.WEIGHTS", "MODEL.LICENCE"]
     adapted.append("DATASETS.HOLD_OUT")
+    # An earlier release may have passed over what the config says of these.
+    adapted += [key for key in (JITTERED_BOXES, IOU_SCORES) if not saved[key]]
     has_same_weights = cfg.MODEL.WEIGHTS and saved["MODEL.WEIGHTS"] == cfg.MODEL.WEIGHTS
     if has_same_weights and saved["MODEL.RESNETS.NORM"] in ("GN", WIDE_GN):
         adapted += SHAPE_KEYS  # Converted weights brought their shape.
