@@ -18,6 +18,11 @@ from ..ops.recompute import current, under_this_autocast
 Conv = nn.Conv2d | nn.Conv3d
 
 
+def _is_cheap(conv: Conv) -> bool:
+    """Whether it is a widening 1x1 conv, which has the largest output for the least arithmetic."""
+    return math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels
+
+
 class NormedConv2d(Conv2d):
     """detectron2's conv, norm and activation, with the same keys.
 
@@ -57,12 +62,12 @@ class NormedConv2d(Conv2d):
             if activation is F.relu or activation is F.relu_ or isinstance(activation, nn.ReLU):
                 activation = None
                 relu = True
-            y = _repeatable_conv(self, x, weight, self.cheap)
+            y = _convolve(self, x, weight, may_repeat=True)
             # A hook must see the true input.
             has_hooks = norm._forward_hooks or norm._forward_pre_hooks
             y = norm(y, residual, relu, extents=extents, inplace=not has_hooks)
         else:
-            y = _convolve(self, x, weight, self.bias)
+            y = _convolve(self, x, weight, may_repeat=False)
             if norm is not None:
                 y = norm(y)
             if residual is not None:
@@ -76,42 +81,37 @@ class NormedConv2d(Conv2d):
 
 
 class RepeatableConv3d(nn.Conv3d):
+    cheap = property(_is_cheap)
+
     def forward(self, input: Tensor) -> Tensor:
-        return _repeatable_conv(self, input, self.weight, _is_cheap(self))
+        return _convolve(self, input, self.weight, may_repeat=True)
 
 
-def _is_cheap(conv: Conv) -> bool:
-    """Whether it is a widening 1x1 conv, which has the largest output for the least arithmetic."""
-    return math.prod(conv.kernel_size) == 1 and conv.out_channels >= conv.in_channels
-
-
-def _is_narrow(conv: Conv, x: Tensor) -> bool:
-    """Whether a side of ``x`` is shorter than the kernel spans."""
+def _convolve_on_cpu_autocast(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     sides = zip(x.shape[2:], conv.kernel_size, conv.dilation, strict=False)
-    return any(side <= dilation * (kernel - 1) for side, kernel, dilation in sides)
-
-
-def _convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (x.is_cpu and torch.is_autocast_enabled("cpu") and _is_narrow(conv, x)):
+    if all(side > dilation * (kernel - 1) for side, kernel, dilation in sides):
         return conv._conv_forward(x, weight, bias)
-    # In half precision, oneDNN's gradient of the weight can be garbage here, or corrupt the heap.
+    # In half precision, on a map that is narrower than the kernel spans, oneDNN's gradient of the
+    # weight can be garbage, or corrupt the heap.
     half = torch.get_autocast_dtype("cpu")
     rounded = x.to(half)  # As for recomputation, which must not change the result.
     with torch.autocast("cpu", enabled=False):
         return conv._conv_forward(rounded.to(weight.dtype), weight, bias).to(half)
 
 
-def _repeatable_conv(conv: Conv, x: Tensor, weight: Tensor, cheap: bool) -> Tensor:
-    scope = None if torch.compiler.is_dynamo_compiling() else current.scope
+def _convolve(conv: Any, x: Tensor, weight: Tensor, may_repeat: bool) -> Tensor:
     bias = conv.bias
-    convolve = partial(_convolve, conv)
-    if scope is None:
+    convolve = conv._conv_forward
+    if torch.is_autocast_enabled("cpu") and x.is_cpu:
+        convolve = partial(_convolve_on_cpu_autocast, conv)
+    if not may_repeat or torch.compiler.is_dynamo_compiling() or current.scope is None:
         return convolve(x, weight, bias)
+    scope = current.scope
     device = x.device.type
     if torch.is_autocast_enabled(device) and x.dtype == torch.float32:
         x = scope.cast(x, torch.get_autocast_dtype(device))
     y = convolve(x, weight, bias)
-    if scope.all_convs or cheap:
+    if scope.all_convs or conv.cheap:
         scope.forget(y, under_this_autocast(convolve, device), x, weight, bias)
     return y
 

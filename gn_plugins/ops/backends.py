@@ -31,10 +31,25 @@ def layout_of(x: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def backend_for(x: Tensor, extents: Tensor | None) -> str | None:
+def backend_for(
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int, extents: Tensor | None
+) -> str | None:
     """Returns a name in BACKENDS, or None where torch's own GN is best."""
     if x.dim() < 3 or x.numel() == 0 or not x.is_floating_point():
         return None
+    # The backends check nothing, so anything unusual goes to torch, to be taken or refused.
+    if groups < 1 or x.shape[1] % groups or (gamma is None) != (beta is None):
+        return None
+    if gamma is not None and beta is not None:
+        for values in (gamma, beta):
+            if (
+                values.shape != x.shape[1:2]
+                or values.device != x.device
+                or not values.is_contiguous()
+            ):
+                return None
+        if gamma.dtype != beta.dtype or gamma.dtype not in (x.dtype, torch.float32):
+            return None
     if x.is_cuda and x.dtype in _KERNEL_DTYPES and (extents is None or x.dim() <= 5):
         fits = math.prod(x.shape[2:]) < _MAX_POSITIONS and x.shape[1] < _MAX_CHANNELS
         if fits and has_kernels(x.get_device()):

@@ -4,14 +4,14 @@
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, List  # noqa: UP035
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import channels_last
-from .backends import BACKENDS, backend_for, layout_of
+from .backends import BACKENDS, CHANNELS_LAST, backend_for, layout_of
 from .extents import outside, zero_outside
 from .masked import stats_dtype
 from .recompute import current, under_this_autocast
@@ -80,9 +80,8 @@ def _dispatch(
     ):
         return plain_group_norm(x, gamma, beta, residual, groups, eps, relu, extents)
     scope = None if compiling else current.scope
-    backend = backend_for(x, extents)
-    fused = backend is not None and _kernels_accept(x, gamma, beta, groups)
-    if not fused:
+    backend = backend_for(x, gamma, beta, groups, extents)
+    if backend is None:
         if scope is not None and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = scope.cast(x, stats_dtype(x))  # As autocast is about to.
         y = plain_group_norm(x, gamma, beta, residual, groups, eps, relu, extents)
@@ -96,6 +95,10 @@ def _dispatch(
         if gamma is None or beta is None:
             gamma = x.new_ones(x.shape[1])
             beta = x.new_zeros(x.shape[1])
+        layout = layout_of(x)
+        x = x.contiguous(memory_format=layout)
+        if residual is not None:
+            residual = residual.contiguous(memory_format=layout)
         if compiling:
             return group_norm_op(x, gamma, beta, residual, groups, eps, relu, extents, backend)[0]
         # Fresh memory costs a CPU more than GN does.
@@ -106,29 +109,14 @@ def _dispatch(
 
     # Along a chain of residuals every other sum is kept, or needing one would recompute them all.
     if scope is not None and y.grad_fn is not None and (residual is None or scope.keeps(residual)):
-        recompute: Callable[..., Tensor]
-        if fused:
-            stats = y.grad_fn.stats  # type: ignore[attr-defined]
-            recompute = partial(normalize_op, stats, relu, extents, backend)
+        if backend is None:
+            plain = partial(plain_group_norm, groups=groups, eps=eps, relu=relu, extents=extents)
+            recompute = under_this_autocast(plain, x.device.type)
         else:
-            recompute = partial(
-                plain_group_norm, groups=groups, eps=eps, relu=relu, extents=extents
-            )
-            recompute = under_this_autocast(recompute, x.device.type)
+            stats = y.grad_fn.stats  # type: ignore[attr-defined]
+            recompute = partial(_ops(backend)["normalize"], stats=stats, relu=relu, extents=extents)
         scope.forget(y, recompute, x, gamma, beta, residual)
     return y
-
-
-def _kernels_accept(x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int) -> bool:
-    """The kernels check nothing, so anything unusual goes to torch, to be taken or refused."""
-    if groups < 1 or x.shape[1] % groups:
-        return False
-    if gamma is None or beta is None:
-        return gamma is beta
-    for values in (gamma, beta):
-        if values.shape != (x.shape[1],) or values.device != x.device or not values.is_contiguous():
-            return False
-    return gamma.dtype == beta.dtype and gamma.dtype in (x.dtype, torch.float32)
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
@@ -197,11 +185,28 @@ def _normalize_unpadded(
 _library = torch.library.Library("gn_plugins", "FRAGMENT")
 
 
-def _bare_op(name: str, function: Callable) -> Callable:
-    """Defines an op without custom_op's Python wrappers, which take longer than most kernels."""
-    _library.define(name + torch.library.infer_schema(function, mutates_args=()))
-    _library.impl(name, function, "CompositeExplicitAutograd")
-    return getattr(torch.ops.gn_plugins, name).default.op
+_SCHEMAS = {
+    "forward": "(Tensor x, Tensor gamma, Tensor beta, Tensor? residual, int groups, float eps, "
+    "bool relu, Tensor? extents) -> (Tensor, Tensor)",
+    "normalize": "(Tensor x, Tensor gamma, Tensor beta, Tensor? residual, Tensor stats, "
+    "bool relu, Tensor? extents) -> Tensor",
+    "backward": "(Tensor dy, Tensor x, Tensor? y, Tensor gamma, Tensor beta, Tensor stats, "
+    "bool relu, Tensor? extents) -> Tensor[]",
+}
+
+
+@cache
+def _ops(backend: str) -> dict[str, Callable]:
+    """Returns a backend's functions as ops, which take dense maps of one layout.
+
+    They have none of custom_op's Python wrappers, which take longer than most kernels.
+    """
+    ops = {}
+    for function in _SCHEMAS:
+        name = f"{backend}_{function}"
+        _library.impl(name, getattr(BACKENDS[backend], function), "CompositeExplicitAutograd")
+        ops[function] = getattr(torch.ops.gn_plugins, name).default.op
+    return ops
 
 
 def _forward(
@@ -215,52 +220,7 @@ def _forward(
     extents: Tensor | None = None,
     backend: str = "masked",
 ) -> tuple[Tensor, Tensor]:
-    layout = layout_of(x)
-    if residual is not None:
-        residual = residual.contiguous(memory_format=layout)
-    x = x.contiguous(memory_format=layout)
-    return BACKENDS[backend].forward(x, gamma, beta, residual, groups, eps, relu, extents)
-
-
-def _normalize(
-    stats: Tensor,
-    relu: bool,
-    extents: Tensor | None,
-    backend: str,
-    x: Tensor,
-    gamma: Tensor,
-    beta: Tensor,
-    residual: Tensor | None,
-) -> Tensor:
-    layout = layout_of(x)
-    if residual is not None:
-        residual = residual.contiguous(memory_format=layout)
-    x = x.contiguous(memory_format=layout)
-    return BACKENDS[backend].normalize(x, gamma, beta, residual, stats, relu, extents)
-
-
-def _backward(
-    dy: Tensor,
-    x: Tensor,
-    y: Tensor | None,
-    gamma: Tensor,
-    beta: Tensor,
-    stats: Tensor,
-    relu: bool,
-    extents: Tensor | None,
-    backend: str,
-) -> List[Tensor]:  # noqa: UP006 - torch 2.6 infers a schema only from this form.
-    layout = layout_of(x)
-    dy = dy.contiguous(memory_format=layout)
-    x = x.contiguous(memory_format=layout)
-    if y is not None:
-        y = y.contiguous(memory_format=layout)
-    return BACKENDS[backend].backward(dy, x, y, gamma, beta, stats, relu, extents)
-
-
-_forward_op = _bare_op("group_norm_forward", _forward)
-normalize_op = _bare_op("group_norm_normalize", _normalize)
-_backward_op = _bare_op("group_norm_backward", _backward)
+    return _ops(backend)["forward"](x, gamma, beta, residual, groups, eps, relu, extents)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -283,9 +243,10 @@ def _gradients(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         output = plain_group_norm(x, gamma, beta, None, ctx.groups, ctx.eps, relu, ctx.extents)
         gradients = list(torch.autograd.grad(output, inputs, dy.to(dtype), create_graph=True))
     else:
-        gradients = _backward_op(
-            dy, x, y, gamma, beta, ctx.stats, ctx.relu, ctx.extents, ctx.backend
-        )
+        layout = torch.contiguous_format if x.is_contiguous() else CHANNELS_LAST[x.dim()]
+        dy = dy.contiguous(memory_format=layout)
+        backward = _ops(ctx.backend)["backward"]
+        gradients = backward(dy, x, y, gamma, beta, ctx.stats, ctx.relu, ctx.extents)
     if ctx.has_residual and len(gradients) == 3:
         gradients.append(zero_outside(dy, ctx.extents))
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
@@ -294,7 +255,7 @@ def _gradients(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 class FusedGroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward_op(*inputs)
+        output = _ops(inputs[-1])["forward"](*inputs[:-1])
         _save(ctx, inputs, output)
         return output[0]
 
@@ -313,18 +274,22 @@ def _forward_shapes(
     x: Tensor, gamma: Tensor, beta: Tensor, residual: Tensor | None, groups: int, *_: Any
 ) -> tuple[Tensor, Tensor]:
     stats = x.new_empty((x.shape[0], groups, 2), dtype=stats_dtype(x))
-    return torch.empty_like(x, memory_format=layout_of(x)), stats
+    return torch.empty_like(x), stats
 
 
-torch.library.register_fake("gn_plugins::group_norm_forward", _forward_shapes, lib=_library)
-
-
-@torch.library.register_fake("gn_plugins::group_norm_backward", lib=_library)
 def _backward_shapes(
     dy: Tensor, x: Tensor, y: Tensor | None, gamma: Tensor, beta: Tensor, *_: Any
 ) -> list[Tensor]:
-    dx = torch.empty_like(x, memory_format=layout_of(x))
+    dx = torch.empty_like(x)
     gradients = [dx, torch.empty_like(gamma), torch.empty_like(beta)]
     if y is not None:
         gradients.append(torch.empty_like(dx))
     return gradients
+
+
+# Declared at once, since a graph from the compiler's cache may name them before any has run.
+for _backend in ("channels_last", "masked", "kernels"):
+    for _function, _schema in _SCHEMAS.items():
+        _library.define(f"{_backend}_{_function}{_schema}", tags=torch.Tag.needs_fixed_stride_order)
+    torch.library.register_fake(f"gn_plugins::{_backend}_forward", _forward_shapes, lib=_library)
+    torch.library.register_fake(f"gn_plugins::{_backend}_backward", _backward_shapes, lib=_library)

@@ -32,15 +32,17 @@ def forward(
     extents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns ``relu(GN(x) + residual)`` and its ``stats``."""
-    padding = _padding(extents, x)
-    y = x.to(stats_dtype(x), copy=True)
-    work = _grouped(y, groups).masked_fill_(padding, 0)
-    count = _count(work, padding)
+    padding = outside(extents, x)
+    y = x.to(stats_dtype(x), copy=True).masked_fill_(padding, 0)
+    # (N, groups, channels of a group, positions), which either layout allows.
+    work = y.view(x.shape[0], groups, x.shape[1] // groups, -1)
+    count = (~padding).flatten(1).sum(1).clamp_(min=1).view(-1, 1, 1, 1) * work.shape[2]
     mean = work.sum(3, keepdim=True).sum(2, keepdim=True) / count
-    work.sub_(mean).masked_fill_(padding, 0).square_()
+    work.sub_(mean)
+    y.masked_fill_(padding, 0).square_()
     squares = work.sum(3, keepdim=True).sum(2, keepdim=True)
     stats = torch.cat([mean, (squares / count + eps).rsqrt_()], dim=3)[:, :, 0]
-    return _write(y, x, gamma, beta, residual, stats, relu, padding), stats
+    return normalize(x, gamma, beta, residual, stats, relu, padding=padding, out=y), stats
 
 
 def normalize(
@@ -51,10 +53,28 @@ def normalize(
     stats: Tensor,
     relu: bool,
     extents: Tensor | None = None,
+    padding: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """Returns ``forward``'s output again, from its ``stats``."""
-    y = torch.empty_like(x, dtype=stats.dtype)
-    return _write(y, x, gamma, beta, residual, stats, relu, _padding(extents, x))
+    """Returns ``forward``'s output again, from its ``stats``.
+
+    A caller that has them at hand gives the ``padding`` mask, and a map ``out`` to work in.
+    """
+    if padding is None:
+        padding = outside(extents, x)
+    if out is None:
+        out = torch.empty_like(x, dtype=stats.dtype)
+    groups = stats.shape[1]
+    mean, rstd = stats[..., None, None].unbind(2)
+    work = out.view(x.shape[0], groups, x.shape[1] // groups, -1)
+    torch.sub(x.view_as(work), mean, out=work)
+    work.mul_(rstd * gamma.view(groups, -1, 1)).add_(beta.view(groups, -1, 1))
+    if residual is not None:
+        out += residual
+    out.masked_fill_(padding, 0)
+    if relu:
+        out.relu_()
+    return out.to(x.dtype)
 
 
 def backward(
@@ -72,20 +92,21 @@ def backward(
     The output ``y`` is given only if a ReLU followed a residual, whose gradient then comes fourth.
     """
     groups = stats.shape[1]
-    padding = _padding(extents, x)
+    padding = outside(extents, x)
     dx = torch.empty_like(x, dtype=stats.dtype)
     if relu:
         # The output is zero in the padding, so no gradient passes there.
         gate = y
         if gate is None:
-            gate = _write(dx, x, gamma, beta, None, stats, False, padding)
+            gate = normalize(x, gamma, beta, None, stats, False, padding=padding, out=dx)
         gated = _relu_backward(dy, gate, 0)
-        upstream = _grouped(gated, groups)
     else:
-        upstream = _grouped(dy.clone(), groups).masked_fill_(padding, 0)
+        gated = dy.clone().masked_fill_(padding, 0)
     mean, rstd = stats[..., None, None].unbind(2)
-    work = _grouped(dx, groups)
-    count = _count(work, padding)
+    work = dx.view(x.shape[0], groups, x.shape[1] // groups, -1)
+    upstream = gated.view_as(work)
+    padding = padding.flatten(2)[:, None]
+    count = (~padding).sum(3, keepdim=True).clamp_(min=1) * work.shape[2]
     weights = gamma.view(groups, -1, 1)
 
     torch.sub(x.view_as(work), mean, out=work)
@@ -103,40 +124,3 @@ def backward(
     if y is not None:
         gradients.append(gated)
     return gradients
-
-
-def _grouped(x: Tensor, groups: int) -> Tensor:
-    """A view (N, groups, channels of a group, positions), which either layout allows."""
-    return x.view(x.shape[0], groups, x.shape[1] // groups, -1)
-
-
-def _padding(extents: Tensor | None, x: Tensor) -> Tensor:
-    return outside(extents, x).flatten(2)[:, None]
-
-
-def _count(grouped: Tensor, padding: Tensor) -> Tensor:
-    """The number of values in a group of each sample, as (N, 1, 1, 1)."""
-    return (~padding).sum(3, keepdim=True).clamp_(min=1) * grouped.shape[2]
-
-
-def _write(
-    y: Tensor,
-    x: Tensor,
-    gamma: Tensor,
-    beta: Tensor,
-    residual: Tensor | None,
-    stats: Tensor,
-    relu: bool,
-    padding: Tensor,
-) -> Tensor:
-    """The output, worked out in ``y``, which has the statistics' dtype."""
-    groups = stats.shape[1]
-    mean, rstd = stats[..., None, None].unbind(2)
-    work = torch.sub(_grouped(x, groups), mean, out=_grouped(y, groups))
-    work.mul_(rstd * gamma.view(groups, -1, 1)).add_(beta.view(groups, -1, 1))
-    if residual is not None:
-        y += residual
-    work.masked_fill_(padding, 0)
-    if relu:
-        y.relu_()
-    return y.to(x.dtype)

@@ -61,9 +61,8 @@ class Muon(torch.optim.AdamW):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but a saved group that does not say whether it is Muon's stays what it is."""
         pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
-        super().load_state_dict(
-            state_dict | {"param_groups": [own | saved for own, saved in pairs]}
-        )
+        groups = [own | saved for own, saved in pairs]
+        super().load_state_dict(state_dict | {"param_groups": groups})
 
     def _move(self, weights: list[Tensor], rate: float | Tensor) -> None:
         momenta = [_as_blocks(self.state[weight]["exp_avg"]) for weight in weights]

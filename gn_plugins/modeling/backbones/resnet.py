@@ -55,9 +55,10 @@ class GNBasicBlock(BasicBlock):
 class GNBottleneckBlock(BottleneckBlock):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
         out_extents = at_stride(extents, self.stride)
-        if self.conv1.stride[0] != 1:
+        first = self.conv1
+        if first.stride[0] != 1:
             extents = out_extents
-        out = self.conv1(x, relu=True, extents=extents)
+        out = first(x, relu=True, extents=extents)
         out = self.conv2(out, relu=True, extents=out_extents)
         if self.shortcut is not None:
             x = self.shortcut(x, extents=out_extents)

@@ -132,7 +132,11 @@ def pool(
     rois_by_map = iter(rois.split(counts.tolist()))
     pooled = []
     for align, name in zip(pooler.level_poolers, names, strict=True):
-        pooled += [align(part, next(rois_by_map)) for part in maps[name]]
+        for index, part in enumerate(maps[name]):
+            own = next(rois_by_map)
+            # Each level is pooled at least once, so that its layers get a gradient.
+            if own.shape[0] or not index:
+                pooled.append(align(part, own))
     if len(pooled) == 1:
         return pooled[0]
     joined = torch.cat(pooled)
