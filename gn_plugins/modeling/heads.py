@@ -27,14 +27,13 @@ from .norms import norm_2d
 _COCO_CLASSES = 80
 
 
-@ROI_BOX_HEAD_REGISTRY.register()
-class GNConvFCHead(FastRCNNConvFCHead):
-    """The paper's 4conv1fc box head, or any other count of convs and fcs."""
+class _Normed(nn.Module):
+    """A mixin for a head of detectron2's convs, which then do their norm and ReLU as ours do."""
 
     @configurable
     def __init__(
         self,
-        input_shape: ShapeSpec,
+        input_shape: Any,
         *,
         standardize: bool = False,
         memory_policy: MemoryPolicy = MemoryPolicy(),
@@ -45,31 +44,35 @@ class GNConvFCHead(FastRCNNConvFCHead):
         self.memory_policy = memory_policy.suited_to(self)
 
     @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: Any) -> dict[str, Any]:
+        return super().from_config(cfg, input_shape) | {  # type: ignore[misc]
+            "standardize": cfg.MODEL.WEIGHT_STANDARDIZATION,
+            "memory_policy": MemoryPolicy.from_config(cfg),
+        }
+
+
+@ROI_BOX_HEAD_REGISTRY.register()
+class GNConvFCHead(_Normed, FastRCNNConvFCHead):
+    """The paper's 4conv1fc box head, or any other count of convs and fcs."""
+
+    @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
-        options = _conv_options(cfg, cfg.MODEL.ROI_BOX_HEAD.NORM, "the box head")
-        return super().from_config(cfg, input_shape) | options
+        norm = norm_2d(cfg, cfg.MODEL.ROI_BOX_HEAD.NORM, "the box head")
+        return super().from_config(cfg, input_shape) | {"conv_norm": norm}
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(self.memory_policy.arrange(x))
 
 
 @ROI_MASK_HEAD_REGISTRY.register()
-class GNMaskHead(MaskRCNNConvUpsampleHead):
+class GNMaskHead(_Normed, MaskRCNNConvUpsampleHead):
     """Mask R-CNN's head. ``msra_predictor`` initialises its last conv as Detectron did."""
 
     @configurable
     def __init__(
-        self,
-        input_shape: ShapeSpec,
-        *,
-        msra_predictor: bool = False,
-        standardize: bool = False,
-        memory_policy: MemoryPolicy = MemoryPolicy(),
-        **kwargs: Any,
+        self, input_shape: ShapeSpec, *, msra_predictor: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(input_shape, **kwargs)
-        adopt_convs(self, standardize)
-        self.memory_policy = memory_policy.suited_to(self)
         if msra_predictor:
             # With few classes MSRA's deviation is so large that training diverges: keep COCO's.
             fan_out = max(self.predictor.out_channels, _COCO_CLASSES)
@@ -78,20 +81,13 @@ class GNMaskHead(MaskRCNNConvUpsampleHead):
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: ShapeSpec) -> dict[str, Any]:
         settings = cfg.MODEL.ROI_MASK_HEAD
-        options = _conv_options(cfg, settings.NORM, "the mask head")
-        options["msra_predictor"] = settings.MSRA_PREDICTOR
-        return super().from_config(cfg, input_shape) | options
+        return super().from_config(cfg, input_shape) | {
+            "conv_norm": norm_2d(cfg, settings.NORM, "the mask head"),
+            "msra_predictor": settings.MSRA_PREDICTOR,
+        }
 
     def layers(self, x: Tensor) -> Tensor:
         return super().layers(self.memory_policy.arrange(x))
-
-
-def _conv_options(cfg: CfgNode, norm: str, part: str) -> dict[str, Any]:
-    return {
-        "conv_norm": norm_2d(cfg, norm, part),
-        "standardize": cfg.MODEL.WEIGHT_STANDARDIZATION,
-        "memory_policy": MemoryPolicy.from_config(cfg),
-    }
 
 
 @ROI_KEYPOINT_HEAD_REGISTRY.register()
@@ -123,22 +119,13 @@ class GNKeypointHead(KRCNNConvDeconvUpsampleHead):
 
 
 @SEM_SEG_HEADS_REGISTRY.register()
-class GNSemSegFPNHead(SemSegFPNHead):
+class GNSemSegFPNHead(_Normed, SemSegFPNHead):
     """The semantic head of Panoptic FPN."""
-
-    @configurable
-    def __init__(
-        self, input_shape: dict[str, ShapeSpec], *, standardize: bool = False, **kwargs: Any
-    ) -> None:
-        super().__init__(input_shape, **kwargs)
-        adopt_convs(self, standardize)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        return super().from_config(cfg, input_shape) | {
-            "norm": norm_2d(cfg, cfg.MODEL.SEM_SEG_HEAD.NORM, "the semantic head"),
-            "standardize": cfg.MODEL.WEIGHT_STANDARDIZATION,
-        }
+        norm = norm_2d(cfg, cfg.MODEL.SEM_SEG_HEAD.NORM, "the semantic head")
+        return super().from_config(cfg, input_shape) | {"norm": norm}
 
     def losses(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """detectron2's loss, but 0 in place of NaN if no pixel is labelled."""
