@@ -3,10 +3,11 @@
 import pytest
 import torch
 from detectron2.structures import Boxes, pairwise_iou
+from detectron2.utils.events import EventStorage
 
+from gn_plugins.errors import InputError
 from gn_plugins.modeling.batched import roi_heads
-from gn_plugins.modeling.batched.matching import GroundTruth
-from gn_plugins.modeling.batched.rpn import Proposals
+from gn_plugins.modeling.builders import inapplicable_settings
 
 from .detectors import (
     FPN,
@@ -22,23 +23,25 @@ from .detectors import (
 BOTH = ["MODEL.ROI_HEADS.JITTERED_BOXES=4", "MODEL.ROI_HEADS.IOU_SCORES=True"]
 
 
-def test_jittered_boxes_lie_around_their_objects_and_most_are_positives():
-    targets = [sample["instances"] for sample in scenes()]
-    gt = GroundTruth(targets, torch.device("cpu"))
-    true_boxes = gt.boxes.clone()
-    proposals = Proposals(torch.ones(3, 2, 4), torch.ones(3, 2, dtype=torch.bool), torch.tensor(0))
-    generators = [torch.Generator().manual_seed(seed) for seed in range(3)]
-    joined = roi_heads.with_jittered_boxes(proposals, gt, generators, 50)
-    assert joined.valid.sum(dim=1).tolist() == [2 + 4 * 50, 2 + 50, 2]
-    assert joined.boxes[:, :2].eq(1).all() and gt.boxes.equal(true_boxes)
-    overlaps = pairwise_iou(Boxes(joined.boxes[0, 2:]), targets[0].gt_boxes)
+@pytest.mark.parametrize("options", [[], CASCADE, ["MODEL.GN.IGNORE_PADDING=False"]])
+def test_jittered_boxes_lie_around_their_objects_and_most_are_positives(options):
+    _, model = seeded_model("cpu", FPN, *R18, "MODEL.ROI_HEADS.JITTERED_BOXES=50", *options)
+    seen = []
+    model.roi_heads.register_forward_pre_hook(lambda _, args: seen.extend(args[2]))
+    samples = scenes()
+    step(model, samples)
+    assert [len(proposals) for proposals in seen] == [10 + 4 * 50, 10 + 50, 10]
+    true_boxes = samples[0]["instances"].gt_boxes
+    assert true_boxes.tensor.equal(scenes()[0]["instances"].gt_boxes.tensor)
+    overlaps = pairwise_iou(seen[0].proposal_boxes[10:], true_boxes)
     own = overlaps[torch.arange(200), torch.arange(200) // 50]
     assert 0.25 <= own.min() < own.max() < 1
     assert 0.8 < (own > 0.5).float().mean() < 1
 
 
-def test_a_class_learns_the_iou_of_its_predicted_box(monkeypatch):
-    _, model = seeded_model("cpu", FPN, *R18, *BOTH)
+@pytest.mark.parametrize("options", [[], ["MODEL.GN.IGNORE_PADDING=False"], ["MODEL.FPN.NORM=BN"]])
+def test_a_class_learns_the_iou_of_its_predicted_box(options, monkeypatch):
+    _, model = seeded_model("cpu", FPN, *R18, *BOTH, *options)
     predictor = model.roi_heads.box_predictor
     torch.nn.init.normal_(predictor.bbox_pred.bias, std=1)
     seen = {}
@@ -73,5 +76,46 @@ def test_an_image_still_gets_the_losses_that_it_has_alone(mode, device):
     model = in_float64(model)
     together = step(model, scenes())
     require_close(together, mean_of_each_alone(model, scenes()))
-    model.jittered_boxes = 0
+    model.proposal_generator.jittered_boxes = 0
     assert step(model, scenes())[0]["loss_box_reg"] != together[0]["loss_box_reg"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["together", "apart"])
+def test_hooks_and_pictures_change_no_loss(mode):
+    options = [FPN, *R18, *BOTH, "MODEL.GN.BATCHING", mode]
+    expected, _ = step(seeded_model("cpu", *options)[1], scenes())
+    _, model = seeded_model("cpu", *options, "VIS_PERIOD=1")
+    called = set()
+    for part in model.modules():
+        part.register_forward_hook(lambda part, *_: called.add(part))
+    with EventStorage() as storage:
+        torch.testing.assert_close(model(scenes()), expected, rtol=0, atol=0)
+    assert {model.proposal_generator, model.roi_heads} <= called
+    pictures = {name.split(";")[0] for name, *_ in storage._vis_data}
+    assert pictures == {"Left: GT bounding boxes", "Left: mask prediction"}
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        ("IOU_SCORES", CASCADE),
+        ("IOU_SCORES", ["MODEL.KEYPOINT_ON=True", "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=[8]"]),
+        ("IOU_SCORES", ["MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES=True"]),
+        (
+            "JITTERED_BOXES",
+            [
+                "MODEL.META_ARCHITECTURE=GNRetinaNet",
+                'MODEL.RETINANET.IN_FEATURES=["p3"]',
+                "MODEL.ANCHOR_GENERATOR.SIZES=[[32]]",
+                "MODEL.RETINANET.SCORE_THRESH_TEST=0.0",
+            ],
+        ),
+    ],
+)
+def test_a_setting_that_cannot_be_obeyed_stops_training_but_not_prediction(key, options):
+    cfg, model = seeded_model("cpu", FPN, *R18, *BOTH, *options)
+    detect(model, scenes()[:1])
+    with pytest.raises(InputError, match=key):
+        step(model, scenes())
+    assert f"MODEL.ROI_HEADS.{key}" in inapplicable_settings(cfg)
