@@ -67,8 +67,16 @@ def propose_for_training(cfg: CfgNode, weights: Weights) -> list[Proposal]:
         *_unknown_settings(cfg, weights),
         _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
         _taken_from(weights, Rule.REQUIRED, required),
+        _taken_from(weights, Rule.SUGGESTED, _as_trained(weights)),
         _taken_from(weights, Rule.SUGGESTED, _trained_anchors(cfg, weights)),
     ]
+
+
+def _as_trained(weights: Weights) -> Values:
+    """Returns the switches that are off to keep a model of an earlier release as it was."""
+    config = weights.config or {}
+    keys = ("MODEL.GN.REGROUP", "MODEL.TIMM.FREEZE_BN")
+    return {key: False for key in keys if not config.get(key, True)}
 
 
 def _trained_anchors(cfg: CfgNode, weights: Weights) -> Values:
@@ -104,6 +112,7 @@ def propose_for_inference(
         *proposals,
         _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
         _taken_from(weights, Rule.REQUIRED, required),
+        _taken_from(weights, Rule.SUGGESTED, _as_trained(weights)),
         _taken_from(weights, Rule.SUGGESTED, suggested),
     ]
 
