@@ -27,19 +27,19 @@ from .norms import norm_2d
 _COCO_CLASSES = 80
 
 
-class _Normed(nn.Module):
+class _Normed:
     """A mixin for a head of detectron2's convs, which then do their norm and ReLU as ours do."""
 
     @configurable
     def __init__(
-        self,
+        self: Any,
         input_shape: Any,
         *,
         standardize: bool = False,
         memory_policy: MemoryPolicy = MemoryPolicy(),
         **kwargs: Any,
     ) -> None:
-        super().__init__(input_shape, **kwargs)
+        super().__init__(input_shape, **kwargs)  # type: ignore[call-arg]
         adopt_convs(self, standardize)
         self.memory_policy = memory_policy.suited_to(self)
 

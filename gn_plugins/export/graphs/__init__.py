@@ -1,8 +1,9 @@
 """Each model from raw pixels to final outputs in tensor ops alone, so one trace fits any input."""
 
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, Res5ROIHeads, RetinaNet, StandardROIHeads
+from detectron2.modeling import GeneralizedRCNN, RetinaNet
 from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.roi_heads import Res5ROIHeads, StandardROIHeads
 from torch import nn
 
 from ...errors import InputError
