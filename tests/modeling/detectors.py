@@ -18,6 +18,8 @@ STOCK_NAMES = {
     "GNGeneralizedRCNN": "GeneralizedRCNN",
     "build_gn_resnet_backbone": "build_resnet_backbone",
     "build_gn_resnet_fpn_backbone": "build_resnet_fpn_backbone",
+    "GNRPN": "RPN",
+    "GNStandardROIHeads": "StandardROIHeads",
     "GNRes5ROIHeads": "Res5ROIHeads",
     "GNConvFCHead": "FastRCNNConvFCHead",
     "GNMaskHead": "MaskRCNNConvUpsampleHead",
@@ -63,6 +65,7 @@ ALONE = [
 # Few proposals, so that the images end up with different numbers of RoIs.
 ALONE += ["MODEL.RPN.POST_NMS_TOPK_TRAIN=10", "MODEL.RPN.PRE_NMS_TOPK_TRAIN=60"]
 R18 = ["MODEL.RESNETS.DEPTH=18"]
+CASCADE = ["MODEL.ROI_HEADS.NAME=CascadeROIHeads", "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG=True"]
 
 
 def scene(height, width, objects, seed, polygons=True):

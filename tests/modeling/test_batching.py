@@ -17,6 +17,7 @@ from gn_plugins.workflows.resolve import Settings
 from ..support import DETECTOR, SLIM, config
 from .detectors import (
     C4,
+    CASCADE,
     FPN,
     R18,
     detect,
@@ -30,7 +31,6 @@ from .detectors import (
     stock_twin,
 )
 
-CASCADE = ["MODEL.ROI_HEADS.NAME=CascadeROIHeads", "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG=True"]
 VARIANTS = {
     "FPN": [FPN],
     "C4": [C4],

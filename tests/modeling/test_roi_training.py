@@ -10,8 +10,10 @@ from gn_plugins.modeling.batched import roi_heads
 from gn_plugins.modeling.builders import inapplicable_settings
 
 from .detectors import (
+    CASCADE,
     FPN,
     R18,
+    detect,
     in_float64,
     mean_of_each_alone,
     require_close,

@@ -345,3 +345,19 @@ def test_a_timm_backbone_with_its_own_weights_is_fine_tuned(pretrained, scenes):
     command_line = Request(None, [*COMMON, *options], weights="").command_line()
     sources, _, _ = choose.choose_recipe(command_line, [read_dataset(str(scenes))], 1)
     assert resolve(sources)["SOLVER.BACKBONE_LR_FACTOR"] == (0.2 if pretrained else 1)
+
+
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ("MODEL.MASK_ON=True", (4, True)),
+        ("MODEL.KEYPOINT_ON=True", (4, False)),
+        ("MODEL.ROI_HEADS.NAME=CascadeROIHeads", (4, False)),
+        ("MODEL.META_ARCHITECTURE=RetinaNet", (0, False)),
+    ],
+)
+def test_the_recipe_sets_only_what_the_heads_can_obey(option, expected, scenes):
+    command_line = Request(None, [*COMMON, option], weights="").command_line()
+    sources, _, _ = choose.choose_recipe(command_line, [read_dataset(str(scenes))], 1)
+    heads = resolve(sources).cfg.MODEL.ROI_HEADS
+    assert expected == (heads.JITTERED_BOXES, heads.IOU_SCORES)
