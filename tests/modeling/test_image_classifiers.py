@@ -140,7 +140,7 @@ def test_sub_batches_equal_separate_devices(norm):
         (VGG_16, "MODEL.VGG.NORM gn", "MODEL.VGG.NORM is 'gn'"),
         (VGG_16, "MODEL.VGG.NORM BN MODEL.GN.NUM_GROUPS 8", "NUM_GROUPS would be ignored"),
         (VGG_16, f"MODEL.VGG.NORM '' {WS}", "MODEL.VGG.NORM is empty"),
-        (VGG_16, "MODEL.VGG.WIDTH 8", "backbone.conv1_1.norm: 8 channels"),
+        (VGG_16, "MODEL.VGG.WIDTH 8", "In the VGG, 8 channels"),
         (FPN, "MODEL.BACKBONE.NAME build_vgg_backbone", "needs MODEL.META_ARCHITECTURE Classifier"),
         (RESNET_50, f"MODEL.RESNETS.NORM WN {WS}", "not both"),
         (I3D, WS, "ignored by build_i3d_backbone"),

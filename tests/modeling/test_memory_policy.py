@@ -182,7 +182,8 @@ def test_training_in_channels_last_gives_the_same_gradients(name, monkeypatch):
 
 
 def test_torchs_own_group_norm_never_gets_channels_last():
-    model = build_model(config(FPN, *SLIM, "MODEL.BACKBONE.NAME", "build_resnet_fpn_backbone"))
+    stock = ["MODEL.BACKBONE.NAME=build_resnet_fpn_backbone", "MODEL.GN.REGROUP=False"]
+    model = build_model(config(FPN, *SLIM, *stock))
     seen = layouts_seen(model.backbone)
     detect(model, [detection_sample(416, 448)])
     assert seen == {False}

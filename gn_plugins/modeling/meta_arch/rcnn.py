@@ -101,6 +101,11 @@ class GNGeneralizedRCNN(GNModel, GeneralizedRCNN):
     def _uses_extents(self) -> bool:
         return self._follows_extents and self.is_together
 
+    @property
+    def _heads_take_batches(self) -> bool:
+        heads = (self.proposal_generator, self.roi_heads)
+        return all(getattr(head, "takes_batches", False) for head in heads)
+
     def _per_image_losses(self, inputs: Inputs) -> Losses:
         """The mean of the losses that the images have on their own."""
         seeds = _seeds_of(inputs)
@@ -174,8 +179,6 @@ class GNGeneralizedRCNN(GNModel, GeneralizedRCNN):
 
     def _inspect_layers(self) -> None:
         super()._inspect_layers()
-        heads = (self.proposal_generator, self.roi_heads)
-        self._heads_take_batches = all(getattr(head, "takes_batches", False) for head in heads)
         self._follows_extents = follows_extents(self.backbone)
         self._strides = {name: shape.stride for name, shape in self.backbone.output_shape().items()}
 
