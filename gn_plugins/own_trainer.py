@@ -14,6 +14,7 @@ from torch import nn
 from . import config
 from .config.node import GNCfgNode
 from .config.serving import KeyGuard
+from .errors import InputError
 
 # The functions below import what reads weights only when they need it, since that takes a while.
 
@@ -49,6 +50,11 @@ def _guard(cfg: CfgNode, backbone: Any) -> None:
     """Has a backbone refuse keys that are ignored, record its settings, and check its weights."""
     if hasattr(backbone, "key_guard"):
         return
+    if cfg.MODEL.PYTHON_CONFIG:
+        raise InputError(
+            f"{cfg.MODEL.PYTHON_CONFIG} built this run's model, and this needs gn_plugins.train or "
+            "gn_plugins.load with that file as the config."
+        )
     cfg = CfgNode(cfg).clone()
     backbone.key_guard = KeyGuard(cfg)
     backbone.register_forward_pre_hook(backbone.key_guard)

@@ -78,6 +78,10 @@ class KeyGuard:
         self._version: int | None = None
         self._checked: set[bool] = set()
 
+    def note_samples(self, _: nn.Module, inputs: tuple) -> None:
+        """The whole model's forward pre-hook."""
+        self.samples = inputs[0] if inputs else ()
+
     def __call__(self, backbone: nn.Module, _: Any) -> None:
         samples, self.samples = self.samples, ()
         if backbone.training in self._checked:

@@ -17,6 +17,7 @@ from ..layers import FrozenBatchNorm
 from ..modeling import GNGeneralizedRCNN
 from ..modeling.builders import our_builders, parts_of
 from ..modeling.norm_settings import backbone_norm, backbone_norm_key, unused_norm_values
+from ..modeling.regroup import regroup
 from ..tasks import task_of
 from ..tasks.deep_images import refuse_other_scale
 from .resolve import Settings
@@ -77,6 +78,8 @@ def build_on_cpu(
     try:
         with seeded_everywhere(seed):
             model = build(cfg)
+        if settings.lazy is None:
+            regroup(model, cfg)  # A meta-architecture of the user's has not done so.
     except InputError:
         raise
     except (AssertionError, KeyError, ValueError) as error:

@@ -76,7 +76,7 @@ def group_norm(channels):
 def test_a_base_may_be_a_shipped_config(tmp_path, base):
     (tmp_path / "mine.yaml").write_text(f"_BASE_: {base}\nSOLVER:\n  STEPS: (1, 2)\n")
     expected = get_cfg()
-    gn_plugins.config.add_gn_config(expected)
+    gn_plugins.add_gn_config(expected)
     expected.merge_from_file(str(SHIPPED_CONFIGS / FPN))
     expected.merge_from_list(["SOLVER.STEPS", (1, 2), "MODEL.DEVICE", "cpu"])
     assert config(str(tmp_path / "mine.yaml")) == expected

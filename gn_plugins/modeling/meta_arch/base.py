@@ -9,6 +9,7 @@ from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from ...errors import InputError
+from ..backbones.traits import guard
 from ..batched.roi_heads import NO_IOU_SCORES
 from ..builders import with_our_builders
 from ..memory_policy import MemoryPolicy
@@ -25,6 +26,14 @@ Losses = dict[str, Tensor]
 def mean_losses(losses: list[Losses]) -> Losses:
     """Returns the mean of each loss over the images."""
     return {name: torch.stack([image[name] for image in losses]).mean() for name in losses[0]}
+
+
+def adapt_to_config(model: Any, cfg: CfgNode) -> None:
+    """Has the parts of others obey our keys too. The backbone's guard is shown the samples."""
+    regroup(model, cfg)
+    guard(cfg, model.backbone)
+    if hasattr(model.backbone, "key_guard"):
+        model.register_forward_pre_hook(model.backbone.key_guard.note_samples)
 
 
 class GNModel:
@@ -78,7 +87,7 @@ class GNModel:
             "memory_policy": MemoryPolicy.from_config(cfg),
             "jittered_boxes": cfg.MODEL.ROI_HEADS.JITTERED_BOXES,
             "iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES,
-            "adapt": partial(regroup, cfg=cfg),
+            "adapt": partial(adapt_to_config, cfg=cfg),
         }
 
     def train(self, mode: bool = True) -> Any:

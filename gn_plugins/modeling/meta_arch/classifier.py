@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ...transfer import upload, upload_stack
 from ..backbones.mlp import MLP
 from ..builders import with_our_builders
 from ..memory_policy import MemoryPolicy
-from ..regroup import regroup
+from .base import adapt_to_config
 
 
 def quadratic_cost(logits: Tensor, labels: Tensor) -> Tensor:
@@ -56,9 +57,12 @@ class Classifier(nn.Module):
         init: str = "default",
         loss: str = "log",
         memory_policy: MemoryPolicy = MemoryPolicy(),
+        adapt: Callable[[nn.Module], None] | None = None,
     ) -> None:
         super().__init__()
         self.backbone = backbone
+        if adapt:
+            adapt(self)
         self.memory_policy = memory_policy.suited_to(backbone)
         self.feature, shape = list(backbone.output_shape().items())[-1]
         self.window = math.ceil(crop_size / shape.stride)
@@ -78,10 +82,9 @@ class Classifier(nn.Module):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        backbone = build_backbone(with_our_builders(cfg))
-        regroup(nn.ModuleDict({"backbone": backbone}), cfg)
         return {
-            "backbone": backbone,
+            "backbone": build_backbone(with_our_builders(cfg)),
+            "adapt": partial(adapt_to_config, cfg=cfg),
             "num_classes": cfg.MODEL.CLASSIFIER.NUM_CLASSES,
             "dropout": cfg.MODEL.CLASSIFIER.DROPOUT,
             "init": cfg.MODEL.CLASSIFIER.INIT,
