@@ -1,7 +1,6 @@
 """Scores a trained model, or a file of predictions."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -9,10 +8,8 @@ from typing import cast
 from detectron2.config import CfgNode
 from torch import nn
 
-from ..data.dataset import Dataset, joined
+from ..data.dataset import Dataset
 from ..data.sources import read_dataset
-from ..data.synthetic.stream import SHAPESET
-from ..data.training_files import TrainingFiles, contents_of
 from ..engine.distributed import Comm
 from ..engine.inference import (
     Evaluation,
@@ -38,14 +35,12 @@ from ..files import require_folder, write_json
 from ..tasks import Results, task_for, task_of
 from .inputs import (
     check_files,
-    open_run_data,
-    read_training_sets,
     read_validation_set,
-    trainable,
     validation_names,
 )
 from .predictor import Predictor, TrainedModel
 from .request import Request
+from .upgrade import files_seen_by
 
 logger = logging.getLogger(__name__)
 
@@ -108,9 +103,7 @@ def _prepare(request: Request) -> _Plan:
         raise InputError("There is no data to evaluate on: give --val DATA.")
     settings = trained.settings.changed({"DATASETS.TEST": names})
     cfg = settings.cfg
-    files = trained.weights.files
-    if files is not None and files.fingerprint is not None:
-        files = _find_training_files(trained, files.fingerprint)
+    files = files_seen_by(trained)
     held_out = files.held_out if files else None
 
     classes = trained.class_names
@@ -143,34 +136,3 @@ def _destination(
     if has_other_weights or has_other_settings or holds_other_results(home.path, origins):
         return folder_below(home.path, origins, request.options)
     return home.path
-
-
-def _find_training_files(trained: TrainedModel, fingerprint: str) -> TrainingFiles | None:
-    """Reads the training data again, for a checkpoint that knows only its ``fingerprint``."""
-    saved = trained.weights.config or {}
-    if SHAPESET in saved["DATASETS.TRAIN"]:
-        return None
-    keys = (
-        "DATASETS.TRAIN",
-        "DATASETS.ROOT",
-        "DATASETS.HOLD_OUT",
-        "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
-    )
-    values = {key: saved[key] for key in keys if key in saved}
-    settings = trained.settings.changed(values | {"DATASETS.TEST": ()})
-    with suppress(InputError):
-        datasets = read_training_sets(settings, trained.weights.class_names)
-        _, data = open_run_data(Request(None), settings, datasets, {})
-        train = trainable(settings.cfg, joined(data.training))
-        if train.fingerprint() == fingerprint:
-            return TrainingFiles(held_out=data.held_out, contents=contents_of(train))
-    tested = validation_names(trained.settings.cfg)
-    if settings["DATASETS.HOLD_OUT"] and set(settings["DATASETS.TRAIN"]) & set(tested):
-        raise InputError(
-            "The training data has changed, and this run is too old to know which files it held "
-            "out. Give other data with --val."
-        )
-    logger.info(
-        "The run's training data has moved or changed, so files that it has seen are not counted."
-    )
-    return None

@@ -14,7 +14,7 @@ from ..data.digests import assign_keys, content_digests, identities
 from ..data.findings import Findings
 from ..data.sources import read_dataset
 from ..data.synthetic.stream import SHAPESET, stream_start
-from ..data.training_files import TrainingFiles, contents_of
+from ..data.training_files import TrainingFiles, contents_of, version_of
 from ..data.verify import report_skipped
 from ..errors import InputError, capped
 from ..tasks import Task, task_of
@@ -59,6 +59,14 @@ class RunData:
             for dataset in (*self.training, *self.validation):
                 check_files(self.task, dataset, self.skip_bad)
         self._is_checked = True
+
+    def files(self, train: Dataset) -> TrainingFiles:
+        """Returns what a checkpoint keeps of a run that trains on ``train``."""
+        trained = {record["key"]: version_of(record) for record in train.records}
+        left_out = sorted(self.listed.difference(trained))
+        return TrainingFiles(
+            trained, left_out, self.held_out, contents_of(train), None, self.held_out_contents
+        )
 
     def without_validation_files(self) -> Dataset:
         """Returns the training sets as one, without the files that are also validated on."""
@@ -146,7 +154,7 @@ def open_run_data(
     classes = _classes_of(settings, training[0])
     if classes != training[0].classes:
         training = read_training_sets(settings, classes)
-    training = _accepted(cfg, training)
+    training = accepted(cfg, training)
     for dataset in training:
         content_digests(dataset)  # They are remembered for each set.
 
@@ -166,11 +174,7 @@ def open_run_data(
             note = "Other data is scored, so none is held out"
             settings = settings.adopt(Proposal(Rule.ADAPTED, {_HOLD_OUT: 0.0}, note=note))
         training = without_conflicts(task, training, cfg.DATALOADER.SKIP_BAD)
-        held_out = _choose_held_out(settings.cfg, joined(training), earlier)
-    elif not held_out:  # Before format 3, each set was split by itself, and nothing recorded how.
-        held_out = {}
-        for dataset in training:
-            held_out |= _choose_held_out(cfg, dataset, None)
+        held_out = choose_held_out(settings.cfg, joined(training), earlier)
 
     held_contents: set[int] = set()
     scores_parts = not tested
@@ -253,8 +257,8 @@ def read_validation_set(
     if not cfg.DATASETS.HOLD_OUT or name not in cfg.DATASETS.TRAIN:
         return dataset
     if not held_out:
-        training = _accepted(cfg, read_training_sets(settings, classes or ()))
-        held_out = _choose_held_out(cfg, joined(training), None)
+        training = accepted(cfg, read_training_sets(settings, classes or ()))
+        held_out = choose_held_out(cfg, joined(training), None)
     assign_keys(dataset, cfg.DATASETS.TRAIN.index(name))
     _, part = _parted(cfg, dataset, held_out)
     if not part.records and not part.skipped:
@@ -312,7 +316,7 @@ def _read(
     return dataset
 
 
-def _accepted(cfg: CfgNode, training: Sequence[Dataset]) -> list[Dataset]:
+def accepted(cfg: CfgNode, training: Sequence[Dataset]) -> list[Dataset]:
     """Returns the training sets as the task takes them, with a key in each record."""
     training = [task_of(cfg).data.accept(cfg, dataset) for dataset in training]
     if SHAPESET in cfg.DATASETS.TRAIN:
@@ -348,7 +352,7 @@ def _training_stream(cfg: CfgNode, test_set: Dataset) -> Dataset:
     return replace(test_set, records=stream_start(max(cfg.SEED, 0)))
 
 
-def _choose_held_out(
+def choose_held_out(
     cfg: CfgNode, dataset: Dataset, earlier: TrainingFiles | None
 ) -> dict[int, str]:
     """Returns the key and the name of each file that DATASETS.HOLD_OUT keeps from training.
@@ -360,7 +364,7 @@ def _choose_held_out(
     (earlier or TrainingFiles()).mark([dataset])
     _, part = task_of(cfg).data.hold_out(cfg, dataset)
     if not part.records and earlier is not None:
-        return _choose_held_out(cfg, dataset, None)
+        return choose_held_out(cfg, dataset, None)
     return {record["key"]: record["name"] for record in part.records}
 
 

@@ -17,7 +17,7 @@ from ..config.lazy import lazy_part
 from ..config.schedule import MAX_ITER, at_length, recipe_micro_batch
 from ..config.validate import require_effect
 from ..data.dataset import Dataset, joined
-from ..data.training_files import TrainingFiles, contents_of, version_of
+from ..data.training_files import TrainingFiles, contents_of
 from ..engine.batch_statistics import require_even_sync, require_whole_sub_batches
 from ..engine.checkpoint import Checkpoint, Pace
 from ..engine.devices import log_hardware
@@ -46,7 +46,14 @@ from .models import (
 )
 from .request import Request
 from .resolve import Settings
-from .resume import propose_saved, require_same_minutes, require_same_run, same_training_files
+from .resume import (
+    OTHER_FILES,
+    propose_saved,
+    require_same_minutes,
+    require_same_run,
+    same_training_files,
+)
+from .upgrade import upgrade_files
 
 logger = logging.getLogger(__name__)
 
@@ -83,8 +90,8 @@ def new_job(
     _log_held_out(data)
     candidates = data.without_validation_files()
     train = trainable(settings.cfg, candidates)
-    files = _training_files(data, train)
-    files.contents = contents_of(candidates)
+    files = data.files(train)
+    files.contents |= contents_of(candidates)
     if earlier is not None:
         files.contents |= earlier.contents
 
@@ -133,14 +140,16 @@ def resumed_job(
     saved = propose_saved(settings.cfg, state.settings, with_schedule=bool(pace or request.minutes))
     settings = adopt_weights(settings, saved)
 
-    datasets = read_training_sets(settings, state.settings["MODEL.CLASS_NAMES"])
-    settings, data = open_run_data(request, settings, datasets, checkpoint.files.held_out)
-    train = same_training_files(trainable(settings.cfg, joined(data.training)), data, checkpoint)
-    files = checkpoint.files
-    if files.fingerprint is not None:
-        files = _training_files(data, train)
-    files.trained |= _versions(train)
-    files.contents |= contents_of(train)
+    classes = state.settings["MODEL.CLASS_NAMES"]
+    files = upgrade_files(checkpoint.files, settings, classes)
+    if files is None:
+        raise InputError(OTHER_FILES)
+    datasets = read_training_sets(settings, classes)
+    settings, data = open_run_data(request, settings, datasets, files.held_out)
+    train = same_training_files(trainable(settings.cfg, joined(data.training)), data, files, state)
+    current = data.files(train)
+    files.trained |= current.trained
+    files.contents |= current.contents
 
     # What the run has saved outranks what the data suggests now.
     settings = adopt_data(settings, train.classes, train, train, data.validation).adopt(*saved)
@@ -189,16 +198,6 @@ def check_training(settings: Settings, comm: Comm) -> Settings:
     require_no_input_among(results, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
     log_hardware(cfg, comm.device(cfg.MODEL.DEVICE))
     return settings
-
-
-def _training_files(data: RunData, train: Dataset) -> TrainingFiles:
-    trained = _versions(train)
-    left_out = sorted(data.listed.difference(trained))
-    return TrainingFiles(trained, left_out, data.held_out, held_out_contents=data.held_out_contents)
-
-
-def _versions(train: Dataset) -> dict[int, int]:
-    return {record["key"]: version_of(record) for record in train.records}
 
 
 def _log_held_out(data: RunData) -> None:

@@ -7,7 +7,8 @@ from detectron2.config import CfgNode
 
 from ..config import Proposal, Rule, Values, as_lists, flatten
 from ..data.dataset import Dataset
-from ..engine.checkpoint import Checkpoint, TrainerState
+from ..data.training_files import TrainingFiles
+from ..engine.checkpoint import TrainerState
 from ..engine.job import Job, names_of
 from ..engine.results_folder import result_files
 from ..engine.run_folder import RunFolder
@@ -21,6 +22,7 @@ from .inputs import RunData
 logger = logging.getLogger(__name__)
 
 _REMEDY = "Repeat the run's own command, or give its checkpoint as --weights and another --out."
+OTHER_FILES = f"The training data (DATASETS.TRAIN) has other files or labels than before. {_REMEDY}"
 _SCHEDULE = ("SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS", "TEST.EVAL_PERIOD")
 _MAY_CHANGE = (
     "SOLVER.",
@@ -87,25 +89,17 @@ def propose_saved(cfg: CfgNode, saved: Values, with_schedule: bool) -> list[Prop
     ]
 
 
-def same_training_files(train: Dataset, data: RunData, checkpoint: Checkpoint) -> Dataset:
+def same_training_files(
+    train: Dataset, data: RunData, files: TrainingFiles, state: TrainerState
+) -> Dataset:
     """Returns ``train`` with the run's own files in their order, or refuses other data."""
-    files = checkpoint.files
-    assert files is not None and checkpoint.trainer is not None
-    if files.fingerprint is not None:
-        is_same = train.fingerprint() == files.fingerprint
-    else:
-        is_same = data.listed <= {*files.trained, *files.left_out}
-    if not is_same:
-        raise InputError(
-            f"The training data (DATASETS.TRAIN) has other files or labels than before. {_REMEDY}"
-        )
-    if files.fingerprint is not None:
-        return train
+    if not data.listed <= {*files.trained, *files.left_out}:
+        raise InputError(OTHER_FILES)
     by_key = {record["key"]: record for record in train.records}
     records = [by_key[key] for key in files.trained if key in by_key]
     files.mark([train])
     # A file that was unreadable may have been mended.
-    failed = checkpoint.trainer.failed
+    failed = state.failed
     changed = {
         r["key"]: r["name"] for r in records if files.has_changed(r) and r["name"] not in failed
     }
