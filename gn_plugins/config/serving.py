@@ -75,7 +75,7 @@ class KeyGuard:
         self.cfg = cfg
         self.served: set[str] = set()
         self.samples: Sequence[dict] = ()
-        self._version: int | None = None
+        self._first_seen: list[tuple[nn.Parameter, int]] | None = None
         self._checked: set[bool] = set()
 
     def note_samples(self, _: nn.Module, inputs: tuple) -> None:
@@ -111,6 +111,7 @@ class KeyGuard:
         refuse_unserved(self.cfg, keys, needed)
 
     def _was_updated(self, backbone: nn.Module) -> bool:
-        before = self._version
-        self._version = sum(own._version for own in backbone.parameters() if own.requires_grad)
-        return before not in (None, self._version)
+        if self._first_seen is None:  # Going through the parameters is too slow for every pass.
+            trained = [own for own in backbone.parameters() if own.requires_grad]
+            self._first_seen = [(own, own._version) for own in trained[-1:]]
+        return any(own._version != version for own, version in self._first_seen)
