@@ -23,6 +23,7 @@ def train(args: argparse.Namespace) -> None:
     cfg.merge_from_file(args.config_file)
     cfg.merge_from_list(args.opts)
     cfg.freeze()
+    args.config_file = ""  # default_setup would open it, but it may name a shipped config.
     default_setup(cfg, args)
     trainer = gn_plugins.Trainer(cfg)
     trainer.resume_or_load(resume=args.resume)

@@ -5,8 +5,9 @@ import re
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
+from ..config import changed, get_value
 from ..errors import InputError, capped
-from ..modeling.norm_settings import backbone_norm, backbone_norm_key
+from ..modeling.norm_settings import backbone_norm, backbone_norm_key, unused_norm_values
 from ..modeling.norm_table import WIDE_GN
 from .classes import carry_keypoints, carry_over, match_classes
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
@@ -310,6 +311,9 @@ def _norm_remedy(weights: Weights, cfg: CfgNode) -> str:
     if found == "BN" and resnet:
         norm = "FrozenBN"
     change = f"{backbone_norm_key(cfg)} {norm}"
+    for key, default in unused_norm_values(changed(cfg, {backbone_norm_key(cfg): norm})).items():
+        if get_value(cfg, key) != default:
+            change += f" {key} {default}"
     wants_gn = backbone_norm(cfg) in ("GN", WIDE_GN)
     if found != "BN" or not wants_gn or cfg.MODEL.WEIGHT_STANDARDIZATION:
         return f"Set {change}, or use other weights."

@@ -137,7 +137,7 @@ def propose_conversion(cfg: CfgNode, weights: Weights, is_timed: bool) -> list[P
 
 
 def norms_for_whole_model(cfg: CfgNode, weights: Weights) -> Values:
-    """Returns WideGN for the config's GN, if a trained detector has BN in just those parts.
+    """Returns WideGN for the config's GN, if a trained detector of its shape has BN in its place.
 
     Only wide groups follow BN closely enough for the heads to keep what they have learned.
     """
@@ -149,6 +149,11 @@ def norms_for_whole_model(cfg: CfgNode, weights: Weights) -> Values:
         if part.norm_key in _STATISTICS_OF
     )
     if not (has_heads and has_same_norms and needs_conversion(cfg, weights)):
+        return {}
+    shape = resnet_settings(weights)
+    if (top := weights.tensors.get("backbone.fpn_lateral5.weight")) is not None:
+        shape["MODEL.FPN.OUT_CHANNELS"] = len(top)
+    if any(get_value(cfg, key) != value for key, value in shape.items()):
         return {}
     return {part.norm_key: WIDE_GN for part in parts if part.norm in ("GN", WIDE_GN)}
 

@@ -10,6 +10,7 @@ from detectron2.utils.events import EventStorage
 
 from gn_plugins import add_gn_config
 from gn_plugins.config import SHIPPED_CONFIGS, flatten
+from gn_plugins.modeling.builders import with_our_builders
 from gn_plugins.modeling.norm_settings import backbone_norm
 
 from ..support import ROOT, SLIM, ZOO, config, detection_sample, validate
@@ -29,7 +30,7 @@ def test_each_builds_in_a_users_own_script(name):
     cfg.merge_from_file(str(SHIPPED_CONFIGS / name))
     cfg.MODEL.DEVICE = "meta"
     validate(cfg)
-    assert flatten(cfg) == flatten(config(name, "MODEL.DEVICE", "meta"))
+    assert flatten(cfg) == flatten(with_our_builders(config(name, "MODEL.DEVICE", "meta")))
     with torch.device("meta"):
         assert sum(p.numel() for p in build_model(cfg).parameters()) > 0
 

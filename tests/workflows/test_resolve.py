@@ -8,6 +8,7 @@ import yaml
 
 from gn_plugins.config import ConfigSource, Origin, Proposal, Rule
 from gn_plugins.data.inventory import Inventory
+from gn_plugins.engine import checkpoint
 from gn_plugins.errors import InputError
 from gn_plugins.tasks import TASKS, Detection, register_task
 from gn_plugins.workflows import inputs
@@ -59,7 +60,7 @@ def test_a_run_without_a_config_reads_its_data_and_its_weights_once(cli, tmp_pat
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.update([name]) or function(*a, **k))
 
     count(inputs, "read_dataset")
-    count(inputs, "read_tensor_file")
+    count(checkpoint, "read_tensor_file")
     count(Inventory, "account_for")
     options = [*COMMON, "SOLVER.MAX_ITER=1", "SOLVER.IMS_PER_BATCH=2", "INPUT.CROP_SIZE=32"]
     start = ["--weights", tmp_path / "first"]
