@@ -246,7 +246,9 @@ class Trainer(DefaultTrainer):
         """
         job = self.job
         cfg = job.cfg
-        with showing_messages(), ExitStack() as claims:
+        with ExitStack() as claims:
+            if self.comm.is_main_process:
+                claims.enter_context(showing_messages())
             if self._script:
                 taken = self.folder.taken(cfg, resumes=job.state is not None)
                 self.comm.run_on_main(lambda: claims.enter_context(taken))
