@@ -48,8 +48,10 @@ def _upgraded_values(saved: config.Values) -> config.Values:
 
 def _guard(cfg: CfgNode, backbone: Any) -> None:
     """Has a backbone refuse keys that are ignored, record its settings, and check its weights."""
-    if hasattr(backbone, "key_guard"):
-        return
+    for module in backbone.modules():  # Only the outermost backbone is shown the samples.
+        if inner := vars(module).pop("key_guard", None):
+            for hook in inner.hooks:
+                hook.remove()
     if cfg.MODEL.PYTHON_CONFIG:
         raise InputError(
             f"{cfg.MODEL.PYTHON_CONFIG} built this run's model, and this needs gn_plugins.train or "
@@ -57,9 +59,11 @@ def _guard(cfg: CfgNode, backbone: Any) -> None:
         )
     cfg = CfgNode(cfg).clone()
     backbone.key_guard = KeyGuard(cfg)
-    backbone.register_forward_pre_hook(backbone.key_guard)
-    backbone.register_state_dict_post_hook(partial(_record, cfg))
-    backbone.register_load_state_dict_pre_hook(partial(_check, cfg))
+    backbone.key_guard.hooks = [
+        backbone.register_forward_pre_hook(backbone.key_guard),
+        backbone.register_state_dict_post_hook(partial(_record, cfg)),
+        backbone.register_load_state_dict_pre_hook(partial(_check, cfg)),
+    ]
 
 
 def _record(cfg: CfgNode, backbone: nn.Module, state: Any, prefix: str, metadata: dict) -> None:

@@ -9,12 +9,20 @@ from typing import Any
 
 from detectron2.config import CfgNode
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..errors import InputError
+from ..modeling.builders import OURS_FOR_STOCK, parts_of
 from .keys import as_lists, get_value
 from .load import default_config
 
 OPTIMIZER_KEYS = ("SOLVER.OPTIMIZER", "SOLVER.BETAS", "SOLVER.BACKBONE_LR_FACTOR")
+_GROUP_KEYS = (
+    "MODEL.GN.NUM_GROUPS",
+    "MODEL.GN.CHANNELS_PER_GROUP",
+    "MODEL.GN.EPS",
+    "MODEL.WEIGHT_STANDARDIZATION",
+)
 _PIXEL_KEYS = ("INPUT.STRETCH", "INPUT.TILE", "INPUT.VALUE_RANGE")
 _VIEW_KEYS = (
     "INPUT.CROP_SIZE",
@@ -73,6 +81,13 @@ class KeyGuard:
 
     def __init__(self, cfg: CfgNode) -> None:
         self.cfg = cfg
+        # Until ``regroup`` has given them our GN.
+        self.has_foreign_heads = cfg.MODEL.GN.REGROUP and any(
+            part.norm == "GN" and part.builder not in OURS_FOR_STOCK.values()
+            for part in parts_of(cfg)
+            if part.builder_key != "MODEL.BACKBONE.NAME"
+        )
+        self.hooks: list[RemovableHandle] = []
         self.served: set[str] = set()
         self.samples: Sequence[dict] = ()
         self._first_seen: list[tuple[nn.Parameter, int]] | None = None
@@ -86,6 +101,9 @@ class KeyGuard:
         samples, self.samples = self.samples, ()
         if backbone.training in self._checked:
             return
+        if self.has_foreign_heads:
+            needed = "gn_plugins.Trainer.build_model, or a meta-architecture that derives from ours"
+            refuse_unserved(self.cfg, _GROUP_KEYS, needed)
         # detectron2's mapper and predictor give the image's size, and our loader the failures.
         sample = samples[0] if samples else {}
         is_loaded = "height" in sample or "failed" in sample

@@ -25,6 +25,8 @@ def regroup(model: nn.Module, cfg: CfgNode) -> None:
     if not cfg.MODEL.GN.REGROUP:
         return
     for path, layer in list(model.named_modules(remove_duplicate=False)):
+        if guard := getattr(layer, "key_guard", None):
+            guard.has_foreign_heads = False
         if type(layer) is not nn.GroupNorm or layer.num_groups != 32 or not layer.affine:
             continue
         parent_path, _, name = path.rpartition(".")

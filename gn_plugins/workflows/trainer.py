@@ -11,6 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.engine import DefaultTrainer, HookBase, TrainerBase, hooks
 from detectron2.evaluation import DatasetEvaluator
+from detectron2.modeling import build_model
 from detectron2.solver import LRMultiplier, build_lr_scheduler
 from detectron2.utils.events import EventStorage, EventWriter
 from torch import nn
@@ -42,6 +43,7 @@ from ..errors import Diverged, InputError, capped
 from ..extensions import HOOKS, registered
 from ..messages import showing_messages
 from ..modeling.batched.statistics import LOG_PERIOD
+from ..modeling.regroup import regroup
 from ..signals import handling_signals
 from .preparation import load_initial_weights
 from .script import Script
@@ -135,6 +137,13 @@ class Trainer(DefaultTrainer):
             return {name: tensor.cpu() for name, tensor in self.model.state_dict().items()}
 
         self.model.load_state_dict(self.comm.run_on_main(load))
+
+    @classmethod
+    def build_model(cls, cfg: CfgNode) -> nn.Module:
+        """Builds the config's model, in which your own parts obey MODEL.GN too."""
+        model = build_model(cfg)
+        regroup(model, cfg)
+        return model
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:

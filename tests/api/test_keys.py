@@ -7,6 +7,8 @@ import pytest
 import torch
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor, DefaultTrainer
+from detectron2.modeling import META_ARCH_REGISTRY, ROI_MASK_HEAD_REGISTRY, GeneralizedRCNN
+from detectron2.modeling.roi_heads import MaskRCNNConvUpsampleHead
 from detectron2.utils.env import seed_all_rng
 
 import gn_plugins
@@ -236,3 +238,31 @@ def test_eval_takes_the_checkpoint_of_detectron2s_trainer(cli, scenes, registere
         *command, "--val", scenes, "--out", tmp_path / "4", "MODEL.GN.NUM_GROUPS=4", status=1
     )
     assert "2 groups" in refusal
+
+
+@META_ARCH_REGISTRY.register()
+class PlainRCNN(GeneralizedRCNN):
+    pass
+
+
+@ROI_MASK_HEAD_REGISTRY.register()
+class PlainMaskHead(MaskRCNNConvUpsampleHead):
+    pass
+
+
+def test_a_head_in_a_meta_architecture_of_ones_own_never_keeps_32_groups_in_silence():
+    own = ["MODEL.META_ARCHITECTURE", "PlainRCNN", "MODEL.ROI_MASK_HEAD.NAME", "PlainMaskHead"]
+    cfg = config(WIDE, *own, "MODEL.ROI_MASK_HEAD.NORM", "GN")
+    with pytest.raises(InputError, match=r"NUM_GROUPS, and this needs gn_plugins\.Trainer"):
+        predict(cfg)
+    model = gn_plugins.Trainer.build_model(cfg).eval()
+    assert model.roi_heads.mask_head.mask_fcn1.norm.num_groups == 2
+    assert len(model([{"image": torch.rand(3, 64, 64) * 255}])[0]["instances"])
+
+
+def test_our_loader_serves_its_keys_under_detectron2s_trainer(registered_scenes):
+    class WithOurLoader(PlainTrainer):
+        build_train_loader = gn_plugins.Trainer.build_train_loader
+
+    jittered = train(config(ZOO_MODEL, "INPUT.SCALE_JITTER", 0.2), WithOurLoader)
+    assert not torch.equal(jittered, train(config(ZOO_MODEL), WithOurLoader))

@@ -2,6 +2,7 @@
 
 import ast
 import pickle
+from copy import deepcopy
 
 import pytest
 import torch
@@ -215,3 +216,9 @@ def test_a_resnet_from_the_hub_gives_timms_features():
     cfg = small_config(FPN, name)
     follow_remedy(cfg)
     assert_same_features(load(cfg), source)
+
+
+def test_a_model_with_its_checks_is_copied_and_pickled():
+    model = build_model(small_config(FPN, ""))
+    for copy in (deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert copy.state_dict()._metadata["backbone"]["gn_plugins"]["norm"] == "GN"

@@ -30,8 +30,8 @@ def mean_losses(losses: list[Losses]) -> Losses:
 
 def adapt_to_config(model: Any, cfg: CfgNode) -> None:
     """Has the parts of others obey our keys too. The backbone's guard is shown the samples."""
-    regroup(model, cfg)
     guard(cfg, model.backbone)
+    regroup(model, cfg)
     if hasattr(model.backbone, "key_guard"):
         model.register_forward_pre_hook(model.backbone.key_guard.note_samples)
 
