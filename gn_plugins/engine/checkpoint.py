@@ -121,8 +121,8 @@ class Checkpoint:
         """Takes the contents of the file ``path``, in any released format."""
         if "gn_plugins" not in contents:
             raise InputError(
-                f"{path} has no gn-plugins training state. "
-                "Give it as --weights, with another --out."
+                f"{path} has no gn-plugins training state. Give it as --weights, with another "
+                "--out. In a script, set MODEL.WEIGHTS and OUTPUT_DIR."
             )
         try:
             _require_known_version(path, contents["gn_plugins"]["version"])

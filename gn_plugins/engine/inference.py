@@ -19,7 +19,7 @@ from ..config.schedule import recipe_micro_batch
 from ..data.dataset import Dataset
 from ..data.loaders import InferenceSamples, build_loader
 from ..data.records import Json, Sample
-from ..errors import UnreadableFile
+from ..errors import InputError, UnreadableFile
 from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
@@ -124,6 +124,8 @@ class Evaluator(DatasetEvaluator):
         self.failures: dict[int, str] = {}
 
     def process(self, inputs: list[Sample], outputs: Outputs) -> None:
+        if not isinstance(outputs, Outputs):
+            raise InputError("Run this evaluator with gn_plugins.Trainer.test(cfg, model).")
         for sample, prediction in zip(inputs, outputs.predictions(), strict=True):
             index = sample["index"] if "index" in sample else self.indexes[sample["image_id"]]
             self.predictions[index] = prediction

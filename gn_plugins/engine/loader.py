@@ -13,7 +13,7 @@ from .job import Job
 
 
 class TrainLoader:
-    """Yields this process's part of each global batch, from the job's first step on.
+    """Yields this process's part of each global batch, from the job's first step and without end.
 
     Args:
         cfg: Says how to augment and to load.
@@ -28,8 +28,7 @@ class TrainLoader:
         job = self.job
         solver = job.cfg.SOLVER
         split = Split(solver.IMS_PER_BATCH, job.micro_batch, job.comm.rank, job.comm.world_size)
-        end = sys.maxsize if job.pace else solver.MAX_ITER
-        batches = self.micro_batches(split, range(job.first_step, end))
+        batches = self.micro_batches(split, range(job.first_step, sys.maxsize))
         for first in batches:
             yield first + [sample for _ in split.starts[1:] for sample in next(batches)]
 

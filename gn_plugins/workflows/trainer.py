@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ from ..engine.hooks.clock import Clock
 from ..engine.hooks.data_wait import DataWait
 from ..engine.hooks.interruptions import Interruptions
 from ..engine.hooks.monitor import Monitor
-from ..engine.hooks.schedule import Schedule
+from ..engine.hooks.schedule import Schedule, set_rates
 from ..engine.hooks.validation import Validation
 from ..engine.hooks.writers import Board, MetricsFile, ProgressBar
 from ..engine.inference import Evaluator, build_test_loader, by_dataset, run_evaluator
@@ -213,7 +213,7 @@ class Trainer(DefaultTrainer):
 
     def build_writers(self) -> list[EventWriter]:
         """Returns the writers of metrics.json and of TensorBoard's events."""
-        return [MetricsFile(), Board()]
+        return [MetricsFile(self), Board(self)]
 
     def build_hooks(self) -> list[HookBase]:
         """Returns the trainer's hooks. As in detectron2, the main process's last is the writer."""
@@ -271,12 +271,14 @@ class Trainer(DefaultTrainer):
                 self._train_until_finished()
             if self._script and self.comm.is_main_process:
                 show_evaluations(self.validation.evaluations)
-        return self.validation.results
+        # detectron2's own hooks leave them there.
+        return getattr(self, "_last_eval_results", self.validation.results)
 
     def _train_until_finished(self) -> None:
         """``TrainerBase.train``, for a length that may change."""
+        signals = handling_signals(self.interruptions.note_signal)
         try:
-            with handling_signals(self.interruptions.note_signal):
+            with signals if self.interruptions in self._hooks else nullcontext():
                 self.before_train()
                 while not self.finished:
                     self.before_step()
@@ -292,6 +294,11 @@ class Trainer(DefaultTrainer):
         finally:
             self._trainer.close()
             self.after_train()
+
+    def before_train(self) -> None:
+        super().before_train()
+        self.checkpointer.restore_states()
+        set_rates(self.optimizer, self.scheduler)
 
     def run_step(self) -> None:
         super().run_step()

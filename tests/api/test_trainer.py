@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from itertools import islice
 
 import pytest
 import torch
@@ -104,6 +105,27 @@ def test_a_script_resumes_exactly_with_a_schedule_of_its_own(scenes, tmp_path):
     whole = script_config(tmp_path / "run/config.yaml", "OUTPUT_DIR", str(tmp_path / "whole"))
     run(whole, False, Own)
     require_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
+def test_detectron2s_own_list_of_hooks_trains_and_resumes_alike(tmp_path):
+    class Stock(gn_plugins.Trainer):
+        build_hooks = DefaultTrainer.build_hooks
+
+    data = write_tinted_noise(tmp_path / "data", 4)
+    options = ["SOLVER.CHECKPOINT_PERIOD", 3, "TEST.MEDIAN_EPOCHS", 0]
+    ours = run(on_data(RESNET, data, tmp_path / "ours", *options))
+    cfg = on_data(RESNET, data, tmp_path / "stock", *options)
+    for resume in (False, True):
+        assert run(cfg, resume, Stock) == ours
+        require_same_weights(tmp_path / "stock", tmp_path / "ours")
+        assert metrics(tmp_path / "stock")[-1]["iteration"] == 5
+        (tmp_path / "stock/model_final.pth").unlink()
+        (tmp_path / "stock/model_0000005.pth").unlink()
+
+
+def test_the_loader_is_endless_as_precise_bn_expects(tmp_path):
+    cfg = on_data(RESNET, write_tinted_noise(tmp_path / "data", 2), tmp_path / "run")
+    assert len([*islice(gn_plugins.Trainer.build_train_loader(cfg), 20)]) == 20
 
 
 class Watcher(HookBase):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import islice
 
 import pytest
 import torch
@@ -45,7 +46,8 @@ class Reads(TorchFunctionMode, HookBase):
         return func(*args, **kwargs or {})
 
     def before_train(self):
-        self.trainer._trainer._data_loader_iter = iter(list(self.trainer.data_loader))
+        batches = list(islice(self.trainer.data_loader, self.trainer.max_iter))
+        self.trainer._trainer._data_loader_iter = iter(batches)
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "AdamW", "Muon"])

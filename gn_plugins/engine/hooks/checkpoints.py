@@ -6,9 +6,6 @@ from ..batch_statistics import has_precise_bn
 
 
 class Checkpoints(HookBase):
-    def before_train(self) -> None:
-        self.trainer.checkpointer.restore_states()
-
     def after_step(self) -> None:
         trainer = self.trainer
         # Only a checkpoint knows how much time a run has.

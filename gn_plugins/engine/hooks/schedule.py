@@ -1,7 +1,10 @@
 """Sets the learning rates of each step."""
 
+from typing import Any
+
 from detectron2.engine import hooks
 from detectron2.solver import LRMultiplier
+from torch.optim import Optimizer
 
 from ...files import Json
 
@@ -20,11 +23,7 @@ class Schedule(hooks.LRScheduler):
             scheduler.last_epoch = trainer.iter
             if pace:
                 scheduler.last_epoch = pace.progress * trainer.cfg.SOLVER.MAX_ITER
-            rates = scheduler.get_lr()
-        else:
-            rates = scheduler.get_last_lr()  # A resume does not load the optimizer's own.
-        for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+        rates = set_rates(trainer.optimizer, scheduler)
         trainer.storage.put_scalar("lr", rates[0], smoothing_hint=False)
 
     def after_step(self) -> None:
@@ -36,3 +35,11 @@ class Schedule(hooks.LRScheduler):
 
     def load_state_dict(self, state: Json) -> None:
         self.scheduler.load_state_dict(state)
+
+
+def set_rates(optimizer: Optimizer, scheduler: Any) -> list[float]:
+    """Gives the optimizer the scheduler's present rates. A resume does not load its own."""
+    rates = scheduler.get_lr() if isinstance(scheduler, LRMultiplier) else scheduler.get_last_lr()
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = rate
+    return rates

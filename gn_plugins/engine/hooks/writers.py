@@ -1,13 +1,16 @@
 """Records a run: metrics.json, TensorBoard, the log and the progress bar.
 
-The writers are hooks too, since they must know where a resumed run begins.
+The writers begin at their first use, since only then is it known where a resumed run begins.
 """
 
 import json
 import logging
 import os
+import weakref
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils.events import EventWriter, TensorboardXWriter
@@ -22,10 +25,17 @@ logger = logging.getLogger(__name__)
 class MetricsFile(EventWriter, HookBase):
     """Writes metrics.json, with one line for each step that has all the scalars of that step."""
 
-    def before_train(self) -> None:
-        self.path = self.trainer.folder.metrics
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = weakref.proxy(trainer)
+        self.path = trainer.folder.metrics
+
+    @cached_property
+    def last_line(self) -> bytes:
         self.path.touch()
-        self.last_line = _drop_steps_from(self.path, self.trainer.start_iter)
+        return _drop_steps_from(self.path, self.trainer.start_iter)
+
+    def before_train(self) -> None:
+        self.write()
 
     def after_step(self) -> None:
         self.write()
@@ -46,13 +56,18 @@ class MetricsFile(EventWriter, HookBase):
             file.truncate()
 
 
-class Board(EventWriter, HookBase):
+class Board(EventWriter):
     """detectron2's TensorBoard writer, which replaces the steps that a resumed run takes again."""
 
-    def before_train(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = weakref.proxy(trainer)
+
+    @cached_property
+    def writer(self) -> TensorboardXWriter:
         trainer = self.trainer
-        first = trainer.start_iter + trainer.finished  # The final scores come after the last step.
-        self.writer = TensorboardXWriter(str(trainer.folder.path), LOG_PERIOD, purge_step=first)
+        # The final scores come after the last step.
+        first = trainer.start_iter + (trainer.start_iter == trainer.max_iter)
+        return TensorboardXWriter(str(trainer.folder.path), LOG_PERIOD, purge_step=first)
 
     def write(self) -> None:
         self.writer.write()
