@@ -5,7 +5,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 
 from ..modeling.backbones.mlp import MLP_DEFAULTS  # Importing the package registers the builders.
 from ..modeling.norm_settings import GN_DEFAULTS, RENORM_DEFAULTS, VGG_DEFAULTS
@@ -85,6 +85,13 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.SOLVER.MICRO_BATCH = 0
     cfg.SOLVER.KEEP_CHECKPOINTS = 3
     cfg.SOLVER.AMP.DTYPE = "auto"
+
+
+def key_defaults() -> CfgNode:
+    """Returns detectron2's keys and ours at their defaults, without any that the user has added."""
+    cfg = get_cfg()
+    add_gn_config(cfg)
+    return cfg
 
 
 def get_value(cfg: CfgNode, key: str) -> Any:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 
 from ..errors import InputError
 from ..extensions import CONFIG_KEYS, IMPORT_HINT
-from .keys import Values, add_gn_config, flatten
+from .keys import Values, flatten, key_defaults
 from .lazy import read_lazy, require_no_replaced_key
 from .sources import ConfigSource, Origin
 from .yaml_file import read_settings
@@ -27,8 +27,8 @@ _LAZY_OVERRIDE = re.compile(r"[a-z_][\w.\[\]]*=")
 
 def default_config() -> CfgNode:
     """Returns the defaults of detectron2's keys, of ours, and of those that the user added."""
-    cfg = get_cfg()
-    for add_keys in (add_gn_config, *CONFIG_KEYS):
+    cfg = key_defaults()
+    for add_keys in CONFIG_KEYS:
         add_keys(cfg)
     cfg.MODEL.DEVICE = "auto"
     return cfg

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import yaml
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 
 from ..errors import InputError
 from ..modeling.builders import META_ARCH, our_builders
-from .keys import Values, add_gn_config, as_lists, flatten, get_value, set_value
+from .keys import Values, as_lists, flatten, get_value, key_defaults, set_value
 from .load import SHIPPED_CONFIGS, read_config
 from .sources import ConfigSource, Origin
 
@@ -31,9 +31,7 @@ def implied_values(cfg: CfgNode) -> tuple[Values, Values]:
 
 def sources_of(cfg: CfgNode) -> dict[str, ConfigSource]:
     """Returns who has set each value. What a script sets counts as the command line does."""
-    defaults = get_cfg()
-    add_gn_config(defaults)
-    known = {key: (_PLUGIN, value) for key, value in flatten(defaults).items()}
+    known = {key: (_PLUGIN, value) for key, value in flatten(key_defaults()).items()}
     known |= vars(cfg).get("origins", {})
     sources = {}
     for key, value in flatten(cfg).items():

@@ -104,6 +104,7 @@ class KeyGuard:
         if self.has_foreign_heads:
             needed = "gn_plugins.Trainer.build_model, or a meta-architecture that derives from ours"
             refuse_unserved(self.cfg, _GROUP_KEYS, needed)
+            self.has_foreign_heads = False  # 32 plain groups are then what the config asks for.
         # detectron2's mapper and predictor give the image's size, and our loader the failures.
         sample = samples[0] if samples else {}
         is_loaded = "height" in sample or "failed" in sample

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import torch
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor
 
-from ..config import Values, add_gn_config, changed, flatten, get_value
+from ..config import Values, changed, flatten, get_value
+from ..config.keys import key_defaults
 from ..data.records import Json
 from ..data.training_files import TrainingFiles
 from ..data.value_range import FULL_RANGE
@@ -216,9 +217,7 @@ def upgrade(contents: Json) -> None:
             config["MODEL.GN.IGNORE_PADDING"] = False
 
     if trainer:  # A key that came after the run began was at its default.
-        defaults = get_cfg()
-        add_gn_config(defaults)
-        trainer["settings"] = flatten(defaults) | trainer["settings"]
+        trainer["settings"] = flatten(key_defaults()) | trainer["settings"]
     if "trained_on" in contents:  # A Hugging Face export keeps only the files' digests.
         contents["files"] = {"contents": _as_tensor(contents["trained_on"])}
 
@@ -239,8 +238,7 @@ def upgrade(contents: Json) -> None:
 
 def _model_of_format_3(config: Values, tensors: StateDict) -> Values:
     """Returns the values under which ``config`` still gives the model that it gave in format 3."""
-    cfg = get_cfg()
-    add_gn_config(cfg)
+    cfg = key_defaults()
     cfg = changed(cfg, {key: config[key] for key in config.keys() & flatten(cfg).keys()})
     model = cfg.MODEL
     values: Values = {}

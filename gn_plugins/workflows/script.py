@@ -51,9 +51,8 @@ class Script:
             datasets = read_training_sets(settings)
             if settings["MODEL.WEIGHTS"]:
                 self.weights = read_weights(settings["MODEL.WEIGHTS"])
-            return new_job(Request(None), settings, datasets, self.weights, self.comm, self.build)[
-                1
-            ]
+            _, job = new_job(Request(None), settings, datasets, self.weights, self.comm, self.build)
+            return job
 
         with showing_messages():
             return replace(self.comm.run_on_main(prepare), comm=self.comm)
