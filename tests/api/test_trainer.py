@@ -1,5 +1,6 @@
 """gn_plugins.Trainer in a user's own script: the command's results, and detectron2's ways."""
 
+import gc
 import json
 from argparse import Namespace
 from itertools import islice
@@ -256,6 +257,7 @@ def train_in_a_group(rank, data, folder):
     options = ["SOLVER.MICRO_BATCH", 1, "SOLVER.OPTIMIZER", "SGD", "SOLVER.BASE_LR", 1e-4]
     run(on_data(DETECTOR, data, folder / "two", *options, "SOLVER.MAX_ITER", 3))
     run(on_data(DETECTOR, data, folder / "two", *options, "SOLVER.MAX_ITER", 3), resume=True)
+    gc.collect()  # A trainer that still holds the group would keep its Gloo threads alive at exit.
     dist.destroy_process_group()
     if not rank:
         run(on_data(DETECTOR, data, folder / "one", *options, "SOLVER.MAX_ITER", 3))
