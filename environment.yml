@@ -27,6 +27,7 @@ dependencies:
   # For CUDA: cuda-cudart-dev
   # For development
   - timm
+  - lightning
   - pytest
   - pytest-xdist
   - hypothesis

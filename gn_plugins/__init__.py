@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .modeling import register_backbone, register_norm
     from .own_trainer import add_gn_config
     from .tasks import register_task
+    from .video import classify_video, i3d_resnet
     from .weights.convert import convert_to_group_norm, load_converted, save_converted
     from .workflows.trainer import Trainer
 
@@ -23,7 +24,9 @@ __all__ = [
     "Trainer",
     "add_gn_config",
     "build_optimizer",
+    "classify_video",
     "convert_to_group_norm",
+    "i3d_resnet",
     "load",
     "load_converted",
     "register_backbone",
@@ -45,6 +48,8 @@ _MODULES = {
     "add_gn_config": ".own_trainer",
     "build_optimizer": ".config.optimizer",
     "convert_to_group_norm": ".weights.convert",
+    "classify_video": ".video",
+    "i3d_resnet": ".video",
     "load": ".api",
     "load_converted": ".weights.convert",
     "register_backbone": ".modeling",

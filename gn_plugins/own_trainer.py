@@ -67,7 +67,8 @@ def _guard(cfg: CfgNode, backbone: Any) -> None:
 
 
 def _record(cfg: CfgNode, backbone: nn.Module, state: Any, prefix: str, metadata: dict) -> None:
-    from .weights.provenance import RECORDED_KEYS, describe
+    from .weights.describe import describe
+    from .weights.provenance import RECORDED_KEYS
 
     metadata["gn_plugins"] = describe(cfg, nn.ModuleDict({"backbone": backbone}), RECORDED_KEYS)
 

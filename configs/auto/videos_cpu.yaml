@@ -8,6 +8,8 @@ MODEL:
     # Small maps need little memory, and under wide layers they are slow in channels_last.
     RECOMPUTE: none
     CHANNELS_LAST: False
+  I3D:
+    MOTION_GAIN: 4.0
   CLASSIFIER:
     DROPOUT: 0.2
 DATASETS:

@@ -36,7 +36,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.MODEL.ROI_MASK_HEAD.MSRA_PREDICTOR = False
     cfg.MODEL.ROI_KEYPOINT_HEAD.NORM = ""
     cfg.MODEL.TIMM = CfgNode({"NAME": "", "PRETRAINED": True, "FREEZE_BN": True})
-    cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2, "SLOW": False})
+    cfg.MODEL.I3D = CfgNode({"STEM_TIME_STRIDE": 2, "SLOW": False, "MOTION_GAIN": 0.0})
     cfg.MODEL.PYTHON_CONFIG = ""
     cfg.MODEL.CLASSIFIER = CfgNode(
         {"NUM_CLASSES": 1000, "DROPOUT": 0.0, "INIT": "default", "LOSS": "log"}

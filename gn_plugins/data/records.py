@@ -1,12 +1,14 @@
 """What a dataset holds for each file, and what a model is given for it."""
 
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
-from detectron2.structures import BoxMode, Instances
 from torch import Tensor
 
 from ..files import Json
+
+if TYPE_CHECKING:  # Videos are read without detectron2.
+    from detectron2.structures import BoxMode, Instances
 
 # Polygons, each as x, y, x, y and so on, or COCO's RLE with its "size" and "counts".
 Mask = list[list[float]] | Json
@@ -17,7 +19,7 @@ class Annotation(TypedDict, total=False):
 
     category_id: int  # An index into the classes.
     bbox: list[float]  # x, y, width, height
-    bbox_mode: BoxMode
+    bbox_mode: "BoxMode"
     iscrowd: int
     area: float
     segmentation: Any  # Polygons or RLE.
@@ -76,7 +78,7 @@ class Sample(TypedDict, total=False):
     width: int
 
     label: int
-    instances: Instances
+    instances: "Instances"
     sem_seg: Tensor
 
     name: str

@@ -5,7 +5,7 @@ files and the config, and named the plugin's builders in a run's config. Format 
 all its bytes, and stores the share of its --minutes that a run has used.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import torch
@@ -33,8 +33,8 @@ from ..modeling.builders import (
 from ..modeling.norm_settings import GN_DEFAULTS
 from ..weights.contents import Weights
 from ..weights.fetch import fetch
-from ..weights.provenance import FORMAT_VERSION, record_in
-from ..weights.read import own_weights, published_weights, read_tensor_file
+from ..weights.provenance import FORMAT_VERSION, require_known_version
+from ..weights.read import read_tensor_file, weights_in
 
 StateDict = dict[str, Tensor]
 # By kind and name, as in results.json.
@@ -126,7 +126,7 @@ class Checkpoint:
                 "--out. In a script, set MODEL.WEIGHTS and OUTPUT_DIR."
             )
         try:
-            _require_known_version(path, contents["gn_plugins"]["version"])
+            require_known_version(path, contents["gn_plugins"]["version"])
             upgrade(contents)
             checkpoint = cls(contents["model"], contents["gn_plugins"], contents.get("config"))
             if contents.get("files") is not None:
@@ -166,17 +166,11 @@ def read_weights(name: str, path: Path | None = None) -> Weights:
     """
     path = path or fetch(name)
     contents = read_tensor_file(path)
-    if "gn_plugins" in contents:
-        checkpoint = Checkpoint.from_dict(path, contents)
-        weights = own_weights(name, checkpoint.model, checkpoint.record)
-        weights.config = checkpoint.config
-        weights.files = checkpoint.files
-    elif record := record_in(contents.get("model")):
-        weights = own_weights(name, contents["model"], record)
-    else:
-        weights = published_weights(name, path, contents)
-    weights.path = path
-    return weights
+    if "gn_plugins" not in contents:
+        return weights_in(name, path, contents)
+    checkpoint = Checkpoint.from_dict(path, contents)  # It upgrades the contents.
+    weights = weights_in(name, path, contents)
+    return replace(weights, config=checkpoint.config, files=checkpoint.files)
 
 
 def dump_run_config(cfg: CfgNode, final: Path) -> str:
@@ -199,10 +193,6 @@ def upgrade(contents: Json) -> None:
     """Brings a checkpoint, or a run's config under "config", to today's format in place."""
     record = contents["gn_plugins"]
     trainer = contents.get("trainer", {})
-    if record["version"] < 2:
-        record.setdefault("weight_norms", [])
-        record.setdefault("weight_standardization", False)
-
     if record["version"] < 3:
         if trainer:
             contents["config"] = trainer["settings"]
@@ -286,20 +276,10 @@ def upgrade_run_config(values: Values) -> Values:
     if version is None and "MODEL.CATEGORY_IDS" in values and "VERSION" in values:
         version = 3 if "HOOKS" in values else 2
     if version:
-        _require_known_version("The run", version)
+        require_known_version("The run", version)
         upgrade({"gn_plugins": {"version": version}, "config": values})
         values["FORMAT_VERSION"] = 0  # Only the file states it, and no config that is in use.
     return values
-
-
-def _require_known_version(name: object, version: object) -> None:
-    if not isinstance(version, int):
-        raise InputError(f"{name} has a damaged gn_plugins record. Use another checkpoint.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{name} has format version {version}, and this gn-plugins reads up to "
-            f"{FORMAT_VERSION}. Upgrade gn-plugins."
-        )
 
 
 def _read_files(saved: Json) -> TrainingFiles:

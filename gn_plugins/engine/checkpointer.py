@@ -13,8 +13,8 @@ from detectron2.checkpoint import DetectionCheckpointer
 from ..config import flatten
 from ..errors import Diverged
 from ..files import Json
+from ..weights.describe import describe
 from ..weights.load import load_weights
-from ..weights.provenance import describe
 from .checkpoint import Checkpoint, TrainerState, read_weights
 from .job import names_of
 

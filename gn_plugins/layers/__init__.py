@@ -2,7 +2,7 @@
 
 from ..ops import recomputing
 from .batch_norm import BatchRenorm, FrozenBatchNorm, SubBatchNorm
-from .group_norm import GroupNorm
+from .group_norm import GroupNorm, video_norm
 from .weight_norm import WeightNormGain
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "SubBatchNorm",
     "WeightNormGain",
     "recomputing",
+    "video_norm",
 ]

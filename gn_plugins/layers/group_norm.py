@@ -1,5 +1,7 @@
 """The GroupNorm layer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,5 +97,24 @@ class GroupNorm(nn.GroupNorm):
 
 def wide_groups(channels: int) -> int:
     """Returns the most groups, up to 32, of at least 256 channels each; 1 for a narrower layer."""
-    most = min(channels // 256, 32)
+    return _dividing_groups(channels, min(channels // 256, 32))
+
+
+def video_norm(num_groups: int = 32) -> Callable[..., GroupNorm]:
+    """Returns GN as the ``norm`` argument of pytorchvideo's builders takes it.
+
+    Args:
+        num_groups: The groups of each layer. A layer whose width they do not divide gets the next
+            lower number that does.
+    """
+    if num_groups < 1:
+        raise InputError(f"num_groups must be at least 1, not {num_groups}")
+    return partial(_dividing_norm, num_groups)
+
+
+def _dividing_norm(most: int, num_features: int, eps: float = 1e-5, **_: float) -> GroupNorm:
+    return GroupNorm(_dividing_groups(num_features, most), num_features, eps)
+
+
+def _dividing_groups(channels: int, most: int) -> int:
     return max((groups for groups in range(1, most + 1) if channels % groups == 0), default=1)

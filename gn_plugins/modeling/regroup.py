@@ -4,8 +4,9 @@ from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, DeformConv, ModulatedDeformConv
 from torch import nn
 
+from ..layers.convs import replace_child
 from ..layers.weight_norm import standardized
-from .convs import NormedConv2d, adopt_convs, replace_child
+from .convs import NormedConv2d, adopt_convs
 from .norm_table import configured_group_norm
 from .norms import norm_in
 

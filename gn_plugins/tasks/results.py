@@ -34,6 +34,9 @@ class Results(TypedDict, total=False):
 
     best_f1: Scores  # A detector's "threshold", and the "F1", "precision" and "recall" at it.
     max_detections: int
+    # How a video was sampled: its "frames", "stride", "fps", "clips" and "crops".
+    protocol: dict[str, float | None]
+    most_frequent_class: float  # The top-1 of always giving that answer.
     failed: list[str]
     seen_in_training: int
     median: dict[str, Any]  # The "steps" that it is over, and each kind's scores.

@@ -13,8 +13,6 @@ from urllib.parse import unquote, urlparse
 from urllib.request import urlopen
 
 import huggingface_hub as hub
-from detectron2.checkpoint.catalog import ModelCatalog
-from detectron2.utils.file_io import Detectron2Handler
 from huggingface_hub import errors
 from iopath.common.file_io import get_cache_dir
 from tqdm import tqdm
@@ -25,6 +23,7 @@ from .published import find_by_name
 
 logger = logging.getLogger(__name__)
 
+_DETECTRON2_HOST = "dl.fbaipublicfiles.com"
 _TIMEOUT_SECONDS = 15
 _WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 _OFFLINE_REMEDY = (
@@ -57,6 +56,8 @@ def fetch(source: str) -> Path:
     if scheme == "catalog":
         return _download(_catalog_url(name))
     if scheme == "detectron2":
+        from detectron2.utils.file_io import Detectron2Handler
+
         return _download(Detectron2Handler.S3_DETECTRON2_PREFIX + name)
     if scheme in ("https", "http"):
         return _download(source)
@@ -87,6 +88,8 @@ def _local(path: Path) -> Path:
 
 
 def _catalog_url(name: str) -> str:
+    from detectron2.checkpoint.catalog import ModelCatalog
+
     try:
         return ModelCatalog.get(name)
     except (KeyError, RuntimeError):
@@ -113,7 +116,7 @@ def _download(url: str) -> Path:
 def _cache_path(url: str) -> Path:
     parts = urlparse(url)
     # detectron2's cache leaves the host out of its paths, so only its own host's files are safe.
-    if parts.netloc == urlparse(Detectron2Handler.S3_DETECTRON2_PREFIX).netloc:
+    if parts.netloc == _DETECTRON2_HOST:
         shared = Path(get_cache_dir(), parts.path.lstrip("/"))
         if shared.is_file():
             return shared

@@ -7,9 +7,8 @@ from ..errors import InputError
 from ..layers import WeightNormGain
 from ..modeling.backbones.traits import traits_of
 from .contents import Weights
+from .provenance import STANDARDIZATION
 from .rename import canonical_layer
-
-STANDARDIZATION = "MODEL.WEIGHT_STANDARDIZATION"
 
 
 def weight_norms(model: nn.Module) -> list[str]:

@@ -3,17 +3,18 @@
 import re
 
 from detectron2.config import CfgNode
-from torch import Tensor, nn
+from torch import nn
 
 from ..config import changed, get_value
 from ..errors import InputError, capped
+from ..layers.i3d import inflated
 from ..modeling.norm_settings import backbone_norm, backbone_norm_key, unused_norm_values
 from ..modeling.norm_table import WIDE_GN
 from .classes import carry_keypoints, carry_over, match_classes
 from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, norm_kind
 from .filters import require_same_standardization, require_same_weight_norms
 from .provenance import group_norms
-from .rename import Tensors, any_match, canonical_tensors, is_resnet
+from .rename import Tensors, any_match, canonical_tensors, compare_tensors, is_resnet
 
 _FPN = "FPN"
 _KEYPOINT_HEAD = "keypoint head"
@@ -95,7 +96,7 @@ def load_weights(
         # Deformable convs start from zero offsets, with which they are the file's plain convs.
         targets = {name: tensor for name, tensor in targets.items() if "conv2_offset" not in name}
     wanted = _group_by_part(targets)
-    offered = _group_by_part(_adapt(weights, targets))
+    offered = _group_by_part(_adapt(weights, targets, cfg))
     absent = [part for part in wanted if part not in offered]
     names = cfg.MODEL.get("CLASS_NAMES", [])
     other_classes = _compare_classes(weights, targets, names)
@@ -117,7 +118,7 @@ def load_weights(
     for part in wanted:
         if part in absent:
             continue
-        mismatch = _compare_tensors(wanted[part], offered[part])
+        mismatch = compare_tensors(wanted[part], offered[part])
         if part in _PREDICTORS and other_classes and part not in carried:
             replaced.append(part)
         elif mismatch and (evaluating or part in (RESNET, VGG, MLP, _FPN)):
@@ -156,14 +157,6 @@ def load_weights(
     return lines
 
 
-def inflate(kernel: Tensor, frames: int) -> Tensor:
-    """Turns an image kernel (C_out, C_in, H, W) into a video kernel (C_out, C_in, frames, H, W).
-
-    It gives a still clip the result that ``kernel`` gives the clip's frame.
-    """
-    return (kernel.float() / frames).unsqueeze(2).expand(-1, -1, frames, -1, -1)
-
-
 def _shapes(tensors: Tensors) -> dict[str, tuple]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
@@ -177,17 +170,15 @@ def _group_by_part(tensors: Tensors) -> dict[str, Tensors]:
     return parts
 
 
-def _adapt(weights: Weights, targets: Tensors) -> Tensors:
+def _adapt(weights: Weights, targets: Tensors, cfg: CfgNode) -> Tensors:
     """Returns the file's tensors, inflated for a video model, without the stages that it lacks."""
     stages = {name.partition(".")[0] for name in targets}
-    adapted = {}
-    for name, tensor in weights.tensors.items():
-        if is_resnet(name) and name.partition(".")[0] not in stages:
-            continue
-        if tensor.dim() == 4 and name in targets and targets[name].dim() == 5:
-            tensor = inflate(tensor, targets[name].shape[2])
-        adapted[name] = tensor
-    return adapted
+    kept = {
+        name: tensor
+        for name, tensor in weights.tensors.items()
+        if not is_resnet(name) or name.partition(".")[0] in stages
+    }
+    return inflated(kept, targets, cfg.MODEL.I3D.MOTION_GAIN)
 
 
 def _carry_over(
@@ -215,7 +206,7 @@ def _carry_over(
 def _has_same_keypoint_head(wanted: dict[str, Tensors], offered: dict[str, Tensors]) -> bool:
     if not {_KEYPOINT_HEAD, _KEYPOINT_PREDICTOR} <= wanted.keys() & offered.keys():
         return False
-    return not _compare_tensors(wanted[_KEYPOINT_HEAD], offered[_KEYPOINT_HEAD])
+    return not compare_tensors(wanted[_KEYPOINT_HEAD], offered[_KEYPOINT_HEAD])
 
 
 def _known_by_name(kind: str, trained: list[str], names: list[str]) -> str:
@@ -225,23 +216,6 @@ def _known_by_name(kind: str, trained: list[str], names: list[str]) -> str:
         f"The weights know {len(names) - len(new)} of the {len(names)} {kind} by name. "
         f"New {kind}: {capped(new) or 'none'}."
     )
-
-
-def _compare_tensors(wanted: Tensors, offered: Tensors) -> str:
-    """Returns how the file's tensors of one part differ from the model's, or "" if they fit."""
-    for name, target in wanted.items():
-        if name in offered and offered[name].shape != target.shape:
-            return (
-                f"{name} is {tuple(offered[name].shape)} in the file and "
-                f"{tuple(target.shape)} in the model"
-            )
-    missing = [name for name in wanted if name not in offered]
-    if missing:
-        return f"the file lacks {capped(missing, 2)}"
-    unexpected = [name for name in offered if name not in wanted]
-    if unexpected:
-        return f"the model has no place for {capped(unexpected, 2)}"
-    return ""
 
 
 def _compare_classes(weights: Weights, targets: Tensors, names: list[str]) -> str:

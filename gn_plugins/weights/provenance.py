@@ -1,19 +1,12 @@
 """The record that our checkpoints keep of the model that they came from."""
 
-import json
 from typing import Any
 
-from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from ..config import get_value
 from ..errors import InputError
-from ..modeling.builders import parts_of
-from ..modeling.norm_settings import backbone_norm
-from ..modeling.norm_table import GROUP_NORMS, WIDE_GN
-from .contents import ADOPTED_KEYS, Weights, norm_kind
-from .filters import weight_norms
-from .rename import canonical_layer, canonical_tensors
+from .contents import ADOPTED_KEYS, Weights
+from .rename import canonical_layer
 
 # engine/checkpoint.py has the migrations from the earlier versions.
 FORMAT_VERSION = 4
@@ -21,8 +14,15 @@ FORMAT_VERSION = 4
 # These change a trained model's results without changing the shape of a tensor.
 RESNET_KEYS = ("MODEL.RESNETS.RES5_DILATION",)
 VIDEO_KEYS = ("INPUT.VIDEO.NUM_FRAMES", "INPUT.VIDEO.STRIDE", "INPUT.VIDEO.FPS")
+# How a video is tested, by the names that results.json and classify_video give the keys.
+PROTOCOL_KEYS = {
+    **dict(zip(("frames", "stride", "fps"), VIDEO_KEYS, strict=True)),
+    "clips": "TEST.NUM_CLIPS",
+    "crops": "TEST.NUM_CROPS",
+}
 STEM_TIME_STRIDE = "MODEL.I3D.STEM_TIME_STRIDE"
 SLOW = "MODEL.I3D.SLOW"
+STANDARDIZATION = "MODEL.WEIGHT_STANDARDIZATION"
 _VALUE_RANGE = "INPUT.VALUE_RANGE"
 IMAGE_KEYS = ("INPUT.CROP_SIZE", "INPUT.MIN_SIZE_TEST", "INPUT.SMALL_IMAGES", _VALUE_RANGE)
 _POOLER = ("POOLER_TYPE", "POOLER_RESOLUTION", "POOLER_SAMPLING_RATIO")
@@ -55,34 +55,6 @@ RECORDED_KEYS = (
 )
 
 
-def describe(cfg: CfgNode, model: nn.Module, recorded: tuple[str, ...]) -> dict[str, Any]:
-    """Returns what a checkpoint saves under ``"gn_plugins"``.
-
-    Args:
-        cfg: The model's config.
-        model: The model.
-        recorded: The task's keys that change a trained model's results.
-    """
-    # Not the state dict, which a backbone calls this for.
-    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    norm = norm_kind(canonical_tensors(tensors))
-    if backbone_norm(cfg) in (*GROUP_NORMS, "BR", "WN"):  # The tensors cannot tell these apart.
-        norm = backbone_norm(cfg)
-    wide = {part.norm_key: part.norm for part in parts_of(cfg) if part.norm == WIDE_GN}
-    record = {
-        "version": FORMAT_VERSION,
-        "norm": norm,
-        "group_norms": group_norms(model),
-        "weight_norms": weight_norms(model),
-        "weight_standardization": cfg.MODEL.WEIGHT_STANDARDIZATION,
-        "settings": {key: get_value(cfg, key) for key in ADOPTED_KEYS + recorded} | wide,
-        "class_names": cfg.MODEL.CLASS_NAMES,
-        "category_ids": cfg.MODEL.CATEGORY_IDS,
-        "licence": cfg.MODEL.LICENCE,
-    }
-    return json.loads(json.dumps(record))  # A copy that is certain to be plain data.
-
-
 def record_in(state: object) -> dict[str, Any] | None:
     """Returns the record in the state dict of a model that another trainer has saved, if any."""
     layers = getattr(state, "_metadata", {})
@@ -111,8 +83,8 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
             class_names=list(record["class_names"]),
             category_ids=list(record["category_ids"]),
             group_norms=dict(record["group_norms"]),
-            weight_norms=[str(name) for name in record["weight_norms"]],
-            standardized=bool(record["weight_standardization"]),
+            weight_norms=[str(name) for name in record.get("weight_norms", [])],
+            standardized=bool(record.get("weight_standardization")),
             threshold=None if record.get("threshold") is None else float(record["threshold"]),
             licence=str(record.get("licence", "")),
         )
@@ -120,3 +92,13 @@ def from_record(source: str, tensors: dict[str, Tensor], record: dict[str, Any])
         raise InputError(
             f"{source} has a damaged gn_plugins record. Use another checkpoint."
         ) from None
+
+
+def require_known_version(name: object, version: object) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{name} has a damaged gn_plugins record. Use another checkpoint.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{name} has format version {version}, and this gn-plugins reads up to "
+            f"{FORMAT_VERSION}. Upgrade gn-plugins."
+        )

@@ -5,28 +5,14 @@ import re
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import yaml
-from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
-from torchvision.models.video import R3D_18_Weights
 
-from ..config import Values, default_config, flatten, read_config
-from ..config.load import checked_values
 from ..errors import DamagedFile
 from .contents import Weights
 from .provenance import RECORDED_KEYS
 
-_COCO = {category["id"]: category["name"] for category in COCO_CATEGORIES}
-# Each list's names by their category ids, in the order of a model's outputs.
-_CLASSES = {
-    "": {},
-    "coco_person": {1: "person"},
-    "coco": {number: name for number, name in _COCO.items() if number <= 90},
-    "coco_panoptic": _COCO,
-    # Leaving out the ten ids that COCO does not use would change the softmax.
-    "coco_by_id": {number: _COCO.get(number, f"unused {number}") for number in range(1, 91)},
-    "kinetics": dict(enumerate(R3D_18_Weights.DEFAULT.meta["categories"])),
-}
 # What a config says about running its model. The rest is about the training that made it.
 _MODEL_KEYS = r"MODEL\.(?!WEIGHTS$)|INPUT\.|TEST\.NUM_"
 
@@ -43,7 +29,7 @@ class Published:
     licence: str = ""
     hash: str = ""
     config: str = ""
-    values: Values = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
     classes: str = ""
 
     def check(self, path: Path) -> None:
@@ -65,8 +51,26 @@ class Published:
         values = self.values | {"MODEL.LICENCE": self.licence}
         set_config(weights, self.config or str(zoo_config), values)
         weights.licence = self.licence
-        weights.class_names = list(_CLASSES[self.classes].values())
-        weights.category_ids = list(_CLASSES[self.classes])
+        classes = _class_lists()[self.classes]
+        weights.class_names = list(classes.values())
+        weights.category_ids = list(classes)
+
+
+def _class_lists() -> dict[str, dict[int, str]]:
+    """Returns each list's names by their category ids, in the order of a model's outputs."""
+    from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
+    from torchvision.models.video import R3D_18_Weights
+
+    coco = {category["id"]: category["name"] for category in COCO_CATEGORIES}
+    return {
+        "": {},
+        "coco_person": {1: "person"},
+        "coco": {number: name for number, name in coco.items() if number <= 90},
+        "coco_panoptic": coco,
+        # Leaving out the ten ids that COCO does not use would change the softmax.
+        "coco_by_id": {number: coco.get(number, f"unused {number}") for number in range(1, 91)},
+        "kinetics": dict(enumerate(R3D_18_Weights.DEFAULT.meta["categories"])),
+    }
 
 
 _TABLE = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
@@ -93,7 +97,7 @@ def licence_of(source: str) -> str:
     return published.licence if published else ""
 
 
-def set_config(weights: Weights, name: str, values: Values) -> None:
+def set_config(weights: Weights, name: str, values: dict[str, Any]) -> None:
     """Makes ``weights`` a whole model.
 
     Args:
@@ -101,7 +105,10 @@ def set_config(weights: Weights, name: str, values: Values) -> None:
         name: The config file that builds the model.
         values: What differs from that file.
     """
-    config: Values = {}
+    from ..config import default_config, flatten, read_config
+    from ..config.load import checked_values
+
+    config: dict[str, Any] = {}
     for source in read_config(name):
         config |= checked_values(source)
     config = {key: value for key, value in config.items() if re.match(_MODEL_KEYS, key)} | values

@@ -1,4 +1,7 @@
-"""From the contents of a weights file to its tensors, and what they need of a config."""
+"""From the contents of a weights file to its tensors, and what they need of a config.
+
+Only the files that detectron2 describes import it, so that ``i3d_resnet`` can do without.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -20,9 +23,9 @@ from .formats import (
     torchvision_rcnn,
     transformers,
 )
-from .provenance import from_record
+from .provenance import from_record, record_in
 from .published import find_by_file
-from .rename import any_match, canonical_name, canonical_tensors
+from .rename import Tensors, any_match, canonical_name, canonical_tensors
 
 # The keys under which trainers keep the tensors.
 _CONTAINERS = ("model", "state_dict", "model_state", "model_state_dict", "blobs")
@@ -51,30 +54,27 @@ def read_tensor_file(path: Path) -> dict[str, Any]:
     return contents
 
 
-def own_weights(source: str, model: dict[str, Tensor], record: dict[str, Any]) -> Weights:
-    """Returns the weights of one of our checkpoints, from its state dict and its record."""
-    stored = _stored_tensors({"model": model})
-    weights = from_record(source, canonical_tensors(stored), record)
-    weights.exact = stored
-    return weights
-
-
-def published_weights(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
-    """Recognises the format of another project's file, and translates it.
+def weights_in(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
+    """Recognises the format of a file, ours or another project's, and translates it.
 
     Args:
         source: The name that the user gave, for messages.
         path: The file, beside which a config may lie.
         checkpoint: From ``read_tensor_file``.
     """
-    weights = _translate(source, path, checkpoint)
-    if published := find_by_file(path):
-        published.describe(weights)
+    stored = _stored_tensors(checkpoint)
+    if record := checkpoint.get("gn_plugins") or record_in(checkpoint.get("model")):
+        weights = from_record(source, canonical_tensors(stored), record)
+        weights.exact = stored
+    else:
+        weights = _translate(source, path, checkpoint, stored)
+        if published := find_by_file(path):
+            published.describe(weights)
+    weights.path = path
     return weights
 
 
-def _translate(source: str, path: Path, checkpoint: dict[str, Any]) -> Weights:
-    stored = _stored_tensors(checkpoint)
+def _translate(source: str, path: Path, checkpoint: dict[str, Any], stored: Tensors) -> Weights:
     for file_format in _FORMATS:
         if file_format.matches(stored):
             return file_format.read(source, stored, path)

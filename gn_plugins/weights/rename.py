@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
+from ..errors import capped
+
 # Tensors by their names, as in a state dict.
 Tensors = dict[str, Tensor]
 
@@ -94,3 +96,20 @@ def resnet_norms(tensors: Tensors) -> list[str]:
 def any_match(pattern: str, names: Iterable[str]) -> bool:
     """Returns whether the regular expression ``pattern`` occurs in any of ``names``."""
     return any(re.search(pattern, name) for name in names)
+
+
+def compare_tensors(wanted: Tensors, offered: Tensors) -> str:
+    """Returns how the file's tensors of one part differ from the model's, or "" if they fit."""
+    for name, target in wanted.items():
+        if name in offered and offered[name].shape != target.shape:
+            return (
+                f"{name} is {tuple(offered[name].shape)} in the file and "
+                f"{tuple(target.shape)} in the model"
+            )
+    missing = [name for name in wanted if name not in offered]
+    if missing:
+        return f"the file lacks {capped(missing, 2)}"
+    unexpected = [name for name in offered if name not in wanted]
+    if unexpected:
+        return f"the model has no place for {capped(unexpected, 2)}"
+    return ""

@@ -22,8 +22,7 @@ from .contents import (
     Weights,
     backbone_kind,
 )
-from .filters import STANDARDIZATION
-from .provenance import IMAGE_KEYS, VIDEO_KEYS
+from .provenance import IMAGE_KEYS, STANDARDIZATION, VIDEO_KEYS
 from .rename import any_match
 
 logger = logging.getLogger(__name__)

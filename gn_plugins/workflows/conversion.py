@@ -47,8 +47,8 @@ from ..weights.contents import ADOPTED_KEYS, Weights
 from ..weights.convert import convert_to_group_norm
 from ..weights.convert.convert import MIN_AGREEMENT
 from ..weights.convert.samples import Forward, tensors_in
+from ..weights.describe import describe
 from ..weights.load import load_weights
-from ..weights.provenance import describe
 from ..weights.rename import canonical_tensors, is_resnet
 from ..weights.settings import (
     is_2d_resnet,

@@ -25,6 +25,7 @@ from ..tasks import task_of
 from ..tasks.deep_images import refuse_other_scale
 from ..weights.contents import Weights
 from ..weights.load import load_weights
+from ..weights.provenance import VIDEO_KEYS
 from ..weights.published import find_by_name, licence_of
 from ..weights.rename import is_resnet
 from ..weights.settings import propose_for_inference
@@ -128,17 +129,19 @@ class TrainedModel:
                 logger.info(f"The licence of {name} is {weights.licence}.")
             return cls.of_checkpoint(request, weights, RunFolder(home))
 
-        if folder.path.is_dir():
+        files = [] if folder.path.is_dir() else request.config_files()
+        if not files:
             settings = _configure_run(request, folder)
+        elif _stands_for_its_run(files[-1]):
+            settings = _configure_run(request, RunFolder(folder.path.parent))
         else:
-            files = request.config_files()
-            if _stands_for_its_run(files[-1]):
-                settings = _configure_run(request, RunFolder(folder.path.parent))
-            else:
-                settings = configure([*files, request.command_line()])
+            settings = configure([*files, request.command_line()])
         if not settings["MODEL.WEIGHTS"]:
             raise InputError("There are no weights to run: give a run folder, or --weights.")
-        return cls(settings, read_weights(settings["MODEL.WEIGHTS"]))
+        weights = read_weights(settings["MODEL.WEIGHTS"])
+        if any(file.values.keys() & VIDEO_KEYS for file in files):  # It states a protocol.
+            weights.settings = {k: v for k, v in weights.settings.items() if k not in VIDEO_KEYS}
+        return cls(settings, weights)
 
     @classmethod
     def of_checkpoint(cls, request: Request, weights: Weights, home: RunFolder) -> "TrainedModel":

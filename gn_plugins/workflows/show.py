@@ -32,6 +32,12 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
         for table in evaluation.task.evaluator.tables(evaluation.results):
             show_table(table)
         _show_median(evaluation)
+        trivial = evaluation.results.get("most_frequent_class", 0)
+        if 0 < trivial < 100 and (evaluation.headline or 0) <= trivial + 1e-6:
+            logger.warning(
+                "The model is no better than always answering the most frequent class of these "
+                f"files, which scores {trivial:.1f}. It may need more data or a longer run.\n"
+            )
     for evaluation in evaluations:
         require_none_failed(evaluation.failed, evaluation.skip_bad)
         if evaluation.misses:

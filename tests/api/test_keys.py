@@ -114,6 +114,8 @@ NO_EFFECT_ON_RESULTS = [
     *("DATALOADER.SKIP_BAD", "DATALOADER.MAX_BAD_SHARE"),
     # Details of DATASETS.HOLD_OUT and MONITOR.PERIOD, which are refused.
     *("DATASETS.HOLD_OUT_GROUPS", "MONITOR.PROBE_SIZE"),
+    # It applies where the plugin inflates an image model: tests/api/test_video.py.
+    "MODEL.I3D.MOTION_GAIN",
     # What a run notes about itself.
     *("MODEL.CLASS_NAMES", "MODEL.CATEGORY_IDS", "MODEL.KEYPOINT_NAMES", "MODEL.MLP.INPUT_NAMES"),
     *("MODEL.INITIAL_WEIGHTS", "MODEL.TRAINED_WEIGHTS", "MODEL.LICENCE", "INPUT.TRAINED_SIDE"),

@@ -9,7 +9,8 @@ from detectron2.modeling import build_backbone
 from torch import nn
 from torch.nn import functional as F
 
-from gn_plugins.modeling.convs import NormedConv2d, RepeatableConv3d
+from gn_plugins.layers.convs import RepeatableConv3d
+from gn_plugins.modeling.convs import NormedConv2d
 from gn_plugins.ops import recomputing
 
 from ..weights.builders import CLASSIFIER, I3D, R18, config

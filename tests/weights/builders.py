@@ -10,8 +10,8 @@ from detectron2.modeling import build_model
 from gn_plugins.config import ConfigSource, Origin, flatten, get_value, set_value
 from gn_plugins.engine.checkpoint import read_weights
 from gn_plugins.tasks import task_of
+from gn_plugins.weights.describe import describe
 from gn_plugins.weights.load import load_weights
-from gn_plugins.weights.provenance import describe
 from gn_plugins.weights.settings import propose_for_inference, propose_for_training
 from gn_plugins.workflows.models import adopt_weights
 from gn_plugins.workflows.request import Request

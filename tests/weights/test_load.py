@@ -8,7 +8,8 @@ from detectron2.modeling import build_model
 
 from gn_plugins.engine.checkpoint import Checkpoint, read_weights
 from gn_plugins.errors import InputError
-from gn_plugins.weights.load import inflate, load_weights
+from gn_plugins.layers.i3d import inflate
+from gn_plugins.weights.load import load_weights
 from gn_plugins.weights.provenance import FORMAT_VERSION
 
 from .builders import (

@@ -122,6 +122,19 @@ def clips_of_frames(
     return _stack_pictures(lambda index: Image.fromarray(frames[index]), indices, (width, height))
 
 
+def spatial_crops(clips: torch.Tensor, count: int) -> torch.Tensor:
+    """Returns ``clips`` (N, 3, T, H, W) whole for a ``count`` of 1.
+
+    For 3 it returns the squares at the start, the middle and the end of their long side.
+    """
+    if count == 1:
+        return clips
+    side, long_side = sorted(clips.shape[-2:])
+    long_dim = -1 if clips.shape[-1] == long_side else -2
+    spare = long_side - side
+    return torch.cat([clips.narrow(long_dim, start, side) for start in (0, spare // 2, spare)])
+
+
 def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
     """Returns a video's length and size. Raises ``UnreadableFile``.
 

@@ -13,7 +13,7 @@ from ...files import write_json
 from ...tasks import task_of
 from ...tasks.results import scores_in
 from ...weights.decode import OUR_METADATA
-from ...weights.provenance import describe
+from ...weights.describe import describe
 from ..subject import Subject
 
 # The others name the user's files and folders, or this machine.

@@ -9,9 +9,10 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...layers.convs import rebuilt
 from ...ops.extents import at_stride, zero_outside
 from ..builders import is_a
-from ..convs import NormedConv2d, adopt_convs, rebuilt
+from ..convs import NormedConv2d, adopt_convs
 from ..norms import norm_2d
 from .resnet import build_gn_resnet_backbone
 from .traits import register_backbone

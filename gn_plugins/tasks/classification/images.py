@@ -174,7 +174,11 @@ class ClassifierEvaluator(TaskEvaluator):
 
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[np.ndarray]) -> Results:
         _require_finite(dataset, predictions)
-        return {"classification": classification_scores(dataset, predictions)}
+        counts = Counter(record["label"] for record in dataset.records)
+        return {
+            "classification": classification_scores(dataset, predictions),
+            "most_frequent_class": 100 * max(counts.values(), default=0) / (counts.total() or 1),
+        }
 
     def entries(self, dataset: Dataset, predictions: Sequence[np.ndarray]) -> list[Json]:
         _require_finite(dataset, predictions)

@@ -20,7 +20,7 @@ from torchvision.transforms.v2 import functional as F
 from ...data.copies import is_worth_copying, read_small_copy
 from ...data.image import Readable, read_picture, shown_size
 from ...data.records import Record, Sample
-from ...data.video.clips import ClipSampler, clips_of_frames, read_clips
+from ...data.video.clips import ClipSampler, clips_of_frames, read_clips, spatial_crops
 from ...data.video.copies import read_training_clip
 from ...errors import InputError
 from ..mirror import mirrored_labels
@@ -173,25 +173,10 @@ class VideoMapper(_Mapper):
         windows = (video.NUM_FRAMES, video.STRIDE, self.cfg.TEST.NUM_CLIPS)
         side = self.options.MIN_SIZE_TEST
         if isinstance(source, np.ndarray):
-            return self.crops(clips_of_frames(source, *windows, side))
-        return self.crops(read_clips(source, *windows, short_side=side, fps=video.FPS or None))
-
-    def crops(self, clips: Tensor) -> Tensor:
-        """Cuts TEST.NUM_CROPS views out of each clip.
-
-        Args:
-            clips: of shape (N, 3, T, H, W), whose short side S is INPUT.MIN_SIZE_TEST.
-
-        Returns:
-            For one crop, the clips as they are. Otherwise the squares at the start, the middle and
-            the end of their long side, of shape (3 * N, 3, T, S, S).
-        """
-        if self.cfg.TEST.NUM_CROPS == 1:
-            return clips
-        side = self.options.MIN_SIZE_TEST
-        long_dim = -1 if clips.shape[-1] >= clips.shape[-2] else -2
-        spare = clips.shape[long_dim] - side
-        return torch.cat([clips.narrow(long_dim, start, side) for start in (0, spare // 2, spare)])
+            clips = clips_of_frames(source, *windows, side)
+        else:
+            clips = read_clips(source, *windows, short_side=side, fps=video.FPS or None)
+        return spatial_crops(clips, self.cfg.TEST.NUM_CROPS)
 
 
 class VectorMapper(_Mapper):

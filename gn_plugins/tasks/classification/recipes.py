@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 from ...data.dataset import Dataset
 from ...data.image import shown_size
 from ...data.video.clips import probe_video
+from ...data.video.stream import FrameReader
 from ...errors import UnreadableFile
 from ..recipe import Hardware, Recipe, clamp, multiple_of_32
 
@@ -18,6 +21,11 @@ _SLIM_RESNET = {
 }
 _SLIM_I3D = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 8, "MODEL.GN.NUM_GROUPS": 8}
 _KINETICS_MODEL = "I3D_8x8_R50"
+# The paper's clips span 64 frames of Kinetics.
+_USUAL_FPS = 30
+_CLIP_SECONDS = 64 / _USUAL_FPS
+# The rest lets a training clip start at different times.
+_MOST_OF_A_VIDEO = 0.8
 
 
 def image_recipe(data: Dataset, hardware: Hardware) -> Recipe:
@@ -48,20 +56,26 @@ def image_recipe(data: Dataset, hardware: Hardware) -> Recipe:
 def video_recipe(data: Dataset, hardware: Hardware) -> Recipe:
     """Proposes a video classifier. Takes and returns the same as :func:`image_recipe`."""
     native_side = _median_of(data, lambda path: min(probe_video(path)[1:]), default=224)
-    length = _median_of(data, lambda path: probe_video(path).frames, default=64)
+    # Sampled by time, a clip covers as many seconds of any video. A folder of frames has no time.
+    has_folders = any(Path(record["file_name"]).is_dir() for record in data.records)
+    fps = 0 if has_folders else _median_of(data, lambda path: 1 / FrameReader(path).interval, 0)
+    length = _median_of(data, partial(_length, fps=fps), default=64)
     max_side = 224 if hardware.gpu_memory else 96
     side = multiple_of_32(clamp(native_side, 64, max_side))
-    frames = 32 if hardware.gpu_memory and length >= 32 else 16
-    stride = clamp(length // (2 * frames), 1, 64 // frames)
+    span = min(_MOST_OF_A_VIDEO * length, _CLIP_SECONDS * (fps or _USUAL_FPS))
+    frames = 32 if hardware.gpu_memory and span >= 64 else 16
+    stride = max(round(span / frames), 1)
     changes = {
         "INPUT.CROP_SIZE": side,
         "INPUT.MIN_SIZE_TRAIN": (side, side * 5 // 4),
         "INPUT.MIN_SIZE_TEST": side,
         "INPUT.VIDEO.NUM_FRAMES": frames,
         "INPUT.VIDEO.STRIDE": stride,
+        "INPUT.VIDEO.FPS": float(fps),
     }
+    rate = f" at {fps} frames a second" if fps else ""
     reasons = [
-        f"Clips of {frames} frames, {stride} apart, at {side} pixels, "
+        f"Clips of {frames} frames, {stride} apart{rate}, of {side} pixels, "
         f"from videos of about {length} frames at {native_side} pixels."
     ]
     recipe = Recipe("auto/videos_cpu.yaml", changes, reasons, holds_out=True)
@@ -77,7 +91,15 @@ def video_recipe(data: Dataset, hardware: Hardware) -> Recipe:
     return recipe
 
 
-def _median_of(data: Dataset, measure: Callable[[str], int], default: int) -> int:
+def _length(path: str, fps: float) -> float:
+    """Returns how many frames a video has at that rate, or at its own for 0."""
+    if not fps:
+        return probe_video(path).frames
+    video = FrameReader(path)
+    return (video.seconds[-1] + video.interval) * fps
+
+
+def _median_of(data: Dataset, measure: Callable[[str], float], default: int) -> int:
     values = []
     for record in data.records[:: max(len(data.records) // _FILES_TO_MEASURE, 1)]:
         with suppress(UnreadableFile):  # The run reports it.

@@ -9,22 +9,24 @@ from detectron2.config import CfgNode
 from PIL import Image
 from torch import Tensor, nn
 
-from ...config import Proposal
+from ...config import Proposal, get_value
 from ...config.validate import ignored_by, require_unset
 from ...data.dataset import Dataset
 from ...data.media import VIDEO_SUFFIXES
 from ...data.records import Record
-from ...data.video.clips import probe_video, read_clips
+from ...data.video.clips import probe_video, read_clips, spatial_crops
 from ...errors import InputError
-from ...weights.provenance import SLOW, STEM_TIME_STRIDE, VIDEO_KEYS
+from ...weights.provenance import PROTOCOL_KEYS, SLOW, STEM_TIME_STRIDE, VIDEO_KEYS
 from ..base import VideoAnnotator, register_task
 from ..mirror import propose_flip
 from ..pictures import draw_strip
 from ..recipe import Hardware, Recipe
+from ..results import Results, Table
 from .images import (
     DETECTOR_PREFIXES,
     NO_COLOR_CHANGES,
     NO_MLP,
+    ClassifierEvaluator,
     ClassifierInference,
     ClassifierVisualizer,
     ImageClassification,
@@ -123,6 +125,17 @@ class VideoInference(ClassifierInference):
         return False
 
 
+class VideoEvaluator(ClassifierEvaluator):
+    def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[np.ndarray]) -> Results:
+        protocol = {name: get_value(cfg, key) or None for name, key in PROTOCOL_KEYS.items()}
+        return super().score(cfg, dataset, predictions) | {"protocol": protocol}
+
+    def tables(self, results: Results) -> list[Table]:
+        protocol = results.get("protocol", {})  # An earlier release's results have none.
+        rows = [["protocol", *protocol.values()]] if protocol else []
+        return [*super().tables(results), Table(["", *protocol], rows)]
+
+
 class VideoVisualizer(ClassifierVisualizer):
     def draw_file(self, path: str, brief: bool) -> Image.Image:
         return draw_strip(path, 3 if brief else 6)
@@ -141,7 +154,7 @@ class Timeline(VideoAnnotator):
         mapper = VideoMapper(cfg, False)
 
         def classify(clip: Tensor) -> Tensor:
-            views = mapper.in_model_order(mapper.crops(clip[None]), dim=1)
+            views = mapper.in_model_order(spatial_crops(clip[None], cfg.TEST.NUM_CROPS), dim=1)
             return self.task.inference.outputs(cfg, model, [{"views": views}])[0]
 
         return write_timeline(cfg, classify, path, outputs)
@@ -158,5 +171,6 @@ class VideoClassification(ImageClassification):
     config_class = VideoConfig
     data_class = VideoData
     inference_class = VideoInference
+    evaluator_class = VideoEvaluator
     visualizer_class = VideoVisualizer
     video_class = Timeline

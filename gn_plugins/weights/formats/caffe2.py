@@ -3,7 +3,6 @@
 import re
 
 import torch
-from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 
 from ..contents import DETECTRON_MEAN, IMAGENET_STD, Weights, input_settings, is_resnext
 from ..rename import Tensors, apply_rules, canonical_tensors, resnet_norms
@@ -62,6 +61,8 @@ def read(source: str, blobs: Tensors, config: object) -> Weights:
 
 def _rename(blobs: Tensors) -> Tensors:
     """Returns the blobs by canonical name, with the background class where detectron2 has it."""
+    from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
+
     used = {name: blob for name, blob in blobs.items() if not re.fullmatch(_UNUSED_BLOBS, name)}
     tensors, _ = convert_c2_detectron_names(used)
     return canonical_tensors({apply_rules(_PREFIXES, name): x for name, x in tensors.items()})

@@ -4,10 +4,8 @@ import ast
 from contextlib import suppress
 from pathlib import Path
 
-from ...config.yaml_file import read_settings
 from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, is_resnext, norm_kind
-from ..filters import STANDARDIZATION
-from ..provenance import RECORDED_KEYS
+from ..provenance import RECORDED_KEYS, STANDARDIZATION
 from ..rename import Tensors, resnet_norms
 
 
@@ -20,6 +18,8 @@ def read(source: str, tensors: Tensors, folder: Path, zoo: bool) -> Weights:
         folder: The file's folder, which may hold its run's config.yaml.
         zoo: Whether the file is from detectron2's model zoo, and no BN in it was trained.
     """
+    from ...config.yaml_file import read_settings
+
     weights = Weights(source, tensors, norm_kind(tensors), standardized=None)
     if zoo and weights.norm == "BN":
         # With frozen BN, the zoo's configs differ in these only by their backbone.
