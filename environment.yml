@@ -38,6 +38,7 @@ dependencies:
   - pip:
       - pillow-heif<1.9
       - pillow-avif-plugin>=1.6
+      - hotcoco>=1.3
       - onnx
       - onnxruntime
       # For development

@@ -30,6 +30,7 @@ setup(
         "pillow-heif>=1.1",
         "pillow-avif-plugin>=1.6",
         "pycocotools>=2.0.11",
+        "hotcoco>=1.3",
         "safetensors>=0.4.5",
         "huggingface_hub>=0.34",
         "jinja2>=3.1",

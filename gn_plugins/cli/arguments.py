@@ -99,6 +99,9 @@ def add_predict(parser: ArgumentParser) -> None:
         action="store_true",
         help="write a video classifier's timeline for short videos too",
     )
+    parser.add_argument(
+        "--no-pictures", dest="pictures", action="store_false", help="write only the predictions"
+    )
     _add_model(parser)
 
 

@@ -64,7 +64,9 @@ def run_predict(args: Namespace) -> None:
     if args.tile is not None:
         args.options += ["INPUT.TILE", str(args.tile)]
     out = Path(args.out).expanduser()
-    failed = predict(_as_request(args), inputs, out, args.threshold, args.labels, args.timeline)
+    failed = predict(
+        _as_request(args), inputs, out, args.threshold, args.labels, args.timeline, args.pictures
+    )
     require_none_failed(failed, args.skip_bad)
 
 

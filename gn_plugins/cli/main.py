@@ -61,7 +61,11 @@ _CONDA_PACKAGES = {
     "cv2": "py-opencv",
     "torchvision": "torchvision",
 }
-_PIP_PACKAGES = {"pillow_heif": "pillow-heif", "pillow_avif": "pillow-avif-plugin"}
+_PIP_PACKAGES = {
+    "hotcoco": "hotcoco",
+    "pillow_heif": "pillow-heif",
+    "pillow_avif": "pillow-avif-plugin",
+}
 _OLDEST_TORCH = "2.6"
 # By default LLVM's OpenMP threads wait by yielding for 200 ms. On a busy machine each yield loses
 # a whole time slice. It reads these when torch is imported.

@@ -11,7 +11,7 @@ import torch
 from ..data.dataset import Dataset
 from ..data.image import read_picture
 from ..data.label_writers import write_labels
-from ..data.media import VIDEO_SUFFIXES, suffix_of
+from ..data.media import VIDEO_SUFFIXES, map_in_threads, suffix_of
 from ..data.records import Record
 from ..engine.devices import torch_settings
 from ..engine.distributed import Comm
@@ -40,6 +40,7 @@ def predict(
     threshold: float | None,
     labels: str | None = None,
     timeline: bool = False,
+    pictures: bool = True,
 ) -> list[tuple[str, str]]:
     """Writes the predictions, a picture of each file, and an annotated copy of each video.
 
@@ -50,6 +51,7 @@ def predict(
         threshold: The lowest score to draw. By default it is the one with the best F1.
         labels: The format in which to write the objects as annotations too.
         timeline: Whether to annotate even a short video, or those of a dataset.
+        pictures: Whether to draw each file's prediction.
 
     Returns:
         The name of each file that failed, and the reason.
@@ -85,7 +87,8 @@ def predict(
     )
 
     origin = describe_file(weights.path)
-    folder = PredictionFolder(out, task.evaluator.predictions_file, origin, dataset)
+    pictures &= not dataset.in_memory  # Rows by the thousand, and no files to draw.
+    folder = PredictionFolder(out, task.evaluator.predictions_file, origin, dataset, pictures)
     if labels is not None:
         options = [*request.options, f"--threshold {threshold}"]
         folder.claim_labels(labels_folder, {"data": describe_data(dataset), "options": options})
@@ -108,7 +111,10 @@ def predict(
                 f"Wrote {labels_folder}, with copies of the images. "
                 "Check these labels before you train on them."
             )
-        _draw(task, dataset, predictions, threshold, folder)
+        if pictures:
+            _draw(task, dataset, predictions, threshold, folder)
+        else:
+            logger.info(f"Wrote {folder.predictions}.")
 
     failed = dict(dataset.skipped)
     videos = [video for video in videos if video["name"] not in failed]
@@ -210,13 +216,15 @@ def _draw(
     threshold: float,
     folder: PredictionFolder,
 ) -> None:
-    if dataset.in_memory:  # Rows by the thousand, and no files to draw.
-        logger.info(f"Wrote {folder.predictions}.")
-        return
-    for record, prediction in zip(dataset.records, predictions, strict=True):
-        picture, summary = task.visualizer.draw_prediction(dataset, record, prediction, threshold)
-        picture.save(folder.picture_of(record))
-        logger.info(f"{record['name']}: {summary}")
+    def draw(pair: tuple[Record, Prediction]) -> str:
+        picture, summary = task.visualizer.draw_prediction(dataset, *pair, threshold)
+        picture.save(folder.picture_of(pair[0]), compress_level=1)  # The default is 4x as slow.
+        return f"{pair[0]['name']}: {summary}"
+
+    for line in map_in_threads(
+        draw, list(zip(dataset.records, predictions, strict=True)), "Drawing"
+    ):
+        logger.info(line)
     noun = "picture" if len(predictions) == 1 else "pictures"
     logger.info(f"Wrote {folder.predictions} and {len(predictions)} {noun}.")
 

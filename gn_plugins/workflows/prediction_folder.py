@@ -28,6 +28,7 @@ class PredictionFolder:
         predictions_file: The name of the task's file of predictions.
         weights: The "path" and "digest" of the model.
         dataset: The inputs. Each record gets a "source" and an "image_id".
+        draws: Whether this call draws pictures.
 
     Attributes:
         files: For each input of this call and of earlier ones, its "name", "image_id" and
@@ -37,7 +38,12 @@ class PredictionFolder:
     """
 
     def __init__(
-        self, path: Path, predictions_file: str, weights: dict[str, str], dataset: Dataset
+        self,
+        path: Path,
+        predictions_file: str,
+        weights: dict[str, str],
+        dataset: Dataset,
+        draws: bool,
     ) -> None:
         self.path = path
         self.predictions = path / predictions_file
@@ -56,7 +62,7 @@ class PredictionFolder:
             self._read_earlier(weights["digest"], dataset)
         elif taken := result_files(path):
             raise self._refusal(f"{taken[0].name} is not from predict")
-        self._add_files(dataset)
+        self._add_files(dataset, draws)
 
     def picture_of(self, record: Record) -> Path:
         """Returns where to draw the record's predictions."""
@@ -93,7 +99,7 @@ class PredictionFolder:
         except (KeyError, TypeError, AttributeError):
             raise self._refusal("its files are not in the format that predict writes") from None
 
-    def _add_files(self, dataset: Dataset) -> None:
+    def _add_files(self, dataset: Dataset, draws: bool) -> None:
         ids = [file["image_id"] for file in self.files.values()]
         last_id = max((own for own in ids if isinstance(own, int)), default=0)
         pictures = {file["picture"].casefold() for file in self.files.values()}
@@ -124,7 +130,7 @@ class PredictionFolder:
             stem = Path(record["file_name"]).stem
             while (stem + _PICTURE_ENDING).casefold() in pictures:
                 stem += f"_{number}"
-            picture = "" if dataset.in_memory else earlier.get("picture", stem + _PICTURE_ENDING)
+            picture = earlier.get("picture") or (stem + _PICTURE_ENDING if draws else "")
             pictures.add(picture.casefold())
             self._list(record["source"], record, picture)
 

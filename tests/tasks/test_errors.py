@@ -1,18 +1,17 @@
 import json
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from detectron2.structures import pairwise_iou
+from PIL import Image
 
 import gn_plugins
 from gn_plugins.data import Dataset, Findings
 from gn_plugins.data.synthetic.files import write_scenes
-from gn_plugins.tasks.detection.errors import (
-    NOTHING,
-    ap50_after_fixing,
-    confusion_pairs,
-    find_errors,
-)
+from gn_plugins.tasks.detection.errors import NOTHING, confusion_pairs, explain_errors
+from gn_plugins.tasks.detection.results import as_results
 from gn_plugins.tasks.detection.scores import coco_scores
 
 from ..support import DETECTOR, results
@@ -45,28 +44,37 @@ FOUND = {
 }
 
 
-def test_each_kind_of_error_and_what_mending_it_gives():
-    found = [[*FOUND.values()]]
-    errors = find_errors(DATASET, found)
-    assert [(error.kind, error.truth) for error in errors] == [
-        ("background", None),
-        ("duplicate", None),
-        ("class", 1),
-        ("position", 2),
-        ("both", None),
-        ("miss", 3),
-    ]
+def explained(tmp_path, found):
+    Image.new("RGB", (300, 10)).save(tmp_path / "a.png")
+    record = DATASET.records[0] | {"file_name": str(tmp_path / "a.png"), "name": "a.png"}
+    dataset = replace(DATASET, records=[record], category_ids=[1, 2])
+    ap = coco_scores(dataset, [found], ["bbox"])["bbox"]["AP"]
+    return explain_errors(dataset, as_results(dataset, [found]), ap)
+
+
+def test_each_kind_of_error_and_what_mending_it_gives(tmp_path):
+    errors = explained(tmp_path, [*FOUND.values()])
+    counts = {kind: count for kind, _, count, _ in errors.kinds}
+    # A user never gets the duplicate.
+    assert counts == dict.fromkeys(["class", "position", "both", "background", "miss"], 1) | {
+        "duplicate": 0
+    }
     # Class a reaches a recall of 1/4, which is 26 of the 101 points, at a precision of 1/2.
     # Class b has 1/2 throughout.
     before = 50 * (26 / 101 / 2 + 1 / 2)
-    assert (
-        ap50_after_fixing(DATASET, found, [])
-        == pytest.approx(before)
-        == coco_scores(DATASET, found, ["bbox"])["bbox"]["AP50"]
+    after = {kind: before + cost for kind, _, _, cost in errors.kinds}
+    assert after["background"] == pytest.approx(50 * (26 / 101 + 1 / 2))
+    assert after["class"] == pytest.approx(50 * (51 / 101 / 2 + 1))
+    assert after["miss"] == pytest.approx(50 * (34 / 101 / 2 + 1 / 2))
+
+
+def test_each_class_has_its_precision_and_recall_at_each_threshold(tmp_path):
+    curves = dict(explained(tmp_path, [*FOUND.values()]).by_threshold)
+    assert curves["a"] == pytest.approx(
+        np.array([[0.95, 0.9, 0.6, 0.5], [0, 1 / 2, 1 / 3, 1 / 4], [0, 1 / 4, 1 / 4, 1 / 4]])
     )
-    assert ap50_after_fixing(DATASET, found, errors[:1]) == pytest.approx(50 * (26 / 101 + 1 / 2))
-    assert ap50_after_fixing(DATASET, found, errors[2:3]) == pytest.approx(50 * (51 / 101 / 2 + 1))
-    assert ap50_after_fixing(DATASET, found, errors) == pytest.approx(100)
+    assert curves["b"].tolist() == [[0.7, 0.4], [0, 1 / 2], [0, 1]]
+    assert curves["all classes"][:, -1].tolist() == [0.4, 2 / 6, 2 / 5]
 
 
 def test_the_confusion_counts_each_box_once():

@@ -17,8 +17,7 @@ from .comparison import Table
 from .runs import Run, Validation, expecting_our_format
 
 _MOST_CURVES = 10
-
-
+_MOST_POINTS = 200
 _MOST_IN_TABLE = 20
 _MOST_PIXELS = 250
 _MISTAKES_SHOWN = 20
@@ -31,8 +30,10 @@ class DetectorErrors:
     threshold: float
     # By class, at recalls from 0 to 1 in even steps.
     precisions: dict[str, np.ndarray]
-    # For each kind of error: its meaning, its count at the threshold, and the AP50 that it costs.
-    kinds: dict[str, tuple[str, int, float]]
+    # For all classes, and then for each: falling scores, and the precision and the recall at each.
+    by_threshold: list[tuple[str, np.ndarray]]
+    # Each kind of error with its meaning, its count at the threshold, and the AP50 that it costs.
+    kinds: list[list]
     # The true class, the predicted one and the image, of each object and of each detection.
     answers: list[tuple[str, str, str]]
     # A file's name, a caption and a picture.
@@ -59,6 +60,7 @@ class Section:
     # The rest is only a detector's.
     threshold: float = 0
     errors: Table | None = None
+    thresholds: Table | None = None
     charts: Sequence[Chart] = ()
     # A file's name, a caption and a data URI.
     examples: Sequence[tuple[str, str, str]] = ()
@@ -104,17 +106,37 @@ def _detector_section(errors: DetectorErrors) -> Section:
         if len(weakest) > _MOST_CURVES:
             title = "Precision of the weakest classes"
         charts.append(_precision_chart(title, weakest[:_MOST_CURVES]))
-    rows = [[kind, *details] for kind, details in errors.kinds.items()]
+    scores, *shares = errors.by_threshold[0][1]
+    stride = len(scores) // _MOST_POINTS + 1
+    lines = [
+        Line(name, colour, scores[::stride], 100 * share[::stride])
+        for name, colour, share in zip(("precision", "recall"), colours(2), shares, strict=True)
+    ]
+    charts.append(line_chart("By threshold", lines, "threshold", y_range=(0, 102), counts=False))
     columns = ["error", "meaning", "count", "AP50 lost"]
     return Section(
         confusion=_confusion(errors.answers, "boxes"),
         threshold=errors.threshold,
-        errors=Table("AP50 lost, by kind of error", columns, rows),
+        errors=Table("AP50 lost, by kind of error", columns, errors.kinds),
+        thresholds=_threshold_table(errors),
         charts=charts,
         examples=[
             (name, caption, picture_uri(picture, "jpeg")) for name, caption, picture in errors.worst
         ],
     )
+
+
+def _threshold_table(errors: DetectorErrors) -> Table:
+    thresholds = sorted({*np.arange(1, 10) / 10, errors.threshold})
+    rows = []
+    for name, curves in errors.by_threshold:
+        row = [name]
+        for threshold in thresholds:
+            reached = curves[:, curves[0] >= threshold].T
+            row.append("{1:.0f} / {2:.0f}".format(*100 * reached[-1]) if len(reached) else "- / 0")
+        rows.append(row)
+    columns = ["class", *(f"{threshold:.3g}" for threshold in thresholds)]
+    return Table("Precision / recall in percent, by threshold", columns, rows)
 
 
 def _precision_chart(title: str, curves: list[tuple[str, np.ndarray]]) -> Chart:

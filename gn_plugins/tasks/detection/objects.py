@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_convert, nms
+from torchvision.ops import nms
 
 from ...data.records import Annotation
 
@@ -27,4 +27,5 @@ def objects_among(
     sure = [item for item in detections if item["score"] >= threshold]
     boxes = torch.tensor([item["bbox"] for item in sure], dtype=torch.float32).reshape(-1, 4)
     scores = torch.tensor([item["score"] for item in sure], dtype=torch.float32)
-    return [sure[index] for index in one_for_each_box(box_convert(boxes, "xywh", "xyxy"), scores)]
+    boxes[:, 2:] += boxes[:, :2]
+    return [sure[index] for index in one_for_each_box(boxes, scores).tolist()]

@@ -1,15 +1,12 @@
-"""COCO's AP, computed by pycocotools on the cleaned records."""
+"""COCO's AP, computed by hotcoco on the cleaned records. It gives pycocotools' results."""
 
-import io
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import redirect_stdout
-from typing import cast
+from itertools import chain
+from typing import Any, cast
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from hotcoco import COCO, COCOeval
 
 from ...data.dataset import Dataset
 from ...data.formats.coco.reader import id_order
@@ -19,13 +16,11 @@ from .objects import objects_among
 
 # One image's detections.
 Detections = list[Annotation]
-# For each image's index, some indices into its detections or its annotations.
-_Indices = dict[int, set[int]]
 
 COCO_LIMIT = 100
 _KEYPOINT_LIMIT = 20
-# Where each score lies among pycocotools' IoU thresholds and its ranges of area.
-_SCORES = {
+# Where each score lies among COCO's IoU thresholds and its ranges of area.
+_SCORES: dict[str, tuple[Any, str]] = {
     "AP": (..., "all"),
     "AP50": (0, "all"),
     "AP75": (5, "all"),
@@ -68,12 +63,11 @@ def coco_scores(
     """
     results: dict[str, Scores] = {}
     for kind in kinds:
-        evaluation = _evaluate(dataset, detections, kind, sigmas)
-        if kind == "bbox" and (best := _best_f1(dataset, detections)):
+        evaluation = evaluate(dataset, detections, kind, sigmas)
+        if kind == "bbox" and (best := best_f1(*matches(dataset, detections))):
             results["best_f1"] = best
-        # pycocotools' own summary knows only the limit of 100.
-        precision = evaluation.eval["precision"][..., 0]  # (IoU, recall, class, area)
-        areas = evaluation.params.areaRngLbl
+        precision = precisions(evaluation)
+        areas = evaluation.params.area_rng_lbl
         results[kind] = {
             name: mean_precision(precision[ious, :, :, areas.index(area)])
             for name, (ious, area) in _SCORES.items()
@@ -84,74 +78,67 @@ def coco_scores(
     return cast(Results, {**results, "max_detections": detection_limit(dataset.records)})
 
 
-def evaluate_boxes(
-    dataset: Dataset, detections: Sequence[Detections]
-) -> tuple[np.ndarray, _Indices, _Indices]:
-    """Matches the detections of each of the dataset's records to its boxes, at an IoU of 0.5.
-
-    Returns:
-        The precision of shape (recalls, classes), the false detections and the missed objects.
-    """
-    evaluation = _evaluate(dataset, detections, "bbox", only_ap50=True)
-    return (
-        evaluation.eval["precision"][0, :, :, 0, 0],
-        _unmatched(evaluation, evaluation.cocoDt, "dt"),
-        _unmatched(evaluation, evaluation.cocoGt, "gt"),
-    )
+def precisions(evaluation: COCOeval) -> np.ndarray:
+    """Returns the precision by IoU, recall, class and area. -1 stands for no object."""
+    evaluation.accumulate()
+    return cast(Json, evaluation.eval)["precision"][..., 0]
 
 
 def mean_precision(precision: np.ndarray) -> float | None:
-    """Averages pycocotools' precisions in percent, without the -1 that stands for no object."""
+    """Returns the mean in percent, or None if there is no object."""
     known = precision[precision > -1]
     if not known.size:
         return None
     return float(100 * known.mean())
 
 
-def _evaluate(
+def evaluate(
     dataset: Dataset,
     detections: Sequence[Detections],
-    kind: str,
+    kind: str = "bbox",
     sigmas: Sequence[float] = (),
-    only_ap50: bool = False,
 ) -> COCOeval:
-    # pycocotools breaks ties between equal scores by image id, so the images keep that order.
-    records = sorted(enumerate(dataset.records), key=lambda pair: id_order(pair[1]["image_id"]))
-    fields = ("category_id", "score", "segmentation" if kind == "segm" else kind)
+    """Matches detections to objects. Both get ids from 1, in the order in which they are listed."""
+    # COCO breaks ties between equal scores by image id, so the images keep that order.
+    records = dataset.records
+    order = sorted(range(len(records)), key=lambda index: id_order(records[index]["image_id"]))
+    # Given a box too, a mask's area would be taken from that.
+    shape = "segmentation" if kind == "segm" else kind
     images = []
     truths: list[Json] = []
     found = []
-    for image_id, (image, record) in enumerate(records):
-        images.append({**record, "id": image_id})
-        for index, item in enumerate(record["annotations"] + _unlabelled_crowds(record)):
-            truth = _as_truth(item, kind, len(sigmas))
-            # Ids start at 1, since pycocotools takes a match with annotation 0 for no match.
-            truth |= {"id": len(truths) + 1, "image_id": image_id, "origin": (image, index)}
-            truths.append(truth)
-        for index, item in enumerate(detections[image]):
-            if "verified" not in record or item["category_id"] in record["verified"]:
-                # Given a box too, pycocotools would take a mask's area from that.
-                entry = {key: value for key, value in item.items() if key in fields}
-                found.append(entry | {"image_id": image_id, "origin": (image, index)})
+    items: list[Any]
+    for image, record, items in zip(np.argsort(order).tolist(), records, detections, strict=True):
+        images.append({"id": image, "height": record.get("height"), "width": record.get("width")})
+        for item in record["annotations"] + _unlabelled_crowds(record):
+            place = {"id": len(truths) + 1, "image_id": image}
+            truths.append(_as_truth(item, kind, len(sigmas)) | place)
+        for item in _judged(record, items):
+            label = item["category_id"]
+            found.append(
+                {
+                    "image_id": image,
+                    "category_id": label,
+                    "score": item["score"],
+                    shape: item[shape],
+                }
+            )
 
-    with redirect_stdout(io.StringIO()):
-        coco = COCO()
-        categories = [{"id": label} for label in range(len(dataset.classes))]
-        coco.dataset = {"images": images, "categories": categories, "annotations": truths}
-        coco.createIndex()
-        evaluation = COCOeval(coco, coco.loadRes(found) if found else COCO(), kind)
-        params = evaluation.params
-        params.kpt_oks_sigmas = np.array(sigmas)
-        if kind == "keypoints":
-            params.maxDets = [_keypoint_limit(dataset.records)]
-        else:
-            params.maxDets = [detection_limit(dataset.records)]
-        if only_ap50:
-            params.iouThrs = params.iouThrs[:1]
-            params.areaRng = params.areaRng[:1]
-        evaluation.evaluate()
-        evaluation.accumulate()
+    categories = [{"id": label, "name": name} for label, name in enumerate(dataset.classes)]
+    coco = COCO({"images": images, "categories": categories, "annotations": truths})
+    evaluation = COCOeval(coco, coco.load_res(found), kind)
+    evaluation.params.kpt_oks_sigmas = list(sigmas)
+    limit = _keypoint_limit if kind == "keypoints" else detection_limit
+    evaluation.params.max_dets = [limit(records)]
+    evaluation.evaluate()
     return evaluation
+
+
+def _judged(record: Record, items: Detections) -> list[Any]:
+    """LVIS says of only some classes whether an image has them."""
+    if "verified" not in record:
+        return items
+    return [item for item in items if item["category_id"] in record["verified"]]
 
 
 def _unlabelled_crowds(record: Record) -> list[Annotation]:
@@ -165,6 +152,9 @@ def _unlabelled_crowds(record: Record) -> list[Annotation]:
 
 def _as_truth(item: Annotation, kind: str, num_keypoints: int) -> Json:
     truth: Json = dict(item)
+    if kind != "segm":  # It would be decoded for nothing.
+        truth.pop("segmentation", None)
+    truth.pop("bbox_mode", None)
     if kind == "keypoints":
         truth["keypoints"] = item.get("keypoints") or [0] * 3 * num_keypoints
         truth["num_keypoints"] = sum(visibility > 0 for visibility in truth["keypoints"][2::3])
@@ -186,38 +176,41 @@ def _keypoint_limit(records: Iterable[Record]) -> int:
     return 2 * most
 
 
-def _unmatched(evaluation: COCOeval, coco: COCO, side: str) -> _Indices:
-    indices = defaultdict(set)
-    for entry in filter(None, evaluation.evalImgs):
-        excused = np.logical_or(entry[f"{side}Matches"], entry[f"{side}Ignore"])[0]
-        for number in np.compress(~excused, entry[f"{side}Ids"]):
-            image, index = coco.anns[number]["origin"]
-            indices[image].add(index)
-    return indices
+def matches(dataset: Dataset, detections: Sequence[Detections]) -> tuple[np.ndarray, np.ndarray]:
+    """Judges the boxes that a user gets, at an IoU of 0.5.
+
+    Returns:
+        The score, the class and whether it is right of each box that counts, of shape (3, N) and
+        by falling score. Also the number of objects of each class.
+    """
+    pairs = zip(dataset.records, detections, strict=True)
+    kept = [_judged(record, objects_among(items)) for record, items in pairs]
+    outcomes = evaluate(dataset, kept).image_diagnostics(score_thr=math.inf)["dt_status"]
+    rows = [
+        (item["score"], item["category_id"], outcomes[number] == "tp")
+        for number, item in enumerate(chain(*kept), 1)
+        if number in outcomes
+    ]
+    table = np.reshape(rows, (-1, 3)).T
+    labels = [item["category_id"] for item in dataset.objects() if not item["iscrowd"]]
+    return table[:, np.argsort(-table[0])], np.bincount(labels, minlength=len(dataset.classes))
 
 
-def _best_f1(dataset: Dataset, detections: Sequence[Detections]) -> Scores:
-    """Of the objects that a user gets, at an IoU of 0.5. Empty if nothing was found."""
-    evaluation = _evaluate(dataset, list(map(objects_among, detections)), "bbox", only_ap50=True)
-    columns = [np.empty((2, 0))]
-    num_objects = 0
-    for entry in filter(None, evaluation.evalImgs):
-        counted = entry["dtIgnore"][0] == 0
-        columns.append(np.stack([entry["dtScores"], entry["dtMatches"][0] > 0])[:, counted])
-        num_objects += np.sum(entry["gtIgnore"] == 0)
-    table = np.hstack(columns)
-    scores, hits = table[:, np.argsort(-table[0])]
-    if not hits.any():
+def threshold_curves(table: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns each score of ``matches``, and the precision and the recall at it, as (3, N)."""
+    scores, _, hits = table
+    ends = np.flatnonzero(np.diff(scores, append=-np.inf))  # Equal scores stand or fall together.
+    correct = hits.cumsum()[ends]
+    return np.stack([scores[ends], correct / (ends + 1), correct / counts.sum()])
+
+
+def best_f1(table: np.ndarray, counts: np.ndarray) -> Scores:
+    """Takes what ``matches`` returns. The result is empty if nothing was found."""
+    if not table[2].any():
         return {}
-
-    # Equal scores stand or fall together.
-    ends = np.flatnonzero(np.diff(scores, append=-np.inf))
-    correct = hits.cumsum()
-    last = ends[np.argmax(correct[ends] / (ends + 1 + num_objects))]
-    shares = {
-        "F1": 2 / (last + 1 + num_objects),
-        "precision": 1 / (last + 1),
-        "recall": 1 / num_objects,
-    }
-    percentages = {name: float(100 * correct[last] * share) for name, share in shares.items()}
-    return {"threshold": float(scores[last]), **percentages}
+    thresholds, precision, recall = threshold_curves(table, counts)
+    f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-12)
+    best = f1.argmax()
+    shares = {"F1": f1, "precision": precision, "recall": recall}
+    percentages = {name: float(100 * share[best]) for name, share in shares.items()}
+    return {"threshold": float(thresholds[best]), **percentages}
