@@ -65,6 +65,7 @@ def add_gn_config(cfg: CfgNode) -> None:
     cfg.INPUT.AUGMENTATIONS = []
     cfg.INPUT.VIDEO = CfgNode({"NUM_FRAMES": 32, "STRIDE": 2, "FPS": 0.0})
     cfg.TEST.BOTH_SHAPES = False
+    cfg.TEST.MIXED_PRECISION = True
     cfg.TEST.NUM_CLIPS = 10
     cfg.TEST.NUM_CROPS = 1
     cfg.TEST.MEDIAN_EPOCHS = 0

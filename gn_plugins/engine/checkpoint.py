@@ -231,7 +231,7 @@ def _model_of_format_3(config: Values, tensors: StateDict) -> Values:
     cfg = key_defaults()
     cfg = changed(cfg, {key: config[key] for key in config.keys() & flatten(cfg).keys()})
     model = cfg.MODEL
-    values: Values = {}
+    values: Values = {"TEST.MIXED_PRECISION": False}
     if model.BACKBONE.NAME == "build_timm_fpn_backbone":
         values["MODEL.TIMM.FREEZE_BN"] = False
 

@@ -16,7 +16,7 @@ from torchvision.ops import nms
 
 from ..config import Proposal, Rule
 from ..errors import InputError
-from ..ops.backends import cpu_has_bf16, obstacle_to_kernels
+from ..ops.backends import cpu_has_bf16, has_bf16, obstacle_to_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def autocast_dtype(cfg: CfgNode, device: torch.device) -> torch.dtype | None:
         return None
     if amp.DTYPE != "auto":
         return getattr(torch, amp.DTYPE)
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+    if device.type == "cuda" and not has_bf16(device):
         return torch.float16
     return torch.bfloat16
 

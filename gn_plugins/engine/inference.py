@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import UserList
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +24,7 @@ from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
 from ..tasks.base import Prediction
+from ..tasks.precision import runs_in_bf16
 from ..tasks.results import scores_in
 from .checkpoint import Scores
 from .devices import catch_out_of_memory, torch_settings
@@ -74,6 +75,18 @@ class Evaluation:
         return scores
 
 
+@contextmanager
+def inferring(cfg: CfgNode, model: nn.Module) -> Iterator[None]:
+    """The context in which a trained model is run."""
+    with (
+        torch_settings(cfg),
+        inference_context(model) if model.training else nullcontext(),  # It visits every layer.
+        torch.no_grad(),
+        catch_out_of_memory("Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."),
+    ):
+        yield
+
+
 def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
     """Returns how many files the model takes at a time."""
     if task_of(cfg).inference.takes_batches(model):
@@ -94,6 +107,7 @@ class Outputs(UserList):
 
     def __init__(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> None:
         self.inference = task_of(cfg).inference
+        self.precision = "bf16" if runs_in_bf16(cfg, model) else "fp32"
         size = inference_batch_size(cfg, model)
         self.calls = [(cfg, model, samples[i : i + size]) for i in range(0, len(samples), size)]
 
@@ -122,10 +136,12 @@ class Evaluator(DatasetEvaluator):
     def reset(self) -> None:
         self.predictions: dict[int, Prediction] = {}
         self.failures: dict[int, str] = {}
+        self.precision = "fp32"
 
     def process(self, inputs: list[Sample], outputs: Outputs) -> None:
         if not isinstance(outputs, Outputs):
             raise InputError("Run this evaluator with gn_plugins.Trainer.test(cfg, model).")
+        self.precision = outputs.precision
         for sample, prediction in zip(inputs, outputs.predictions(), strict=True):
             index = sample["index"] if "index" in sample else self.indexes[sample["image_id"]]
             self.predictions[index] = prediction
@@ -148,6 +164,7 @@ class Evaluator(DatasetEvaluator):
         results: Results = {}
         if scored.is_scored:
             results = self.comm.run_on_main(partial(task.evaluator.score, cfg, scored, predictions))
+            results["precision"] = self.precision
         if scored.skipped:
             results["failed"] = [name for name, _ in scored.skipped]
         if seen := sum(record.get("seen", False) for record in scored.records):
@@ -200,12 +217,7 @@ def _process_all(
     cfg: CfgNode, model: nn.Module, loader: Iterable, evaluator: DatasetEvaluator
 ) -> None:
     evaluator.reset()
-    with (
-        torch_settings(cfg),
-        inference_context(model),
-        torch.no_grad(),
-        catch_out_of_memory("Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."),
-    ):
+    with inferring(cfg, model):
         for batch in progress(loader, "Predicting", hidden=not is_main_process()):
             for sample in batch:
                 if "error" in sample and not isinstance(evaluator, Evaluator):

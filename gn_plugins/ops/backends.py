@@ -88,3 +88,10 @@ def cpu_has_bf16() -> bool:
     # torch has no public way to ask. oneDNN also says yes where it emulates bf16 with AVX-512.
     is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not is_emulated
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether this CPU or GPU computes in bf16 natively."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return cpu_has_bf16()

@@ -34,6 +34,7 @@ class Results(TypedDict, total=False):
 
     best_f1: Scores  # A detector's "threshold", and the "F1", "precision" and "recall" at it.
     max_detections: int
+    precision: str  # "fp32" or "bf16"
     # How a video was sampled: its "frames", "stride", "fps", "clips" and "crops".
     protocol: dict[str, float | None]
     most_frequent_class: float  # The top-1 of always giving that answer.

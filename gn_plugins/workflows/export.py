@@ -87,6 +87,8 @@ def _values(cfg: CfgNode, name: str, threshold: float | None) -> Values:
         raise InputError("This format has no test-time augmentation. Add: TEST.AUG.ENABLED False")
     # A GPU's faster arithmetic would blur the comparison.
     values: Values = {"MODEL.DEVICE": "cpu"}
+    if name != "hub":
+        values["TEST.MIXED_PRECISION"] = False
     if name in ("onnx", "torch"):  # This takes equal proposals in their order, as the graphs do.
         values["MODEL.GN.BATCHING"] = "together"
     if threshold is not None:

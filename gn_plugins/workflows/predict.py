@@ -6,16 +6,13 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-import torch
-
 from ..data.dataset import Dataset
 from ..data.image import read_picture
 from ..data.label_writers import write_labels
 from ..data.media import VIDEO_SUFFIXES, map_in_threads, suffix_of
 from ..data.records import Record
-from ..engine.devices import torch_settings
 from ..engine.distributed import Comm
-from ..engine.inference import predict_dataset
+from ..engine.inference import inferring, predict_dataset
 from ..engine.results_folder import describe_data, describe_file
 from ..errors import InputError, UnreadableFile, capped
 from ..files import require_folder
@@ -240,7 +237,7 @@ def _annotate_videos(
         path = video["file_name"]
         outputs = _unused_paths(out, Path(path).stem, annotator.endings)
         try:
-            with torch_settings(cfg), torch.no_grad():
+            with inferring(cfg, predictor.model):
                 summary = annotator.annotate(cfg, predictor.model, path, outputs, threshold)
         except UnreadableFile as error:
             failed.append((video["name"], error.reason))

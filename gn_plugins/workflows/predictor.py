@@ -7,16 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.evaluation import inference_context
 
 from ..config import ConfigSource, Origin
 from ..data.dataset import Dataset
 from ..data.records import Json
 from ..engine.checkpoint import read_weights
-from ..engine.devices import torch_settings
-from ..engine.inference import inference_batch_size
+from ..engine.inference import inference_batch_size, inferring
 from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
 from ..errors import InputError
@@ -96,7 +93,7 @@ class Predictor:
         self._has_warned = self._has_warned or task.inference.warn_of_inputs(cfg, records)
         size = inference_batch_size(cfg, self.model)
         outputs = []
-        with torch_settings(cfg), inference_context(self.model), torch.no_grad():
+        with inferring(cfg, self.model):
             for start in range(0, len(records), size):
                 samples = [mapper(record) for record in records[start : start + size]]
                 outputs += task.inference.outputs(cfg, self.model, samples)

@@ -29,6 +29,8 @@ def show_evaluations(evaluations: Sequence[Evaluation]) -> None:
                 f"This score is from only {evaluation.num_files} files, so chance can move it by "
                 "many points.\n"
             )
+        if evaluation.results.get("precision") == "bf16":
+            logger.info("The model ran in bf16. For fp32, add: TEST.MIXED_PRECISION False\n")
         for table in evaluation.task.evaluator.tables(evaluation.results):
             show_table(table)
         _show_median(evaluation)

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 from detectron2.layers import paste_masks_in_image
+from detectron2.structures import Boxes, Instances
 from pycocotools import mask as mask_utils
 
-from gn_plugins.tasks.detection import results
+from gn_plugins.tasks.detection import masks
 
 
 @pytest.mark.parametrize("strip", [2**21, 200])
@@ -13,7 +14,7 @@ from gn_plugins.tasks.detection import results
 )
 @pytest.mark.parametrize("least", [0.0, 0.9])
 def test_masks_are_those_that_detectron2_pastes(box, strip, least, monkeypatch):
-    monkeypatch.setattr(results, "_STRIP_PIXELS", strip)
+    monkeypatch.setattr(masks, "_STRIP_PIXELS", strip)
     mask, box = (
         torch.rand(28, 28, generator=torch.Generator().manual_seed(0)).clamp(min=least),
         torch.tensor(box).float(),
@@ -21,7 +22,9 @@ def test_masks_are_those_that_detectron2_pastes(box, strip, least, monkeypatch):
     expected = paste_masks_in_image(mask[None], box[None], (50, 70))[0].numpy()
     assert expected.any()
     rle = mask_utils.encode(np.asfortranarray(expected, np.uint8))
-    assert results.paste_as_rle(mask, box, (50, 70)) == {
+    assert masks.paste_as_rle(mask, box, (50, 70)) == {
         "size": [50, 70],
         "counts": rle["counts"].decode(),
     }
+    found = Instances((50, 70), pred_boxes=Boxes(box[None]), box_masks=mask[None])
+    assert np.array_equal(masks.with_pasted_masks(found).pred_masks[0], expected)

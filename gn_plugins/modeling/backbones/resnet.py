@@ -7,6 +7,7 @@ must be zero outside them, and so is the output.
 
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.layers import CNNBlockBase, ShapeSpec
 from detectron2.modeling.backbone.resnet import (
@@ -38,9 +39,19 @@ BLOCKS_PER_STAGE = {
 class GNStem(BasicStem):
     def forward(self, x: Tensor, extents: Tensor | None = None) -> Tensor:
         x = self.conv1(x, relu=True, extents=at_stride(extents, 2))
-        x = F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
+        x = _max_pool(x)
         # After the ReLU, the zeros outside cannot win the pooling, but it reaches over the edge.
         return zero_outside(x, at_stride(extents, 4))
+
+
+def _max_pool(x: Tensor) -> Tensor:
+    """The stem's pooling of maps that have no value below 0."""
+    if not x.is_cpu or x.requires_grad or torch.jit.is_tracing():
+        return F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
+    # torch's CPU kernel also finds indices, and takes seven times as long.
+    x = F.pad(x, (1, 1, 1, 1))
+    x = x[:, :, :-2:2].maximum(x[:, :, 1:-1:2]).maximum(x[:, :, 2::2])
+    return x[..., :-2:2].maximum(x[..., 1:-1:2]).maximum(x[..., 2::2])
 
 
 class GNBasicBlock(BasicBlock):

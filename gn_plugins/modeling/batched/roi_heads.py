@@ -23,6 +23,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from ...errors import InputError
+from ...ops.masked import stats_dtype
 from ...transfer import upload
 from ..backbones.resnet import build_stage
 from ..builders import OTHER_LOSSES
@@ -69,7 +70,9 @@ class BatchedHeads(ROIHeads):
         self, images: ImageList, features: Features, proposals: list[Instances], targets: Any = None
     ) -> tuple[list[Instances], dict[str, Tensor]]:
         if not isinstance(images, PaddedImages):
-            if not (self.training and self.iou_scores):
+            # Under autocast, detectron2's own inference would round the scores to bf16.
+            is_mixed = torch.is_autocast_enabled(images.device.type)
+            if not (self.iou_scores if self.training else is_mixed and self.takes_batches):
                 return super().forward(images, features, proposals, targets)
             if not self.takes_batches:
                 raise InputError(NO_IOU_SCORES)
@@ -220,8 +223,12 @@ def _detect(
         level = assign_levels(pooler, boxes).cpu().numpy()
         return shared_transform(heads, pool(pooler, names, maps, boxes, image, level))
 
-    predictions = predict_boxes(heads, features(*poolers[0], [x.proposal_boxes for x in proposals]))
-    instances, _ = heads.box_predictor.inference(predictions, proposals)
+    logits, deltas = predict_boxes(
+        heads, features(*poolers[0], [x.proposal_boxes for x in proposals])
+    )
+    instances, _ = heads.box_predictor.inference(
+        (logits.to(stats_dtype(logits)), deltas), proposals
+    )
     if not heads.mask_on:
         return instances
     return heads.mask_head(features(*poolers[-1], [x.pred_boxes for x in instances]), instances)

@@ -43,6 +43,7 @@ class Classifier(nn.Module):
 
     pixel_mean: Tensor
     pixel_std: Tensor
+    takes_bf16 = True
 
     @configurable
     def __init__(

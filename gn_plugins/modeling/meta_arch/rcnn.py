@@ -54,6 +54,11 @@ class GNGeneralizedRCNN(GNModel, GeneralizedRCNN):
         """Whether images of different sizes run as one batch on the model's device."""
         return self.batching.is_together(self.device)
 
+    @property
+    def takes_bf16(self) -> bool:
+        """Whether all its heads are known to keep their boxes and scores in fp32 under autocast."""
+        return type(self) is GNGeneralizedRCNN and self._heads_take_batches
+
     def forward(self, batched_inputs: Inputs) -> Losses | list:
         with self.memory_policy.recomputing():
             if not self.training:

@@ -38,6 +38,7 @@ from ..deep_images import propose_value_range
 from ..fonts import keyed, lettering
 from ..mirror import propose_flip
 from ..pictures import MOST_CLASSES_SHOWN, with_caption
+from ..precision import inference_precision
 from ..recipe import Hardware, Recipe
 from ..results import Results, Table
 from .mappers import ImageMapper
@@ -145,7 +146,8 @@ class ClassifierInference(TaskInference):
         """Returns each sample's softmax of shape (classes,), averaged over its views."""
         views = [{"image": view} for sample in samples for view in sample["views"]]
         size = recipe_micro_batch(cfg)
-        batches = [model(views[start : start + size]) for start in range(0, len(views), size)]
+        with inference_precision(cfg, model):
+            batches = [model(views[start : start + size]) for start in range(0, len(views), size)]
         return list(torch.cat(batches).unflatten(0, (len(samples), -1)).mean(dim=1).cpu())
 
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[np.ndarray]:

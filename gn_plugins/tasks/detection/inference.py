@@ -29,6 +29,8 @@ from ...modeling import GNGeneralizedRCNN
 from ...progress import progress
 from ..base import Task
 from ..fonts import keyed
+from ..precision import inference_precision
+from .masks import resized
 from .objects import objects_among
 from .pictures import draw_on
 from .tiles import Detector, detect_in_tiles, resize_image
@@ -51,13 +53,13 @@ class FoundInstances(Instances):
         return super().__getitem__(item)
 
 
-def keeps_masks_small(cfg: CfgNode, model: nn.Module) -> bool:
+def _keeps_masks_small(cfg: CfgNode, model: nn.Module) -> bool:
     """Returns whether the model can skip pasting its masks, which saves memory on large photos."""
     return type(model) is GNGeneralizedRCNN and not cfg.TEST.AUG.ENABLED
 
 
-def whole_detections(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
-    """Runs a detector with detectron2's post-processing.
+def detect(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
+    """Runs a detector, in tiles if INPUT.TILE is set.
 
     Args:
         cfg: the model's config.
@@ -65,26 +67,19 @@ def whole_detections(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> l
         samples: from the test mapper, each with an "image" of shape (3, H, W).
 
     Returns:
-        Each sample's detections in its original pixels. Any masks have shape (N, height, width).
+        Each sample's detections on the CPU, in its original pixels. Where the model allows it, the
+        masks are not yet pasted, and are ``box_masks``.
     """
-    return _in_best_shape(cfg, partial(_detect_whole, cfg, model), samples)
-
-
-def small_detections(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
-    """Runs a detector without the post-processing, and in tiles if INPUT.TILE is set.
-
-    Args:
-        cfg, model, samples: as in :func:`whole_detections`.
-
-    Returns:
-        Each sample's detections in the pixels of their ``image_size``. Any masks have shape
-        (N, 1, M, M) and cover only their boxes.
-    """
-    detect = partial(_detect_small, cfg, model)
-    if not cfg.INPUT.TILE:
-        return _in_best_shape(cfg, detect, samples)
-    batch = recipe_micro_batch(cfg) if isinstance(model, GNGeneralizedRCNN) else 1
-    return [detect_in_tiles(cfg, detect, sample["image"], batch) for sample in samples]
+    detect_small = partial(_detect_small, cfg, model)
+    if cfg.INPUT.TILE:
+        batch = recipe_micro_batch(cfg) if isinstance(model, GNGeneralizedRCNN) else 1
+        found = [detect_in_tiles(cfg, detect_small, sample["image"], batch) for sample in samples]
+    elif _keeps_masks_small(cfg, model):
+        found = _in_best_shape(cfg, detect_small, samples)
+    else:
+        return _in_best_shape(cfg, partial(_detect_whole, cfg, model), samples)
+    pairs = zip(found, samples, strict=True)
+    return [resized(own, (sample["height"], sample["width"])) for own, sample in pairs]
 
 
 def _detect_whole(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
@@ -100,8 +95,9 @@ def _detect_whole(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list
 
 
 def _detect_small(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
-    if keeps_masks_small(cfg, model):
-        return cast(GeneralizedRCNN, model).inference(samples, do_postprocess=False)
+    if _keeps_masks_small(cfg, model):
+        with inference_precision(cfg, model):
+            return cast(GeneralizedRCNN, model).inference(samples, do_postprocess=False)
     found = _detect_whole(cfg, model, samples)
     for own in found:
         if own.has("pred_masks"):

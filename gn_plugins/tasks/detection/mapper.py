@@ -15,7 +15,7 @@ from ...data.records import Annotation, Json, Record, Sample
 from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import mirrored_labels
 from ..recipe import clamp
-from .results import encode_mask
+from .masks import encode_mask
 
 # Left, top, width and height. It may reach beyond the image.
 _Window = tuple[int, ...]

@@ -7,11 +7,8 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
-from detectron2.layers import paste_masks_in_image
-from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from pycocotools import mask as mask_utils
-from torch import Tensor
 
 from ...data.dataset import Dataset
 from ...data.findings import Findings
@@ -20,29 +17,12 @@ from ...data.formats.coco.reader import class_name, id_key
 from ...data.records import Annotation, Json, Record
 from ...errors import InputError
 from ...files import read_json
+from .masks import paste_as_rle
 from .scores import Detections
 
-_STRIP_PIXELS = 2**21
 
-
-def detections_of(instances: Instances, size: tuple[int, int] | None) -> Detections:
-    """Turns a model's output for one image into COCO-style detections.
-
-    Args:
-        instances: the model's output, whose boxes and keypoints may be changed in place.
-        size: None if ``instances`` has been post-processed. Otherwise the image's own height and
-            width, and any ``pred_masks`` has shape (N, 1, M, M) and covers only the boxes.
-
-    Returns:
-        Detections in the image's own pixels, with XYWH boxes and RLE masks.
-    """
-    instances = instances.to("cpu")  # A copy, so the caller keeps its fields.
-    if size is not None:
-        if instances.has("pred_masks"):  # Or each would be pasted into a whole image.
-            instances.box_masks = instances.pred_masks[:, 0]
-            instances.remove("pred_masks")
-        instances = detector_postprocess(instances, *size)
-
+def detections_of(instances: Instances) -> Detections:
+    """Returns what ``detect`` found in one image as COCO's detections: XYWH boxes and RLE masks."""
     detections = instances_to_coco_json(instances, None)
     for item in detections:
         del item["image_id"]
@@ -52,44 +32,6 @@ def detections_of(instances: Instances, size: tuple[int, int] | None) -> Detecti
         ):
             item["segmentation"] = paste_as_rle(mask, box, instances.image_size)
     return detections
-
-
-def encode_mask(mask: np.ndarray | Tensor) -> Json:
-    """Returns a binary mask of shape (H, W) as compressed RLE that JSON can hold."""
-    rle = mask_utils.encode(np.asfortranarray(mask, np.uint8))
-    return rle | {"counts": rle["counts"].decode()}
-
-
-def paste_as_rle(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Json:
-    """Pastes a mask as detectron2 would, but a few columns at a time to save memory.
-
-    Args:
-        mask: probabilities of shape (M, M), which cover the box.
-        box: XYXY, of shape (4,).
-        size: the image's height and width.
-
-    Returns:
-        The pasted mask, in the form of :func:`encode_mask`.
-    """
-    height, width = size
-    x0, y0, x1, y1 = box.tolist()
-    top = max(math.floor(y0) - 1, 0)
-    right = min(math.ceil(x1) + 1, width)
-    num_rows = min(math.ceil(y1) + 1, height) - top
-    step = max(_STRIP_PIXELS // num_rows, 1)
-
-    edges = []
-    for left in range(max(math.floor(x0) - 1, 0), right, step):
-        shifted = box - box.new_tensor([left, top, left, top])
-        strip = paste_masks_in_image(mask[None], shifted[None], (num_rows, min(step, right - left)))
-        columns, rows = np.diff(strip[0].T, prepend=False, append=False).nonzero()
-        edges.append((left + columns) * height + top + rows)
-    # A run that goes on from the foot of a column to the head of the next has an edge there twice.
-    positions, counts = np.unique(np.concatenate(edges), return_counts=True)
-    positions = positions[(counts == 1) & (positions < height * width)]
-    runs = np.diff(positions, prepend=0, append=height * width)
-    rle = mask_utils.frPyObjects({"size": size, "counts": runs.tolist()}, *size)
-    return rle | {"counts": rle["counts"].decode()}
 
 
 def as_results(dataset: Dataset, detections: Sequence[Detections]) -> list[Json]:

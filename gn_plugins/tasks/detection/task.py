@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, RetinaNet, detector_postprocess
+from detectron2.modeling import GeneralizedRCNN, RetinaNet
 from detectron2.structures import Instances
 from PIL import Image
 from torch import nn
@@ -43,12 +43,11 @@ from .errors import explain_errors
 from .inference import (
     FoundInstances,
     annotate_video,
-    keeps_masks_small,
-    small_detections,
+    detect,
     warn_of_shrinking,
-    whole_detections,
 )
 from .mapper import DetectionMapper
+from .masks import with_pasted_masks
 from .objects import objects_among, one_for_each_box
 from .pictures import draw_objects
 from .recipe import detection_recipe
@@ -237,25 +236,16 @@ class DetectionInference(TaskInference):
         return isinstance(model, GNGeneralizedRCNN) and model.is_together
 
     def for_evaluators(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Json]:
-        if cfg.INPUT.TILE:
-            small = small_detections(cfg, model, samples)
-            found = [detector_postprocess(instances, *instances.image_size) for instances in small]
-        else:
-            found = whole_detections(cfg, model, samples)
-        return [{"instances": instances} for instances in found]
+        return [{"instances": with_pasted_masks(own)} for own in detect(cfg, model, samples)]
 
     def outputs(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Instances]:
-        found = [output["instances"] for output in self.for_evaluators(cfg, model, samples)]
-        kept = [each[one_for_each_box(each.pred_boxes.tensor, each.scores)] for each in found]
-        return [FoundInstances(each.image_size, **each.get_fields()) for each in kept]
+        found = detect(cfg, model, samples)
+        kept = [own[one_for_each_box(own.pred_boxes.tensor, own.scores)] for own in found]
+        pasted = map(with_pasted_masks, kept)
+        return [FoundInstances(own.image_size, **own.get_fields()) for own in pasted]
 
     def predict(self, cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list[Detections]:
-        if not cfg.INPUT.TILE and not keeps_masks_small(cfg, model):
-            return [detections_of(found, None) for found in whole_detections(cfg, model, samples)]
-        pairs = zip(small_detections(cfg, model, samples), samples, strict=True)
-        return [
-            detections_of(found, (sample["height"], sample["width"])) for found, sample in pairs
-        ]
+        return list(map(detections_of, detect(cfg, model, samples)))
 
     def threshold_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (f"MODEL.{_predictor_section(cfg)}.SCORE_THRESH_TEST",)

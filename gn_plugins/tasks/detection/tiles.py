@@ -169,7 +169,7 @@ def _grow(found: Instances, leader: int, pieces: list[int]) -> None:
     found.pred_boxes.tensor[leader] = torch.cat([start, end])
     if found.has("pred_masks"):
         # Resamples each piece's mask from its own box to the grown one.
-        masks = found.pred_masks[pieces]
+        masks = found.pred_masks[pieces].float()
         sides = (ends - starts).clamp(min=1e-3)
         shift = (start + end - starts - ends) / sides
         theta = torch.cat([torch.diag_embed((end - start) / sides), shift[..., None]], dim=2)

@@ -15,7 +15,7 @@ from pycocotools import mask as mask_utils
 from ...data.formats.label_images import IGNORED
 from ...data.records import Annotation, Record
 from ...errors import UnreadableFile, capped
-from ..detection.results import encode_mask
+from ..detection.masks import encode_mask
 from ..pictures import draw_label, read_for_drawing
 
 # A segment that covers less of the picture than this is drawn without its name.
