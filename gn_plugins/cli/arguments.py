@@ -122,6 +122,12 @@ def add_export(parser: ArgumentParser) -> None:
         help="the minimum score that a detector returns (default: the config's)",
     )
     parser.add_argument(
+        "--precision",
+        choices=("fp32", "fp16", "int8"),
+        default="fp32",
+        help="that of an ONNX file's convolutions (default fp32)",
+    )
+    parser.add_argument(
         "--check-on",
         metavar="DATA",
         help="files on which to compare the export with the trained model "

@@ -73,7 +73,8 @@ def run_predict(args: Namespace) -> None:
 def run_export(args: Namespace) -> None:
     from ..workflows.export import export
 
-    export(_as_request(args, out=None), args.format, args.out, args.threshold, args.check_on)
+    request = _as_request(args, out=None)
+    export(request, args.format, args.out, args.threshold, args.check_on, args.precision)
 
 
 def run_check(args: Namespace) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from detectron2.structures import Instances
+import torch
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from ..errors import InputError
+from ..tasks.base import Prediction
+from ..tasks.detection.results import detections_of
 from .subject import Outputs
 
 _SCORE_TOLERANCE = 0.01
@@ -28,6 +31,19 @@ def outputs_of(prediction: Instances | Tensor | dict) -> Outputs:
             "masks": prediction.get_fields().get("pred_masks"),
         }
     return {name: value.numpy() for name, value in prediction.items() if hasattr(value, "numpy")}
+
+
+def prediction_of(outputs: Outputs) -> Prediction:
+    """Converts an exported model's arrays for one input to what its task scores."""
+    if "probabilities" in outputs:
+        return outputs["probabilities"]
+    tensors = {name: torch.from_numpy(array) for name, array in outputs.items()}
+    found = Instances((0, 0), pred_boxes=Boxes(tensors["boxes"]))
+    found.scores = tensors["scores"]
+    found.pred_classes = tensors["classes"]
+    if "masks" in tensors:
+        found.pred_masks = tensors["masks"]
+    return detections_of(found)
 
 
 def compare(expected: Sequence[Outputs], actual: Sequence[Outputs]) -> str:

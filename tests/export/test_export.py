@@ -1,6 +1,7 @@
 """Exports give the run's own outputs, in a process that cannot import gn_plugins."""
 
 import json
+import re
 import shutil
 import sys
 from zipfile import ZipFile
@@ -252,3 +253,44 @@ def test_nothing_is_kept_or_replaced_when_it_goes_wrong(cli, detection_run, tmp_
     command[command.index("torch")] = "onnx"
     assert "pip install onnx" in cli(*command, tmp_path / "out", status=1)
     assert not list(tmp_path.iterdir())
+
+
+@needs_onnx
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", np.float16), ("int8", np.int8)])
+def test_a_lower_precision_is_scored_beside_the_run(precision, dtype, cli, tmp_path):
+    import onnx
+
+    photos, run = write_tinted_noise(tmp_path / "photos", 8), tmp_path / "run"
+    cli("train", *RESNET, "--train", photos, "--out", run, "SOLVER.MAX_ITER=80")
+    command = ["export", run, "--precision", precision, "--out", tmp_path / "out", "--format"]
+    assert "for --format onnx" in cli(*command, "torch", status=1)
+    assert "--check-on" in cli(*command, "onnx", status=1)
+    said = cli(*command, "onnx", "--check-on", photos)
+    of_run, of_file = map(float, re.findall(r"top-1 (\S+),", said))
+    assert of_file >= of_run > 50
+    model = onnx.load(tmp_path / "out/model.onnx")
+    tensors = map(onnx.numpy_helper.to_array, model.graph.initializer)
+    filters = [own for own in tensors if own.ndim == 4 and len(own) > 1]
+    assert {own.dtype for own in filters} == {np.dtype(dtype)}
+    assert "class_names" in {entry.key for entry in model.metadata_props}
+
+
+@needs_onnx
+def test_a_file_that_loses_a_point_is_not_kept(cli, detection_run, tmp_path, monkeypatch):
+    import onnx
+
+    from gn_plugins.export import precision
+
+    command = ["export", detection_run, "--format", "onnx", "--precision"]
+    scores = re.findall(r"box AP (\S+), mask AP", cli(*command, "fp16", "--out", tmp_path / "half"))
+    assert float(scores[1]) == pytest.approx(float(scores[0]), abs=0.2) and float(scores[0]) > 1
+
+    def spoil(path, *_):
+        model = onnx.load(path)
+        stem = next(own for own in model.graph.initializer if len(own.dims) == 4)
+        stem.raw_data = bytes(len(stem.raw_data))
+        onnx.save(model, path)
+
+    monkeypatch.setattr(precision, "lower_precision", spoil)
+    assert "loses more than 1 point" in cli(*command, "int8", "--out", tmp_path / "out", status=1)
+    assert not (tmp_path / "out").exists()

@@ -1,7 +1,7 @@
 """model.onnx, for ONNX Runtime."""
 
 import json
-from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -25,13 +25,12 @@ _FREE_AXES = {
 
 def write_onnx(subject: Subject, folder: Path) -> Runner:
     """Writes model.onnx, with the subject's metadata as its properties."""
-    try:
-        onnx = import_module("onnx")
-        runtime = import_module("onnxruntime")
-    except ImportError:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError(
             "ONNX needs two more packages. Install them with: pip install onnx onnxruntime"
-        ) from None
+        )
+    import onnx
+
     graph = graph_of(subject)
     path = folder / "model.onnx"
     names = list(graph.output_names)
@@ -56,7 +55,15 @@ def write_onnx(subject: Subject, folder: Path) -> Runner:
     for node in model.graph.node:
         node.doc_string = ""  # They hold the paths of this machine's source files.
     onnx.save(model, path)
-    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return open_onnx(path)
+
+
+def open_onnx(path: Path) -> Runner:
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(path, providers=["CPUExecutionProvider"])
+    given = session.get_inputs()[0].name
+    names = [output.name for output in session.get_outputs()]
     return lambda inputs: [
-        dict(zip(names, session.run(names, {graph.input_name: x}), strict=True)) for x in inputs
+        dict(zip(names, session.run(names, {given: x}), strict=True)) for x in inputs
     ]

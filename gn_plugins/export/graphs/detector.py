@@ -44,10 +44,12 @@ class DetectorGraph(nn.Module):
         outputs, confidence = self._outputs(pixels, input_size, size)
         if not self.both_shapes:
             return outputs
-        square = torch.full_like(input_size, self.min_size)
+        # A trace cannot skip this pass. For a square image it gets one pixel, and never wins.
+        is_other = input_size[0] != input_size[1]
+        square = torch.ones_like(input_size) + is_other.long() * (self.min_size - 1)
         stretched = resized(pixels.permute(1, 2, 0), square[1], square[0])
         others, their_confidence = self._outputs(stretched, square, size)
-        return _either(outputs, others, their_confidence > confidence)
+        return _either(outputs, others, is_other & (their_confidence > confidence))
 
     def _outputs(
         self, pixels: Tensor, input_size: Tensor, size: Tensor
