@@ -1,150 +1,114 @@
-"""Time `read_clips` against pytorchvideo's EncodedVideo, or watch loader workers' memory."""
+"""Times the ten-clip evaluation from file to score, beside pytorchvideo with torch's GN.
+
+Both sides run the same weights at a short side of 256. docs/results/performance.md has the results.
+"""
 
 import argparse
-import os
-import resource
-import statistics
-import sys
 import time
-from collections.abc import Callable
 from contextlib import redirect_stderr
 from fractions import Fraction
+from functools import partial
 from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from common.hardware import hardware
 from pytorchvideo.data.clip_sampling import ConstantClipsPerVideoSampler
 from pytorchvideo.data.encoded_video import EncodedVideo
-from torch.utils.data import DataLoader, Dataset
+from pytorchvideo.transforms.functional import short_side_scale, uniform_temporal_subsample
+from tabulate import tabulate
+from torch import nn
 
-from gn_plugins.data.video.clips import ClipSampler, probe_video, read_clips, sample_clips
-from gn_plugins.errors import InputError
+import gn_plugins
+from gn_plugins.data.video.stream import FrameReader
+from gn_plugins.engine.distributed import Comm
+from gn_plugins.engine.inference import predict_dataset
+from gn_plugins.layers.i3d import create_i3d
+from gn_plugins.tasks import task_of
+from gn_plugins.workflows.unlabelled import read_unlabelled
 
-NUM_CLIPS, NUM_FRAMES = 10, 64
-LOADER_TIMEOUT_SECONDS = 120
+CLIPS = 10
+SPAN = 64
+SIDE = 256
 
 
-def read_with_pytorchvideo(path: Path, frames: int) -> list[torch.Tensor]:
-    """The calls that LabeledVideoDataset makes for one test video."""
-    # iopath prints a harmless telemetry traceback.
-    with redirect_stderr(StringIO()):
+def stock_i3d(run: str) -> Any:
+    """Returns the run's network in pytorchvideo's own blocks, with torch's GN in 32 groups."""
+    ours: Any = gn_plugins.i3d_resnet(weights=run)
+    model = create_i3d(
+        50,
+        partial(nn.GroupNorm, 32),
+        width=64,
+        time_stride=2,
+        slow=False,
+        stride_in_1x1=False,
+        bias=False,
+        model_num_class=len(ours.class_names),
+        head_pool=nn.AdaptiveAvgPool3d,
+    )
+    model.load_state_dict(ours.state_dict())
+    model.mean = torch.tensor(ours.pixel_mean).view(3, 1, 1, 1)
+    model.std = torch.tensor(ours.pixel_std).view(3, 1, 1, 1)
+    return model.eval()
+
+
+@torch.no_grad()
+def classify_with_pytorchvideo(model: Any, path: Path, frames: int) -> np.ndarray:
+    """Makes the calls that LabeledVideoDataset and its usual transforms make for a test video."""
+    with redirect_stderr(StringIO()):  # iopath prints a harmless traceback.
         video = EncodedVideo.from_path(str(path), decode_audio=False, decoder="pyav")
-    sampler = ConstantClipsPerVideoSampler(
-        Fraction(video.duration) * NUM_FRAMES / frames, NUM_CLIPS
-    )
-    windows = [sampler(None, video.duration, {}) for _ in range(NUM_CLIPS)]
-    clips = [
-        video.get_clip(window.clip_start_sec, window.clip_end_sec)["video"] for window in windows
-    ]
+    sampler = ConstantClipsPerVideoSampler(Fraction(SPAN * FrameReader(str(path)).interval), CLIPS)
+    scores = []
+    for _ in range(CLIPS):
+        window = sampler(None, video.duration, {})
+        clip = video.get_clip(window.clip_start_sec, window.clip_end_sec)["video"]
+        clip = short_side_scale(uniform_temporal_subsample(clip, frames), SIDE)
+        scores.append(model(((clip - model.mean) / model.std)[None]).softmax(dim=1))
     video.close()
-    return clips
+    return torch.cat(scores).mean(dim=0).numpy()
 
 
-def timed(read: Callable[[], object]) -> tuple[float, float]:
-    """Wall and CPU seconds."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    read()
-    return time.perf_counter() - wall, time.process_time() - cpu
-
-
-def compare(path: Path, repeats: int) -> None:
-    info = probe_video(path)
-    print(
-        f"{info.frames} frames shown at {info.width}x{info.height}; "
-        f"{NUM_CLIPS} clips of {NUM_FRAMES}"
-    )
-    readers: dict[str, Callable[[], object]] = {
-        "read_clips": lambda: read_clips(path, NUM_FRAMES, 1, NUM_CLIPS),
-        "pytorchvideo": lambda: read_with_pytorchvideo(path, info.frames),
+def time_ours(run: str, paths: list[Path], frames: int, mixed: bool) -> tuple[float, np.ndarray]:
+    """Returns the seconds that the loop of eval and predict takes, and the probabilities."""
+    options = {
+        "INPUT.VIDEO.NUM_FRAMES": frames,
+        "INPUT.VIDEO.STRIDE": SPAN // frames,
+        "INPUT.VIDEO.FPS": 0.0,
+        "INPUT.MIN_SIZE_TEST": SIDE,
+        "TEST.NUM_CLIPS": CLIPS,
+        "TEST.MIXED_PRECISION": mixed,
     }
-    rounds = [[timed(read) for read in readers.values()] for _ in range(repeats + 1)]
-    medians = np.median(rounds[1:], axis=0)  # the first round warms up
-    for name, (wall, cpu) in zip(readers, medians, strict=True):
-        print(f"{name:<13} median of {repeats}: {wall:.3f} s wall, {cpu:.3f} s CPU")
-    wall_ratio, cpu_ratio = medians[1] / medians[0]
-    print(f"ratio: {wall_ratio:.1f}x wall, {cpu_ratio:.1f}x CPU")
-
-
-def measure_alone(path: Path, short_side: int) -> None:
-    before = resident_megabytes()
-    clip_wall, _ = timed(
-        lambda: sample_clips(path, ClipSampler(NUM_FRAMES, 1, position=0.9), short_side)
+    predictor = gn_plugins.load(
+        run, "cpu", opts=[word for pair in options.items() for word in pair]
     )
-    wall, _ = timed(lambda: read_clips(path, NUM_FRAMES, 1, NUM_CLIPS, short_side=short_side))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    print(f"one training clip: {clip_wall:.2f} s; {NUM_CLIPS} test clips: {wall:.2f} s")
-    print(f"memory: {before:.0f} MB before, {peak:.0f} MB at the peak")
-
-
-def resident_megabytes() -> float:
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
-class RandomClips(Dataset):
-    """Training clips, each with the memory of the worker that read it."""
-
-    def __init__(self, path: Path, count: int, short_side: int) -> None:
-        self.path, self.short_side = path, short_side
-        self.positions = np.random.default_rng(0).random(count)
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, float]:
-        position = self.positions[index]
-        clip = sample_clips(
-            self.path, ClipSampler(NUM_FRAMES // 2, 2, position=position), self.short_side
-        )[0]
-        return clip, resident_megabytes()
-
-
-def watch_loader(path: Path, count: int, workers: int, short_side: int) -> None:
-    clips = RandomClips(path, count, short_side)
-    clips[0]  # Workers are at risk of hanging when their parent has decoded before the fork.
-    loader = DataLoader(
-        clips,
-        None,
-        num_workers=workers,
-        multiprocessing_context="fork",
-        timeout=LOADER_TIMEOUT_SECONDS,
-    )
-    start = time.perf_counter()
-    memory = [megabytes for _, megabytes in loader]
-    print(f"{count} clips through {workers} worker(s) in {time.perf_counter() - start:.1f} s")
-    tenth = max(count // 10, 1)
-    first, last = statistics.median(memory[:tenth]), statistics.median(memory[-tenth:])
-    print(
-        f"worker memory: {first:.0f} MB at the start, {last:.0f} at the end, "
-        f"{max(memory):.0f} at most"
-    )
+    dataset = read_unlabelled([*map(str, paths)], task_of(predictor.cfg), "")
+    began = time.perf_counter()
+    _, predictions = predict_dataset(predictor.cfg, predictor.model, dataset, Comm())
+    return time.perf_counter() - began, np.stack(predictions)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("video", type=Path)
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--loader", type=int, nargs="?", const=2000, metavar="CLIPS", help="watch workers' memory"
-    )
-    mode.add_argument(
-        "--alone", action="store_true", help="time and peak memory of our readers, for long files"
-    )
-    parser.add_argument("--repeats", type=int, default=5, help="of the comparison")
-    parser.add_argument("--workers", type=int, default=2, help="with --loader")
-    parser.add_argument("--short-side", type=int, default=256, help="with --loader and --alone")
+    parser.add_argument("run", help="a run of the ResNet-50 I3D with 32 groups")
+    parser.add_argument("videos", type=Path, nargs="+")
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    try:
-        if args.loader:
-            watch_loader(args.video, args.loader, args.workers, args.short_side)
-        elif args.alone:
-            measure_alone(args.video, args.short_side)
-        else:
-            compare(args.video, args.repeats)
-    except InputError as error:
-        sys.exit(str(error))
+    model = stock_i3d(args.run)
+    rows = []
+    for frames in (32, 64):
+        began = time.perf_counter()
+        expected = np.stack([classify_with_pytorchvideo(model, own, frames) for own in args.videos])
+        stock = time.perf_counter() - began
+        rows.append([frames, "pytorchvideo", stock / len(expected)])
+        for name, mixed in (("gn_plugins", True), ("gn_plugins in fp32", False)):
+            seconds, found = time_ours(args.run, args.videos, frames, mixed)
+            same = (found.argmax(axis=1) == expected.argmax(axis=1)).sum()
+            gap = np.abs(found - expected).max()
+            rows.append([frames, name, seconds / len(found), stock / seconds, same, gap])
+    print(hardware("cpu"))
+    titles = ["Frames", "", "Seconds a video", "Speed-up", "Same top class", "Largest difference"]
+    print(tabulate(rows, titles, floatfmt=".3g"))
 
 
 if __name__ == "__main__":

@@ -55,9 +55,10 @@ def draw_strip(path: str, frames: int) -> Image.Image:
     return to_pil_image(make_grid(clips[:, :, 0], frames, _GAP, pad_value=255))
 
 
-def with_caption(picture: Image.Image, caption: str) -> Image.Image:
-    """Returns a copy of ``picture`` with ``caption`` on a white line above it."""
-    page = ImageOps.expand(picture, (0, _CAPTION_HEIGHT, 0, 0), "white")
+def with_caption(picture: Image.Image, caption: str, width: int = 0) -> Image.Image:
+    """Returns ``picture`` below ``caption``, on a white page that is at least ``width`` wide."""
+    margins = (0, _CAPTION_HEIGHT, max(width - picture.width, 0), 0)
+    page = ImageOps.expand(picture, margins, "white")
     text = " ".join(caption.split())
     font = ImageFont.truetype(lettering((text,)).path, 16)
     ImageDraw.Draw(page).text((6, 5), text, "black", font)

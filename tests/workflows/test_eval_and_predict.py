@@ -9,6 +9,8 @@ from PIL import Image
 
 from gn_plugins.data import read_clips
 from gn_plugins.data.video.clips import write_video
+from gn_plugins.ops.backends import cpu_has_bf16
+from gn_plugins.tasks import precision
 from gn_plugins.tasks.fonts import lettering
 
 from ..easy_data import write_coco
@@ -176,3 +178,26 @@ def test_mistakes_give_one_message(cli, detection_run, video_run, scenes, motion
         assert expected in message
         assert len(message.splitlines()) == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_without_pictures_the_predictions_are_the_same(cli, detection_run, scenes, tmp_path):
+    photos = scenes.with_suffix("")
+    cli("predict", detection_run, photos, "--out", tmp_path / "drawn")
+    cli("predict", detection_run, photos, "--out", tmp_path / "plain", "--no-pictures")
+    drawn, plain = (tmp_path / name / "coco_results.json" for name in ("drawn", "plain"))
+    assert json.loads(plain.read_text()) == json.loads(drawn.read_text()) != []
+    assert list(drawn.parent.glob("*.png")) and not list(plain.parent.glob("*.png"))
+
+
+@pytest.mark.skipif(not cpu_has_bf16(), reason="needs a CPU with bf16")
+def test_scores_say_which_precision_they_had(cli, detection_run, tmp_path, monkeypatch):
+    assert results(detection_run)["precision"] == "fp32"  # The model is too small to gain.
+    monkeypatch.setattr(precision, "_FEWEST_PARAMETERS", 0)
+    assert "ran in bf16" in cli("eval", detection_run, "--out", tmp_path / "mixed")
+    cli("eval", detection_run, "--out", tmp_path / "full", "TEST.MIXED_PRECISION", False)
+    mixed, full = results(tmp_path / "mixed"), results(tmp_path / "full")
+    assert (mixed["precision"], full["precision"]) == ("bf16", "fp32")
+    assert full["bbox"] == results(detection_run)["bbox"]
+    assert mixed["bbox"]["AP"] == pytest.approx(full["bbox"]["AP"], rel=0.2)
+    found = [(tmp_path / name / "coco_results.json").read_text() for name in ("mixed", "full")]
+    assert found[0] != found[1]

@@ -39,7 +39,7 @@ from ..fonts import keyed, lettering
 from ..mirror import propose_flip
 from ..pictures import MOST_CLASSES_SHOWN, with_caption
 from ..precision import inference_precision
-from ..recipe import Hardware, Recipe
+from ..recipe import Hardware, Recipe, clamp
 from ..results import Results, Table
 from .mappers import ImageMapper
 from .recipes import image_recipe
@@ -61,6 +61,8 @@ NO_COLOR_CHANGES = {"INPUT.COLOR_JITTER": 0.0, "INPUT.PCA_LIGHTING": 0.0}
 NO_MLP = {f"MODEL.MLP.{name}": value for name, value in MLP_DEFAULTS.items()}
 _VIEWS_TO_CALIBRATE = 5
 _SMALLEST_PICTURE = 8
+# The range of a drawn image's long side. Writing a picture takes time by the pixel.
+_SIDES = (128, 640)
 
 
 def are_pixels(values: np.ndarray) -> bool:
@@ -224,12 +226,14 @@ class ClassifierVisualizer(TaskVisualizer):
             return ", ".join(f"{top['class']} {top['score']:.0%}" for top in tops)
 
         caption = describe(lettering(tuple(dataset.classes)).shown)
-        picture = with_caption(self.draw_file(record["file_name"], brief=False), caption)
+        picture = with_caption(self.draw_file(record["file_name"], brief=False), caption, _SIDES[1])
         return picture, describe(keyed(dataset.classes))
 
     def draw_file(self, path: str, brief: bool) -> Image.Image:
         """Returns a picture of a file, which with ``brief`` is one of many on a sheet."""
-        return ImageOps.contain(read_picture(path), (640, 640))
+        picture = read_picture(path)
+        side = round(clamp(max(picture.size), *_SIDES))
+        return ImageOps.contain(picture, (side, side))
 
 
 @register_task
