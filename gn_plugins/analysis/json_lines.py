@@ -1,13 +1,12 @@
 """Reads a file with one JSON object a step, which a run may be writing at this moment."""
 
-import codecs
 import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import capped
-from ..files import Json, not_utf8_error
+from ..files import Json
 
 logger = logging.getLogger(__name__)
 
@@ -20,22 +19,15 @@ def read_steps(path: Path) -> Iterator[Json]:
     if not path.exists():
         return
     damaged = []
-    whole = 0
-    with path.open("rb") as file:
-        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            raise not_utf8_error(path, 1)
-    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+    with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 step = json.loads(line)
             except (ValueError, RecursionError):
                 step = None
             if isinstance(step, dict) and isinstance(step.get("iteration"), int):
-                whole += 1
                 yield step
-            elif line.strip() and line.endswith("\n"):
+            elif line.strip() and line.endswith(b"\n"):
                 damaged.append(number)
     if damaged:
-        logger.warning(
-            f"{path}: {whole} steps were read, but not the damaged lines {capped(damaged)}."
-        )
+        logger.warning(f"{path}: the damaged lines {capped(damaged)} were not read.")

@@ -40,9 +40,10 @@ class _LayerStats:
     pre_activation: Distribution = field(default_factory=Distribution)
     activation: Distribution = field(default_factory=Distribution)
     gradient: Distribution = field(default_factory=Distribution)
+    weight_gradient: Distribution = field(default_factory=Distribution)
     saturated: int = 0
     # Whether each channel has ever been other than zero.
-    alive: Tensor | None = None
+    alive: Any = False
     # Of a linear layer with a bounded non-linearity: its slopes for a few examples.
     slopes: Tensor | None = None
 
@@ -88,8 +89,7 @@ class _LayerRecorder(TorchFunctionMode):
             layer.activation.add(values)
             channels = values.dim() - 1 if isinstance(layer.module, nn.Linear) else 1
             others = [dim for dim in range(values.dim()) if dim != channels]
-            alive = values.any(others)
-            layer.alive = alive if layer.alive is None else layer.alive | alive
+            layer.alive |= values.any(others)
             if type(call.non_linearity) in _RANGES:
                 low, high = _RANGES[type(call.non_linearity)]
                 margin = _SATURATION_MARGIN * (high - low)
@@ -194,42 +194,26 @@ def _forward_and_backward(
 
 def _summary(layer: _LayerStats, examples: int) -> Json:
     weight = layer.module.weight
-    weight_gradient = Distribution()
     if weight.grad is not None:
-        weight_gradient.add(weight.grad / examples)
-    distributions = (layer.activation, layer.pre_activation, layer.gradient, weight_gradient)
+        layer.weight_gradient.add(weight.grad / examples)
     entry: Json = {}
     broken = []
-    for name, distribution in zip(QUANTITIES, distributions, strict=True):
+    for name in QUANTITIES:
+        distribution = getattr(layer, name)
         summary = distribution.summary()
         if summary:
             entry[name] = summary
         if distribution.not_finite:
             broken.append(name)
-    assert layer.alive is not None
     values = layer.activation.count + layer.activation.not_finite
     entry["saturated"] = rounded(layer.saturated / values)
     entry["dead"] = rounded(1 - int(layer.alive.sum()) / len(layer.alive))
     if broken:
         entry["not_finite"] = broken
     elif layer.slopes is not None:
-        entry["jacobian"] = rounded(_mean_singular_value(weight.detach(), layer.slopes))
+        jacobians = layer.slopes[:, :, None] * weight.detach().double()
+        entry["jacobian"] = rounded(torch.linalg.svdvals(jacobians).mean().item())
     return entry
-
-
-def _mean_singular_value(weight: Tensor, slopes: Tensor) -> float:
-    """Of diag(row) W, averaged over the rows of ``slopes``."""
-    means = []
-    for row in slopes:
-        jacobian = row[:, None] * weight
-        size = jacobian.abs().max().clamp(min=1e-30)  # Squares would overflow or vanish.
-        if len(jacobian) > jacobian.shape[1]:
-            jacobian = jacobian.T
-        wide = jacobian / size
-        # The Gram matrix's eigenvalues are quicker than an SVD.
-        singular_values = torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt()
-        means.append(float(singular_values.mean()) * float(size))
-    return sum(means) / len(means)
 
 
 class _LocalBatchNorm(nn.modules.batchnorm._BatchNorm):

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import matplotlib.style
@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 from PIL import Image
 
 _STYLE = {
@@ -18,7 +18,7 @@ _STYLE = {
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.formatter.limits": (-3, 4),
+    "axes.formatter.limits": (-3, 6),
     "axes.formatter.useoffset": False,
     "axes.grid": True,
     "grid.color": "#e6e6e6",
@@ -27,82 +27,67 @@ _STYLE = {
 _MARKED_POINTS = 12
 
 
-@dataclass
-class Line:
-    name: str
-    colour: str
-    x: Sequence[float] | np.ndarray
-    y: list[float] | np.ndarray
+# By name: the x values, and the y values.
+Lines = Mapping[str, tuple[ArrayLike, ArrayLike]]
 
 
 @dataclass
 class Chart:
     title: str
     uri: str
-    # (name, colour)
-    legend: list[tuple[str, str]]
+    # Each line's colour, by its name.
+    legend: dict[str, str]
 
 
-def colours(count: int) -> list[str]:
-    if count <= 10:
-        return [to_hex(colormaps["tab10"](index)) for index in range(count)]
-    return [to_hex(colormaps["turbo"](place)) for place in np.linspace(0.03, 0.97, count)]
+def colours_for(names: Collection[str]) -> dict[str, str]:
+    palette = colormaps["tab10"] if len(names) <= 10 else colormaps["turbo"].resampled(len(names))
+    return {name: to_hex(palette(index)) for index, name in enumerate(names)}
 
 
 def line_chart(
     title: str,
-    lines: Sequence[Line],
+    lines: Lines,
     x_label: str,
     *,
     y_range: tuple[float, float | None] | None = None,
     ticks: dict[int, str] | None = None,
-    counts: bool = True,
+    colour_of: dict[str, str] | None = None,
 ) -> Chart:
     """Draws lines as an SVG.
 
     Args:
         title: The caption.
-        lines: Those of one name share an entry in the legend.
+        lines: What to draw.
         x_label: The name of the x axis.
         y_range: Without it, values that span orders of magnitude get a log scale.
         ticks: The label at each x that gets one.
-        counts: Whether x is in whole numbers.
+        colour_of: For lines that keep their colour from chart to chart.
     """
-    values = np.concatenate([line.y for line in lines])
+    colour_of = colour_of or colours_for(lines)
+    values = np.concatenate([y for _, y in lines.values()])
     values = values[np.isfinite(values) & (values != 0)]
-    logarithmic = y_range is None and len(values) and 0 < 50 * values.min() < values.max()
     # A user's matplotlibrc might ask for LaTeX or a dark theme.
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(4, 2.7), layout="constrained")
         axes = figure.subplots()
-        for line in lines:
-            y = np.asarray(line.y)
-            if logarithmic:
-                y = np.where(y > 0, y, np.nan)
-            marker = "o" if ticks or len(y) <= _MARKED_POINTS else ""
-            axes.plot(line.x, y, color=line.colour, linewidth=1.2, marker=marker, markersize=2)
+        for name, (x, y) in lines.items():
+            marker = "o" if ticks or np.size(y) <= _MARKED_POINTS else ""
+            axes.plot(x, y, color=colour_of[name], linewidth=1.2, marker=marker, markersize=2)
         axes.set_xlabel(x_label)
-        if logarithmic:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
-            axes.yaxis.set_minor_formatter("")
-        if y_range is not None:
+        axes.locator_params("x", nbins=5)
+        if y_range:
             axes.set_ylim(*y_range)
+        elif len(values) and 0 < 50 * values.min() < values.max():
+            axes.set_yscale("log", nonpositive="mask")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("")
         if ticks:
             axes.set_xticks(
-                list(ticks), list(ticks.values()), rotation=45, ha="right", rotation_mode="anchor"
+                list(ticks), ticks.values(), rotation=45, ha="right", rotation_mode="anchor"
             )
-        elif counts:
-            axes.xaxis.set_major_locator(
-                MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-            )
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(4))
         buffer = io.BytesIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None})
-        legend = {line.name: line.colour for line in lines}
-        return Chart(title, _uri("svg+xml", buffer), list(legend.items()))
+    return Chart(title, _uri("svg+xml", buffer), {name: colour_of[name] for name in lines})
 
 
 def picture_uri(picture: Image.Image, kind: str) -> str:

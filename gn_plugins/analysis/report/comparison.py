@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from ...config import default_config, flatten
-from .charts import Chart, Line, line_chart
+from .charts import Chart, line_chart
 from .runs import KINDS, Run, Validation
 
 _HEADINGS = {"top1": "top-1", "top5": "top-5"}
@@ -100,16 +100,17 @@ def _curves(runs: list[Run], colour_of: dict[str, str]) -> list[Chart]:
         titles |= {key: key for key in losses}
     charts = []
     for key, title in (titles | _OTHER_CURVES).items():
-        lines = []
+        lines = {}
         for run, batch in zip(runs, batches, strict=True):
             if key in run.curves:
                 steps, values = run.curves[key]
                 if by_samples:
                     steps = steps * batch
-                lines.append(Line(run.name, colour_of[run.name], steps, values))
+                lines[run.name] = steps, values
         if lines:
             x_label = "samples seen" if by_samples else "step"
-            charts.append(line_chart(title, lines, x_label, y_range=_Y_RANGES.get(key)))
+            y_range = _Y_RANGES.get(key)
+            charts.append(line_chart(title, lines, x_label, y_range=y_range, colour_of=colour_of))
     return charts
 
 

@@ -1,7 +1,7 @@
 """A run's monitor.json as findings, charts and a table."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -10,14 +10,14 @@ import numpy as np
 from ...files import Json
 from ..diagnosis import FINDINGS
 from ..monitor_file import FILE_NAME, figures_of, probes_of
-from .charts import Chart, Line, colours, line_chart
+from .charts import Chart, line_chart
 from .comparison import Table
 from .runs import expecting_our_format
 
 _FOLLOWED_LAYERS = 6
 _MOST_TICKS = 14
-_FIRST_COLOUR = "#a0a0a0"
-_LAST_COLOUR = "#1f77b4"
+# Left out of the layers' names on an axis.
+_PARENTS = r"^(backbone\.(bottom_up\.)?|roi_heads\.|proposal_generator\.)"
 _BY_DEPTH = {
     "activation_std": "Activations: standard deviation",
     "gradient_std": "Back-propagated gradients: standard deviation",
@@ -40,9 +40,9 @@ class Finding:
     meaning: str
     remedy: str
     first_step: int
-    last_step: int = 0
+    last_step: int
     # At the last step at which it was seen.
-    layers: list[str] = field(default_factory=list)
+    layers: list[str]
 
 
 @dataclass
@@ -63,9 +63,8 @@ def read_monitors(folder: Path) -> Monitors | None:
             step = line["iteration"]
             history[step] = {name: figures_of(layer) for name, layer in line["layers"].items()}
             for kind, names in line["findings"].items():
-                finding = findings.setdefault(kind, Finding(kind, *FINDINGS[kind], step))
-                finding.last_step = step
-                finding.layers = list(names)
+                first = findings[kind].first_step if kind in findings else step
+                findings[kind] = Finding(kind, *FINDINGS[kind], first, step, list(names))
         if not history:
             return None
         names = list(dict.fromkeys(chain(*history.values())))
@@ -80,58 +79,56 @@ def _figure(figures: Figures, name: str, key: str) -> float:
     return figures.get(name, {}).get(key, np.nan)
 
 
-def _followed(names: list[str]) -> dict[str, str]:
-    """A colour for each of a few layers, evenly spread over the backbone."""
+def _followed(names: list[str]) -> list[str]:
+    """A few layers, evenly spread over the backbone."""
     chosen = [name for name in names if name.startswith("backbone.")] or names
-    places = np.unique(np.linspace(0, len(chosen) - 1, _FOLLOWED_LAYERS).round().astype(int))
-    return {
-        chosen[place]: colour for place, colour in zip(places, colours(len(places)), strict=True)
-    }
+    return [chosen[round(place)] for place in np.linspace(0, len(chosen) - 1, _FOLLOWED_LAYERS)]
 
 
 def _by_depth(history: dict[int, Figures], names: list[str]) -> list[Chart]:
-    ends = {min(history): _FIRST_COLOUR, max(history): _LAST_COLOUR}
+    short = [re.sub(_PARENTS, "", name) for name in names]
+    ticks = dict(list(enumerate(short))[:: len(names) // _MOST_TICKS + 1])
     charts = []
     for key, title in _BY_DEPTH.items():
-        lines = []
-        for step, colour in ends.items():
+        lines = {}
+        for step in (min(history), max(history)):
             values = [_figure(history[step], name, key) for name in names]
-            lines.append(Line(f"step {step:,}", colour, range(len(names)), values))
-        if any(np.nansum(line.y) for line in lines):
+            lines[f"step {step:,}"] = range(len(names)), values
+        if any(np.nansum(values) for _, values in lines.values()):
             y_range = (-0.03, 1.03) if key in ("dead", "saturated") else None
             x_label = "layers, in forward order"
-            charts.append(line_chart(title, lines, x_label, y_range=y_range, ticks=_ticks(names)))
+            charts.append(line_chart(title, lines, x_label, y_range=y_range, ticks=ticks))
     return charts
 
 
-def _by_step(history: dict[int, Figures], followed: dict[str, str]) -> list[Chart]:
+def _by_step(history: dict[int, Figures], followed: list[str]) -> list[Chart]:
     charts = []
     for key, title in _BY_STEP.items():
-        lines = []
-        for name, colour in followed.items():
+        lines = {}
+        for name in followed:
             values = [_figure(figures, name, key) for figures in history.values()]
-            lines.append(Line(name, colour, list(history), values))
-        if any(np.isfinite(line.y).any() for line in lines):
+            if np.isfinite(values).any():
+                lines[name] = list(history), values
+        if lines:
             charts.append(line_chart(title, lines, "step"))
     return charts
 
 
-def _histograms(line: Json, followed: dict[str, str]) -> list[Chart]:
+def _histograms(line: Json, followed: list[str]) -> list[Chart]:
     # Beside the peak that ReLUs make at zero, the rest shows only on a log scale.
     y_range = (0, 1.05) if any("jacobian" in layer for layer in line["layers"].values()) else None
     charts = []
     for quantity in ("activation", "gradient"):
-        curves = []
-        for name, colour in followed.items():
+        curves = {}
+        for name in followed:
             summary = line["layers"].get(name, {}).get(quantity)
             if summary and summary["std"]:
-                edges = np.array(summary["histogram"]["edges"], float)
-                counts = np.array(summary["histogram"]["counts"], float)
-                centres = (edges[1:] + edges[:-1]) / 2
-                curves.append(Line(name, colour, centres, counts / counts.max()))
+                centres = np.convolve(summary["histogram"]["edges"], [0.5, 0.5], "valid")
+                counts = summary["histogram"]["counts"]
+                curves[name] = centres, np.divide(counts, max(counts))
         if curves:
             title = f"Histograms of {quantity}s at step {line['iteration']:,}"
-            charts.append(line_chart(title, curves, quantity, y_range=y_range, counts=False))
+            charts.append(line_chart(title, curves, quantity, y_range=y_range))
     return charts
 
 
@@ -144,21 +141,3 @@ def _table(line: Json, figures: Figures) -> Table:
         rows.append([name, *values, ", ".join(notes) or layer.get("exempt", "")])
     columns = ["layer", *(key.replace("_", " ") for key in keys), "note"]
     return Table(f"Every layer at step {line['iteration']:,}", columns, rows)
-
-
-def _ticks(names: list[str]) -> dict[int, str]:
-    """Each layer's name if they are few, and otherwise where each stage or head begins."""
-    short = [
-        re.sub(r"^(backbone\.(bottom_up\.)?|roi_heads\.|proposal_generator\.)", "", n)
-        for n in names
-    ]
-    if len(names) <= _MOST_TICKS:
-        return dict(enumerate(short))
-    stages = [re.sub(r"^(fpn|conv\d|blocks\.\d+|[^.]+).*", r"\1", name) for name in short]
-    ticks = {0: stages[0]}
-    for place, stage in enumerate(stages):
-        if stage != stages[max(ticks)]:
-            if place - max(ticks) < len(names) / 20:  # The labels would overlap.
-                del ticks[max(ticks)]
-            ticks[place] = stage
-    return ticks

@@ -9,7 +9,7 @@ from ... import __version__
 from ...data.media import head_of
 from ...errors import InputError, capped
 from ...files import replacing, require_folder
-from .charts import colours
+from .charts import colours_for
 from .comparison import class_tables, curve_charts, differing_settings, score_tables
 from .monitors import read_monitors
 from .predictions import FindErrors, prediction_section
@@ -35,7 +35,7 @@ def write_page(runs: Sequence[Run], out: Path, find_errors: FindErrors) -> None:
         out: The file.
         find_errors: Analyses a detector's predictions, or raises ``InputError`` to say why not.
     """
-    colour_of = dict(zip([run.name for run in runs], colours(len(runs)), strict=True))
+    colour_of = colours_for([run.name for run in runs])
     validations = []
     predictions = []
     for run in runs:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -12,12 +12,11 @@ from PIL import Image
 
 from ...errors import InputError
 from ...files import read_json
-from .charts import Chart, Line, colours, line_chart, picture_uri
+from .charts import Chart, line_chart, picture_uri
 from .comparison import Table
 from .runs import Run, Validation, expecting_our_format
 
 _MOST_CURVES = 10
-_MOST_POINTS = 200
 _MOST_IN_TABLE = 20
 _MOST_PIXELS = 250
 _MISTAKES_SHOWN = 20
@@ -44,10 +43,11 @@ class DetectorErrors:
 class Confusion:
     classes: list[str]
     mistakes: Table
-    # For few classes: the count and its share of the true class, by true and predicted class.
-    cells: list[list[tuple[int, float]]] = field(default_factory=list)
-    # For many classes.
-    picture: str = ""
+    # By true and predicted class. A shade, from 0 to 1, grows with the share of the true class.
+    counts: np.ndarray
+    shades: np.ndarray
+    # Takes the table's place if the classes are many.
+    picture: str
 
 
 @dataclass
@@ -102,17 +102,11 @@ def _detector_section(errors: DetectorErrors) -> Section:
         mean = np.mean(list(precisions.values()), axis=0)
         charts.append(_precision_chart("Precision", [("mean of the classes", mean)]))
         weakest = sorted(precisions.items(), key=lambda item: item[1].mean())
-        title = "Precision by class"
-        if len(weakest) > _MOST_CURVES:
-            title = "Precision of the weakest classes"
-        charts.append(_precision_chart(title, weakest[:_MOST_CURVES]))
-    scores, *shares = errors.by_threshold[0][1]
-    stride = len(scores) // _MOST_POINTS + 1
-    lines = [
-        Line(name, colour, scores[::stride], 100 * share[::stride])
-        for name, colour, share in zip(("precision", "recall"), colours(2), shares, strict=True)
-    ]
-    charts.append(line_chart("By threshold", lines, "threshold", y_range=(0, 102), counts=False))
+        charts.append(_precision_chart("Precision of the weakest classes", weakest[:_MOST_CURVES]))
+    # matplotlib leaves out the points that would not show.
+    scores, precision, recall = errors.by_threshold[0][1]
+    lines = {"precision": (scores, 100 * precision), "recall": (scores, 100 * recall)}
+    charts.append(line_chart("By threshold", lines, "threshold", y_range=(0, 102)))
     columns = ["error", "meaning", "count", "AP50 lost"]
     return Section(
         confusion=_confusion(errors.answers, "boxes"),
@@ -140,11 +134,8 @@ def _threshold_table(errors: DetectorErrors) -> Table:
 
 
 def _precision_chart(title: str, curves: list[tuple[str, np.ndarray]]) -> Chart:
-    lines = [
-        Line(name, colour, np.linspace(0, 100, len(curve)), 100 * curve)
-        for (name, curve), colour in zip(curves, colours(len(curves)), strict=True)
-    ]
-    return line_chart(title, lines, "recall", y_range=(0, 102), counts=False)
+    lines = {name: (np.linspace(0, 100, len(curve)), 100 * curve) for name, curve in curves}
+    return line_chart(title, lines, "recall", y_range=(0, 102))
 
 
 def _confusion(answers: list[tuple[str, str, str]], counted: str) -> Confusion | None:
@@ -163,22 +154,16 @@ def _confusion(answers: list[tuple[str, str, str]], counted: str) -> Confusion |
     ]
     columns = ["true class", "predicted", counted, "of", "example"]
     mistakes = Table("Most frequent mistakes", columns, rows[:_MISTAKES_SHOWN])
-    if len(classes) > _MOST_IN_TABLE:
-        return Confusion(classes, mistakes, picture=_picture(classes, counts))
-    cells = []
-    for true in classes:
-        row = [counts[true, predicted] for predicted in classes]
-        cells.append([(count, count / max(totals[true], 1)) for count in row])
-    return Confusion(classes, mistakes, cells)
 
-
-def _picture(classes: list[str], counts: Counter[tuple[str, str]]) -> str:
-    """Where classes are very many, neighbours share a pixel, so that each pixel can be seen."""
+    # Where classes are very many, neighbours share a pixel, so that each pixel can be seen.
     side = min(len(classes), _MOST_PIXELS)
     place = {name: index * side // len(classes) for index, name in enumerate(classes)}
-    matrix = np.zeros((side, side))
-    for (label, predicted), count in counts.items():
-        matrix[place[label], place[predicted]] += count
-    shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+    matrix = np.zeros((side, side), int)
+    for true, predicted, _ in answers:
+        matrix[place[true], place[predicted]] += 1
     # The root keeps rare mistakes visible.
-    return picture_uri(Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)), "png")
+    shades = np.sqrt(matrix / matrix.sum(axis=1, keepdims=True).clip(min=1))
+    picture = ""
+    if len(classes) > _MOST_IN_TABLE:
+        picture = picture_uri(Image.fromarray(colormaps["Blues"](shades, bytes=True)), "png")
+    return Confusion(classes, mistakes, matrix, shades, picture)
