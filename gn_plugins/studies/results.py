@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..analysis.monitor_file import read_monitor
 from ..data.records import Json
+from ..errors import capped
 from ..files import replacing, write_json
 from .catalog import Arm, Study
 from .monitors import Probes
@@ -96,8 +96,8 @@ class Results:
             file.write(text.getvalue().encode())
 
         figures = {plot_file: self._plot()}
-        if self.study.monitored and any(row.probes for row in self.rows):
-            arms = {row.arm.name: row.probes for row in self.rows if row.probes}
+        arms = {row.arm.name: row.probes for row in self.rows if row.probes}
+        if self.study.monitored and arms:
             figures[monitors_file] = self.study.monitored.plot(arms)
         for path, figure in figures.items():
             figure.suptitle(f"Small-scale: {self.ours}", parse_math=False, wrap=True)
@@ -111,8 +111,6 @@ class Results:
             "arm": row.arm.name,
             "error": fmean(errors) if errors else None,
             "std": stdev(errors) if len(errors) > 1 else None,
-            "least": min(errors, default=None),
-            "most": max(errors, default=None),
             "diverged": row.diverged,
             "published": row.arm.published,
         }
@@ -126,29 +124,29 @@ class Results:
     def _plot(self) -> Figure:
         figure = Figure(figsize=(10, 4), layout="constrained")
         ours, theirs = figure.subplots(1, 2, sharex=True)
-        ticks = list(dict.fromkeys(row.arm.place for row in self.rows))
-        series: dict[str, dict[int, Row]] = defaultdict(dict)
+        series = defaultdict(list)
         for row in self.rows:
-            series[row.arm.series][ticks.index(row.arm.place)] = row
+            series[row.arm.series].append(row)
 
-        for number, (name, rows) in enumerate(series.items()):
-            colour = f"C{number}"
+        for name, rows in series.items():
             style = "o-" if name else "o"
-            shift = 0.06 * (number - (len(series) - 1) / 2)
-            means = [fmean(row.errors or [math.nan]) for row in rows.values()]
-            ours.plot([x + shift for x in rows], means, style, color=colour, label=name)
-            for x, row in rows.items():
-                _draw_seeds(ours, row, x, shift, colour)
-            published = [row.arm.published for row in rows.values()]
-            theirs.plot(list(rows), published, style, color=colour, label=name)
+            places = [row.arm.place for row in rows]
+            means = [fmean(row.errors or [math.nan]) for row in rows]
+            (line,) = ours.plot(places, means, style, label=name)
+            theirs.plot(places, [row.arm.published for row in rows], style, label=name)
+            for row in rows:
+                seeds = [row.arm.place] * len(row.errors)
+                ours.plot(seeds, row.errors, "x", color=line.get_color(), alpha=0.6)
 
-        ours.set_title("Ours: the mean, and a cross for each seed", fontsize=10)
+        title = "Ours: the mean, and a cross for each seed"
+        diverged = [f"{row.arm.name} ({row.diverged})" for row in self.rows if row.diverged]
+        if diverged:
+            title += f"\nRuns that diverged: {capped(diverged)}"
+        ours.set_title(title, fontsize=10)
         theirs.set_title(f"Published: {self.published}", fontsize=10)
         for axes in (ours, theirs):
-            axes.set_xticks(range(len(ticks)), ticks)
-            axes.set(
-                xlabel=self.study.axis, ylabel="top-1 error (%)", xlim=(-0.4, len(ticks) - 0.6)
-            )
+            axes.set(xlabel=self.study.axis, ylabel="top-1 error (%)")
+            axes.set_xlim(-0.4, len(axes.get_xticks()) - 0.6)
             axes.grid(alpha=0.25)
             if len(series) > 1:
                 axes.legend(frameon=False)
@@ -159,20 +157,3 @@ def _rounded(cell: object) -> object:
     if isinstance(cell, float):
         return round(cell, 4)
     return cell
-
-
-def _draw_seeds(axes: Axes, row: Row, x: int, shift: float, colour: str) -> None:
-    xs = [x + shift] * len(row.errors)
-    axes.plot(xs, row.errors, "x-", color=colour, alpha=0.6, linewidth=0.8)
-    if row.diverged:
-        axes.text(
-            x + 3 * shift,
-            0.98,
-            f"{row.diverged} diverged",
-            color=colour,
-            fontsize=8,
-            transform=axes.get_xaxis_transform(),
-            rotation=90,
-            ha="center",
-            va="top",
-        )
