@@ -68,7 +68,7 @@ def replace_child(parent: nn.Module, name: str, new: nn.Module) -> None:
             listed[:] = [new if item is old else item for item in listed]
 
 
-def add_bias(conv: Conv) -> None:
+def add_bias(conv: nn.modules.conv._ConvNd) -> None:
     """Gives ``conv`` a bias of zeros, unless it has one."""
     if conv.bias is None:
         conv.bias = nn.Parameter(

@@ -97,7 +97,7 @@ class GroupNorm(nn.GroupNorm):
 
 def wide_groups(channels: int) -> int:
     """Returns the most groups, up to 32, of at least 256 channels each; 1 for a narrower layer."""
-    return _dividing_groups(channels, min(channels // 256, 32))
+    return dividing_groups(channels, min(channels // 256, 32))
 
 
 def video_norm(num_groups: int = 32) -> Callable[..., GroupNorm]:
@@ -113,8 +113,9 @@ def video_norm(num_groups: int = 32) -> Callable[..., GroupNorm]:
 
 
 def _dividing_norm(most: int, num_features: int, eps: float = 1e-5, **_: float) -> GroupNorm:
-    return GroupNorm(_dividing_groups(num_features, most), num_features, eps)
+    return GroupNorm(dividing_groups(num_features, most), num_features, eps)
 
 
-def _dividing_groups(channels: int, most: int) -> int:
+def dividing_groups(channels: int, most: int) -> int:
+    """Returns the largest divisor of ``channels`` up to ``most``, and at least 1."""
     return max((groups for groups in range(1, most + 1) if channels % groups == 0), default=1)

@@ -108,6 +108,33 @@ def test_mixed_layers_and_batches():
     assert error(converted(x)["maps"][0], model(x)["maps"][0]) < 0.1
 
 
+class OwnConv(nn.Conv2d):
+    def __init__(self, convolve):
+        super().__init__(3, 32, 3, bias=False)
+        self.convolve = convolve
+
+    def forward(self, x):
+        return self.convolve(x, self.weight, self.bias)
+
+
+@pytest.mark.parametrize(
+    ("convolve", "is_refitted"),
+    [
+        (lambda x, weight, bias: F.conv2d(F.pad(x, [0, 1, 0, 1]), weight, bias), True),
+        (lambda x, weight, bias: F.conv2d(x, weight / weight.std(), bias), False),
+        (lambda x, weight, _: F.conv2d(x, weight), False),
+    ],
+    ids=["pads", "standardizes", "ignores its bias"],
+)
+def test_a_conv_is_refitted_only_if_it_uses_its_parameters_as_they_are(convolve, is_refitted):
+    model = trained(nn.Sequential(OwnConv(convolve), nn.BatchNorm2d(32)))
+    converted = convert_to_group_norm(model, [images(48)])
+    x = images(16)
+    assert error(converted(x), model(x)) < 0.01
+    assert (converted[0].bias is not None) == is_refitted
+    assert model[0].bias is None
+
+
 def test_3d():
     size = (4, 8, 8)
     model = trained(nn.Sequential(nn.Conv3d(3, 16, 3, bias=False), nn.BatchNorm3d(16)), size)

@@ -16,7 +16,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .norms import ChannelAffine, per_channel, scale_rows
+from ...layers.convs import add_bias
+from .norms import ChannelAffine, per_channel, scale_output
 from .structure import Site, get_conv, get_norm
 from .teacher import Moments, Target
 
@@ -42,11 +43,10 @@ def fit_equalized(student: nn.Module, site: Site, target: Target) -> None:
         std, signs, _ = _standardize(target, norm.num_groups, least_std=0.03)
         scale = signs.ravel() / std
         # GN ignores the size of a group's filters, but an optimizer does not: give all the same.
-        filters = scale_rows(conv.weight, scale * bn.scale).reshape(norm.num_groups, -1)
+        filters = (conv.weight.flatten(1) * (scale * bn.scale)[:, None]).reshape(len(signs), -1)
         resize = conv.weight.norm() / norm.num_groups**0.5 / filters.norm(dim=1).clamp(min=1e-6)
         scale *= resize.repeat_interleave(signs.shape[1])
-        for tensor in conv.parameters(recurse=False):
-            tensor.movedim(0, -1).mul_(scale * bn.scale)
+        scale_output(conv, scale * bn.scale)
     fit_affine(norm, target.moments.scaled(scale, -scale * bn.shift), target, ridge=1e-4)
 
 
@@ -68,10 +68,9 @@ def fit_anchored(student: nn.Module, site: Site, target: Target) -> None:
         norm.before = ChannelAffine(per_channel(scale, ndim), per_channel(offset, ndim))
         return
     conv = get_conv(student, site.conv)
-    conv.weight.copy_(scale_rows(conv.weight, scale))
-    if conv.bias is not None:
-        offset = torch.addcmul(offset, conv.bias, scale)
-    conv.bias = nn.Parameter(offset, conv.weight.requires_grad)
+    add_bias(conv)
+    scale_output(conv, scale)
+    conv.get_parameter("bias").add_(offset)
 
 
 def fit_affine(norm: nn.GroupNorm, x: Moments, target: Target, ridge: float) -> None:

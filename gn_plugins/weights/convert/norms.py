@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...errors import InputError
+from ...layers.group_norm import dividing_groups
 
 _RUNNING_STATISTICS = ("running_var", "running_std", "moving_var", "moving_variance")
 _NEUTRAL_VALUES = {"running_mean": 0, "bias": 0, "running_var": 1, "weight": 1}
@@ -82,9 +83,11 @@ def per_channel(values: Tensor, ndim: int) -> Tensor:
     return values.view(-1, *[1] * (ndim - 2))
 
 
-def scale_rows(filters: Tensor, scale: Tensor) -> Tensor:
-    """Multiplies each of a conv's ``filters`` (C_out, C_in, ...) by its ``scale`` (C_out,)."""
-    return filters * per_channel(scale, filters.ndim + 1)
+def scale_output(conv: nn.modules.conv._ConvNd, scale: Tensor | float) -> None:
+    """Multiplies a conv's filters and bias in place, by one number or by one for each channel."""
+    conv.weight.movedim(0, -1).mul_(scale)
+    if conv.bias is not None:
+        conv.bias.mul_(scale)
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -127,7 +130,7 @@ def fitting_groups(channels: int, num_groups: int, positions: int | None = None)
         limit = min(limit, channels // 8)
     elif channels % num_groups:
         limit = min(limit, channels // 2)
-    return max((groups for groups in range(1, limit + 1) if channels % groups == 0), default=1)
+    return dividing_groups(channels, limit)
 
 
 @torch.no_grad()

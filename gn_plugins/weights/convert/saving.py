@@ -9,7 +9,9 @@ from torch import nn
 
 from ...errors import InputError, capped
 from ...files import replacing
+from ...layers.convs import add_bias
 from .norms import ChannelAffine, copy_with_norms, make_group_norm, match_dtype_and_mode
+from .structure import Conv
 
 _RECORD = "gn_plugins.converted"
 _VERSION = 1
@@ -80,9 +82,8 @@ def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
     try:
         converted = copy_with_norms(model, make_norm)
         for name, conv in converted.named_modules():
-            if f"{name}.bias" in tensors and getattr(conv, "bias", ()) is None:
-                weight = conv.get_parameter("weight")
-                conv.bias = nn.Parameter(weight.new_empty(len(weight)), weight.requires_grad)
+            if isinstance(conv, Conv) and f"{name}.bias" in tensors:
+                add_bias(conv)
         converted.load_state_dict(tensors)
     except (KeyError, ValueError, RuntimeError) as error:
         cause = capped(str(error).splitlines(), 2, " ")

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
+from ...layers.convs import add_bias
 from .norms import TeacherAffine, find_affines
-from .outputs import outputs_of, watch_inputs, watch_outputs
+from .outputs import outputs_of, watch_outputs
 from .samples import Chunk
 
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -17,6 +18,8 @@ Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _Node = Any
 # For each node, the nodes that use its result. None stands for the model's caller.
 _Users = dict[_Node, list[_Node]]
+# Each conv's name, by its weight and its bias.
+_Convs = dict[tuple, str]
 
 
 @dataclass(frozen=True)
@@ -40,25 +43,18 @@ class Site:
 Sites = dict[str, Site]
 
 
-@dataclass(frozen=True)
-class _Call:
-    """One call of a norm. ``conv`` is the conv whose output equals its input, if there is one."""
-
-    conv: str | None
-    shape: torch.Size
-    input_node: _Node
-
-
 def find_sites(teacher: nn.Module, chunks: list[Chunk], parts: list[str]) -> Sites:
-    """Returns the sites of ``teacher``, whose norms are ``FixedNorm`` layers."""
+    """Returns the sites of ``teacher``, whose norms are ``FixedNorm`` layers.
+
+    Its convs are given biases of zeros, which show whether each would use one.
+    """
+    convs = {}
+    for name, layer in teacher.named_modules():
+        if isinstance(layer, Conv):
+            add_bias(layer)
+            convs[layer.weight, layer.bias] = name
     # A head may get no regions in one image, so take the trace in which most norms ran.
-    traces = (_trace(teacher, chunk, parts) for chunk in chunks)
-    calls_by_norm, users = max(traces, key=lambda trace: len(trace[0]))
-    affines = find_affines(teacher)
-    return {
-        name: Site(name, affines[name], _find_own_conv(teacher, calls, users), calls[0].shape)
-        for name, calls in calls_by_norm.items()
-    }
+    return max((_trace(teacher, chunk, parts, convs) for chunk in chunks), key=len)
 
 
 def get_conv(model: nn.Module, name: str) -> Conv:
@@ -71,39 +67,25 @@ def get_norm(student: nn.Module, name: str) -> nn.GroupNorm:
     return student.get_submodule(name)  # type: ignore[return-value]
 
 
-def _trace(
-    teacher: nn.Module, chunk: Chunk, parts: list[str]
-) -> tuple[dict[str, list[_Call]], _Users]:
-    """Runs the model once. Returns the calls of each norm, and the autograd graph."""
-    calls = defaultdict(list)
-    last_conv = None
-    last_output = None
+def _trace(teacher: nn.Module, chunk: Chunk, parts: list[str], convs: _Convs) -> Sites:
+    """Runs the model once, and returns the sites of the norms that ran."""
+    inputs = defaultdict(list)
+    shapes: dict[str, torch.Size] = {}
 
-    def before_conv(name: str, conv: Conv, args: tuple, _: dict) -> None:
-        nonlocal last_conv, last_output
-        if args:
-            last_conv = name
-            last_output = conv._conv_forward(args[0].detach(), conv.weight, conv.bias).detach()
+    def after_norm(name: str, args: tuple, output: Tensor) -> None:
+        if output.numel():
+            inputs[name].append(args[0].grad_fn)
+            shapes.setdefault(name, output.shape)
 
-    def after_norm(name: str, args: tuple, _: Tensor) -> None:
-        x = args[0]
-        conv = None
-        # Comparing values rules out subclasses that pad or standardize on their own.
-        if last_output is not None and last_output.shape == x.shape and last_output.allclose(x):
-            conv = last_conv
-        if x.numel():
-            calls[name].append(_Call(conv, x.shape, x.grad_fn))
-
-    convs = {name: layer for name, layer in teacher.named_modules() if isinstance(layer, Conv)}
-    with (
-        torch.enable_grad(),
-        watch_inputs(convs, before_conv),
-        watch_outputs(find_affines(teacher), after_norm),
-    ):
-        outputs = outputs_of(teacher, chunk, parts)
-    if not calls:
+    affines = find_affines(teacher)
+    with torch.enable_grad(), watch_outputs(affines, after_norm):
+        users = _find_users(outputs_of(teacher, chunk, parts))
+    if not inputs:
         raise InputError("none of the model's BatchNorm layers runs on these batches")
-    return calls, _find_users(outputs)
+    return {
+        name: Site(name, affines[name], _find_own_conv(nodes, users, convs), shapes[name])
+        for name, nodes in inputs.items()
+    }
 
 
 def _find_users(outputs: list[Tensor]) -> _Users:
@@ -119,20 +101,17 @@ def _find_users(outputs: list[Tensor]) -> _Users:
     return users
 
 
-def _find_own_conv(teacher: nn.Module, calls: list[_Call], users: _Users) -> str | None:
-    """Returns the conv that feeds all of a norm's calls, if nothing else uses it or its weight."""
-    conv = calls[0].conv
-    for call in calls:
-        node = call.input_node
-        if (
-            not conv
-            or call.conv != conv
-            or not (node and node.name().startswith("ConvolutionBackward"))
-        ):
+def _find_own_conv(inputs: list[_Node], users: _Users, convs: _Convs) -> str | None:
+    """Returns the conv that gives all of a norm's inputs, if nothing else uses it or its weight.
+
+    A subclass that standardizes its weight, or leaves out its bias, is not among ``convs``.
+    """
+    found = set()
+    for node in inputs:
+        if not (node and node.name().startswith("ConvolutionBackward")):
             return None
-        weight_node = node.next_functions[1][0]
-        if getattr(weight_node, "variable", None) is not get_conv(teacher, conv).weight:
+        _, (weight, _), (bias, _) = node.next_functions
+        if len(users[weight]) > len(inputs) or len(users[node]) > 1:
             return None
-        if len(users[weight_node]) > len(calls) or len(users[node]) > 1:
-            return None
-    return conv
+        found.add(convs.get((getattr(weight, "variable", None), getattr(bias, "variable", None))))
+    return found.pop() if len(found) == 1 else None

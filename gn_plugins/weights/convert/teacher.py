@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
+from .norms import scale_output
 from .outputs import outputs_of, watch_outputs
 from .samples import VALUES_PER_SAMPLE, Chunk
 from .structure import Sites, get_conv
@@ -50,7 +51,7 @@ class Moments(NamedTuple):
         means, stds = zip(*parts, strict=True)
         return cls(torch.cat(means), torch.cat(stds))
 
-    def scaled(self, scale: Tensor, offset: Tensor | float = 0) -> "Moments":
+    def scaled(self, scale: Tensor, offset: Tensor) -> "Moments":
         """Returns the moments of ``scale * x + offset``. The std takes the sign of ``scale``."""
         return Moments(self.mean * scale + offset, self.std * scale)
 
@@ -150,10 +151,7 @@ def match_sensitivities(
     for name, found in _measure_sensitivities(student, chunks, parts, list(wanted)).items():
         if found > 0 and wanted[name] > 0:
             scale = max((found / wanted[name]) ** 0.5, _MIN_CONV_SCALE)
-            conv = get_conv(student, name)
-            conv.weight.mul_(scale)
-            if conv.bias is not None:
-                conv.bias.mul_(scale)
+            scale_output(get_conv(student, name), scale)
 
 
 @torch.enable_grad()
@@ -164,7 +162,7 @@ def _measure_sensitivities(
     weights = [model.get_parameter(f"{name}.weight") for name in convs]
     totals = dict.fromkeys(convs, 0.0)
     generator = torch.Generator().manual_seed(0)
-    budget_used = torch.zeros(2)
+    samples = values = 0
     for chunk in chunks:
         outputs = outputs_of(model, chunk, parts)
         if outputs:
@@ -173,8 +171,8 @@ def _measure_sensitivities(
             for name, gradient in zip(convs, gradients, strict=False):
                 if gradient is not None:
                     totals[name] += float(gradient.double().square().sum())
-        shares = [chunk.samples / _GRADIENT_SAMPLES, chunk.numel() / _GRADIENT_VALUES]
-        budget_used += torch.tensor(shares)
-        if budget_used.max() >= 1:
+        samples += chunk.samples
+        values += chunk.numel()
+        if samples >= _GRADIENT_SAMPLES or values >= _GRADIENT_VALUES:
             break
     return totals
