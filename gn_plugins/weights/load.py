@@ -15,6 +15,7 @@ from .contents import MLP, RESNET, VGG, Weights, backbone_kind, count_classes, n
 from .filters import require_same_standardization, require_same_weight_norms
 from .provenance import group_norms
 from .rename import Tensors, any_match, canonical_tensors, compare_tensors, is_resnet
+from .settings import is_2d_resnet
 
 _FPN = "FPN"
 _KEYPOINT_HEAD = "keypoint head"
@@ -188,15 +189,13 @@ def _carry_over(
     if not weights.class_names or not names:
         return {}
     matches = match_classes(weights.class_names, names)
-    if "box predictor" in offered:
-        # A panoptic model's predictors each have only a part of its classes.
-        parts = [] if "semantic head" in offered else ["box predictor", "mask predictor"]
-    elif any(index is not None for index in matches):
-        parts = list(_PREDICTORS)
-    else:
-        parts = []
+    is_rcnn = "box predictor" in offered
+    if is_rcnn and "semantic head" in offered:
+        return {}  # A panoptic model's predictors each have only a part of its classes.
+    if not is_rcnn and all(index is None for index in matches):
+        return {}
     carried = {}
-    for part in offered.keys() & wanted.keys() & set(parts):
+    for part in offered.keys() & wanted.keys() & _PREDICTORS.keys():
         tensors = carry_over(offered[part], wanted[part], matches, len(weights.class_names))
         if tensors is not None:
             carried[part] = tensors
@@ -280,9 +279,8 @@ def _require_same_norm(weights: Weights, targets: Tensors, cfg: CfgNode) -> None
 def _norm_remedy(weights: Weights, cfg: CfgNode) -> str:
     tensors = weights.tensors
     found = norm_kind(tensors)
-    resnet = backbone_kind(tensors) == RESNET
     norm = weights.norm or '""'
-    if found == "BN" and resnet:
+    if found == "BN" and backbone_kind(tensors) == RESNET:
         norm = "FrozenBN"
     change = f"{backbone_norm_key(cfg)} {norm}"
     for key, default in unused_norm_values(changed(cfg, {backbone_norm_key(cfg): norm})).items():
@@ -292,10 +290,7 @@ def _norm_remedy(weights: Weights, cfg: CfgNode) -> str:
     if found != "BN" or not wants_gn or cfg.MODEL.WEIGHT_STANDARDIZATION:
         return f"Set {change}, or use other weights."
 
-    is_classifier = (
-        resnet and "linear.weight" in tensors and tensors["stem.conv1.weight"].dim() == 4
-    )
-    if weights.config or is_classifier:
+    if weights.config or (is_2d_resnet(weights) and "linear.weight" in tensors):
         options = "--calibrate DATA --out NEW_RUN"
     elif all(map(is_resnet, tensors)):
         options = f"--calibrate DATA --out FILE.pth MODEL.GN.NUM_GROUPS {cfg.MODEL.GN.NUM_GROUPS}"

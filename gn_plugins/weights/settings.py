@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from detectron2.config import CfgNode
 
@@ -42,6 +43,8 @@ _STATISTICS_OF = {
     "MODEL.ROI_BOX_HEAD.NORM": r"box_head.*running_var",
     "MODEL.ROI_MASK_HEAD.NORM": r"mask_head.*running_var",
 }
+# They are off to keep a model of an earlier release as it was.
+_LATER_SWITCHES = ("MODEL.GN.REGROUP", "MODEL.TIMM.FREEZE_BN")
 _ANCHOR_KEYS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
 _CAFFE_SETTINGS = {
     "INPUT.FORMAT": "BGR",
@@ -62,20 +65,23 @@ def propose_for_training(cfg: CfgNode, weights: Weights) -> list[Proposal]:
     required = _differences(cfg, weights, _input_keys(weights))
     if _has_other_caffe_mean(cfg, required):
         del required[MEAN]
+    return _proposals(cfg, weights, required, _trained_anchors(cfg, weights))
+
+
+def _proposals(
+    cfg: CfgNode, weights: Weights, required: Values, suggested: Values
+) -> list[Proposal]:
+    """Returns these values, together with what the weights need for any use."""
+    config = weights.config or {}
+    as_trained = {key: False for key in _LATER_SWITCHES if not config.get(key, True)}
+    taken = partial(Proposal, subject=weights.source, note=f"Settings taken from {weights.source}")
     return [
         *_unknown_settings(cfg, weights),
-        _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
-        _taken_from(weights, Rule.REQUIRED, required),
-        _taken_from(weights, Rule.SUGGESTED, _as_trained(weights)),
-        _taken_from(weights, Rule.SUGGESTED, _trained_anchors(cfg, weights)),
+        taken(Rule.ADAPTED, wide_norms(cfg, weights.settings)),
+        taken(Rule.REQUIRED, required),
+        taken(Rule.SUGGESTED, as_trained),
+        taken(Rule.SUGGESTED, suggested),
     ]
-
-
-def _as_trained(weights: Weights) -> Values:
-    """Returns the switches that are off to keep a model of an earlier release as it was."""
-    config = weights.config or {}
-    keys = ("MODEL.GN.REGROUP", "MODEL.TIMM.FREEZE_BN")
-    return {key: False for key in keys if not config.get(key, True)}
 
 
 def _trained_anchors(cfg: CfgNode, weights: Weights) -> Values:
@@ -97,7 +103,7 @@ def propose_for_inference(
         weights: A whole model.
         recorded: The task's keys that change a trained model's results.
     """
-    proposals = _unknown_settings(cfg, weights)
+    proposals = []
     for key, advice in weights.unstated.items():
         note = f"{weights.source} does not record {key}. Set it"
         proposals.append(Proposal(Rule.UNKNOWN, {key: f"is {advice}."}, note=note))
@@ -107,13 +113,7 @@ def propose_for_inference(
     if _has_other_caffe_mean(cfg, required):
         optional.append(MEAN)  # Either will do, but only its own reproduces a run's scores.
     suggested = {key: required.pop(key) for key in optional}
-    return [
-        *proposals,
-        _taken_from(weights, Rule.ADAPTED, wide_norms(cfg, weights.settings)),
-        _taken_from(weights, Rule.REQUIRED, required),
-        _taken_from(weights, Rule.SUGGESTED, _as_trained(weights)),
-        _taken_from(weights, Rule.SUGGESTED, suggested),
-    ]
+    return proposals + _proposals(cfg, weights, required, suggested)
 
 
 def propose_conversion(cfg: CfgNode, weights: Weights, is_timed: bool) -> list[Proposal]:
@@ -242,10 +242,6 @@ def _unknown_settings(cfg: CfgNode, weights: Weights) -> list[Proposal]:
         )
         proposals.append(Proposal(Rule.UNKNOWN, {STANDARDIZATION: False}, note=note))
     return proposals
-
-
-def _taken_from(weights: Weights, rule: Rule, values: Values) -> Proposal:
-    return Proposal(rule, values, weights.source, f"Settings taken from {weights.source}")
 
 
 def _differences(cfg: CfgNode, weights: Weights, keys: Sequence[str]) -> Values:
