@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from ..dataset import Dataset
-from ..findings import Findings
 from ..media import forward_slashes, head_of
 from ..video.clips import frames_in
 from .labelled.labels import Row, labelled_dataset
@@ -30,7 +29,7 @@ def _find_root(source: Source) -> Path | None:
 @register_format(_find_root)
 def read_frame_list(source: Source) -> Dataset:
     root = _find_root(source) or source.path
-    findings = Findings(source.name)
+    findings = source.findings
     rows = []
     for line, text in text_lines(source.path):
         match = _LINE.fullmatch(text)
@@ -46,4 +45,4 @@ def read_frame_list(source: Source) -> Dataset:
                 "the folder has another number of frames", line, f"{text}, but has {count}"
             )
         rows.append(Row(line, name, str(folder), folder.is_dir(), label))
-    return labelled_dataset(source, rows, kind="video", findings=findings)
+    return labelled_dataset(source, rows, kind="video")

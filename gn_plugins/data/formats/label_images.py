@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...errors import InputError, capped
 from ..dataset import Dataset
-from ..findings import Findings
 from ..inventory import FileKind
 from ..media import IMAGE_SUFFIXES
 from ..records import Record, Segment
@@ -84,5 +83,5 @@ def with_label_images(
         for number, (image, mask) in enumerate(pairs, 1)
     ]
     return Dataset(
-        source.name, "segments", records, classes, Findings(source.name), list(range(len(classes)))
+        source.name, "segments", records, classes, source.findings, list(range(len(classes)))
     )

@@ -12,12 +12,11 @@ import numpy as np
 from ...errors import InputError, UnreadableFile
 from ...files import Json
 from ..dataset import Dataset
-from ..findings import Findings
 from ..image import MAX_PIXELS, shown_size
 from ..media import forward_slashes, normalized
 from ..records import Mask, Record
 from .coco.reader import parse_coco
-from .labelled.labels import loose_spelling, normalize_label
+from .labelled.labels import near_duplicates, normalize_label
 from .source import Source
 
 _ELLIPSE_CORNERS = 48
@@ -35,7 +34,7 @@ class ObjectCollector:
     def __init__(self, source: Source, classes: Sequence[str] = ()) -> None:
         self.source = source
         self.classes = classes
-        self.findings = Findings(source.name)
+        self.findings = source.findings
         self.images: list[Json] = []
         self.annotations: list[Json] = []
         self.skipped: list[tuple[str, str]] = []
@@ -139,14 +138,11 @@ class ObjectCollector:
     def _names_in_use(self) -> list[str]:
         """These were typed for each object, so two that are nearly alike are a mistake."""
         names = sorted({item["category_id"] for item in self.annotations})
-        spellings: dict[str, str] = {}
-        for name in names:
-            usual = spellings.setdefault(loose_spelling(name), name)
-            if usual != name and len(name) > 1:
-                raise InputError(
-                    f"{self.source.name} has the classes {usual!r} and {name!r}. "
-                    "Spell them alike, or rename one."
-                )
+        for name, usual in near_duplicates(names).items():
+            raise InputError(
+                f"{self.source.name} has the classes {usual!r} and {name!r}. "
+                "Spell them alike, or rename one."
+            )
         return names
 
 

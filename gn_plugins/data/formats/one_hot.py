@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..dataset import Dataset
-from ..findings import Findings
 from ..media import head_of, names_a_file
 from .labelled.labels import labelled_dataset, locate_rows, normalize_label, whole_number
 from .labelled.table import Line, read_table
@@ -39,8 +38,7 @@ def _table(source: Source) -> tuple[int, list[str], list[Line]] | None:
     if path.suffix.lower() not in (".csv", ".tsv") or not path.is_file():
         return None
     # A table of vectors may be huge, so only one that begins with a file's name is read whole.
-    lines = head_of(path).splitlines()[:_FIRST_LINES]
-    cells = {cell.strip('" ') for line in lines for cell in re.split(r"[,;\t|]", line)}
+    cells = {cell.strip('" ') for cell in re.split(r"[,;\t|\r\n]", head_of(path))}
     if not any(names_a_file(root, cell) for cell in cells if 0 < len(cell) < 250):
         return None
     with suppress(InputError):  # The list reader says what is wrong with it.
@@ -63,7 +61,7 @@ def read_one_hot(source: Source) -> Dataset:
     assert table is not None
     file_column, classes, rows = table
     path = _path(source)
-    findings = Findings(path)
+    findings = source.findings
     if len(set(classes)) < len(classes):
         findings.error("the line above the first file must name each class once", " ".join(classes))
     listed = []
@@ -76,6 +74,5 @@ def read_one_hot(source: Source) -> Dataset:
             findings.error_at(
                 "needs a 1 for exactly one class and a 0 for each other", line, " ".join(cells)
             )
-    findings.require_sound()
     source.inventory.use([path])
     return labelled_dataset(source, locate_rows(listed, path, source.root), classes)

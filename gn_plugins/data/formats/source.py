@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...errors import InputError
 from ...files import read_json, read_text
 from ..dataset import Dataset
+from ..findings import Findings
 from ..inventory import Inventory
 from ..media import visible_entries
 
@@ -54,6 +55,11 @@ class Source:
     def inventory(self) -> Inventory:
         """Every file in and below a folder. Empty for a file."""
         return Inventory(self.path)
+
+    @cached_property
+    def findings(self) -> Findings:
+        """The problems that its reader has found so far."""
+        return Findings(self.name)
 
     def root_or(self, *folders: Path) -> Sequence[Path]:
         """Returns where to look for images: in the user's root if given, or else in ``folders``."""

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from ..dataset import Dataset
-from ..findings import Findings
 from .labelled.labels import labelled_dataset, locate_rows
 from .labelled.table import read_table
 from .source import Source, register_format
 
 _LIST = "val_annotations.txt"
+_ROW_FORM = f"{_LIST} needs an image, its class and its box, with tabs between"
 
 
 def _list(source: Source) -> Path:
@@ -23,18 +23,12 @@ def _list(source: Source) -> Path:
 def read_tiny_imagenet(source: Source) -> Dataset:
     path = _list(source)
     root = source.root or path.with_name("images")
-    findings = Findings(path)
     listed = []
     _, lines = read_table(path, str(root))
     for line, cells in lines:
         if len(cells) == 6:
             listed.append((line, cells[0], cells[1]))
         else:
-            findings.error_at(
-                "needs an image, its class and its box, with tabs between", line, " ".join(cells)
-            )
-    if not listed:
-        findings.error("lists no files", path.name)
-    findings.require_sound()
+            source.findings.error_at(_ROW_FORM, line, " ".join(cells))
     source.inventory.use([path])
     return labelled_dataset(source, locate_rows(listed, path, root), kind="image")

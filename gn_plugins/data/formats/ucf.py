@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..dataset import Dataset
-from ..findings import Findings
 from ..media import forward_slashes
 from .labelled.labels import labelled_dataset, locate_rows
 from .source import Source, register_format, text_lines
@@ -37,16 +36,16 @@ def read_ucf(source: Source) -> Dataset:
                 numbers[name] = int(number)
             case _:
                 raise InputError(f"{index_file} must have a number and a class on each line.")
-    findings = Findings(path)
     listed = []
     for line, text in text_lines(path):
         # The test lists have no numbers.
         name, *stated = re.split(r"\s+(\d+)$", forward_slashes(text))
         folder = name.partition("/")[0]
         if folder not in numbers or (stated and int(stated[0]) != numbers[folder]):
-            findings.error_at(
-                f"the folder and the number must be one class of {_INDEX}", line, text
+            source.findings.error_at(
+                f"in {path.name}, folder and number must be one class of {_INDEX}",
+                line,
+                text,
             )
         listed.append((line, name, folder))
-    findings.require_sound()
     return labelled_dataset(source, locate_rows(listed, path, source.root), list(numbers), "video")

@@ -1,19 +1,14 @@
 """Reads a table of vectors: CSV, perhaps gzipped, with numbers and then a label on each row."""
 
-import csv
-import gzip
 import math
 import re
-import zlib
 from collections import Counter
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError
-from ...files import not_utf8_error
 from ..dataset import Dataset
 from ..findings import Findings
 from ..media import names_a_file
@@ -22,15 +17,12 @@ from .labelled.table import (
     KINETICS_COLUMN,
     LABEL_COLUMNS,
     PATH_COLUMNS,
-    Line,
     column_name,
-    find_delimiter,
-    split_line,
+    read_lines,
 )
 from .source import Source, register_format
 
 MAX_VALUES = 250_000_000
-MAX_LINE_LENGTH = 5_000_000
 
 _SAMPLE_LINES = 20
 _USUAL_SHARE = 0.9
@@ -38,19 +30,18 @@ _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _ROW_NUMBER_COLUMNS = ("", "id", "index", "unnamed0")
 
 
-def is_vector_table(path: Path, root: Path | None) -> bool:
+def _recognises(source: Source) -> bool:
     """Whether one of the first rows is a label and several numbers, and none is like a list's."""
+    path = source.path
     if path.suffix.lower() == ".gz":
         return True
-    if not path.is_file():
-        return False
     try:
-        lines = list(islice(_lines(path, _delimiter(path)), _SAMPLE_LINES))
-    except InputError:  # The list reader says what is wrong with it.
+        lines = list(islice(read_lines(path, _holds_a_vector), _SAMPLE_LINES))
+    except InputError:  # It is a folder, or the list reader says what is wrong with it.
         return False
     if not any(_holds_a_vector(cells) for _, cells in lines):
         return False
-    folder = str(root or path.parent)
+    folder = str(source.root or path.parent)
     for _, cells in lines:
         headings = set(map(column_name, cells))
         if not _holds_a_vector(cells) and headings & {*PATH_COLUMNS, KINETICS_COLUMN}:
@@ -61,12 +52,11 @@ def is_vector_table(path: Path, root: Path | None) -> bool:
     return True
 
 
-@register_format(lambda source: is_vector_table(source.path, source.root))
+@register_format(_recognises)
 def read_vector_table(source: Source) -> Dataset:
     path = source.path
-    delimiter = _delimiter(path)
-    findings = Findings(source.name)
-    start, header = _start_and_header(path, delimiter)
+    findings = source.findings
+    start, header = _start_and_header(path)
     label_column = _label_column(path, header)
     first_column = 0
     if header and column_name(header[0]) in _ROW_NUMBER_COLUMNS:
@@ -76,7 +66,7 @@ def read_vector_table(source: Source) -> Dataset:
     rows: list[Row] = []
     vectors = []
     width = len(header)
-    for number, cells in _lines(path, delimiter):
+    for number, cells in read_lines(path, _holds_a_vector):
         if number < start or cells == header:
             continue
         width = width or len(cells)
@@ -89,14 +79,14 @@ def read_vector_table(source: Source) -> Dataset:
             raise InputError(f"{path} has more than the limit of {MAX_VALUES:,} values.")
         name = f"{path.name} line {number}"
         rows.append(Row(number, name, name, True, cells.pop(label_column)))
-        vectors.append(_vector(cells[first_column:], delimiter, number, findings))
+        vectors.append(_vector(cells[first_column:], number, findings))
     findings.require_sound()
     if header:
         del header[label_column]
     else:
         _require_labels_last(path, rows)
 
-    dataset = labelled_dataset(source, rows, kind="vector", findings=findings)
+    dataset = labelled_dataset(source, rows, kind="vector")
     dataset.columns = header[first_column:]
     for record, vector in zip(dataset.records, vectors, strict=True):
         record["values"] = vector
@@ -124,22 +114,21 @@ def _require_labels_last(path: Path, rows: list[Row]) -> None:
         )
 
 
-def _vector(cells: list[str], delimiter: str, line: int, findings: Findings) -> np.ndarray:
+def _vector(cells: list[str], line: int, findings: Findings) -> np.ndarray:
     with np.errstate(over="ignore"):
         try:
             vector = np.array(cells, np.float32)
         except ValueError:
-            numbers = [_number(cell, decimal_comma=delimiter != ",") for cell in cells]
-            vector = np.array(numbers, np.float32)
+            vector = np.array(list(map(_number, cells)), np.float32)
     finite = np.isfinite(vector)
     if not finite.all():
         findings.error_at("not a plain, finite number such as 1234.5", line, cells[finite.argmin()])
     return vector
 
 
-def _number(cell: str, decimal_comma: bool = True) -> float:
+def _number(cell: str) -> float:
     """NaN for what is no number, or could be either of two."""
-    if decimal_comma and not _MAYBE_THOUSANDS.fullmatch(cell):
+    if not _MAYBE_THOUSANDS.fullmatch(cell):
         cell = cell.replace(",", ".")
     try:
         return float(cell.replace("\u2212", "-"))
@@ -155,10 +144,10 @@ def _holds_a_vector(cells: list[str]) -> bool:
     return len(cells) > 2 and sum(not _is_text(cell) for cell in cells) >= max(2, len(cells) / 2)
 
 
-def _start_and_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
+def _start_and_header(path: Path) -> tuple[int, list[str]]:
     """Returns the line at which the vectors start, and any header. Titles may stand above it."""
     header: list[str] = []
-    for number, cells in islice(_lines(path, delimiter), _SAMPLE_LINES):
+    for number, cells in islice(read_lines(path, _holds_a_vector), _SAMPLE_LINES):
         # pandas numbers the columns that have no name.
         numbered = len(cells) > 3 and cells[:-1] == numerals(len(cells) - 1)
         is_header = numbered or any(column_name(cell) in LABEL_COLUMNS for cell in cells)
@@ -171,38 +160,3 @@ def _start_and_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
     raise InputError(
         f"{path} is not a table of vectors: no row has two or more numbers and a label."
     )
-
-
-def _delimiter(path: Path) -> str:
-    lines = islice(filter(str.strip, _text_lines(path)), _SAMPLE_LINES)
-    return find_delimiter([*lines], _holds_a_vector) or ","
-
-
-def _lines(path: Path, delimiter: str) -> Iterator[Line]:
-    """The number and cells of each line that is not blank."""
-    for number, line in enumerate(_text_lines(path), 1):
-        try:
-            cells = split_line(line, delimiter)
-        except csv.Error as error:
-            raise InputError(f"{path} cannot be read as a table: {error}") from None
-        if cells:
-            yield Line(number, cells)
-
-
-def _text_lines(path: Path) -> Iterator[str]:
-    """One line at a time, since a table may unpack to more than the memory holds."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    number = 1
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            while line := file.readline(MAX_LINE_LENGTH + 1):
-                if len(line) > MAX_LINE_LENGTH:
-                    raise InputError(
-                        f"{path}: line {number} has more than {MAX_LINE_LENGTH:,} characters."
-                    )
-                yield line.strip("\n")
-                number += 1
-    except UnicodeDecodeError as error:
-        raise not_utf8_error(path, number + error.object.count(b"\n", 0, error.start)) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read as a table: {error}") from None

@@ -3,8 +3,10 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from functools import lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ _NOT_AN_INDEX = f"a label must be one whole number from 0 to {MAX_CLASSES - 1}, 
 _INDEX_OR_NAME = (
     "could be the index of one of the model's classes or the name of another; use class folders"
 )
+_MIXED = "labels mix numbers and class names; use one or the other"
+_PLACEHOLDER = "a spreadsheet's placeholder for a missing value, not a label"
 
 _DECIMAL = re.compile(r"\+?\d{1,18}(?:[.,]\d{1,18})?(?:[eE]\+?\d\d)?")
 _MAYBE_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
@@ -71,22 +75,17 @@ def locate_rows(listed: Sequence[tuple[int, str, str]], file: Path, root: Path |
 
 
 def labelled_dataset(
-    source: Source,
-    rows: Sequence[Row],
-    classes: list[str] | None = None,
-    kind: str = "",
-    findings: Findings | None = None,
+    source: Source, rows: Sequence[Row], classes: Sequence[str] | None = None, kind: str = ""
 ) -> Dataset:
     """Builds a classification dataset, with the model's classes if ``source`` has them.
 
     Args:
-        source: What the rows were read from.
+        source: What the rows were read from. Any error among its findings is raised.
         rows: One for each file. Those that do not exist go into the dataset's ``skipped``.
         classes: The class names, if the format lists them. Otherwise the labels decide.
         kind: The dataset's kind. By default, the files decide between "image" and "video".
-        findings: What the reader has found so far, to be reported together with repeated files.
     """
-    findings = findings or Findings(source.name)
+    findings = source.findings
     first_lines: dict[str, int] = {}
     for row in rows:
         first = first_lines.setdefault(row.path, row.line)
@@ -96,26 +95,23 @@ def labelled_dataset(
     if not rows:
         raise InputError(f"{source.name}: lists no files")
 
-    numbered = False
-    if classes is None:
-        names, numbered = _class_of_each_label(rows, findings)
-        rows = [row._replace(label=names[row.label]) for row in rows]
-        classes = sorted(set(names.values()))
-        if numbered:
-            classes = numerals(max(map(int, classes)) + 1)
-    indices = {name: index for index, name in enumerate(classes)}
-    for row in rows:
-        if row.label not in indices:
-            findings.error_at("the label is not among the classes", row.line, row.label)
-    findings.require_sound()
+    rows = [row._replace(label=normalize_label(row.label)) for row in rows]
+    numbered = classes is None and all(map(_has_number, rows))
+    if numbered:
+        classes = _numbered_classes(rows, findings)
+    elif classes is None:
+        classes = _named_classes(rows, findings)
     kind = kind or _media_kind(rows, findings)
+    findings.require_sound()
 
-    if source.classes is not None and list(source.classes) != classes:
-        classes = list(source.classes)
-        indices = _match_to_model(rows, classes, numbered, findings)
-        numbered = numbered and classes == numerals(len(classes))
+    owner = "dataset"
+    if source.classes is not None:
+        owner = "model"
+        classes = source.classes
+    indices = _match_labels(rows, classes, owner, numbered, findings)
+    numbered = numbered and list(classes) == numerals(len(classes))
     records = [Record(file_name=row.path, name=row.name, label=indices[row.label]) for row in rows]
-    dataset = Dataset(source.name, kind, records, classes, findings, numbered=numbered)
+    dataset = Dataset(source.name, kind, records, list(classes), findings, numbered=numbered)
     dataset.set_aside({index: "no such file" for index, row in enumerate(rows) if not row.exists})
     return dataset
 
@@ -125,11 +121,18 @@ def normalize_label(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def loose_spelling(name: str) -> str:
-    """The same for names that differ only in case, character width or final punctuation."""
-    return unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+def near_duplicates(names: Iterable[str]) -> dict[str, str]:
+    """Maps each name to an earlier one that differs only in case, width or final punctuation."""
+    spellings: dict[str, str] = {}
+    found = {}
+    for name in dict.fromkeys(names):
+        loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+        if spellings.setdefault(loose, name) != name and len(name) > 1:
+            found[name] = spellings[loose]
+    return found
 
 
+@lru_cache(MAX_CLASSES)
 def whole_number(text: str) -> int | None:
     """Reads 12, 012, 12.0 and 1.2e+01.
 
@@ -147,84 +150,80 @@ def numerals(count: int) -> list[str]:
     return [str(index) for index in range(count)]
 
 
-def _class_of_each_label(rows: Sequence[Row], findings: Findings) -> tuple[dict[str, str], bool]:
-    """Returns the class name of each label as it is written, and whether all are indices."""
-    rows_by_label = defaultdict(list)
+def _has_number(row: Row) -> bool:
+    return bool(_NUMBERS.fullmatch(row.label))
+
+
+def _is_in_its_folder(row: Row) -> bool:
+    return f"/{row.label}/" in row.path
+
+
+def _numbered_classes(rows: Sequence[Row], findings: Findings) -> list[str]:
+    highest = 0
     for row in rows:
-        rows_by_label[row.label].append(row)
-    names = {label: normalize_label(label) for label in rows_by_label}
-    numeric = [label for label, name in names.items() if _NUMBERS.fullmatch(name)]
+        index = whole_number(row.label)
+        if index is None or index >= MAX_CLASSES:
+            findings.error_at(_NOT_AN_INDEX, row.line, row.label)
+        else:
+            highest = max(highest, index)
+    return numerals(highest + 1)
 
-    def refuse(label: str, cause: str) -> None:
-        for row in rows_by_label[label]:
-            findings.error_at(cause, row.line, label)
 
-    def is_folder_name(label: str) -> bool:
-        return all(label in row.path.split("/")[:-1] for row in rows_by_label[label])
-
-    if len(numeric) == len(names):
-        for label in numeric:
-            index = whole_number(names[label])
-            if index is None or index >= MAX_CLASSES:
-                refuse(label, _NOT_AN_INDEX)
-            names[label] = str(index)
-        findings.require_sound()
-        return names, True
-
+def _named_classes(rows: Sequence[Row], findings: Findings) -> list[str]:
     # Among names, a number is a name too only where the file's own folder bears it out.
-    if not all(map(is_folder_name, numeric)):
-        words = [label for label in names if not _NUMBERS.fullmatch(names[label])]
-        rarer = min(numeric, words, key=lambda labels: sum(len(rows_by_label[x]) for x in labels))
-        for label in rarer:
-            refuse(label, "labels mix numbers and class names; use one or the other")
-    spellings: dict[str, str] = {}
-    for label, name in names.items():
-        usual = spellings.setdefault(loose_spelling(name), name)
-        if name in _EMPTY_CELL_MARKS:
-            refuse(label, "a spreadsheet's placeholder for a missing value, not a label")
-        elif usual != name and len(name) > 1 and not is_folder_name(label):
-            refuse(
-                label,
-                f"differs from the class {usual!r} only in case, character width or "
+    numbers = list(filter(_has_number, rows))
+    if not all(map(_is_in_its_folder, numbers)):
+        words = list(filterfalse(_has_number, rows))
+        for row in min(numbers, words, key=len):
+            findings.error_at(_MIXED, row.line, row.label)
+    misspelt = near_duplicates(row.label for row in rows)
+    for row in rows:
+        if row.label in _EMPTY_CELL_MARKS:
+            findings.error_at(_PLACEHOLDER, row.line, row.label)
+        elif row.label in misspelt and not _is_in_its_folder(row):
+            findings.error_at(
+                f"differs from the class {misspelt[row.label]!r} only in case, character width or "
                 "final punctuation",
+                row.line,
+                row.label,
             )
-    findings.require_sound()
-    return names, False
+    return sorted({row.label for row in rows})
 
 
-def _match_to_model(
-    rows: Sequence[Row], classes: list[str], numbered: bool, findings: Findings
+def _match_labels(
+    rows: Sequence[Row], classes: Sequence[str], owner: str, numbered: bool, findings: Findings
 ) -> dict[str, int]:
-    """Returns each label's index among a model's classes, and refuses a label with no sure one.
+    """Returns each label's index among the owner's classes, and refuses a label with no sure one.
 
-    Names match by name. Numbers are indices, unless the model's classes are all named by numerals.
+    Names match by name. Numbers are indices, unless the classes are all named by numerals.
     """
     by_name = defaultdict(list)
     by_value = defaultdict(list)
     for index, name in enumerate(map(normalize_label, classes)):
         by_name[name].append(index)
         by_value[whole_number(name)].append(index)
-    has_words = bool(by_value.pop(None, None))
-    summary = f"the model's {len(classes)} classes ({capped(classes)})"
+    has_words = by_value.pop(None, None)
+    summary = f"the {owner}'s {len(classes)} classes ({capped(classes)})"
     first_lines: dict[str, int] = {}
     for row in rows:
         first_lines.setdefault(row.label, row.line)
 
     indices = {}
     for label, line in first_lines.items():
-        found = by_value[whole_number(label)]
+        number = whole_number(label)
+        found = by_value[number]
         if not numbered:
             found = by_name[label] or found
-        if numbered and has_words:
-            indices[label] = int(label)
-            if indices[label] >= len(classes):
+        if numbered and has_words and number is not None:
+            indices[label] = number
+            if number >= len(classes):
                 findings.error_at(f"label out of range for {summary}, counted from 0", line, label)
-            elif found not in ([], [indices[label]]):
+            elif found not in ([], [number]):
                 findings.error_at(_INDEX_OR_NAME, line, label)
         elif not found:
             findings.error_at(f"not among {summary}", line, label)
         elif len(found) > 1:
-            findings.error_at("the model has more than one class of this name", line, label)
+            findings.error_at(f"the {owner} has more than one class of this name", line, label)
         else:
             indices[label] = found[0]
     findings.require_sound()
@@ -237,17 +236,11 @@ def _media_kind(rows: Sequence[Row], findings: Findings) -> str:
     cause = f"mixes images ({len(images)}) and videos ({len(videos)}); the less common files are"
     for row in min(images, videos, key=len):
         findings.error_at(cause, row.line, row.name)
-    findings.require_sound()
     if videos:
         return "video"
-    if images or _is_image(next((row.path for row in rows if row.exists), "")):
-        return "image"
-    return "video"
-
-
-def _is_image(path: str) -> bool:
-    try:
-        shown_size(path)
-    except UnreadableFile:
-        return False
-    return True
+    if not images:  # The files have no extensions, or are folders of frames.
+        try:
+            shown_size(next((row.path for row in rows if row.exists), ""))
+        except UnreadableFile:
+            return "video"
+    return "image"

@@ -1,23 +1,21 @@
 """Reads a list of paths and labels, or Kinetics' own CSV, which names YouTube clips."""
 
 import csv
+import glob
 import re
-from collections import ChainMap, defaultdict
-from functools import cache
+from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
 
 from ....errors import InputError
 from ...dataset import Dataset
 from ...findings import Findings
 from ...media import (
     VIDEO_SUFFIXES,
-    is_folder,
     is_media_name,
+    locate,
     locate_clip,
     names_a_file,
     suffix_of,
-    visible_entries,
 )
 from ..source import Source
 from .labels import Row, labelled_dataset, whole_number
@@ -37,8 +35,6 @@ _NUMBER_THEN_MORE = re.compile(r"\d+\s+\S")
 _EXTRA_COLUMNS = (
     "more columns than a path and a label (a header such as path,frames,label says which to use)"
 )
-
-
 _KINETICS_COLUMNS = (KINETICS_COLUMN, "timestart", "timeend")
 _YOUTUBE_ID = re.compile(r"[\w-]+", re.ASCII)
 
@@ -51,7 +47,7 @@ def read_list_file(source: Source) -> Dataset:
         )
     root = str((source.root or source.path.parent).resolve())
     header, lines = read_table(source.path, root)
-    findings = Findings(source.name)
+    findings = source.findings
     if header and KINETICS_COLUMN in header.cells:
         rows = _kinetics_rows(header, lines, root, findings)
     else:
@@ -60,10 +56,10 @@ def read_list_file(source: Source) -> Dataset:
     if len(unlabelled) == len(rows) and any(row.exists or is_media_name(row.name) for row in rows):
         if source.needs_labels:
             raise InputError(f"{source.name} has no labels, so only predict can take it.")
-        return labelled_dataset(source, rows, [""], findings=findings)
+        return labelled_dataset(source, rows, [""])
     for row in unlabelled:
         findings.error_at("needs a path and then a label", row.line, row.name)
-    return labelled_dataset(source, [row for row in rows if row.label], findings=findings)
+    return labelled_dataset(source, [row for row in rows if row.label])
 
 
 def _plain_rows(
@@ -171,16 +167,7 @@ def _kinetics_rows(header: Line, lines: list[Line], root: str, findings: Finding
             ",".join(header.cells),
         )
         return []
-    list_folder = cache(_list_folder)
-
-    @cache
-    def videos_near(split: str, label: str) -> ChainMap[str, str]:
-        """The videos by stem. Those in a class's own folder come before those beside it."""
-        folders = []
-        for base in (root, *list_folder(root).subfolders[_folder_key(split)]):
-            folders += [*list_folder(base).subfolders[_folder_key(label)], base]
-        return ChainMap(*(list_folder(folder).videos for folder in folders))
-
+    videos = _videos_below(root)
     rows = []
     for number, cells in lines:
         text = ",".join(cells)
@@ -201,32 +188,27 @@ def _kinetics_rows(header: Line, lines: list[Line], root: str, findings: Finding
             findings.error_at("time_start and time_end must be whole seconds", number, text)
         else:
             stem = f"{youtube_id}_{first:06}_{last:06}"
-            videos = videos_near(record["split"], label)
-            found = videos.get(stem) or videos.get(youtube_id)
-            path = found or f"{root}/{stem}.mp4"
-            rows.append(Row(number, path.removeprefix(root).lstrip("/"), path, bool(found), label))
+            split = column_name(record["split"])
+            own = column_name(label)
+            places = (f"{own}/", "", f"{split}/{own}/", f"{split}/")
+            keys = (place + name for name in (stem, youtube_id) for place in places)
+            name = next((videos[key] for key in keys if key in videos), f"{stem}.mp4")
+            rows.append(Row(number, name, *locate(root, name), label))
     return rows
 
 
-class _Listing(NamedTuple):
-    videos: dict[str, str]  # By stem.
-    subfolders: defaultdict[str, list[str]]  # By _folder_key.
+def _videos_below(root: str) -> dict[str, str]:
+    """Returns the videos up to two folders down, by their paths without the extension.
 
-
-def _list_folder(folder: str) -> _Listing:
-    listing = _Listing({}, defaultdict(list))
-    for entry in visible_entries(folder):
-        suffix = suffix_of(entry.name)
-        stem = entry.name.rpartition(".")[0]
-        if is_folder(entry):
-            listing.subfolders[_folder_key(entry.name)].append(entry.path)
-        elif entry.is_symlink() and not Path(entry).is_file():
-            continue
-        elif suffix == ".mp4" or (suffix in VIDEO_SUFFIXES and stem not in listing.videos):
-            listing.videos[stem] = entry.path
-    return listing
-
-
-def _folder_key(name: str) -> str:
-    """Download scripts write "passing football (in game)" as passing_football_-in_game-."""
-    return column_name(name.casefold())
+    Folders are spelled as by ``column_name``, since download scripts write "passing football (in
+    game)" as passing_football_-in_game-.
+    """
+    videos = {}
+    for pattern in ("*", "*/*", "*/*/*"):
+        for name in sorted(glob.iglob(pattern, root_dir=root)):  # noqa: PTH207 - pathlib is slow.
+            if suffix_of(name) in VIDEO_SUFFIXES:
+                *folders, stem = name.rpartition(".")[0].split("/")
+                key = "/".join([*map(column_name, folders), stem])
+                if key not in videos or suffix_of(name) == ".mp4":
+                    videos[key] = name
+    return videos

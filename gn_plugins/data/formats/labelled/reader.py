@@ -4,7 +4,6 @@ import re
 
 from ....errors import InputError, capped
 from ...dataset import Dataset
-from ...findings import Findings
 from ...inventory import Inventory
 from ...media import MEDIA_SUFFIX_PATTERN, head_of, is_media_name, locate
 from ..source import Source, register_format
@@ -41,7 +40,7 @@ def _read_class_folders(source: Source) -> Dataset:
     require_no_lists(inventory)
 
     root = str(source.path.resolve())
-    findings = Findings(source.name)
+    findings = source.findings
     rows = []
     ignored = []
     for name in map(inventory.name_of, inventory.files):
@@ -49,7 +48,7 @@ def _read_class_folders(source: Source) -> Dataset:
             if is_media_name(name):
                 findings.error_at("not inside a class folder (expected FOLDER/CLASS/FILE)", 0, name)
         elif is_media_name(name):
-            rows.append(Row(0, name, *locate(root, name), normalize_label(_top_folder(name))))
+            rows.append(Row(0, name, *locate(root, name), _top_folder(name)))
         else:
             ignored.append(name)
             findings.note("files that are not images or videos by their extension: left out", name)
@@ -73,7 +72,7 @@ def _read_class_folders(source: Source) -> Dataset:
     if not rows:
         raise InputError(f"{source.name}: holds no class folders with images or videos")
     inventory.use(inventory.files)
-    return labelled_dataset(source, rows, sorted(classes), findings=findings)
+    return labelled_dataset(source, rows, sorted(classes))
 
 
 def may_be_class(inventory: Inventory, folder: str) -> bool:

@@ -1,15 +1,16 @@
-"""Splits a list file into a header and lines of cells, however it was saved."""
+"""Splits a table into lines of cells, however it was saved, and finds a list's header."""
 
 import csv
-import io
+import gzip
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ....errors import InputError
-from ....files import not_utf8_error, read_text
+from ....files import not_utf8_error
 from ...media import MEDIA_SUFFIX_PATTERN, is_media_name, locate_clip, names_a_file
 
 _FILE_WORDS = ("file", "video", "image", "img", "clip")
@@ -27,12 +28,11 @@ LABEL_COLUMNS = frozenset(
 KINETICS_COLUMN = "youtubeid"
 PATH_THEN_REST = re.compile(rf"(.*?(?:{MEDIA_SUFFIX_PATTERN}))\s+(.+)", re.IGNORECASE)
 
-_EXCEL_HINT = re.compile(r"\Asep=.$", re.MULTILINE)
+_EXCEL_HINT = re.compile(r"sep=.$")
 _SAMPLE_LINES = 100
-
-
+_MAX_LINE_LENGTH = 5_000_000
 # On a tie the earlier wins, since commas may be decimal ones.
-DELIMITERS = "\t;,|"
+_DELIMITERS = "\t;,|"
 
 
 class Line(NamedTuple):
@@ -50,12 +50,6 @@ def read_table(source: Path, root: str) -> tuple[Line | None, list[Line]]:
     Returns:
         The header with its cells as ``column_name`` spells them, or None, and the other lines.
     """
-    try:
-        text = _EXCEL_HINT.sub("", read_text(source))
-    except OSError as error:
-        raise InputError(f"{source}: cannot be read ({error.strerror})") from None
-    if "\0" in text:
-        raise not_utf8_error(source, text.count("\n", 0, text.index("\0")) + 1)
 
     def is_row(cells: list[str]) -> bool:
         if len(cells) < 2:
@@ -63,14 +57,7 @@ def read_table(source: Path, root: str) -> tuple[Line | None, list[Line]]:
         has_file = any(is_media_name(cell) or locate_clip(root, cell)[1] for cell in cells)
         return has_file or bool(_header_columns(cells))
 
-    filled = (line for line in io.StringIO(text) if line.strip(" \n" + DELIMITERS))
-    delimiter = find_delimiter(list(islice(filled, _SAMPLE_LINES)), is_row)
-    if delimiter:
-        lines = list(_delimited_lines(source, text, delimiter))
-    else:
-        contents = (line.strip().strip(DELIMITERS + " ") for line in text.split("\n"))
-        lines = [Line(number, [content]) for number, content in enumerate(contents, 1) if content]
-
+    lines = list(read_lines(source, is_row))
     position = _header_position(lines, root)
     if position is None:
         return None, lines
@@ -85,15 +72,49 @@ def read_table(source: Path, root: str) -> tuple[Line | None, list[Line]]:
 
 def column_name(heading: str) -> str:
     """Returns only the letters and digits of a heading, in lower case."""
-    return re.sub(r"[\W_]", "", heading.lower())
+    return re.sub(r"[\W_]", "", heading.casefold())
 
 
-def _trimmed(record: list[str]) -> list[str]:
-    """Returns a row's cells without their padding, and without the empty ones at its end."""
-    cells = [cell.strip() for cell in record]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def read_lines(path: Path, is_row: Callable[[list[str]], bool]) -> Iterator[Line]:
+    """Yields the lines that are not blank, one at a time, since a table may be huge.
+
+    The delimiter is the one whose cells satisfy ``is_row`` on the most lines, if any does.
+    csv.Sniffer is misled by titles and by commas in names.
+    """
+    votes = dict.fromkeys(_DELIMITERS, 0)
+    for text in islice(filter(_unpadded, _text_lines(path)), _SAMPLE_LINES):
+        start = text[: csv.field_size_limit()]
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
+            votes[delimiter] += is_row([cell.strip() for cell in cells if cell.strip()])
+    if any(votes.values()):
+        return _delimited_lines(path, max(votes, key=votes.__getitem__))
+    texts = map(_unpadded, _text_lines(path))
+    return (Line(number, [text]) for number, text in enumerate(texts, 1) if text)
+
+
+def _unpadded(line: str) -> str:
+    return line.strip().strip(_DELIMITERS + " ")
+
+
+def _text_lines(path: Path) -> Iterator[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    number = 1
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            while line := file.readline(_MAX_LINE_LENGTH + 1):
+                if len(line) > _MAX_LINE_LENGTH:
+                    raise InputError(
+                        f"{path}: line {number} has more than {_MAX_LINE_LENGTH:,} characters."
+                    )
+                if "\0" in line:
+                    raise not_utf8_error(path, number)
+                yield "" if _EXCEL_HINT.match(line) else line
+                number += 1
+    except UnicodeDecodeError as error:
+        raise not_utf8_error(path, number + error.object.count(b"\n", 0, error.start)) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as a table: {error}") from None
 
 
 def _header_position(lines: list[Line], root: str) -> int | None:
@@ -107,8 +128,8 @@ def _header_position(lines: list[Line], root: str) -> int | None:
     return found
 
 
-def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _delimited_lines(source: Path, delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(_text_lines(source), delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for record in reader:
@@ -116,7 +137,9 @@ def _delimited_lines(source: Path, text: str, delimiter: str) -> Iterator[Line]:
             spans_lines = reader.line_num > number
             if spans_lines and any(delimiter in cell and "\n" in cell for cell in record):
                 raise csv.Error
-            cells = _trimmed(record)
+            cells = [cell.strip() for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
             if cells:
                 yield Line(number, cells)
             number = reader.line_num + 1
@@ -146,21 +169,3 @@ def _holds_a_file(cells: list[str], root: str) -> bool:
     return any(
         names_a_file(root, cell.strip('"')) or PATH_THEN_REST.match(cell) for cell in cells if cell
     )
-
-
-def find_delimiter(lines: Sequence[str], is_row: Callable[[list[str]], bool]) -> str | None:
-    """Returns the delimiter whose cells satisfy ``is_row`` on the most lines, if any does.
-
-    csv.Sniffer is misled by titles and by commas in names.
-    """
-
-    def count_rows(delimiter: str) -> int:
-        rows = (split_line(line[: csv.field_size_limit()], delimiter) for line in lines)
-        return sum(is_row(list(filter(None, cells))) for cells in rows)
-
-    return max(filter(count_rows, DELIMITERS), key=count_rows, default=None)
-
-
-def split_line(line: str, delimiter: str) -> list[str]:
-    """Returns the trimmed cells of one line. Raises ``csv.Error`` for an overlong cell."""
-    return _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
