@@ -6,7 +6,7 @@ from gn_plugins.data.loaders import TrainingSamples
 from gn_plugins.data.sampling import SampleStream
 from gn_plugins.data.sources import read_dataset
 from gn_plugins.data.synthetic import stream
-from gn_plugins.data.synthetic.shapes import OUTLINES, SHAPE_SETS
+from gn_plugins.data.synthetic.shapes import OUTLINES, SHAPE_SETS, random_poses
 from gn_plugins.errors import InputError
 
 from ..easy_data import shapeset_example
@@ -51,7 +51,7 @@ def test_the_upper_shape_hides_at_most_half_of_the_lower():
 @pytest.mark.parametrize("kind", range(3))
 def test_shapes_are_those_that_pillow_draws(kind):
     covers = stream._covers(np.random.default_rng(kind), np.full(20, kind))
-    matrices, centres = stream._poses(np.random.default_rng(kind), OUTLINES[kind], 20)
+    matrices, centres = random_poses(np.random.default_rng(kind), OUTLINES[kind], 20)
     for cover, corners in zip(covers, OUTLINES[kind] @ matrices + centres, strict=True):
         assert corners.min() >= 0 and corners.max() <= 32
         canvas = Image.new("L", (1024, 1024))

@@ -22,7 +22,6 @@ OUTLINES = (
     np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1),
 )
 _SUPERSAMPLING = 4
-_PLACEMENT_TRIES = 50
 
 
 @dataclass
@@ -45,9 +44,12 @@ def draw_scene(
         scales: The bounds of a shape's diameter, as a share of the short side.
     """
     image = np.full(size, rng.uniform(0, 0.45))
-    coverages = None
-    while coverages is None:
-        coverages = _arrange(rng, kinds, size, scales)
+    coverages: list[np.ndarray] = []
+    while len(coverages) < len(kinds):
+        trial = [*coverages, _coverage(rng, kinds[len(coverages)], size, scales)]
+        pairs = zip(_visible(trial), trial, strict=True)
+        if all(2 * visible.sum() >= (whole >= 0.5).sum() > 0 for visible, whole in pairs):
+            coverages = trial
     # Shades are kept apart, or two touching shapes could merge into one.
     ranks = rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))
     shades = 0.55 + 0.45 * ranks / len(kinds)
@@ -68,20 +70,27 @@ def moving_shapes(rng: Generator, motion: str, frames: int, side: int) -> np.nda
     return grey[..., None].repeat(3, axis=-1)
 
 
-def _arrange(
-    rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float]
-) -> list[np.ndarray] | None:
-    placed: list[np.ndarray] = []
-    for kind in kinds:
-        for _ in range(_PLACEMENT_TRIES):
-            trial = [*placed, _coverage(rng, kind, size, scales)]
-            pairs = zip(_visible(trial), trial, strict=True)
-            if all(2 * visible.sum() >= (whole >= 0.5).sum() > 0 for visible, whole in pairs):
-                placed = trial
-                break
-        else:
-            return None
-    return placed
+def random_poses(
+    rng: Generator,
+    outline: np.ndarray,
+    count: int,
+    size: tuple[int, int] = (SIDE, SIDE),
+    scales: tuple[float, float] = SCALES,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns matrices and centres such that ``outline @ matrices + centres`` is in the picture."""
+    squeeze, shear, angle, scale = rng.uniform(
+        (0.55, -0.5, 0, scales[0]), (1, 0.5, 2 * np.pi, scales[1]), (count, 4)
+    ).T
+    cos = np.cos(angle)
+    sin = np.sin(angle)
+    rows = [[cos, sin], [squeeze * (shear * cos - sin), squeeze * (shear * sin + cos)]]
+    matrices = np.transpose(rows, (2, 0, 1))
+    points = outline @ matrices
+    radii = np.sqrt(np.einsum("nkd,nkd->nk", points, points).max(axis=1))
+    sizes = (scale * min(size) / 2 / radii)[:, None, None]
+    points = np.ascontiguousarray((points * sizes).transpose(0, 2, 1))
+    centres = rng.uniform(-points.min(axis=2), size[::-1] - points.max(axis=2))
+    return matrices * sizes, centres[:, None]
 
 
 def _visible(coverages: list[np.ndarray]) -> list[np.ndarray]:
@@ -96,13 +105,8 @@ def _coverage(
     rng: Generator, kind: int, size: tuple[int, int], scales: tuple[float, float]
 ) -> np.ndarray:
     """The share of each pixel that one random shape covers."""
-    squeeze = rng.uniform(0.55, 1)
-    shear = rng.uniform(-0.5, 0.5)
-    angle = rng.uniform(0, 2 * np.pi)
-    rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-    points = OUTLINES[kind] @ np.array([[1, 0], [shear * squeeze, squeeze]]) @ rotation
-    points *= rng.uniform(*scales) * min(size) / 2 / np.linalg.norm(points, axis=1).max()
-    points += rng.uniform(-points.min(axis=0), np.array(size[::-1]) - points.max(axis=0))
+    matrices, centres = random_poses(rng, OUTLINES[kind], 1, size, scales)
+    points = OUTLINES[kind] @ matrices + centres
     canvas = Image.new("L", (size[1] * _SUPERSAMPLING, size[0] * _SUPERSAMPLING))
     ImageDraw.Draw(canvas).polygon((points * _SUPERSAMPLING).flatten().tolist(), fill=255)
     return np.asarray(canvas.reduce(_SUPERSAMPLING)) / 255

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from ..dataset import Dataset
 from ..findings import Findings
 from ..records import Record
-from .shapes import OUTLINES, SCALES, SHAPE_SETS, SHAPES, SIDE
+from .shapes import OUTLINES, SHAPE_SETS, SHAPES, SIDE, random_poses
 
 SHAPESET = "shapeset"
 CLASSES = ["+".join(SHAPES[kind] for kind in kinds) for kinds in SHAPE_SETS]
@@ -111,29 +111,13 @@ def _covers(rng: Generator, kinds: np.ndarray) -> np.ndarray:
     for kind, outline in enumerate(OUTLINES):
         count = int((kinds == kind).sum())
         if count:
-            matrices, centres = _poses(rng, outline, count)
+            matrices, centres = random_poses(rng, outline, count)
             if kind == _ELLIPSE:
                 depths = _depth_in_ellipse(matrices, centres)
             else:
                 depths = _depth_in_polygon(outline @ matrices + centres)
             covers[kinds == kind] = np.clip(depths + 0.5, 0, 1)
     return covers
-
-
-def _poses(rng: Generator, outline: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Such that ``outline @ matrices + centres`` lies within the picture."""
-    squeeze, shear, angle, scale = rng.uniform(
-        (0.55, -0.5, 0, SCALES[0]), (1, 0.5, 2 * np.pi, SCALES[1]), (count, 4)
-    ).T
-    cos = np.cos(angle)
-    sin = np.sin(angle)
-    rows = [[cos, sin], [squeeze * (shear * cos - sin), squeeze * (shear * sin + cos)]]
-    matrices = np.transpose(rows, (2, 0, 1))
-    points = outline @ matrices
-    radii = np.sqrt(np.einsum("nkd,nkd->nk", points, points).max(axis=1))
-    sizes = (scale * SIDE / 2 / radii)[:, None, None]
-    points = np.ascontiguousarray((points * sizes).transpose(0, 2, 1))
-    return matrices * sizes, rng.uniform(-points.min(axis=2), SIDE - points.max(axis=2))[:, None]
 
 
 def _depth_in_polygon(corners: np.ndarray) -> np.ndarray:
