@@ -168,6 +168,11 @@ REFUSED = {
         "annotation 1",
         "add up",
     ),
+    "overlong RLE": (
+        change(NOTES, 0, segmentation={"size": [64, 96], "counts": [520, 20, 5605]}),
+        "annotation 1",
+        "add up",
+    ),
     "rotated": (
         change(NOTES, 0, segmentation=[], attributes={"occluded": False, "rotation": 30}),
         "annotation 1",

@@ -2,11 +2,13 @@
 
 import math
 import operator
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import cv2
+import hotcoco
 import numpy as np
 from detectron2.structures import BoxMode
 from pycocotools import mask as mask_utils
@@ -24,7 +26,6 @@ _ROUNDING = 0.02  # COCO's own boxes have two decimals.
 _LEAST_OVERLAP = 0.4
 _BOX_FORM = "bbox must be [x, y, width, height] in pixels"
 OUTSIDE = f"boxes lie outside their image; {_BOX_FORM}"
-
 
 _CROWD_ATTRIBUTES = ("crowd", "iscrowd", "is_crowd")
 _CROWD_AREA = 1.5  # times that of the largest object of its class
@@ -98,8 +99,8 @@ def clean_object(
 
 def add_keypoints(raw: Any, item: Annotation, count: int, findings: Findings, where: str) -> None:
     """Gives ``item`` the keypoints ``raw``, if they are ``count`` times x, y and visibility."""
-    points = list(map(as_number, raw)) if isinstance(raw, list) else []
-    if len(points) == 3 * count and math.isfinite(sum(points)):
+    points = _finite_numbers(raw)
+    if len(points) == 3 * count:
         item["keypoints"] = points
     else:  # No error, since a model of boxes does not read them.
         findings.note(
@@ -117,17 +118,18 @@ def as_number(value: Any) -> float:
         return math.nan
 
 
+def _finite_numbers(raw: Any) -> list[float]:
+    """Returns a parsed list as numbers, or else an empty one."""
+    numbers = list(map(as_number, raw)) if isinstance(raw, list | tuple) else []
+    return numbers if math.isfinite(sum(numbers)) else []
+
+
 def clean_box(raw: Any) -> list[float]:
     """Returns a parsed "bbox" as x, y, width and height. Raises ``Unusable``."""
-    try:
-        if not isinstance(raw, list | tuple):
-            raise TypeError
-        x, y, width, height = map(float, raw)
-    except (TypeError, ValueError, OverflowError):
-        raise Unusable(_BOX_FORM, f"{raw!r:.60}") from None
-    if not math.isfinite(x + y + width + height) or width < 0 or height < 0:
-        raise Unusable(f"{_BOX_FORM}, finite and with no negative size", f"{raw}")
-    return [x, y, width, height]
+    box = _finite_numbers(raw)
+    if len(box) != 4 or min(box[2:]) < 0:
+        raise Unusable(f"{_BOX_FORM}, finite and with no negative size", f"{raw!r:.60}")
+    return box
 
 
 def clean_mask(raw: Any, size: tuple[int, int]) -> tuple[Mask | None, Corners | None]:
@@ -167,12 +169,12 @@ def _clean_polygons(raw: Any, size: tuple[int, int]) -> tuple[Mask | None, Corne
     xs = []
     ys = []
     for polygon in raw:
-        if len(polygon) and isinstance(polygon[0], str):
+        if not isinstance(polygon, list) or (polygon and isinstance(polygon[0], str)):
             polygon = list(map(float, polygon))
         if len(polygon) % 2 or not math.isfinite(sum(polygon)):
             raise ValueError
         if len(polygon) >= 6:
-            polygons.append(polygon if type(polygon) is list else list(map(float, polygon)))
+            polygons.append(polygon)
             xs.extend(polygon[::2])
             ys.extend(polygon[1::2])
     if not polygons:
@@ -193,38 +195,32 @@ def _clean_rle(raw: Json, size: tuple[int, int]) -> tuple[Mask | None, Corners |
         raise Unusable(
             "an RLE's size must be its image's [height, width]", f"{raw['size']} for {list(size)}"
         )
-    runs = raw["counts"]
-    if not isinstance(runs, list):
-        runs = _run_lengths(runs)
-    if sum(runs) != math.prod(size) or min(runs) < 0:
+    counts = raw["counts"]
+    if isinstance(counts, list):
+        counts = mask_utils.frPyObjects({"size": size, "counts": counts}, *size)["counts"]
+    counts = os.fsdecode(counts)
+    pixels = math.prod(size)
+    if not _fits(counts, pixels) or _fits(counts, pixels - 1):
         raise Unusable(
-            "an RLE's counts must add up to its image's pixels", f"{sum(runs)} for {list(size)}"
+            "an RLE's counts must add up to its image's pixels", f"{counts!r:.60} for {list(size)}"
         )
-    rle = mask_utils.frPyObjects({"size": list(size), "counts": runs}, *size)
+    rle = hotcoco.mask.rle_from_string(counts, *size)
     x, y, width, height = mask_utils.toBbox(rle).tolist()
     if not width:
         return None, None
     return rle, (x, y, x + width, y + height)
 
 
-def _run_lengths(packed: str | bytes) -> list[int]:
-    """Unpacks COCO's RLE string, which pycocotools trusts: a damaged one hangs or corrupts it."""
-    if isinstance(packed, str):
-        packed = packed.encode()
-    codes = np.frombuffer(packed, np.uint8).astype(np.int64) - 48
-    ends = np.flatnonzero(codes & 0x20 == 0)
-    if not len(ends) or ends[-1] != len(codes) - 1 or codes.min() < 0 or codes.max() > 63:
-        raise ValueError
-    # Five bits a character, low bits first; the last character's top bit is the sign.
-    lengths = np.diff(ends, prepend=-1)
-    starts = ends - lengths + 1
-    digits = np.arange(len(codes)) - np.repeat(starts, lengths)
-    runs = np.add.reduceat((codes & 0x1F) << 5 * digits, starts)
-    runs -= (codes[ends] & 0x10) << (5 * lengths - 4)
-    # From the fourth on, each is stored as its difference from the one two before.
-    runs[1::2] = runs[1::2].cumsum()
-    runs[2::2] = runs[2::2].cumsum()
-    return runs.tolist()
+def _fits(counts: str, pixels: int) -> bool:
+    """Whether an RLE string is sound and has at most this many pixels.
+
+    pycocotools trusts the string, so that a damaged one hangs or corrupts it.
+    """
+    try:
+        hotcoco.mask.rle_from_string(counts, pixels, 1)
+    except ValueError:
+        return False
+    return True
 
 
 def _disagreement(box: list[float], extent: Corners) -> str:
