@@ -6,6 +6,8 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, TYPE_CHECKING, Any
@@ -62,27 +64,24 @@ def read_yaml(path: Path, loader: "type[yaml.BaseLoader | yaml.SafeLoader]") -> 
 
     Raises ``InputError`` for a file past the limits, and ``yaml.YAMLError`` for an invalid one.
     """
+
+    @cache
+    def expanded_size(node: "yaml.Node") -> int:
+        if node.id == "scalar":
+            return 1 + len(node.value) // 16  # An alias of a long text is long too.
+        children = chain(*node.value) if node.id == "mapping" else node.value
+        return 1 + sum(map(expanded_size, children))
+
     parser = loader(path.read_bytes())
     try:
         tree = parser.get_single_node()
         if tree is None:
             return None
-        if _expanded_size(tree, {}) > MAX_YAML_VALUES:
+        if expanded_size(tree) > MAX_YAML_VALUES:
             raise InputError(f"{path} expands to more than {MAX_YAML_VALUES:,} values.")
         return parser.construct_document(tree)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be data.") from None
-
-
-def _expanded_size(node: "yaml.Node", sizes: "dict[yaml.Node, int]") -> int:
-    if node.id == "scalar":
-        return 1 + len(node.value) // 16  # An alias of a long text is long too.
-    if node not in sizes:
-        children = node.value
-        if node.id == "mapping":
-            children = [part for pair in children for part in pair]
-        sizes[node] = 1 + sum(_expanded_size(child, sizes) for child in children)
-    return sizes[node]
 
 
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:

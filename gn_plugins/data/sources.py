@@ -9,7 +9,7 @@ from detectron2.data import DatasetCatalog
 from ..errors import InputError
 from .dataset import Dataset
 from .formats import Source
-from .formats.source import format_of, read_source
+from .formats.source import read_source, splits_of
 from .synthetic.stream import SHAPESET
 
 
@@ -63,7 +63,10 @@ def read_dataset(
     collecting = gc.isenabled()
     gc.disable()
     try:
-        others = _other_splits(source)
+        splits = splits_of(source)
+        others = {}
+        if not split and "train" in splits:
+            others = {other: f"{whole}#{other}" for other in splits[1:]}
         if for_validation and others:
             source.split, name = next(iter(others.items()))
             others = {}
@@ -75,15 +78,6 @@ def read_dataset(
     dataset.source = locate(name)
     dataset.other_splits = others
     return dataset
-
-
-def _other_splits(source: Source) -> dict[str, str]:
-    if source.split:
-        return {}
-    splits = format_of(source).splits(source)
-    if "train" not in splits:
-        return {}
-    return {split: f"{source.name}#{split}" for split in ("val", "test") if split in splits}
 
 
 def _absolute(name: str) -> Path:

@@ -389,6 +389,11 @@ def test_folders_of_frames_are_videos(cli, tmp_path):
             "splits",
             "one class of classInd",
         ),
+        (
+            LABELLED["splits"] | {"splits/Jump_test_split2.txt": "j.avi 1"},
+            "splits",
+            "missing.*Jump",
+        ),
         (LABELLED["splits"], "splits/Wave_test_split1.txt", "Give the folder"),
     ],
 )

@@ -265,6 +265,7 @@ def test_links_are_followed_once_and_broken_ones_are_missing(tmp_path):
         (["cat/a.jpg", "loose.jpg"], "not inside a class folder.*loose.jpg"),
         (["train/cat/a.jpg", "val/cat/a.jpg"], "holds splits"),
         (["cat/a.jpg", "cat/b.jpg", "dog/c.mp4"], "mixes images.*dog/c.mp4"),
+        (["hex nut/a.jpg", "hex  nut/b.jpg"], "more than one class of this name.*hex nut"),
         (["cat/notes.txt"], "no class folders with images or videos"),
     ],
 )

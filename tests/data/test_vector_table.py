@@ -31,6 +31,7 @@ def read(tmp_path, text, name="table.csv", classes=None):
         'Label,a,b,c\n"cat",1.5,2,-3\ndog, 4, 5, 6.25\ncat,7,8,9',
         ",a,b,c,class\n0,1.5,2,-3,cat\n1,4,5,6.25,dog\n2,7,8,9,cat\n",
         "0,1,2,label\n" + PLAIN,
+        '"a\nin cm",b,c,label\n"1,5",2,-3,cat\n4,5,"6,25",dog\n7,8,9,cat',
     ],
 )
 def test_forms_of_one_table(tmp_path, text, name):

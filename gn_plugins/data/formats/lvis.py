@@ -22,8 +22,9 @@ def read_lvis(source: Source) -> Dataset:
         if "coco_url" in image:
             image["file_name"] = "/".join(urlsplit(str(image["coco_url"])).path.split("/")[-2:])
     beside = source.path.parent.parent / "coco"
-    root = source.root or (beside if beside.is_dir() else None)
-    dataset = parse_coco(source.json, source.path, root, source.classes)
+    if source.root is None and beside.is_dir():
+        source.root = beside
+    dataset = parse_coco(source.json, source)
     labels = {id_key(number): label for label, number in enumerate(dataset.category_ids)}
 
     def labels_of(ids: list[int] | None) -> list[int]:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -124,7 +125,7 @@ class ObjectCollector:
         for image in self.images:
             image["file_name"] = image["file_name"].relative_to(root)
         content = {"images": self.images, "annotations": self.annotations, "categories": categories}
-        dataset = parse_coco(content, self.source.path, root, self.source.classes)
+        dataset = parse_coco(content, replace(self.source, root=root))
 
         dataset.findings.notes.update(self.findings.notes)
         dataset.skipped += self.skipped

@@ -1,6 +1,5 @@
 """COCO's panoptic format: a JSON file, and a folder of its name with PNGs of segment ids."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import InputError
@@ -20,23 +19,18 @@ def _recognises(source: Source) -> bool:
 
 @register_format(_recognises)
 def read_panoptic(source: Source) -> Dataset:
-    return parse_panoptic(
-        source.json, source.path, source.path.with_suffix(""), source.root, source.classes
-    )
+    return parse_panoptic(source.json, source, source.path.with_suffix(""))
 
 
-def parse_panoptic(
-    content: Json, path: Path, masks: Path, root: Path | None, classes: Sequence[str] | None
-) -> Dataset:
+def parse_panoptic(content: Json, source: Source, masks: Path) -> Dataset:
     """The things come before the stuff among the classes, as in detectron2's models."""
     try:
         categories = sorted(
             content["categories"], key=lambda entry: (not entry["isthing"], id_order(entry["id"]))
         )
         names = {id_key(category["id"]): class_name(category["name"]) for category in categories}
-        dataset = parse_coco(
-            content | {"annotations": []}, path, root, classes or [*names.values()], masks
-        )
+        source.classes = source.classes or list(names.values())
+        dataset = parse_coco(content | {"annotations": []}, source, masks)
         by_image = {id_key(entry["image_id"]): entry for entry in content["annotations"]}
         labels = {name: label for label, name in enumerate(dataset.classes)}
         for record in dataset.records:
@@ -55,7 +49,7 @@ def parse_panoptic(
         raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(
-            f"{path} is not a valid COCO panoptic file, or has a class that the model lacks: "
+            f"{source.name} is no valid COCO panoptic file, or has a class that the model lacks: "
             f"{error!r:.100}"
         ) from None
     things = {class_name(category["name"]) for category in categories if category["isthing"]}

@@ -22,14 +22,12 @@ def read_registered(source: Source) -> Dataset:
     root = source.root or Path(metadata.get("image_root") or "")
     try:
         if metadata.get("panoptic_json"):
-            path = Path(metadata.panoptic_json)
-            return parse_panoptic(
-                read_json(path), path, Path(metadata.panoptic_root), root, source.classes
-            )
+            file = Source(str(metadata.panoptic_json), root, source.classes)
+            return parse_panoptic(read_json(file.path), file, Path(metadata.panoptic_root))
         has_files = metadata.get("json_file") and metadata.get("image_root")
         if metadata.get("evaluator_type") == "coco" and has_files:
-            path = Path(metadata.json_file)
-            return parse_coco(read_json(path), path, root, source.classes)
+            file = Source(str(metadata.json_file), root, source.classes)
+            return parse_coco(read_json(file.path), file)
         records = DatasetCatalog.get(name)
     except FileNotFoundError as error:
         raise InputError(
@@ -45,9 +43,8 @@ def read_registered(source: Source) -> Dataset:
             for r in records
         ]
         return with_label_images(source, pairs, metadata.get("stuff_classes") or [""])
-    return parse_coco(
-        _as_coco(name, metadata, records), Path(name), source.root or Path(), source.classes
-    )
+    source.root = source.root or Path()
+    return parse_coco(_as_coco(name, metadata, records), source)
 
 
 def _as_coco(name: str, metadata: Metadata, records: list[Json]) -> Json:

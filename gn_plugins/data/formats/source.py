@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import InputError
+from ...errors import InputError, capped
 from ...files import read_json, read_text
 from ..dataset import Dataset
 from ..findings import Findings
@@ -67,6 +67,12 @@ class Source:
             return [self.root]
         return folders
 
+    def require_one(self, files: Sequence[Path], what: str) -> Path:
+        """Returns the only one of ``files``. Raises ``InputError`` if there are more."""
+        if len(files) > 1:
+            raise InputError(f"{self.name} has several {what}. Give one of them: {capped(files)}.")
+        return files[0]
+
     def require_supported(self) -> None:
         """Raises ``InputError`` if the folder has annotations in a format that nothing reads."""
         for path, kind in self.inventory.annotations.items():
@@ -115,6 +121,12 @@ def format_of(source: Source) -> Format:
     return next(known for known in FORMATS if known.recognises(source))
 
 
+def splits_of(source: Source) -> list[str]:
+    """Returns which of "train", "val" and "test" a source has, in this order."""
+    available = format_of(source).splits(source)
+    return [split for split in ("train", "val", "test") if split in available]
+
+
 def read_source(source: Source) -> Dataset:
     """Reads a source with the reader of its format.
 
@@ -124,16 +136,14 @@ def read_source(source: Source) -> Dataset:
     Returns:
         The dataset. Problems with single records are in its findings, and are not raised.
     """
-    data_format = format_of(source)
-    available = data_format.splits(source)
-    splits = [split for split in ("train", "val", "test") if split in available]
+    splits = splits_of(source)
     if source.split and source.split not in splits:
         raise InputError(
             f"{source.name} has no split {source.split!r}. It has: {', '.join(splits) or 'none'}."
         )
     if splits and not source.split:
         source.split = splits[0]
-    return data_format.read(source)
+    return format_of(source).read(source)
 
 
 def text_lines(path: Path) -> list[tuple[int, str]]:

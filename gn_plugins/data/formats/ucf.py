@@ -15,10 +15,8 @@ _LIST_NAME = re.compile(r"(train|test)list\d*\.txt")
 
 def _lists(source: Source) -> dict[str, Path]:
     """Of the folder's three folds, the first. Its test list is what papers validate on."""
-    if not (source.path / _INDEX).is_file():
-        return {}
     lists = {"train": source.path / "trainlist01.txt", "val": source.path / "testlist01.txt"}
-    return {split: path for split, path in lists.items() if path.is_file()}
+    return {split: path for split, path in lists.items() if _is_list(path) and path.is_file()}
 
 
 def _is_list(path: Path) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...errors import InputError, capped
+from ...errors import InputError
 from ...files import Json, read_json
 from ..dataset import Dataset
 from ..inventory import FileKind, register_file_kind
@@ -28,10 +28,7 @@ def _images(content: Any) -> list[Json]:
 
 @register_format(lambda source: source.inventory.of_kind(_VIA) or _images(source.json))
 def read_via(source: Source) -> Dataset:
-    files = source.inventory.of_kind(_VIA) or [source.path]
-    if len(files) > 1:
-        raise InputError(f"{source.name} has several VIA files. Give one of them: {capped(files)}.")
-    file = files[0]
+    file = source.require_one(source.inventory.of_kind(_VIA) or [source.path], "VIA files")
     folders = source.root_or(file.parent, file.parent / "images")
     objects = ObjectCollector(source)
     with objects.reading(file, "whole VIA annotations"):

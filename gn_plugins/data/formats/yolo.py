@@ -153,12 +153,8 @@ def _find_description(source: Source) -> _Description | None:
         return _Description(source.path)
     found = source.inventory.of_kind(_DESCRIPTION)
     found = [path for path in found if path.parent == source.path] or found
-    if len(found) > 1:
-        raise InputError(
-            f"{source.name} has several YOLO descriptions. Give one of them: {capped(found)}."
-        )
     if found:
-        return _Description(found[0])
+        return _Description(source.require_one(found, "YOLO descriptions"))
     return None
 
 

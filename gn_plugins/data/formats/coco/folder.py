@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from ....errors import InputError, capped
 from ...dataset import Dataset
 from ...inventory import FileKind, register_file_kind
 from ...media import ends_of, is_media_name
@@ -47,12 +46,8 @@ def _files(source: Source) -> dict[str, list[Path]]:
 def read_coco_folder(source: Source) -> Dataset:
     inventory = source.inventory
     by_split = _files(source)
-    files = by_split.pop(source.split)
-    if len(files) > 1:
-        raise InputError(
-            f"{source.name} has several COCO files. Give one of them: {capped(files)}."
-        )
-    inventory.use(files)
+    file = source.require_one(by_split.pop(source.split), "COCO files")
+    inventory.use([file])
     for split, others in by_split.items():
         images = [
             name
@@ -60,6 +55,6 @@ def read_coco_folder(source: Source) -> Dataset:
             if split_of_folders(inventory.name_of(name)) == split
         ]
         inventory.assign([*others, *images], split)
-    dataset = read_source(Source(str(files[0]), source.root, source.classes))
+    dataset = read_source(Source(str(file), source.root, source.classes))
     inventory.use(record["labels_file"] for record in dataset.records if "labels_file" in record)
     return dataset

@@ -3,7 +3,6 @@
 import os
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -31,43 +30,37 @@ from .objects import (
 _RARE_SHARE = 0.001
 # Labellers draw over the edge now and then. Corners taken for sizes would put most boxes outside.
 _OVERHANGING_SHARE = 0.05
-
-
 _SAMPLE = 50
 
 
 @register_format(lambda source: source.is_json)
 def read_coco(source: Source) -> Dataset:
-    return parse_coco(source.json, source.path, source.root, source.classes)
+    return parse_coco(source.json, source)
 
 
-def parse_coco(
-    content: Any,
-    path: Path,
-    root: Path | None,
-    classes: Sequence[str] | None = None,
-    masks: Path | None = None,
-) -> Dataset:
+def parse_coco(content: Any, source: Source, masks: Path | None = None) -> Dataset:
     """Checks and cleans the contents of a COCO file.
 
     Args:
         content: The parsed file. Its annotations are consumed.
-        path: The file, near which the images are looked for.
-        root: The folder of the images, if it is known.
-        classes: A model's own list, which the file's categories are matched to by name.
+        source: The file, near which the images are looked for unless it has a root.
         masks: A folder whose files may have the images' names, but are not the images.
 
     Returns:
         The dataset, with its problems in its findings. Only a file of another shape raises.
     """
-    images = _section(content, "images", path)
-    annotations = _section(content, "annotations", path)
-    categories = _section(content, "categories", path)
-    findings = Findings(str(path))
-    names = [str(image.get("file_name") or "") for image in images]
-    records = _read_images(images, _locate_images(path, root, names, masks), findings)
-    dataset = Dataset(str(path), "coco", list(records.values()), [], findings)
-    labels = _read_categories(categories, annotations, classes, dataset)
+    if not isinstance(content, dict):
+        raise InputError(
+            f"{source.name} is not a COCO annotation file. "
+            "Score a results file with eval --predictions."
+        )
+    images = _section(content, "images", source)
+    annotations = _section(content, "annotations", source)
+    categories = _section(content, "categories", source)
+    findings = source.findings
+    records = _read_images(images, _locate_images(images, source, masks), findings)
+    dataset = Dataset(source.name, "coco", list(records.values()), [], findings)
+    labels = _read_categories(categories, annotations, source.classes, dataset)
     dataset.keypoints = _keypoint_names(categories)
 
     cvat_objects = []
@@ -128,15 +121,11 @@ def class_name(value: object) -> str:
     return unicodedata.normalize("NFC", str(value)).strip()
 
 
-def _section(content: Any, name: str, path: Path) -> list[Json]:
-    if not isinstance(content, dict):
-        raise InputError(
-            f"{path} is not a COCO annotation file. Score a results file with eval --predictions."
-        )
+def _section(content: Json, name: str, source: Source) -> list[Json]:
     section = content.get(name, [] if name == "annotations" else None)
     if not isinstance(section, list) or not all(isinstance(entry, dict) for entry in section):
         raise InputError(
-            f'{path} is not a COCO annotation file: it needs a list of objects under "{name}".'
+            f'{source.name} is not a COCO annotation file: "{name}" must be a list of objects.'
         )
     return section
 
@@ -191,20 +180,20 @@ def _read_categories(
     findings = dataset.findings
     used = {id_key(raw.get("category_id")) for raw in annotations}
     parents = {class_name(category.get("supercategory")) for category in categories}
-    # VIA repeats its list of categories.
-    distinct = {(id_key(raw.get("id")), class_name(raw.get("name"))): raw for raw in categories}
+    names_by_id: dict[str, str] = {}
     ids_by_name: Json = {}
-    for key, count in Counter(key for key, _ in distinct).items():
-        if count > 1:
-            findings.error("two categories have the same id", f"id {key}")
-    for category in sorted(distinct.values(), key=lambda raw: id_order(raw.get("id"))):
+    for category in sorted(categories, key=lambda raw: id_order(raw.get("id"))):
         name = class_name(category.get("name"))
         number = category.get("id")
+        key = id_key(number)
         # Roboflow exports a parent of all the classes, and labelme a background.
         is_parent = name in parents and category.get("supercategory") == "none"
         if number is None or not name:
             findings.error("a category needs an id and a name", f"{category!r:.80}")
-        elif id_key(number) not in used and (is_parent or name == "_background_"):
+        elif key in names_by_id:
+            if names_by_id[key] != name:  # VIA repeats its list of categories.
+                findings.error("two categories have the same id", f"id {key}")
+        elif key not in used and (is_parent or name == "_background_"):
             findings.note("unused parent or background categories: left out", name)
         elif name in ids_by_name:
             findings.error(
@@ -212,16 +201,17 @@ def _read_categories(
             )
         else:
             ids_by_name[name] = number
+        names_by_id[key] = name
 
     dataset.classes = list(ids_by_name if classes is None else classes)
     dataset.category_ids = [ids_by_name.get(name) for name in dataset.classes]
     index = {name: label for label, name in enumerate(dataset.classes)}
-    for name, number in ids_by_name.items():
-        if name not in index and id_key(number) in used:
+    for key, name in names_by_id.items():
+        if classes is not None and name not in index and key in used:
             findings.error(
                 "classes that the model does not have (classes are matched by name)", name
             )
-    return {id_key(number): index.get(name, -1) for name, number in ids_by_name.items()}
+    return {key: index.get(name, -1) for key, name in names_by_id.items()}
 
 
 def _keypoint_names(categories: list[Json]) -> list[str]:
@@ -262,11 +252,9 @@ def _check_whole_dataset(dataset: Dataset) -> None:
                 )
 
 
-def _locate_images(
-    json_file: Path, root: Path | None, names: Sequence[str], masks: Path | None
-) -> list[str]:
-    """Returns the absolute path of each name, in the folder with most of them if it is there."""
-    listed = [forward_slashes(name) for name in names]
+def _locate_images(images: list[Json], source: Source, masks: Path | None) -> list[str]:
+    """Returns the absolute path of each image, in the folder with most of them if it is there."""
+    listed = [forward_slashes(str(image.get("file_name"))) for image in images]
     spellings = [listed]
     # Label Studio and labelme converters keep the folders of the machine they ran on.
     if any("/" in name for name in listed):
@@ -276,7 +264,7 @@ def _locate_images(
     if any("%" in name for name in listed):  # Label Studio writes names as in a URL.
         spellings += [list(map(unquote, spelling)) for spelling in spellings]
 
-    nearby = dict.fromkeys(_image_folders(json_file, root))
+    nearby = dict.fromkeys(_image_folders(source))
     folders = [folder for folder in nearby if folder != masks]
 
     def sample_in(spelling: list[str], folder: Path) -> list[str]:
@@ -291,10 +279,10 @@ def _locate_images(
         # A folder with namesakes of these images holds another set, such as another split's.
         if set(found).isdisjoint(present):
             others.append(other)
-        is_rival = present and found == present and folder != root
+        is_rival = present and found == present and folder != source.root
         if is_rival and (other / found[0]).read_bytes() != (folder / found[0]).read_bytes():
             raise InputError(
-                f"{json_file}: both {folder} and {other} hold a different {found[0]}. "
+                f"{source.name}: both {folder} and {other} hold a different {found[0]}. "
                 "Choose one with --root."
             )
     prefix = str(folder.absolute())
@@ -310,12 +298,11 @@ def _path_of(name: str, folder: str, others: Sequence[Path]) -> str:
     return str(found[0].absolute()) if len(found) == 1 else path
 
 
-def _image_folders(json_file: Path, root: Path | None) -> list[Path]:
-    split = re.sub(r"^(instances_)?(person_keypoints_)?(panoptic_)?", "", json_file.stem)
-    own = [split, f"images/{split}", f"{split}_images", "images"]
-    below = [*own, "data", "JPEGImages"]
-    if root is not None:
-        return [root, *(root / name for name in below)]
-    beside = json_file.absolute().parent
-    above = [beside.parent / name for name in (*own, "")]
-    return [beside, *(beside / name for name in below), *above]
+def _image_folders(source: Source) -> list[Path]:
+    split = re.sub(r"^(instances_)?(person_keypoints_)?(panoptic_)?", "", source.path.stem)
+    usual = [split, f"images/{split}", f"{split}_images", "images"]
+    top = source.root or source.path.absolute().parent
+    folders = [top / name for name in ("", *usual, "data", "JPEGImages")]
+    if source.root is None:
+        folders += [top.parent / name for name in (*usual, "")]
+    return folders

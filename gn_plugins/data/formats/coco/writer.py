@@ -6,7 +6,7 @@ from ....files import Json, write_json
 from ...dataset import Dataset
 
 
-def write_coco(dataset: Dataset, path: Path, description: str = "") -> None:
+def write_coco(dataset: Dataset, path: Path, description: str) -> None:
     """Writes a dataset's objects as they were read and cleaned.
 
     Args:
@@ -36,9 +36,9 @@ def write_coco(dataset: Dataset, path: Path, description: str = "") -> None:
             entry["category_id"] = dataset.category_ids[item["category_id"]]
             mask = item.get("segmentation")
             if isinstance(mask, dict):
-                entry["segmentation"] = {"size": mask["size"], "counts": mask["counts"].decode()}
+                entry["segmentation"] = mask | {"counts": mask["counts"].decode()}
             annotations.append(entry)
-    info = {"description": description} if description else {}
+    info = {"description": description}
     write_json(
         path, {"info": info, "images": images, "annotations": annotations, "categories": categories}
     )

@@ -4,7 +4,6 @@ import csv
 import glob
 import re
 from collections import defaultdict
-from pathlib import Path
 
 from ....errors import InputError
 from ...dataset import Dataset
@@ -51,7 +50,7 @@ def read_list_file(source: Source) -> Dataset:
     if header and KINETICS_COLUMN in header.cells:
         rows = _kinetics_rows(header, lines, root, findings)
     else:
-        rows = _plain_rows(source.path, header, lines, root, findings)
+        rows = _plain_rows(source, header, lines, root)
     unlabelled = [row for row in rows if not row.label]
     if len(unlabelled) == len(rows) and any(row.exists or is_media_name(row.name) for row in rows):
         if source.needs_labels:
@@ -62,9 +61,8 @@ def read_list_file(source: Source) -> Dataset:
     return labelled_dataset(source, [row for row in rows if row.label])
 
 
-def _plain_rows(
-    source: Path, header: Line | None, lines: list[Line], root: str, findings: Findings
-) -> list[Row]:
+def _plain_rows(source: Source, header: Line | None, lines: list[Line], root: str) -> list[Row]:
+    findings = source.findings
     path_column = 0
     label_column = 1
     width = 2
@@ -108,13 +106,13 @@ def _plain_rows(
     return rows
 
 
-def _find_column(source: Path, header: Line, known: frozenset[str], preferred: str) -> int:
+def _find_column(source: Source, header: Line, known: frozenset[str], preferred: str) -> int:
     if preferred in header.cells:
         known = frozenset([preferred])
     found = [name for name in header.cells if name in known]
     if len(found) > 1:
         raise InputError(
-            f"{source}: line {header.number}: the {preferred} could be in the column "
+            f"{source.name}: line {header.number}: the {preferred} could be in the column "
             f"{' or '.join(found)}; name only the right one '{preferred}'"
         )
     return header.cells.index(found[0])

@@ -59,12 +59,9 @@ def _read_class_folders(source: Source) -> Dataset:
     other_files = [*ignored, *map(inventory.name_of, inventory.outputs)]
     unrelated = set(map(_top_folder, other_files)) - filled
     folders = [inventory.name_of(path) for path in inventory.folders]
-    classes: set[str] = set()
-    for folder in folders:
-        if "/" not in folder and folder not in unrelated:
-            if normalize_label(folder) in classes:
-                findings.error_at("two folders spell the same class name", 0, folder)
-            classes.add(normalize_label(folder))
+    classes = [
+        normalize_label(name) for name in folders if "/" not in name and name not in unrelated
+    ]
     findings.require_sound()
 
     _require_no_splits(source, [folder for folder in folders if _top_folder(folder) in filled])
