@@ -1,12 +1,13 @@
 """Reads a file with one JSON object a step, which a run may be writing at this moment."""
 
+import codecs
 import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import capped
-from ..files import Json
+from ..files import Json, not_utf8_error
 
 logger = logging.getLogger(__name__)
 
@@ -19,15 +20,22 @@ def read_steps(path: Path) -> Iterator[Json]:
     if not path.exists():
         return
     damaged = []
-    with path.open("rb") as lines:
+    whole = 0
+    with path.open("rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            raise not_utf8_error(path, 1)
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 step = json.loads(line)
             except (ValueError, RecursionError):
                 step = None
             if isinstance(step, dict) and isinstance(step.get("iteration"), int):
+                whole += 1
                 yield step
-            elif line.strip() and line.endswith(b"\n"):
+            elif line.strip() and line.endswith("\n"):
                 damaged.append(number)
     if damaged:
-        logger.warning(f"{path}: the damaged lines {capped(damaged)} were not read.")
+        logger.warning(
+            f"{path}: {whole} steps were read, but not the damaged lines {capped(damaged)}."
+        )

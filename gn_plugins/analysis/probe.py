@@ -211,9 +211,23 @@ def _summary(layer: _LayerStats, examples: int) -> Json:
     if broken:
         entry["not_finite"] = broken
     elif layer.slopes is not None:
-        jacobians = layer.slopes[:, :, None] * weight.detach().double()
-        entry["jacobian"] = rounded(torch.linalg.svdvals(jacobians).mean().item())
+        entry["jacobian"] = rounded(_mean_singular_value(weight.detach(), layer.slopes))
     return entry
+
+
+def _mean_singular_value(weight: Tensor, slopes: Tensor) -> float:
+    """Of diag(row) W, averaged over the rows of ``slopes``."""
+    means = []
+    for row in slopes:
+        jacobian = row[:, None] * weight
+        size = jacobian.abs().max().clamp(min=1e-30)  # Squares would overflow or vanish.
+        if len(jacobian) > jacobian.shape[1]:
+            jacobian = jacobian.T
+        wide = jacobian / size
+        # The Gram matrix's eigenvalues are quicker than an SVD.
+        singular_values = torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt()
+        means.append(float(singular_values.mean()) * float(size))
+    return sum(means) / len(means)
 
 
 class _LocalBatchNorm(nn.modules.batchnorm._BatchNorm):

@@ -215,7 +215,7 @@ def test_a_damaged_line_is_named_and_the_others_are_read(tmp_path, caplog):
     lines = [b'\xef\xbb\xbf{"iteration": 0, "lr": 1}', b"\xff\0\0", b'{"iteration": 2, "lr": 3}']
     (run / "metrics.json").write_bytes(b"\n".join(lines))
     assert read_runs([run])[0].curves["lr"].tolist() == [[1, 3], [1, 3]]
-    assert "damaged lines 2 were not read" in caplog.text
+    assert "not the damaged lines 2" in caplog.text
 
 
 def test_findings_say_when_they_began_and_whether_they_last(report, tmp_path):
