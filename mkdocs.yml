@@ -31,12 +31,13 @@ plugins:
 nav:
   - Home: index.md
   - How to:
+      - detectron2.md
+      - video.md
       - train.md
       - improve.md
       - deploy.md
       - convert.md
       - python.md
-      - detectron2.md
       - gpus.md
       - pretrain.md
       - monitors.md
