@@ -160,9 +160,7 @@ def run_examples(page):
         if file := re.match(r"# (\w+\.(py|yaml))\n", code):
             Path(file[1]).write_text(code)
         elif language == "python":
-            opts = shortened(["train", "--train"])[2:]
-            opts[opts.index("--weights")] = "MODEL.WEIGHTS"
-            exec(code.replace("minutes=15", f"opts={opts}"), names)
+            exec(code, names)
         elif language == "sh":
             for program, *words in map(shlex.split, code.replace("\\\n", "").splitlines()):
                 assert program == "gn-plugins" and main(shortened(words)) == 0, (page, words)
