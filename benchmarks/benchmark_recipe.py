@@ -12,21 +12,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from statistics import median
 
-import numpy as np
-import onnxruntime
 import yaml
 from common.hardware import hardware
-from common.recipe_sets import CLASSIFICATION, DETECTION, training_and_test_data
-from PIL import Image
+from common.recipe_sets import CLASSIFICATION, DETECTION, FOOTAGE, training_and_test_data
 from tabulate import tabulate
 
-from gn_plugins.data.sources import read_dataset
-from gn_plugins.engine.devices import usable_cores
-
 REPOSITORY = Path(__file__).resolve().parents[1]
-PHOTOS_TO_TIME = 30
 Row = dict[str, object]
 
 
@@ -55,22 +47,8 @@ def scores(results: dict) -> Row:
     return {"Box AP": results["bbox"]["AP"], "Mask AP": results.get("segm", {}).get("AP")}
 
 
-def onnx_milliseconds(model: Path, test: str) -> float:
-    """Returns the median time that ONNX Runtime takes for a test photo."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = usable_cores()
-    session = onnxruntime.InferenceSession(model, options)
-    seconds = []
-    for record in read_dataset(test, "").records[:PHOTOS_TO_TIME]:
-        image = np.array(Image.open(record["file_name"]).convert("RGB"))
-        began = time.perf_counter()
-        session.run(None, {"image": image})
-        seconds.append(time.perf_counter() - began)
-    return 1000 * median(seconds)
-
-
 def measure(args: argparse.Namespace, name: str, seed: int) -> None:
-    """Trains, scores and exports one model, unless its row has been written."""
+    """Trains and scores one model, unless its row has been written."""
     length = f"{args.steps} steps" if args.steps else f"{args.minutes:g} min"
     run = args.out / f"{name} {args.label} {length} {seed}".replace(" ", "_")
     saved = run / "row.json"
@@ -80,6 +58,7 @@ def measure(args: argparse.Namespace, name: str, seed: int) -> None:
     words = ["--minutes", args.minutes]
     if args.steps:
         words = ["SOLVER.MAX_ITER", args.steps]
+    words += args.settings
     began = time.monotonic()
     plugin(args.checkout, run, "train", "--train", training, "--out", run, *words, "SEED", seed)
     timing = speeds(run, time.monotonic() - began)
@@ -88,18 +67,11 @@ def measure(args: argparse.Namespace, name: str, seed: int) -> None:
     results = json.loads((run / "test/results.json").read_text())
     row = {"Data": name, "Plugin": args.label, "Length": length, "Seed": seed}
     row |= scores(results) | timing
-    if name in DETECTION:
-        plugin(args.checkout, run, "export", run, "--format", "onnx", "--out", run / "onnx")
-        row |= {"ONNX model": str(run / "onnx/model.onnx"), "Test data": str(test)}
     saved.write_text(json.dumps(row))
 
 
 def print_table(out: Path) -> None:
-    """Times the ONNX models now, one after the other, so that their times can be compared."""
     rows = [json.loads(path.read_text()) for path in sorted(out.glob("*/row.json"))]
-    for row in rows:
-        if "ONNX model" in row:
-            row["ONNX ms"] = onnx_milliseconds(row.pop("ONNX model"), row.pop("Test data"))
     print(hardware("cpu"))
     print(tabulate(rows, "keys", floatfmt=".1f", disable_numparse=[1]))
 
@@ -116,7 +88,7 @@ def main() -> None:
     parser.add_argument(
         "--sets",
         nargs="*",
-        choices=[*DETECTION, *CLASSIFICATION],
+        choices=[*DETECTION, *FOOTAGE, *CLASSIFICATION],
         default=["car_parts", "bccd", "raccoon"],
     )
     length = parser.add_mutually_exclusive_group()
@@ -126,7 +98,8 @@ def main() -> None:
     parser.add_argument(
         "--checkout", type=absolute, default=REPOSITORY, help="that of another release"
     )
-    parser.add_argument("--label", default="today", help="the checkout's name in the table")
+    parser.add_argument("--label", default="today", help="names these runs in the table")
+    parser.add_argument("--settings", nargs="+", default=[], metavar="KEY VALUE")
     args = parser.parse_args()
 
     for name in args.sets:

@@ -17,9 +17,9 @@ import torch
 from common.hardware import hardware
 from pytorchvideo.data.clip_sampling import ConstantClipsPerVideoSampler
 from pytorchvideo.data.encoded_video import EncodedVideo
-from pytorchvideo.transforms.functional import short_side_scale, uniform_temporal_subsample
 from tabulate import tabulate
 from torch import nn
+from torchvision.transforms.v2.functional import resize, uniform_temporal_subsample
 
 import gn_plugins
 from gn_plugins.data.video.stream import FrameReader
@@ -64,7 +64,9 @@ def classify_with_pytorchvideo(model: Any, path: Path, frames: int) -> np.ndarra
     for _ in range(CLIPS):
         window = sampler(None, video.duration, {})
         clip = video.get_clip(window.clip_start_sec, window.clip_end_sec)["video"]
-        clip = short_side_scale(uniform_temporal_subsample(clip, frames), SIDE)
+        # pytorchvideo's own transforms do not import with a current torchvision.
+        clip = resize(uniform_temporal_subsample(clip.transpose(0, 1), frames), [SIDE])
+        clip = clip.transpose(0, 1)
         scores.append(model(((clip - model.mean) / model.std)[None]).softmax(dim=1))
     video.close()
     return torch.cat(scores).mean(dim=0).numpy()

@@ -32,6 +32,7 @@ SESSIONS = {
         *("output/batch-size/plot.png", "output/kinetics/results.json"),
         "output/tanh_n/monitor.json",
     ],
+    "video.md": ["output/clip/drive_pred.png", "output/k400/results.json"],
     "extending.md": [
         *("output/plain/results.json", "output/timm_pictures/photo_pred.png"),
         *("output/pets/model_final.pth", "output/rough/model_best.pth"),
@@ -41,6 +42,7 @@ OPTIONAL_PACKAGES = {
     "README.md": ["onnx", "onnxruntime"],
     "deploy.md": ["onnx", "onnxruntime", "supervision"],
     "extending.md": ["timm"],
+    "video.md": ["lightning"],
 }
 # What would take long or need a download.
 REPLACED = {
@@ -52,6 +54,10 @@ REPLACED = {
     "hf://timm/resnet50.tv_in1k": "output/bn_run",
     # test_own_trainer.py loads such weights.
     '"hf://timm/resnet50_gn.a1h_in1k"': '""',
+    'weights = ""': "weights = None",
+    "max_steps=1000": "max_steps=1",
+    "RandomCrop(224)(v2.Resize(256)": "RandomCrop(64)(v2.Resize(64)",
+    '"drive.mp4")': '"drive.mp4", clips=1, short_side=64)',
     "trainer = gn_plugins.Trainer(cfg)": "trainer = gn_plugins.Trainer(one_step(cfg))",
 }
 _SMALL = {

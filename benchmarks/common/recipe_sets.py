@@ -17,6 +17,7 @@ DETECTION = {
     "raccoon": ("raccoon#train", "raccoon#test"),
     "fruits_nuts": ("fruits_nuts/train.json", "fruits_nuts/val.json"),
 }
+FOOTAGE = {name: (f"{name}/train", f"{name}/val") for name in ("fights", "weizmann")}
 _SMALLEST_CROP = 16
 _VIDEOS_PER_CLASS = {"train": 20, "test": 10, "tune": 10}
 _FRAMES = 24
@@ -35,6 +36,20 @@ def write_car_crops(data: Path, folder: Path, split: str) -> None:
                 (folder / name).mkdir(parents=True, exist_ok=True)
                 crop = photo.crop((x, y, x + width, y + height))
                 crop.save(folder / name / f"{number:03}{index:02}.jpg", quality=95)
+
+
+def write_car_videos(data: Path, folder: Path, split: str) -> None:
+    """Writes videos that pan over those crops at random, so that classes differ in looks alone."""
+    rng = np.random.default_rng(0)
+    write_car_crops(data, folder, split)
+    for own in sorted(folder.iterdir()):
+        for index, path in enumerate(sorted(own.iterdir())):
+            if index < _VIDEOS_PER_CLASS[split]:
+                pixels = np.asarray(Image.open(path).resize((_SIDE + 16, _SIDE + 16)))
+                corners = np.linspace(*rng.integers(17, size=(2, 2)), _FRAMES).round().astype(int)
+                frames = np.stack([pixels[y : y + _SIDE, x : x + _SIDE] for y, x in corners])
+                write_video(path.with_suffix(".mp4"), frames)
+            path.unlink()
 
 
 def write_moving_shapes(_: Path, folder: Path, split: str) -> None:
@@ -56,14 +71,15 @@ def write_moving_shapes(_: Path, folder: Path, split: str) -> None:
 
 CLASSIFICATION: dict[str, Callable[[Path, Path, str], None]] = {
     "car_crops": write_car_crops,
+    "car_videos": write_car_videos,
     "moving_shapes": write_moving_shapes,
 }
 
 
 def training_and_test_data(name: str, data: Path, scratch: Path) -> list[Path]:
     """Returns the two sources of a set. One that is made here is written below ``scratch`` once."""
-    if name in DETECTION:
-        return [data / source for source in DETECTION[name]]
+    if sources := (DETECTION | FOOTAGE).get(name):
+        return [data / source for source in sources]
     folders = [scratch / name / split for split in ("train", "test")]
     for folder in folders:
         if not folder.exists():

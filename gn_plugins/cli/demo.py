@@ -28,8 +28,8 @@ def run_demo(args: Namespace) -> None:
     _train_and_predict("quick/demo_detection.yaml", data, val, examples, detection, args.options)
 
     print("\n2/2  A GN I3D learns which way shapes move, from scratch.", flush=True)
-    data = write_motions(out / "data/motions/train", 40, seed=0)
-    val = write_motions(out / "data/motions/val", 8, seed=1)
+    data = write_motions(out / "data/motions/train", 150, seed=0)
+    val = write_motions(out / "data/motions/val", 25, seed=1)
     examples = sorted(val.glob("*/*_000.mp4"))
     _train_and_predict("quick/demo_video.yaml", data, val, examples, video, args.options)
 
