@@ -2,13 +2,13 @@
 
 import logging
 import os
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.queues import SimpleQueue
+from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import cloudpickle
@@ -29,12 +29,9 @@ _TIMEOUT = timedelta(hours=12)
 
 @dataclass(frozen=True)
 class Cluster:
-    """detectron2's launch flags. Under torchrun its environment applies instead."""
+    """How many processes to start on this machine. Under torchrun its environment applies."""
 
     processes: int = 1
-    machines: int = 1
-    machine_rank: int = 0
-    url: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -120,8 +117,8 @@ def launch(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
     Returns:
         The main process's result on its machine, and None elsewhere.
     """
-    if min(cluster.processes, cluster.machines) < 1:
-        raise InputError("--num-gpus and --num-machines must be at least 1.")
+    if cluster.processes < 1:
+        raise InputError("--num-gpus must be at least 1.")
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     if world_size > 1 and "RANK" in os.environ:
         if cluster.processes > 1:
@@ -130,9 +127,10 @@ def launch(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
         comm = Comm(int(os.environ["RANK"]), world_size, local_rank, local_size)
         return _run_in_group(work, comm, "env://")
-    if cluster.processes * cluster.machines == 1:
+    if cluster.processes == 1:
         return work(Comm())
-    return _spawn(work, cluster)
+    with TemporaryDirectory() as folder:
+        return _spawn(work, cluster.processes, f"file://{folder}/meeting")
 
 
 def _run_in_group(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:
@@ -157,17 +155,9 @@ def _run_in_group(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:
     return result if comm.is_main_process else None
 
 
-def _spawn(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
-    url = cluster.url
-    if url == "auto":
-        if cluster.machines > 1:
-            raise InputError("Several machines need --dist-url tcp://HOST:PORT of the first one.")
-        url = _free_local_url()
+def _spawn(work: Callable[[Comm], T], count: int, url: str) -> T | None:
     outcomes = mp.get_context("spawn").SimpleQueue()
-    arguments = (cloudpickle.dumps(work), cluster, url, outcomes)
-    context = mp.start_processes(
-        _child, arguments, cluster.processes, join=False, start_method="spawn"
-    )
+    context = mp.spawn(_child, (cloudpickle.dumps(work), count, url, outcomes), count, join=False)
 
     def forward(number: int, _: object) -> None:
         for process in context.processes:
@@ -198,24 +188,14 @@ def _spawn(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
     return next(iter(received), None)
 
 
-def _child(
-    local_rank: int, pickled_work: bytes, cluster: Cluster, url: str, outcomes: SimpleQueue
-) -> None:
+def _child(rank: int, pickled_work: bytes, count: int, url: str, outcomes: SimpleQueue) -> None:
     set_up_console()  # Before the work is unpacked, since its imports may warn.
     work = cloudpickle.loads(pickled_work)
-    torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
-    rank = cluster.machine_rank * cluster.processes + local_rank
-    comm = Comm(rank, cluster.processes * cluster.machines, local_rank, cluster.processes)
+    torch.set_num_threads(max(torch.get_num_threads() // count, 1))
     try:
-        result = _run_in_group(work, comm, url)
+        result = _run_in_group(work, Comm(rank, count, rank, count), url)
     except (InputError, OSError, KeyboardInterrupt) as error:
         outcomes.put(error)
         sys.exit(1)
     if rank == 0:
         outcomes.put(result)
-
-
-def _free_local_url() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"

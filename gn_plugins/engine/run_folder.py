@@ -84,9 +84,6 @@ class RunFolder:
                 raise InputError(
                     f"{self.path} already holds a run. Add --resume, or choose another --out."
                 )
-            # Up to 0.3.0 these were plain files, and only a run writes checkpoints.
-            for leftover in self.path.glob(".model_*.partial"):
-                leftover.unlink()
             try:
                 with _logging_to(self.log):
                     yield
