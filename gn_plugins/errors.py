@@ -1,6 +1,6 @@
 """The exceptions that stand for a mistake in the user's input."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
@@ -63,6 +63,12 @@ class PoorConversion(InputError):
 
 class Stopped(KeyboardInterrupt):
     """The run was asked to stop, and has saved. Carries the signal's number and a message."""
+
+
+def require_one_of(key: str, value: object, choices: Collection[object], hint: str = "") -> None:
+    """Raises ``InputError`` unless the ``value`` of the setting ``key`` is among ``choices``."""
+    if value not in choices:
+        raise InputError(f"{key} is {value!r}; use one of {', '.join(map(str, choices))}.{hint}")
 
 
 def capped(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:

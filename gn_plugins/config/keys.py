@@ -124,6 +124,15 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Values:
     return flat
 
 
+def differing(cfg: CfgNode, values: Values) -> Values:
+    """Returns those of ``values`` for whose keys ``cfg`` has another value."""
+    return {
+        key: values[key]
+        for key, own in flatten(cfg).items()
+        if as_lists(values.get(key, own)) != as_lists(own)
+    }
+
+
 def as_lists(value: Any) -> Any:
     """Returns ``value`` with its tuples as lists, so that it equals a saved copy of itself."""
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value

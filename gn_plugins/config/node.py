@@ -64,7 +64,7 @@ class GNCfgNode(CfgNode):
             for file in files:
                 values = {key: merged[key] for key in file.values if key in merged}
                 if "MODEL.CATEGORY_IDS" in values:  # A run has written it, maybe long ago.
-                    values |= self.__dict__["upgrade"](file.values)
+                    values |= vars(self)["upgrade"](file.values)
                 apply(self, values, file)
 
     def merge_from_list(self, cfg_list: list) -> None:
@@ -78,13 +78,12 @@ class GNCfgNode(CfgNode):
 
     def is_shipped(self, key: str) -> bool:
         """Whether the key's value is from a shipped config, and so not the user's own choice."""
-        source, value = self.__dict__.get("origins", {}).get(key, (_SCRIPT, None))
-        return source.origin is Origin.PLUGIN and value == get_value(self, key)
+        return sources_of(self)[key].origin is Origin.PLUGIN
 
     @contextmanager
     def with_our_builders(self) -> Iterator[None]:
         """Takes the implied values back for the block, and works them out again after it."""
-        for key, (before, origin, implied) in self.__dict__.pop("implied", {}).items():
+        for key, (before, origin, implied) in vars(self).pop("implied", {}).items():
             if get_value(self, key) == implied:
                 apply(self, {key: before}, origin)
         try:
@@ -94,7 +93,7 @@ class GNCfgNode(CfgNode):
             suggested, values = implied_values(self)
             if sources[_IGNORE_PADDING].origin is Origin.PLUGIN:
                 values |= suggested
-            self.__dict__["implied"] = {
+            vars(self)["implied"] = {
                 key: (get_value(self, key), sources[key], value) for key, value in values.items()
             }
             apply(self, values)

@@ -8,7 +8,7 @@ from detectron2.solver import get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import require_one_of
 from ..ops.muon import Muon, hidden_weights
 from .serving import OPTIMIZER_KEYS, serve
 
@@ -27,10 +27,7 @@ def build_optimizer(cfg: CfgNode, model: Any) -> torch.optim.Optimizer:
         Fused SGD, AdamW or Muon, which clips gradients if the config says so.
     """
     solver = cfg.SOLVER
-    if solver.OPTIMIZER not in OPTIMIZERS:
-        raise InputError(
-            f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}; use one of {', '.join(OPTIMIZERS)}."
-        )
+    require_one_of("SOLVER.OPTIMIZER", solver.OPTIMIZER, OPTIMIZERS)
     options = {"betas": tuple(solver.BETAS or (solver.MOMENTUM, 0.99))}
     if solver.OPTIMIZER == "SGD":
         options = {"momentum": solver.MOMENTUM, "nesterov": solver.NESTEROV}

@@ -5,6 +5,7 @@ keys they serve.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -13,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..errors import InputError
 from ..modeling.builders import OURS_FOR_STOCK, parts_of
-from .keys import as_lists, get_value
+from .keys import differing, get_value
 from .load import default_config
 
 OPTIMIZER_KEYS = ("SOLVER.OPTIMIZER", "SOLVER.BETAS", "SOLVER.BACKBONE_LR_FACTOR")
@@ -53,12 +54,9 @@ TEST_KEYS = (*_PIXEL_KEYS, *_VIEW_KEYS, "TEST.BOTH_SHAPES", "TEST.NUM_CLIPS", "T
 def refuse_unserved(cfg: CfgNode, keys: Iterable[str], needed: str) -> None:
     """Raises ``InputError`` if one of these keys is set, since only ``needed`` would obey it."""
     defaults = default_config()
-    values = {key: get_value(defaults, key) for key in keys}
-    unset = {
-        key: own for key, own in values.items() if as_lists(get_value(cfg, key)) != as_lists(own)
-    }
+    unset = differing(cfg, {key: get_value(defaults, key) for key in keys})
     if unset:
-        options = [word for pair in unset.items() for word in pair]
+        options = [*chain(*unset.items())]
         raise InputError(
             f"The config sets {', '.join(unset)}, and this needs {needed}. To go without, add this "
             f"before the model is built: cfg.merge_from_list({options})"
@@ -112,7 +110,7 @@ class KeyGuard:
             self._check_training(samples)
         elif is_loaded:
             needed = "gn_plugins.Trainer.test or gn_plugins.load"
-            refuse_unserved(self.cfg, sorted({*TEST_KEYS} - self.served), needed)
+            refuse_unserved(self.cfg, {*TEST_KEYS} - self.served, needed)
         else:
             return
         self._checked.add(backbone.training)

@@ -1,14 +1,14 @@
 """Refuses settings that are out of range or that gn-plugins would not honour."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
 from fvcore.common.registry import Registry
 
-from ..errors import InputError
+from ..errors import InputError, require_one_of
 from ..extensions import IMPORT_HINT
 from ..layers.init import INITIALIZATIONS
 from ..modeling.backbones.mlp import ACTIVATIONS
@@ -21,7 +21,7 @@ from .load import default_config
 from .optimizer import OPTIMIZERS
 from .sources import Proposal, Rule
 
-_CHOICES = {
+_CHOICES: dict[str, Collection[object]] = {
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
@@ -29,13 +29,13 @@ _CHOICES = {
     "INPUT.CROP.TYPE": ("relative_range", "relative", "absolute", "absolute_range"),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("value", "norm"),
-    "SOLVER.OPTIMIZER": tuple(OPTIMIZERS),
+    "SOLVER.OPTIMIZER": OPTIMIZERS,
     "SOLVER.AMP.DTYPE": ("auto", "bfloat16", "float16"),
     "MODEL.I3D.STEM_TIME_STRIDE": (1, 2),
     "TEST.NUM_CROPS": (1, 3),
     "MODEL.CLASSIFIER.INIT": ("default", *INITIALIZATIONS),
-    "MODEL.CLASSIFIER.LOSS": tuple(LOSSES),
-    "MODEL.MLP.ACTIVATION": tuple(ACTIVATIONS),
+    "MODEL.CLASSIFIER.LOSS": LOSSES,
+    "MODEL.MLP.ACTIVATION": ACTIVATIONS,
     "MODEL.GN.RECOMPUTE": RECOMPUTE_LEVELS,
     "MODEL.GN.BATCHING": BATCHING_MODES,
 }
@@ -90,7 +90,7 @@ def validate(cfg: CfgNode) -> list[Proposal]:
         The keys that nothing reads with this config, for ``resolve`` to refuse.
     """
     for key, choices in _CHOICES.items():
-        _require_one_of(cfg, key, choices)
+        require_one_of(key, get_value(cfg, key), choices)
     for key, least in _AT_LEAST.items():
         value = get_value(cfg, key)
         if value < least:
@@ -134,13 +134,13 @@ def validate(cfg: CfgNode) -> list[Proposal]:
 def require_known_builders(cfg: CfgNode) -> None:
     """Refuses a schedule or a sampler that only a user's own trainer could build."""
     schedules = ("WarmupMultiStepLR", "WarmupCosineLR", "WarmupStepWithFixedGammaLR")
-    _require_one_of(cfg, "SOLVER.LR_SCHEDULER_NAME", schedules)
+    require_one_of("SOLVER.LR_SCHEDULER_NAME", cfg.SOLVER.LR_SCHEDULER_NAME, schedules)
     require_known_sampler(cfg)
 
 
 def require_known_sampler(cfg: CfgNode) -> None:
     samplers = ("TrainingSampler", "RepeatFactorTrainingSampler")
-    _require_one_of(cfg, "DATALOADER.SAMPLER_TRAIN", samplers)
+    require_one_of("DATALOADER.SAMPLER_TRAIN", cfg.DATALOADER.SAMPLER_TRAIN, samplers)
 
 
 def require_effect(cfg: CfgNode, given: Values) -> None:
@@ -217,8 +217,9 @@ def _check_newer_keys(cfg: CfgNode) -> None:
             "detectron2 0.6 has no WarmupStepWithFixedGammaLR. To drop the rate at "
             "SOLVER.STEPS, add: SOLVER.LR_SCHEDULER_NAME WarmupMultiStepLR"
         )
-    if "FLOAT32_PRECISION" in cfg:
-        _require_one_of(cfg, "FLOAT32_PRECISION", ("", "highest", "high", "medium"))
+    require_one_of(
+        "FLOAT32_PRECISION", cfg.get("FLOAT32_PRECISION", ""), ("", "highest", "high", "medium")
+    )
     if cfg.MODEL.ROI_BOX_HEAD.get("USE_FED_LOSS"):
         raise InputError(
             "MODEL.ROI_BOX_HEAD.USE_FED_LOSS is set, but gn-plugins' commands do not handle it."
@@ -234,10 +235,4 @@ def require_unset(cfg: CfgNode, neutral: Mapping[str, object], model: str) -> No
 
 def require_registered(cfg: CfgNode, key: str, registry: Registry) -> None:
     """Raises ``InputError`` unless the value of ``key`` is a name in ``registry``."""
-    _require_one_of(cfg, key, [name for name, _ in registry], f" {IMPORT_HINT}")
-
-
-def _require_one_of(cfg: CfgNode, key: str, choices: Sequence[object], hint: str = "") -> None:
-    value = get_value(cfg, key)
-    if value not in choices:
-        raise InputError(f"{key} is {value!r}; use one of {', '.join(map(str, choices))}.{hint}")
+    require_one_of(key, get_value(cfg, key), dict(registry), f" {IMPORT_HINT}")

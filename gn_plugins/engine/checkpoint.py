@@ -13,7 +13,7 @@ from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN
 from torch import Tensor
 
-from ..config import Values, changed, flatten, get_value
+from ..config import Values, changed, differing, flatten
 from ..config.keys import key_defaults
 from ..data.records import Json
 from ..data.training_files import TrainingFiles
@@ -229,16 +229,15 @@ def upgrade(contents: Json) -> None:
 def _model_of_format_3(config: Values, tensors: StateDict) -> Values:
     """Returns the values under which ``config`` still gives the model that it gave in format 3."""
     cfg = key_defaults()
-    cfg = changed(cfg, {key: config[key] for key in config.keys() & flatten(cfg).keys()})
+    cfg = changed(cfg, differing(cfg, config))
     model = cfg.MODEL
     values: Values = {"TEST.MIXED_PRECISION": False}
     if model.BACKBONE.NAME == "build_timm_fpn_backbone":
         values["MODEL.TIMM.FREEZE_BN"] = False
 
     # Parts of others kept 32 plain groups. Up to format 2, so did detectron2's RetinaNet backbone.
-    backbone = model.BACKBONE.NAME.replace("32_groups_retinanet", "retinanet_resnet")
-    if backbone != model.BACKBONE.NAME:
-        values["MODEL.BACKBONE.NAME"] = backbone
+    backbone = model.BACKBONE.NAME
+    values["MODEL.BACKBONE.NAME"] = backbone.replace("32_groups_retinanet", "retinanet_resnet")
     builders = {model.META_ARCHITECTURE, *(part.builder for part in parts_of(cfg))}
     if is_a(cfg, GeneralizedRCNN):
         builders |= {model.ROI_HEADS.NAME, model.ROI_MASK_HEAD.NAME}
@@ -262,7 +261,7 @@ def _model_of_format_3(config: Values, tensors: StateDict) -> Values:
         or not (is_together or (model.GN.IGNORE_PADDING and not has_bn))
     ):
         values |= {JITTERED_BOXES: 0, IOU_SCORES: False}
-    return {key: value for key, value in values.items() if value != get_value(cfg, key)}
+    return differing(cfg, values)
 
 
 def upgrade_run_config(values: Values) -> Values:

@@ -12,7 +12,7 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import InputError, require_one_of
 from ..layers import GroupNorm
 from .backbones.fpn import GNFPN
 from .backbones.resnet import GNBasicBlock, GNBottleneckBlock, GNResNet, GNStage, GNStem
@@ -47,11 +47,7 @@ class Batching:
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "Batching":
         settings = cfg.MODEL.GN
-        if settings.BATCHING not in BATCHING_MODES:
-            raise InputError(
-                f"MODEL.GN.BATCHING is {settings.BATCHING!r}; "
-                f"use one of {', '.join(BATCHING_MODES)}."
-            )
+        require_one_of("MODEL.GN.BATCHING", settings.BATCHING, BATCHING_MODES)
         if not settings.COMPILE:
             return cls(settings.BATCHING)
         if settings.BATCHING == "apart":

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import require_one_of
 from ..layers import GroupNorm
 from ..ops import recomputing
 from ..ops.backends import CHANNELS_LAST, cpu_has_bf16, has_kernels
@@ -28,11 +28,7 @@ class MemoryPolicy:
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "MemoryPolicy":
         settings = cfg.MODEL.GN
-        if settings.RECOMPUTE not in RECOMPUTE_LEVELS:
-            raise InputError(
-                f"MODEL.GN.RECOMPUTE is {settings.RECOMPUTE!r}; "
-                f"use one of {', '.join(RECOMPUTE_LEVELS)}."
-            )
+        require_one_of("MODEL.GN.RECOMPUTE", settings.RECOMPUTE, RECOMPUTE_LEVELS)
         return cls(settings.RECOMPUTE, settings.CHANNELS_LAST)
 
     def suited_to(self, model: nn.Module) -> "MemoryPolicy":

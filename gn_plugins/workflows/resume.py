@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from detectron2.config import CfgNode
 
-from ..config import Proposal, Rule, Values, as_lists, flatten
+from ..config import Proposal, Rule, Values, differing, get_value
 from ..data.dataset import Dataset
 from ..data.training_files import TrainingFiles
 from ..engine.checkpoint import TrainerState
@@ -123,10 +123,10 @@ def require_same_run(job: Job, state: TrainerState) -> None:
     """Logs the changed settings that apply from here on, and refuses the others by name."""
     allowed = []
     refused = []
-    for key, value in flatten(job.cfg).items():
-        before = state.settings.get(key, value)
-        is_our_builder = isinstance(before, str) and OURS_FOR_STOCK.get(before) == value
-        if as_lists(value) == as_lists(before) or is_our_builder or key == "OUTPUT_DIR":
+    for key, before in differing(job.cfg, state.settings).items():
+        value = get_value(job.cfg, key)
+        is_our_builder = (before, value) in OURS_FOR_STOCK.items()
+        if is_our_builder or key == "OUTPUT_DIR":
             continue
         change = f"{key} ({before!r:.60} -> {value!r:.60})"
         if key.startswith(_MAY_CHANGE) and key not in _MAY_NOT_CHANGE:

@@ -1,13 +1,13 @@
 """Checks the weights that detectron2's own checkpointer loads into one of our backbones."""
 
 import logging
-from typing import Any
+from itertools import chain
 
 import torch
 from detectron2.config import CfgNode
 from torch import nn
 
-from .. import config
+from ..config import differing
 from ..config.group_norm import imagenet_bn_depth
 from ..engine.checkpoint import read_weights
 from ..errors import InputError
@@ -77,12 +77,7 @@ def _check_unrecorded(cfg: CfgNode, model: nn.Module, state: Tensors) -> None:
 
 
 def _require_same_settings(cfg: CfgNode, weights: Weights) -> None:
-    current = config.flatten(cfg)
-    different: dict[str, Any] = {
-        key: value
-        for key, value in weights.settings.items()
-        if key in current and config.as_lists(value) != config.as_lists(current[key])
-    }
+    different = differing(cfg, weights.settings)
     keys = [key for key in ADOPTED_KEYS if key != STRIDE_IN_1X1 or weights.has_bottlenecks]
     needed = {key: different[key] for key in keys if key in different}
 
@@ -91,7 +86,7 @@ def _require_same_settings(cfg: CfgNode, weights: Weights) -> None:
         needed[backbone_norm_key(cfg)] = "FrozenBN"
         advice = f"These are BN weights. To keep GN, use GN weights, or {_CONVERTED_BY}. "
     if needed:
-        options = [word for pair in needed.items() for word in pair]
+        options = [*chain(*needed.items())]
         raise InputError(
             f"{weights.source} was trained with other settings than the config's. {advice}"
             f"To use these weights, add this before the model is built: "

@@ -13,7 +13,7 @@ from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils.events import EventStorage
 from fvcore.nn.precise_bn import get_bn_modules, update_bn_stats
 
-from ...config import Values, as_lists, flatten
+from ...config import Values, differing
 from ...data.sampling import Split
 from ...errors import DamagedFile
 from ...layers.batch_norm import measuring_population
@@ -255,8 +255,5 @@ def last_epoch_ends(count: int, epoch_size: int, batch: int, max_iter: int) -> l
 
 
 def _same_test_settings(cfg: CfgNode, saved: Values) -> bool:
-    return all(
-        as_lists(value) == as_lists(saved.get(key))
-        for key, value in flatten(cfg).items()
-        if "TEST" in key and key not in _NO_EFFECT_ON_SCORES
-    )
+    changes = differing(cfg, saved).keys() - _NO_EFFECT_ON_SCORES
+    return not any("TEST" in key for key in changes)
