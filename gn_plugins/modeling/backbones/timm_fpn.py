@@ -45,20 +45,16 @@ class TimmBackbone(Backbone):
         stages = self.network.feature_info
         # For each stage, its index among the network's outputs.
         self.indices = {}
-        self._out_feature_channels = {}
-        self._out_feature_strides = {}
+        self.shapes = {}
         for index, stride in enumerate(stages.reduction()):
-            if stride in _STAGES:
-                stage = _STAGES[stride]
+            if stage := _STAGES.get(stride):
                 self.indices[stage] = index
-                self._out_feature_channels[stage] = stages.channels()[index]
-                self._out_feature_strides[stage] = stride
-        self._out_features = list(self.indices)
-        missing = [stage for stage in model.FPN.IN_FEATURES if stage not in self.indices]
+                self.shapes[stage] = ShapeSpec(channels=stages.channels()[index], stride=stride)
+        missing = [stage for stage in model.FPN.IN_FEATURES if stage not in self.shapes]
         if missing:
             raise InputError(
                 f"{name} has no {', '.join(missing)}. "
-                f"Set MODEL.FPN.IN_FEATURES {self._out_features}."
+                f"Set MODEL.FPN.IN_FEATURES {list(self.shapes)}."
             )
 
         self.bgr = cfg.INPUT.FORMAT == "BGR"
@@ -70,6 +66,9 @@ class TimmBackbone(Backbone):
         shift = (mean - timm_mean) / timm_std
         self.register_buffer("scale", (std / timm_std).view(-1, 1, 1), persistent=False)
         self.register_buffer("shift", shift.view(-1, 1, 1), persistent=False)
+
+    def output_shape(self) -> dict[str, ShapeSpec]:
+        return self.shapes
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         if self.bgr:

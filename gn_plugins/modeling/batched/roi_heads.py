@@ -55,6 +55,11 @@ class BatchedHeads(ROIHeads):
         super().__init__(**kwargs)
         self.iou_scores = iou_scores
 
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        options = {"iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES}
+        return super().from_config(cfg, input_shape) | options
+
     @property
     def takes_batches(self) -> bool:
         """Whether they may be given ``PaddedImages``. Either way, their results are the same."""
@@ -86,11 +91,6 @@ class BatchedHeads(ROIHeads):
 class GNStandardROIHeads(BatchedHeads, StandardROIHeads):
     """detectron2's ``StandardROIHeads``, with batches and IoU scores."""
 
-    @classmethod
-    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
-        options = {"iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES}
-        return super().from_config(cfg, input_shape) | options
-
 
 @ROI_HEADS_REGISTRY.register()
 class GNRes5ROIHeads(BatchedHeads, Res5ROIHeads):
@@ -105,8 +105,7 @@ class GNRes5ROIHeads(BatchedHeads, Res5ROIHeads):
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         return super().from_config(cfg, input_shape) | {
-            "memory_policy": MemoryPolicy.from_config(cfg),
-            "iou_scores": cfg.MODEL.ROI_HEADS.IOU_SCORES,
+            "memory_policy": MemoryPolicy.from_config(cfg)
         }
 
     def _shared_roi_transform(self, features: list[Tensor], boxes: list[Boxes]) -> Tensor:

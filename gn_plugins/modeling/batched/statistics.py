@@ -6,6 +6,7 @@ Reading them makes the host wait for the device, and detectron2's writers run on
 from statistics import fmean
 
 import torch
+from detectron2.modeling.roi_heads.fast_rcnn import _log_classification_stats
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
@@ -22,18 +23,10 @@ def log_anchors(chosen: Sample) -> None:
 
 
 def log_classes(chosen: Sample, scores: Tensor, classes: Tensor) -> None:
-    if not (_is_due() and len(classes)):
+    if not _is_due():
         return
     _put("roi_head", num_fg_samples=fmean(chosen.positives), num_bg_samples=fmean(chosen.negatives))
-    predicted = scores.argmax(dim=1)
-    count = sum(chosen.positives)
-    right = (predicted == classes).float()
-    missed = (predicted == scores.shape[1] - 1).float()
-    _put("fast_rcnn", cls_accuracy=right.mean())
-    if count:
-        _put(
-            "fast_rcnn", fg_cls_accuracy=right[:count].mean(), false_negative=missed[:count].mean()
-        )
+    _log_classification_stats(scores, classes)
 
 
 def log_masks(logits: Tensor, gt_masks: Tensor, vis_period: int) -> None:
