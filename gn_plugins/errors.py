@@ -1,6 +1,7 @@
 """The exceptions that stand for a mistake in the user's input."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 
 class InputError(ValueError):
@@ -23,26 +24,24 @@ class DamagedFile(InputError):
     """A weights file whose bytes are cut short or changed."""
 
 
+@dataclass(eq=False)
 class Diverged(InputError):
     """Training gave a loss or weights that are not finite."""
 
-    def __init__(self, finding: str, details: str = ".") -> None:
-        super().__init__(finding, details)
-        self.finding = finding
-        self.details = details
+    finding: str
+    details: str = "."
 
     def __str__(self) -> str:
         return self.finding + self.details
 
 
+@dataclass(eq=False)
 class PoorConversion(InputError):
     """A converted model whose agreement with its BN model is below the minimum."""
 
-    def __init__(self, agreement: float, floor: float, remedies: Sequence[str]) -> None:
-        super().__init__(agreement, floor, remedies)
-        self.agreement = agreement
-        self.floor = floor
-        self.remedies = remedies
+    agreement: float
+    floor: float
+    remedies: Sequence[str]
 
     def explained(self, option: str, more: str = "") -> str:
         """Returns the message.

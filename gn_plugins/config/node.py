@@ -15,9 +15,8 @@ from ..errors import InputError
 from ..modeling.builders import META_ARCH, our_builders
 from .keys import Values, as_lists, flatten, get_value, key_defaults, set_value
 from .load import SHIPPED_CONFIGS, read_config
-from .sources import ConfigSource, Origin
+from .sources import DEFAULTS, ConfigSource, Origin
 
-_PLUGIN = ConfigSource(Origin.PLUGIN, "the defaults", {})
 _SCRIPT = ConfigSource(Origin.COMMAND_LINE, "the script", {})
 _IGNORE_PADDING = "MODEL.GN.IGNORE_PADDING"
 
@@ -31,7 +30,7 @@ def implied_values(cfg: CfgNode) -> tuple[Values, Values]:
 
 def sources_of(cfg: CfgNode) -> dict[str, ConfigSource]:
     """Returns who has set each value. What a script sets counts as the command line does."""
-    known = {key: (_PLUGIN, value) for key, value in flatten(key_defaults()).items()}
+    known = {key: (DEFAULTS, value) for key, value in flatten(key_defaults()).items()}
     known |= vars(cfg).get("origins", {})
     sources = {}
     for key, value in flatten(cfg).items():
@@ -40,7 +39,7 @@ def sources_of(cfg: CfgNode) -> dict[str, ConfigSource]:
     return sources
 
 
-def apply(cfg: CfgNode, values: Values, source: ConfigSource = _PLUGIN) -> None:
+def apply(cfg: CfgNode, values: Values, source: ConfigSource = DEFAULTS) -> None:
     """Sets values in a script's config, and notes where they are from."""
     for key, value in values.items():
         set_value(cfg, key, value)

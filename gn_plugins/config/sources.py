@@ -36,6 +36,9 @@ class ConfigSource:
     lazy: DictConfig | None = None
 
 
+DEFAULTS = ConfigSource(Origin.PLUGIN, "the defaults", {})
+
+
 class Rule(Enum):
     """How firmly a value is proposed. docs/reference/config.md has the table."""
 

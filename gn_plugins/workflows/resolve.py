@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..config import (
 )
 from ..config.load import checked_values
 from ..config.schedule import rescaled_for
+from ..config.sources import DEFAULTS
 from ..errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,6 @@ _ACTIONS = {
     Rule.IGNORED: (_KEEP, _KEEP, _REFUSE, _REFUSE),
     Rule.UNKNOWN: (_REFUSE, _KEEP, _KEEP, _KEEP),
 }
-_DEFAULTS = ConfigSource(Origin.PLUGIN, "the defaults", {})
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,8 @@ def _override(settings: Settings, source: ConfigSource) -> Settings:
     values = checked_values(source)
     if source.origin is Origin.COMMAND_LINE:
         cfg = rescaled_for(cfg, values)
-    if source.lazy is not None:
-        settings = replace(settings, lazy=source.lazy)
     sources = {**settings._sources, **dict.fromkeys(values, source)}
-    return Settings(changed(cfg, values), settings.lazy, sources)
+    return Settings(changed(cfg, values), source.lazy or settings.lazy, sources)
 
 
 def _propose(settings: Settings, proposal: Proposal) -> Settings:
@@ -113,7 +111,7 @@ def _propose(settings: Settings, proposal: Proposal) -> Settings:
         current = settings[key]
         if as_lists(value) == as_lists(current) and proposal.rule is not Rule.UNKNOWN:
             continue
-        origin = settings._sources.get(key, _DEFAULTS).origin
+        origin = settings._sources.get(key, DEFAULTS).origin
         action = _ACTIONS[proposal.rule][origin]
         if action is _REFUSE:
             refused[key] = value
