@@ -63,7 +63,7 @@ class GNCfgNode(CfgNode):
             for file in files:
                 values = {key: merged[key] for key in file.values if key in merged}
                 if "MODEL.CATEGORY_IDS" in values:  # A run has written it, maybe long ago.
-                    values |= vars(self)["upgrade"](file.values)
+                    values |= self.__dict__["upgrade"](file.values)
                 apply(self, values, file)
 
     def merge_from_list(self, cfg_list: list) -> None:
@@ -82,7 +82,7 @@ class GNCfgNode(CfgNode):
     @contextmanager
     def with_our_builders(self) -> Iterator[None]:
         """Takes the implied values back for the block, and works them out again after it."""
-        for key, (before, origin, implied) in vars(self).pop("implied", {}).items():
+        for key, (before, origin, implied) in self.__dict__.pop("implied", {}).items():
             if get_value(self, key) == implied:
                 apply(self, {key: before}, origin)
         try:
@@ -92,7 +92,7 @@ class GNCfgNode(CfgNode):
             suggested, values = implied_values(self)
             if sources[_IGNORE_PADDING].origin is Origin.PLUGIN:
                 values |= suggested
-            vars(self)["implied"] = {
+            self.__dict__["implied"] = {
                 key: (get_value(self, key), sources[key], value) for key, value in values.items()
             }
             apply(self, values)
