@@ -19,15 +19,15 @@ def boxes_near(shapes, generator):
     ).float()
 
 
-def require_pycocotools_pixels(shapes, boxes, side, device):
+def require_pycocotools_pixels(shapes, boxes, side):
     expected = PolygonMasks(shapes).crop_and_resize(boxes, side)
     assert 0.05 < expected.float().mean() < 0.95
-    assert torch.equal(rasterize(shapes, boxes.to(device), side).cpu(), expected)
+    assert torch.equal(rasterize(shapes, boxes.numpy(), side), expected)
 
 
 @pytest.mark.parametrize("side", [14, 28])
 @pytest.mark.parametrize("whole_numbers", [False, True])
-def test_tangled_polygons(side, whole_numbers, device):
+def test_tangled_polygons(side, whole_numbers):
     """Whole numbers put corners and edges exactly on the lines where rounding decides."""
     generator = np.random.default_rng(0)
     shapes = [
@@ -42,10 +42,10 @@ def test_tangled_polygons(side, whole_numbers, device):
     if whole_numbers:
         shapes = [[polygon.round() for polygon in shape] for shape in shapes]
         boxes = torch.tensor([[0.0, 0, 28, 28], [4, 2, 18, 30], [0, 0, 20, 20]]).repeat(500, 1)
-    require_pycocotools_pixels(shapes, boxes, side, device)
+    require_pycocotools_pixels(shapes, boxes, side)
 
 
-def test_cocos_own_polygons(real_data, device):
+def test_cocos_own_polygons(real_data):
     records = read_dataset(str(real_data / "coco/annotations/instances_train2017.json")).records
     outlines = [item["segmentation"] for record in records for item in record["annotations"]]
     shapes = [
@@ -53,7 +53,7 @@ def test_cocos_own_polygons(real_data, device):
         for shape in outlines
         if isinstance(shape, list)
     ] * 5
-    require_pycocotools_pixels(shapes, boxes_near(shapes, np.random.default_rng(0)), 28, device)
+    require_pycocotools_pixels(shapes, boxes_near(shapes, np.random.default_rng(0)), 28)
 
 
 @pytest.mark.parametrize("masks_at_once", [1, 2, 3])
@@ -77,5 +77,6 @@ def test_a_batch_may_mix_bitmasks_polygons_and_images_without_objects(
     ]
     assert all(mask.any() for mask in expected)
     assert torch.equal(
-        mask_targets(targets, image, owner, boxes.to(device), 14).cpu(), torch.cat(expected)
+        mask_targets(targets, image, owner, boxes, 14, torch.device(device)).cpu(),
+        torch.cat(expected),
     )

@@ -1,23 +1,27 @@
-"""The masks that a mask head is trained towards, made on the device and equal to detectron2's."""
+"""The masks that a mask head is trained towards, equal to detectron2's."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from detectron2.structures import BitMasks, Instances, PolygonMasks
+from pycocotools import mask as coco_mask
 from torch import Tensor
 from torchvision.ops import roi_align
 
 from ...transfer import upload
 
-# COCO draws a polygon on a grid this many times finer than the mask.
-_FINER = 5
 # Of the bitmasks that are on the device at once, as floats.
 _MOST_PIXELS = 2**25
 
 
 def mask_targets(
-    targets: list[Instances], image: np.ndarray, matched: np.ndarray, boxes: Tensor, side: int
+    targets: list[Instances],
+    image: np.ndarray,
+    matched: np.ndarray,
+    boxes: Tensor,
+    side: int,
+    device: torch.device,
 ) -> Tensor:
     """Crops each RoI's ground-truth mask to its box.
 
@@ -25,24 +29,27 @@ def mask_targets(
         targets: Each image's objects, with ``gt_masks``.
         image: (R,), each RoI's image, in rising order.
         matched: (R,), the index of each RoI's object within its image.
-        boxes: (R, 4).
+        boxes: (R, 4), on the host, so that nothing waits for the device.
         side: The height and width of the mask head's output.
+        device: Where the result is wanted.
 
     Returns:
-        Booleans of shape (R, side, side), on the device of ``boxes``.
+        Booleans of shape (R, side, side).
     """
-    masks = {index: targets[index].gt_masks for index in np.unique(image).tolist()}
-    if all(type(gt_masks) is PolygonMasks for gt_masks in masks.values()):
-        shapes = [masks[i].polygons[j] for i, j in zip(image, matched, strict=True)]
-        return rasterize(shapes, boxes, side)
     crops: list[Tensor] = []
-    for index, gt_masks in masks.items():
+    for index in np.unique(image):
+        gt_masks = targets[index].gt_masks
         rows = slice(*np.searchsorted(image, [index, index + 1]))
-        if type(gt_masks) is BitMasks:
-            crops += _crop_bitmasks(gt_masks.tensor, matched[rows], boxes[rows], side)
+        if type(gt_masks) is PolygonMasks:
+            shapes = [gt_masks.polygons[place] for place in matched[rows]]
+            crops.append(upload(rasterize(shapes, boxes[rows].numpy(), side), device))
+        elif type(gt_masks) is BitMasks:
+            crops += _crop_bitmasks(
+                gt_masks.tensor, matched[rows], upload(boxes[rows], device), side
+            )
         else:
             own = gt_masks[matched[rows].tolist()]
-            crops.append(own.crop_and_resize(boxes[rows], side).to(boxes.device))
+            crops.append(own.crop_and_resize(boxes[rows].to(device), side).to(device))
     return torch.cat(crops)
 
 
@@ -59,51 +66,19 @@ def _crop_bitmasks(bits: Tensor, matched: np.ndarray, boxes: Tensor, side: int) 
         yield roi_align(masks.to(boxes.dtype), rois, side, 1.0, 0, aligned=True)[:, 0] >= 0.5
 
 
-def rasterize(shapes: list[list[np.ndarray]], boxes: Tensor, side: int) -> Tensor:
-    """Draws each list of polygons within its box, as (R, side, side) with pycocotools' pixels."""
-    polygons = [polygon for shape in shapes for polygon in shape]
-    if not polygons:
-        return boxes.new_zeros((len(shapes), side, side), dtype=torch.bool)
-    device = boxes.device
-    corners = np.array([len(polygon) // 2 for polygon in polygons])
-    box_of = np.repeat(np.arange(len(shapes)), [len(shape) for shape in shapes])
-    following = np.arange(1, corners.sum() + 1)
-    following[corners.cumsum() - 1] -= corners
-    polygon_of = np.repeat(np.arange(len(polygons)), corners)
-    polygon, box, end = upload(np.stack([polygon_of, box_of[polygon_of], following]), device)
-    points = upload(np.concatenate(polygons).reshape(-1, 2), device)
-
-    sizes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=0.1)
-    scales = torch.full_like(sizes, side) / sizes
-    points = ((points - boxes[box, :2]) * scales[box] * _FINER + 0.5).trunc()
-    crossed, row = _crossings(points, points[end], side)
-    # Going down a column, each edge that is crossed leads into the polygon or out of it.
-    turns = torch.zeros(len(polygons), side + 1, side, dtype=torch.int32, device=device)
-    cell = (polygon[:, None] * (side + 1) + row) * side + torch.arange(side, device=device)
-    turns.view(-1).index_add_(0, cell.flatten(), crossed.flatten().int())
-    inside = turns[:, :side].cumsum(dim=1, dtype=torch.int32) & 1
-    covered = inside.new_zeros(len(shapes), side, side)
-    return covered.index_add_(0, upload(box_of, device), inside) > 0
-
-
-def _crossings(first: Tensor, second: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """For each edge and column: whether the edge crosses the column's middle, and above which row.
-
-    COCO walks along an edge's longer axis, one fine cell a step, and rounds the other coordinate.
-    """
-    lengths = (second - first).abs()
-    flat = lengths[:, :1] >= lengths[:, 1:]
-    backwards = torch.where(flat, first[:, :1] > second[:, :1], first[:, 1:] > second[:, 1:])
-    x, y = torch.where(backwards, second, first).split(1, dim=1)
-    run, rise = torch.where(backwards, first - second, second - first).split(1, dim=1)
-    # The column's middle lies between this fine cell and the next.
-    left = torch.arange(side, device=first.device, dtype=first.dtype) * _FINER + _FINER // 2
-    crossed = (x <= left) != (x + run <= left)
-
-    slope = torch.where(flat, rise / run, run / rise)
-    if_flat = (y + slope * (left - x + (slope < 0)) + 0.5).trunc()
-    steps = ((left + 0.5 - x) / slope).round()
-    beyond = (x + slope * steps + 0.5 >= left + 1) == (slope > 0)
-    fine_row = torch.where(flat, if_flat, y + steps - beyond.to(steps.dtype))
-    row = ((fine_row - _FINER // 2) / _FINER).ceil().clamp(0, side)
-    return crossed, row.nan_to_num().long()
+def rasterize(shapes: list[list[np.ndarray]], boxes: np.ndarray, side: int) -> Tensor:
+    """Draws each list of polygons within its box, in half the time of ``crop_and_resize``."""
+    scales = side / np.maximum(boxes[:, 2:] - boxes[:, :2], 0.1)
+    outlines = []
+    owners = []
+    for index, shape in enumerate(shapes):
+        for polygon in shape:
+            points = (polygon.reshape(-1, 2) - boxes[index, :2]) * scales[index]
+            outlines.append(points.ravel())
+            owners.append(index)
+    masks = np.zeros((len(shapes), side, side), bool)
+    if outlines:
+        drawn = coco_mask.decode(coco_mask.frPyObjects(outlines, side, side))
+        for owner, part in zip(owners, drawn.astype(bool).transpose(2, 0, 1), strict=True):
+            masks[owner] |= part
+    return torch.from_numpy(masks)

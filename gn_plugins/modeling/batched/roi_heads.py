@@ -161,6 +161,7 @@ def _losses(
     # All that the host must know is read here, so that it need not wait while the heads run.
     assigned = [assign_levels(pooler, boxes) for pooler, _ in poolers]
     host_matched, *host_levels = torch.stack([matched, *assigned]).cpu().numpy()
+    host_boxes = boxes[:num_pos].cpu()
     gt_boxes = gt.boxes[chosen.image[:num_pos], matched[:num_pos]]
     box_loss = box_regression_loss(heads.box_predictor, boxes[:num_pos], gt_boxes)
     host_masked = _rows_with_masks(targets, image[:num_pos], host_matched[:num_pos])
@@ -200,7 +201,12 @@ def _losses(
     if not len(masked):
         return losses | {"loss_mask": logits.sum()}
     gt_masks = mask_targets(
-        targets, mask_image, host_matched[host_masked], boxes[masked], logits.shape[-1]
+        targets,
+        mask_image,
+        host_matched[host_masked],
+        host_boxes[host_masked],
+        logits.shape[-1],
+        device,
     )
     log_masks(logits, gt_masks, heads.mask_head.vis_period)
     errors = F.binary_cross_entropy_with_logits(logits, gt_masks.float(), reduction="none")
