@@ -1,8 +1,7 @@
-# What train starts from for annotated objects on a CPU. The sizes, anchors and length then follow the data.
-_BASE_: ../coco/base_fpn.yaml
+# What train starts from for annotated objects on a CPU: the GPU's recipe with a smaller model and batch.
+_BASE_: detection_gpu.yaml
 MODEL:
   WEIGHTS: hf://timm/resnet18.tv_in1k
-  PIXEL_STD: [57.375, 57.12, 58.395]
   GN:
     # Small maps need little memory, and under wide layers they are slow in channels_last.
     RECOMPUTE: none
@@ -19,39 +18,20 @@ MODEL:
     POST_NMS_TOPK_TEST: 200
   ROI_HEADS:
     BATCH_SIZE_PER_IMAGE: 64
-    POSITIVE_FRACTION: 0.375
-    JITTERED_BOXES: 4
-    IOU_SCORES: True
-    SCORE_THRESH_TEST: 0.01
   ROI_BOX_HEAD:
     NUM_CONV: 2
     CONV_DIM: 64
     FC_DIM: 256
     POOLER_SAMPLING_RATIO: 1
-    CLS_AGNOSTIC_BBOX_REG: True
-    BBOX_REG_LOSS_TYPE: giou
-    BBOX_REG_LOSS_WEIGHT: 10.0
   ROI_MASK_HEAD:
     NUM_CONV: 2
     CONV_DIM: 32
     POOLER_SAMPLING_RATIO: 1
-    CLS_AGNOSTIC_MASK: True
-DATALOADER:
-  FILTER_EMPTY_ANNOTATIONS: False
 TEST:
-  KEEP_BEST: True
   EVAL_PERIOD: 250
 SOLVER:
-  OPTIMIZER: Muon
   IMS_PER_BATCH: 2
   MICRO_BATCH: 2
-  BASE_LR: 0.002
-  BACKBONE_LR_FACTOR: 0.2
-  WEIGHT_DECAY: 0.05
-  WEIGHT_DECAY_BIAS: 0.0
-  LR_SCHEDULER_NAME: WarmupCosineLR
-  STEPS: []
-  WARMUP_ITERS: 50
-  MAX_ITER: 1000
   CHECKPOINT_PERIOD: 500
-  KEEP_CHECKPOINTS: 0
+  AMP:
+    ENABLED: False

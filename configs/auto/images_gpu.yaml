@@ -1,7 +1,7 @@
 # What train starts from for labelled images on a GPU. The sizes and the length then follow the data.
 _BASE_: images_cpu.yaml
 MODEL:
-  WEIGHTS: hf://timm/resnet50.tv_in1k
+  WEIGHTS: hf://timm/resnet50_gn.a1h_in1k
   BACKBONE:
     FREEZE_AT: 0
   GN:

@@ -116,23 +116,20 @@ def propose_for_inference(
     return proposals + _proposals(cfg, weights, required, suggested)
 
 
-def propose_conversion(cfg: CfgNode, weights: Weights, is_timed: bool) -> list[Proposal]:
-    """Returns the depth, the widths and the norm for BN weights that will be converted.
-
-    The config's own groups fine-tune best. But a CPU takes minutes to fit them, which a run that
-    ``is_timed`` cannot spare, and groups of a single channel cannot be fitted.
-    """
-    note = f"Settings for converting {weights.source}"
-    if norms := norms_for_whole_model(cfg, weights):
-        return [Proposal(Rule.ADAPTED, norms, note=note)]
+def propose_conversion(cfg: CfgNode, weights: Weights) -> list[Proposal]:
+    """Returns the depth, the widths and the norm for BN weights that will be converted."""
     if not needs_conversion(cfg, weights):
         return []
-    shape = resnet_settings(weights)
-    proposals = [Proposal(Rule.DERIVED, shape, weights.source, note)]
-    is_narrow = shape["MODEL.RESNETS.STEM_OUT_CHANNELS"] % (2 * cfg.MODEL.GN.NUM_GROUPS)
-    if is_narrow or (is_timed and cfg.MODEL.DEVICE == "cpu"):
-        proposals.append(Proposal(Rule.ADAPTED, {"MODEL.RESNETS.NORM": WIDE_GN}, note=note))
-    return proposals
+    note = f"Settings for converting {weights.source}"
+    subject = (
+        f"The quick conversion of {weights.source} (for GN's usual groups, first run gn-plugins "
+        "convert with --out FILE.pth)"
+    )
+    return [
+        Proposal(Rule.ADAPTED, norms_for_whole_model(cfg, weights), note=note),
+        Proposal(Rule.DERIVED, resnet_settings(weights), weights.source, note),
+        Proposal(Rule.DERIVED, {"MODEL.RESNETS.NORM": WIDE_GN}, subject, note),
+    ]
 
 
 def norms_for_whole_model(cfg: CfgNode, weights: Weights) -> Values:

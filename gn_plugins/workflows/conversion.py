@@ -75,8 +75,6 @@ _PLAIN_MODEL = {
     "MODEL.GN.CHANNELS_LAST": False,
     "MODEL.GN.COMPILE": False,
 }
-# Small groups follow BN less closely. At 0.69, a classifier still fine-tuned better than with BN.
-_USUAL_WITH_GROUPS = 0.65
 _FEWEST_FILES = 10
 _MOST_FILES = 300
 _MOST_CLIPS = 5  # Of each video, since all samples are held in memory.
@@ -134,7 +132,7 @@ def converted_model(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
         return checkpoint.record["agreement"]
 
     inputs = f"{values} {list(weights.tensors)} {sorted(contents_of(train))}"
-    converted = _cached(weights, inputs.encode(), convert, MIN_AGREEMENT)
+    converted = _cached(weights, inputs.encode(), convert)
     return replace(converted, class_names=weights.class_names)  # They may have none.
 
 
@@ -217,11 +215,10 @@ def read_samples(cfg: CfgNode, dataset: Dataset) -> list[Sample]:
 
 
 def converted_backbone(cfg: CfgNode, weights: Weights, train: Dataset) -> Weights:
-    """Returns the ResNet of ``weights`` with the config's GN, fitted on ``train`` and cached."""
+    """Returns the ResNet of ``weights`` with wide groups, fitted on ``train`` and cached."""
     views = _training_views(cfg, train)
-    groups = None if cfg.MODEL.RESNETS.NORM == WIDE_GN else cfg.MODEL.GN.NUM_GROUPS
     values = classifier_values(weights) | {key: get_value(cfg, key) for key in ADOPTED_KEYS}
-    values |= {"MODEL.RESNETS.NORM": cfg.MODEL.RESNETS.NORM, "MODEL.GN.NUM_GROUPS": groups or 32}
+    values["MODEL.RESNETS.NORM"] = WIDE_GN
     if not has_classifier(weights) and not all(map(is_resnet, weights.tensors)):
         logger.info(
             f"Only the ResNet of {weights.source} is used. "
@@ -231,19 +228,14 @@ def converted_backbone(cfg: CfgNode, weights: Weights, train: Dataset) -> Weight
     def convert(path: Path) -> float:
         settings = resolve(read_config(CLASSIFIER))
         settings = settings.changed(values | {"MODEL.DEVICE": cfg.MODEL.DEVICE})
-        return convert_resnet(settings, weights, views.split(_BATCH), groups, 0, path)
+        return convert_resnet(settings, weights, views.split(_BATCH), None, 0, path)
 
     inputs = str(values).encode() + views.numpy().tobytes()
-    return _cached(weights, inputs, convert, _USUAL_WITH_GROUPS if groups else MIN_AGREEMENT)
+    return _cached(weights, inputs, convert)
 
 
-def _cached(
-    weights: Weights, inputs: bytes, convert: Callable[[Path], float], usual: float
-) -> Weights:
-    """Calls ``convert``, which writes a file and returns its agreement, unless that was done.
-
-    It warns of an agreement below ``usual``.
-    """
+def _cached(weights: Weights, inputs: bytes, convert: Callable[[Path], float]) -> Weights:
+    """Calls ``convert``, which writes a file and returns its agreement, unless that was done."""
     key = digest(f"{__version__} {file_digest(weights.path)}".encode(), inputs)
     path = cache_folder() / "converted" / f"{key:016x}.pth"
     converted = None
@@ -252,11 +244,12 @@ def _cached(
             converted = read_weights(str(path))
     if converted is None:
         logger.info(
-            f"Converting {weights.source} from BN to GN on the training data. The result is cached."
+            f"Converting {weights.source} on the training data from BN to GN in wide groups, which "
+            "behaves much like frozen BN. The result is cached."
         )
         with seeded_everywhere(0):
             agreement = convert(path)
-        if agreement < usual:
+        if agreement < MIN_AGREEMENT:
             logger.warning(
                 "The conversion is inaccurate. To keep BN, add: MODEL.RESNETS.NORM FrozenBN"
             )

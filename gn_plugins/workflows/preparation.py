@@ -98,8 +98,7 @@ def new_job(
     # They propose values, and the weights have the last word on how the input is scaled.
     settings = adopt_data(settings, train.classes, train, train, data.validation)
     if weights is not None:
-        conversion = propose_conversion(settings.cfg, weights, request.is_timed)
-        settings = adopt_weights(settings, conversion)
+        settings = adopt_weights(settings, propose_conversion(settings.cfg, weights))
         settings = adopt_weights(settings, propose_for_training(settings.cfg, weights))
     settings = _with_epochs(settings, request.epochs, train)
     require_fit(settings, data, None)
