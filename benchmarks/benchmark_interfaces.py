@@ -21,6 +21,7 @@ import numpy as np
 import onnxruntime
 import openvino
 import torch
+from common import models
 from common.hardware import hardware
 from PIL import Image
 from pycocotools import mask as mask_utils
@@ -28,6 +29,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import gn_plugins
+from gn_plugins.data.synthetic.files import write_scenes
 from gn_plugins.workflows.evaluate import evaluate_predictions
 
 Rows = Iterator[tuple[str, float]]
@@ -116,6 +118,37 @@ def one_photo(args: argparse.Namespace, scale: int, out: Path) -> Rows:
         yield "  TorchScript", each(lambda photo: script(torch.from_numpy(photo)))
 
 
+def resnet50(_: argparse.Namespace, scale: int, __: Path) -> Rows:
+    """Mask R-CNN R50-FPN with random weights and fixed proposals, at 400x667 for a scale of 1."""
+    share = min(0.25 * scale, 1)
+    samples = models.inputs("FPN", share, 1)
+    for variant, is_mixed in (("stock", False), ("cheap", False), ("cheap", True)):
+        model = models.build("FPN", variant, share, "cpu").eval()
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, is_mixed):
+            seconds = median(seconds_of(model, samples) for _ in range(5))
+        yield models.VARIANTS[variant] + (" in bf16" if is_mixed else ""), seconds
+
+
+def busy(_: argparse.Namespace, scale: int, out: Path) -> Rows:
+    """A step of the demo's detector in a user's program, alone and beside one busy process."""
+    data = write_scenes(out / "scenes.json", 50, seed=0)
+
+    def step(run: Path) -> float:
+        options = ["SOLVER.MAX_ITER", 30, "MONITOR.PERIOD", 0]
+        call = f"train('quick/demo_detection.yaml', train='{data}', out='{run}', opts={options})"
+        program = [sys.executable, "-P", "-c", f"import torch, gn_plugins; gn_plugins.{call}"]
+        subprocess.run(program, capture_output=True, check=True)
+        lines = (run / "metrics.json").read_text().splitlines()
+        return np.mean([json.loads(line)["time"] for line in lines[5:]])
+
+    yield "idle", step(out / "idle")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            yield "busy", step(out / "busy")
+        finally:
+            rival.kill()
+
+
 def random_objects(rng: np.random.Generator, boxes: np.ndarray, images: np.ndarray) -> list[dict]:
     polygons = boxes[:, [0, 1, 0, 1, 0, 1]] + boxes[:, [2, 3, 2, 3, 2, 3]] * [0, 0, 1, 0, 1, 1]
     masks = mask_utils.frPyObjects(polygons.tolist(), SIDE, SIDE)
@@ -171,7 +204,9 @@ def scoring(_: argparse.Namespace, scale: int, out: Path) -> Rows:
             item.pop("segmentation", None)
 
 
-MEASURES = {work.__name__: work for work in (detector, classifier, one_photo, scoring)}
+MEASURES = {
+    work.__name__: work for work in (detector, classifier, one_photo, resnet50, busy, scoring)
+}
 
 
 def main() -> None:

@@ -47,6 +47,8 @@ class Recipe:
     from_scratch: Values = field(default_factory=dict)
     # Whether DATASETS.HOLD_OUT can stand in for validation data.
     holds_out: bool = False
+    # Whether BN weights are frozen, and not converted to GN.
+    freezes_bn: bool = False
     # The name of a whole published model to start from, where it can be had.
     published: str = ""
     # Changes for a whole published model, which has more to lose than new heads do.

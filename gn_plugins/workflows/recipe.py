@@ -18,7 +18,7 @@ from ..engine.run_folder import RunFolder
 from ..errors import InputError
 from ..modeling.backbones.traits import traits_of
 from ..modeling.builders import inapplicable_settings
-from ..modeling.norm_table import BATCH_NORMS
+from ..modeling.norm_table import BATCH_NORMS, WIDE_GN
 from ..ops.backends import cpu_has_bf16
 from ..tasks import task_for, task_of
 from ..tasks.recipe import Hardware, Recipe
@@ -35,6 +35,7 @@ from .resolve import resolve
 
 logger = logging.getLogger(__name__)
 
+_NORM = "MODEL.RESNETS.NORM"
 _HOLD_OUT = 0.1
 _MOST_HELD_OUT = 2000
 _FEWEST_TO_CHOOSE_BY = 10
@@ -131,6 +132,9 @@ def choose_recipe(
         values = _model_of(weights, recipe, data, requested)
     elif shipped.MODEL.WEIGHTS and is_2d_resnet(weights):
         values |= _backbone_of(weights)
+        if recipe.freezes_bn and weights.norm == "BN" and _NORM not in command_line.values:
+            values[_NORM] = "FrozenBN"
+            recipe.reasons.append("The backbone keeps its BN, frozen. The FPN and heads have GN.")
         if weights.config is not None:  # The rest is of another task.
             weights.tensors = {name: t for name, t in weights.tensors.items() if is_resnet(name)}
     if samples:
@@ -192,14 +196,17 @@ def _suits(weights: Weights, data: Dataset) -> bool:
 
 
 def _model_of(weights: Weights, recipe: Recipe, data: Dataset, requested: CfgNode) -> Values:
-    """Returns the recipe's values with the model of ``weights``, whose BN becomes GN."""
+    """Returns the recipe's values with the model of ``weights``, whose BN is frozen or GN."""
     trained = saved_settings(weights)
     if python_config := trained["MODEL.PYTHON_CONFIG"]:
         raise InputError(
             f"{weights.source} was built by a Python config. Give {python_config} too."
         )
     if requested.MODEL.RESNETS.NORM not in BATCH_NORMS:  # Or the user has asked to keep BN.
-        trained = adopt_weights(trained, [Proposal(Rule.ADAPTED, wide_norms_for(trained.cfg))])
+        norms = wide_norms_for(trained.cfg)
+        if recipe.freezes_bn and requested.MODEL.RESNETS.NORM != WIDE_GN:
+            norms = dict.fromkeys(norms, "FrozenBN")
+        trained = adopt_weights(trained, [Proposal(Rule.ADAPTED, norms)])
     taken = ["MODEL.", "INPUT.FORMAT", "INPUT.VIDEO."]
     of_recipe = list(_OF_THE_RECIPE)
     if any_match(r"^roi_heads\.", weights.tensors):  # Only an R-CNN can gain or lose a head.

@@ -176,6 +176,12 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
         > 60
     )
 
+    by_default = ["train", "--train", scenes, *SMALL, "SOLVER.MAX_ITER=1", "--weights"]
+    assert "keeps its BN" in cli(*by_default, tmp_path / "bn", "--out", tmp_path / "frozen")
+    assert "Convert" not in cli(*by_default, tmp_path / "frozen", "--out", tmp_path / "again")
+    model = config(tmp_path / "again/config.yaml").MODEL
+    assert (model.RESNETS.NORM, model.FPN.NORM) == ("FrozenBN", "GN")
+
     command = ["train", "quick/mask_rcnn_gn.yaml"]
     command += ["--train", scenes, "--weights", tmp_path / "bn", *SMALL]
     assert "Remove that setting" in cli(

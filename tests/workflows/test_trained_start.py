@@ -229,7 +229,7 @@ def test_a_gpu_starts_a_video_model_from_kinetics_converted(serve, cli, tmp_path
 
 
 @pytest.mark.slow
-def test_a_bn_detector_is_converted_with_its_heads(cli, scenes, tmp_path):
+def test_a_bn_detector_is_frozen_or_converted_with_its_heads(cli, scenes, tmp_path):
     norms = [
         f"MODEL.{part}.NORM=BN" for part in ("RESNETS", "FPN", "ROI_BOX_HEAD", "ROI_MASK_HEAD")
     ]
@@ -237,7 +237,13 @@ def test_a_bn_detector_is_converted_with_its_heads(cli, scenes, tmp_path):
     given = ["--train", data, "--val", data]
     first = [*DETECTOR, *norms, "MODEL.GN.NUM_GROUPS=32", "SOLVER.BASE_LR=0.006"]
     cli("train", *first, *given, "--out", tmp_path / "bn", "SOLVER.MAX_ITER=120")
-    going_on = ["--weights", tmp_path / "bn", "--out", tmp_path / "gn"]
+    frozen = ["--weights", tmp_path / "bn", "--out", tmp_path / "frozen"]
+    assert "Converting" not in cli("train", *given, *frozen, *COMMON, *NO_LEARNING)
+    assert config(tmp_path / "frozen/config.yaml").MODEL.FPN.NORM == "FrozenBN"
+    assert results(tmp_path / "frozen")["bbox"]["AP50"] == pytest.approx(
+        results(tmp_path / "bn")["bbox"]["AP50"], rel=0.1
+    )
+    going_on = ["--weights", tmp_path / "bn", "--out", tmp_path / "gn", "MODEL.RESNETS.NORM=WideGN"]
     said = cli("train", *given, *going_on, *COMMON, *NO_LEARNING)
     assert "newly initialised" not in said.lower()
     assert not [name for name in final_weights(tmp_path / "gn") if "running_" in name]
