@@ -115,9 +115,8 @@ class GNResNet(ResNet):
 def build_gn_resnet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
     """Builds the ResNet of ``MODEL.RESNETS``."""
     settings = cfg.MODEL.RESNETS
-    stem_class = GNStem if settings.NORM in GROUP_NORMS else BasicStem
     norm = norm_2d(cfg, settings.NORM, "the stem")
-    stem = stem_class(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm)
+    stem = GNStem(input_shape.channels, settings.STEM_OUT_CHANNELS, norm=norm)
     adopt_convs(stem, cfg.MODEL.WEIGHT_STANDARDIZATION)
     last = max(
         (number for number in range(2, 6) if f"res{number}" in settings.OUT_FEATURES), default=2
