@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from statistics import median
@@ -89,6 +90,10 @@ def classifier(args: argparse.Namespace, scale: int, out: Path) -> Rows:
     yield from time_commands(out / "run", out / "data", out / "data", out)
 
 
+def run_onnx(session: Any, photo: np.ndarray) -> None:
+    session.run(None, {"image": photo})
+
+
 def one_photo(args: argparse.Namespace, scale: int, out: Path) -> Rows:
     """The median over 30 test photos of Car Parts, at their size or with ten times the pixels."""
     photos = []
@@ -109,8 +114,7 @@ def one_photo(args: argparse.Namespace, scale: int, out: Path) -> Rows:
         words = ["export", args.detector, "--format", "onnx", "--out", file.parent, *options]
         yield f"export {precision}", command(*words)
         if file.exists():
-            session = onnxruntime.InferenceSession(file)
-            yield "  ONNX Runtime", each(lambda photo, own=session: own.run(None, {"image": photo}))
+            yield "  ONNX Runtime", each(partial(run_onnx, onnxruntime.InferenceSession(file)))
             yield "  OpenVINO", each(openvino.compile_model(file, "CPU"))
     yield "export torch", command("export", args.detector, "--format", "torch", "--out", out / "pt")
     with torch.no_grad():

@@ -46,7 +46,8 @@ def write_car_videos(data: Path, folder: Path, split: str) -> None:
         for index, path in enumerate(sorted(own.iterdir())):
             if index < _VIDEOS_PER_CLASS[split]:
                 pixels = np.asarray(Image.open(path).resize((_SIDE + 16, _SIDE + 16)))
-                corners = np.linspace(*rng.integers(17, size=(2, 2)), _FRAMES).round().astype(int)
+                first, last = rng.integers(17, size=(2, 2))
+                corners = np.linspace(first, last, _FRAMES).round().astype(int)
                 frames = np.stack([pixels[y : y + _SIDE, x : x + _SIDE] for y, x in corners])
                 write_video(path.with_suffix(".mp4"), frames)
             path.unlink()

@@ -149,7 +149,8 @@ def _labelled_data(trained: TrainedModel, request: Request, check_on: str | None
     seen = files_seen_by(trained)
     request = replace(request, val=check_on)
     classes = trained.classes_for(None)
-    dataset = read_validation_set(request, settings, names[0], classes, seen and seen.held_out)
+    held_out = seen.held_out if seen else None
+    dataset = read_validation_set(request, settings, names[0], classes, held_out)
     dataset.records = dataset.records[:: math.ceil(len(dataset.records) / _FILES_TO_SCORE) or 1]
     check_files(task_of(settings.cfg), dataset, request.skip_bad)
     return dataset

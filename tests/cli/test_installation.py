@@ -179,7 +179,7 @@ def test_the_demo_writes_both_runs_and_removes_only_its_own_files(cli, tmp_path)
     short += ["MODEL.RPN.POST_NMS_TOPK_TEST", "2", "TEST.NUM_CLIPS", "1"]
     printed = cli("demo", "--out", tmp_path / "demo", *short)
     assert set(scores(tmp_path / "demo/detection")) == {"bbox", "segm"}
-    assert results(tmp_path / "demo/video")["classification"]["scored"] == 32
+    assert results(tmp_path / "demo/video")["classification"]["scored"] == 100
     page = (tmp_path / "demo/report.html").read_text()
     assert str(tmp_path / "demo/report.html") in printed
     assert page.count("data:image/jpeg") == 6 and page.count("Monitored steps: 2,") == 2

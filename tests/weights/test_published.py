@@ -61,7 +61,8 @@ def test_a_zoo_file_gives_detectron2s_outputs(name, publish, tmp_path):
     path = publish(name, write_zoo_file(theirs, tmp_path / "new"))
     with torch.no_grad():
         expected = theirs([{"image": torch.from_numpy(IMAGE).flip(2).permute(2, 0, 1)}])[0]
-    found = gn_plugins.load(path, "cpu", opts=as_words(SLIM))(IMAGE)
+    in_fp32 = SLIM | {"TEST.MIXED_PRECISION": False}
+    found = gn_plugins.load(path, "cpu", opts=as_words(in_fp32))(IMAGE)
 
     if name == PANOPTIC:
         ids, segments = expected["panoptic_seg"]

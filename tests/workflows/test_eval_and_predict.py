@@ -108,12 +108,13 @@ def test_clips_are_as_in_training_unless_the_user_asks_for_others(
 ):
     cli("eval", video_run, "--out", tmp_path / "longer", "INPUT.VIDEO.NUM_FRAMES", "16")
     shipped = [word for word in VIDEO_MODEL if word not in ("INPUT.VIDEO.NUM_FRAMES", "8")]
-    cli("eval", *shipped, "--weights", video_run, "--val", motions, "--out", tmp_path / "same")
-    trained, same, longer = (
-        (f / "predictions.json").read_text()
-        for f in (video_run, tmp_path / "same", tmp_path / "longer")
+    cli("eval", *shipped, "--weights", video_run, "--val", motions, "--out", tmp_path / "named")
+    cli("eval", video_run, "--out", tmp_path / "same")
+    trained, same, longer, named = (
+        (folder / "predictions.json").read_text()
+        for folder in (video_run, *(tmp_path / name for name in ("same", "longer", "named")))
     )
-    assert trained == same != longer
+    assert trained == same != longer == named
 
 
 def test_every_video_is_accounted_for(cli, video_run, motions, tmp_path):
