@@ -71,7 +71,7 @@ def detector(args: argparse.Namespace, scale: int, out: Path) -> Rows:
     for image in coco["images"]:
         copy = out / "data" / image["file_name"]
         copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes((source / image["file_name"]).read_bytes())
+        copy.write_bytes((source / "JPEGImages" / image["file_name"]).read_bytes())
     (out / "data/annotations.json").write_text(json.dumps(coco))
     yield from time_commands(args.detector, out / "data", copy.parent, out)
 

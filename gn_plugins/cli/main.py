@@ -1,6 +1,5 @@
 """Chooses the command, and turns a user's mistake into one message."""
 
-import os
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
@@ -67,9 +66,6 @@ _PIP_PACKAGES = {
     "pillow_avif": "pillow-avif-plugin",
 }
 _OLDEST_TORCH = "2.6"
-# By default LLVM's OpenMP threads wait by yielding for 200 ms. On a busy machine each yield loses
-# a whole time slice. It reads these when torch is imported.
-_THREAD_SETTINGS = {"KMP_USE_YIELD": "0", "KMP_BLOCKTIME": "1"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -115,8 +111,6 @@ def run_guarded(work: Callable[[], int | None], imports: Sequence[str] = ()) -> 
     Returns:
         The exit status: 1 after a mistake, and 128 plus the signal's number after an interruption.
     """
-    for name, value in _THREAD_SETTINGS.items():
-        os.environ.setdefault(name, value)
     status = 1
     try:
         _require_packages()

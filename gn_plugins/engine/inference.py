@@ -30,6 +30,7 @@ from .checkpoint import Scores
 from .devices import catch_out_of_memory, torch_settings
 from .distributed import Comm
 from .results_folder import RESULTS, Provenance
+from .threads import sharing_cores
 
 
 @dataclasses.dataclass
@@ -218,7 +219,7 @@ def _process_all(
 ) -> None:
     evaluator.reset()
     with inferring(cfg, model):
-        for batch in progress(loader, "Predicting", hidden=not is_main_process()):
+        for batch in sharing_cores(progress(loader, "Predicting", hidden=not is_main_process())):
             for sample in batch:
                 if "error" in sample and not isinstance(evaluator, Evaluator):
                     raise UnreadableFile(sample["file_name"], sample["error"])

@@ -16,6 +16,7 @@ from ..engine.checkpoint import read_weights
 from ..engine.inference import inference_batch_size, inferring
 from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
+from ..engine.threads import sharing_cores
 from ..errors import InputError
 from ..extensions import import_parts
 from ..tasks import task_of
@@ -94,7 +95,7 @@ class Predictor:
         size = inference_batch_size(cfg, self.model)
         outputs = []
         with inferring(cfg, self.model):
-            for start in range(0, len(records), size):
+            for start in sharing_cores(range(0, len(records), size)):
                 samples = [mapper(record) for record in records[start : start + size]]
                 outputs += task.inference.outputs(cfg, self.model, samples)
         return outputs

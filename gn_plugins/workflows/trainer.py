@@ -39,6 +39,7 @@ from ..engine.job import Job
 from ..engine.loader import TrainLoader
 from ..engine.run_folder import RunFolder
 from ..engine.step import TrainStep
+from ..engine.threads import sharing_cores
 from ..errors import Diverged, InputError, capped
 from ..extensions import HOOKS, registered
 from ..messages import showing_messages
@@ -280,7 +281,7 @@ class Trainer(DefaultTrainer):
         try:
             with signals if self.interruptions in self._hooks else nullcontext():
                 self.before_train()
-                while not self.finished:
+                for _ in sharing_cores(iter(lambda: self.finished, True)):
                     self.before_step()
                     self.run_step()
                     self.steps_done = self.iter + 1
