@@ -80,6 +80,7 @@ def time_ours(run: str, paths: list[Path], frames: int, mixed: bool) -> tuple[fl
         "INPUT.VIDEO.FPS": 0.0,
         "INPUT.MIN_SIZE_TEST": SIDE,
         "TEST.NUM_CLIPS": CLIPS,
+        "MODEL.GN.CHANNELS_LAST": True,  # As in the paper's configs.
         "TEST.MIXED_PRECISION": mixed,
     }
     predictor = gn_plugins.load(

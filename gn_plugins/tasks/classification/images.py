@@ -61,6 +61,8 @@ NO_COLOR_CHANGES = {"INPUT.COLOR_JITTER": 0.0, "INPUT.PCA_LIGHTING": 0.0}
 NO_MLP = {f"MODEL.MLP.{name}": value for name, value in MLP_DEFAULTS.items()}
 _VIEWS_TO_CALIBRATE = 5
 _SMALLEST_PICTURE = 8
+# A larger batch only waits for memory.
+_MOST_VALUES_ON_A_CPU = 2**23
 # The range of a drawn image's long side. Writing a picture takes time by the pixel.
 _SIDES = (128, 640)
 
@@ -148,6 +150,8 @@ class ClassifierInference(TaskInference):
         """Returns each sample's softmax of shape (classes,), averaged over its views."""
         views = [{"image": view} for sample in samples for view in sample["views"]]
         size = recipe_micro_batch(cfg)
+        if cfg.MODEL.DEVICE == "cpu":
+            size = clamp(_MOST_VALUES_ON_A_CPU // views[0]["image"].numel(), 1, size)
         with inference_precision(cfg, model):
             batches = [model(views[start : start + size]) for start in range(0, len(views), size)]
         return list(torch.cat(batches).unflatten(0, (len(samples), -1)).mean(dim=1).cpu())
@@ -232,7 +236,7 @@ class ClassifierVisualizer(TaskVisualizer):
     def draw_file(self, path: str, brief: bool) -> Image.Image:
         """Returns a picture of a file, which with ``brief`` is one of many on a sheet."""
         picture = read_picture(path)
-        side = round(clamp(max(picture.size), *_SIDES))
+        side = clamp(max(picture.size), *_SIDES)
         return ImageOps.contain(picture, (side, side))
 
 
