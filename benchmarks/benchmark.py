@@ -1,7 +1,6 @@
 """Step time, inference time and peak memory of stock BN*, stock GN and ours, in turn in one run.
 
 python benchmarks/benchmark.py --out cpu.json
-python benchmarks/benchmark_chart.py cpu.json --out chart.png
 """
 
 import argparse

@@ -218,9 +218,8 @@ def _draw(
         picture.save(folder.picture_of(pair[0]), compress_level=1)  # The default is 4x as slow.
         return f"{pair[0]['name']}: {summary}"
 
-    for line in map_in_threads(
-        draw, list(zip(dataset.records, predictions, strict=True)), "Drawing"
-    ):
+    pairs = list(zip(dataset.records, predictions, strict=True))
+    for line in list(map_in_threads(draw, pairs, "Drawing")):  # Or each would redraw the bar.
         logger.info(line)
     noun = "picture" if len(predictions) == 1 else "pictures"
     logger.info(f"Wrote {folder.predictions} and {len(predictions)} {noun}.")
