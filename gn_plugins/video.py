@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .data.video.clips import read_clips, spatial_crops
-from .errors import InputError
+from .errors import InputError, require_one_of
 from .layers import FrozenBatchNorm, video_norm
 from .layers.i3d import create_i3d, inflated
 from .weights.contents import FORMAT, MEAN, STD, STRIDE_IN_1X1, Weights, norm_kind
@@ -54,8 +54,7 @@ def i3d_resnet(
             ``--weights`` takes. They decide the width and the groups.
         motion_gain: How an ImageNet ResNet is inflated, as ``MODEL.I3D.MOTION_GAIN`` says it.
     """
-    if norm not in _NORMS:
-        raise InputError(f"norm is {norm!r}; use one of {', '.join(_NORMS)}.")
+    require_one_of("norm", norm, _NORMS)
     trained = Weights("", {}, "")
     config = {}
     if weights is not None:

@@ -22,6 +22,7 @@ OUTLINES = (
     np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1),
 )
 _SUPERSAMPLING = 4
+_PLACEMENT_TRIES = 50
 
 
 @dataclass
@@ -44,12 +45,9 @@ def draw_scene(
         scales: The bounds of a shape's diameter, as a share of the short side.
     """
     image = np.full(size, rng.uniform(0, 0.45))
-    coverages: list[np.ndarray] = []
-    while len(coverages) < len(kinds):
-        trial = [*coverages, _coverage(rng, kinds[len(coverages)], size, scales)]
-        pairs = zip(_visible(trial), trial, strict=True)
-        if all(2 * visible.sum() >= (whole >= 0.5).sum() > 0 for visible, whole in pairs):
-            coverages = trial
+    coverages = None
+    while coverages is None:
+        coverages = _arrange(rng, kinds, size, scales)
     # Shades are kept apart, or two touching shapes could merge into one.
     ranks = rng.permutation(len(kinds)) + rng.uniform(0.2, 0.8, len(kinds))
     shades = 0.55 + 0.45 * ranks / len(kinds)
@@ -91,6 +89,22 @@ def random_poses(
     points = np.ascontiguousarray((points * sizes).transpose(0, 2, 1))
     centres = rng.uniform(-points.min(axis=2), size[::-1] - points.max(axis=2))
     return matrices * sizes, centres[:, None]
+
+
+def _arrange(
+    rng: Generator, kinds: list[int], size: tuple[int, int], scales: tuple[float, float]
+) -> list[np.ndarray] | None:
+    placed: list[np.ndarray] = []
+    for kind in kinds:
+        for _ in range(_PLACEMENT_TRIES):
+            trial = [*placed, _coverage(rng, kind, size, scales)]
+            pairs = zip(_visible(trial), trial, strict=True)
+            if all(2 * visible.sum() >= (whole >= 0.5).sum() > 0 for visible, whole in pairs):
+                placed = trial
+                break
+        else:
+            return None
+    return placed
 
 
 def _visible(coverages: list[np.ndarray]) -> list[np.ndarray]:

@@ -120,8 +120,7 @@ class Validation(HookBase):
         if test.EVAL_PERIOD or self._has_best_model():
             self._save_if_best(evaluations)
         is_worse = _score_of(self.best) > _score_of(evaluations)
-        is_ours = trainer.comm.run_on_main(lambda: trainer.checkpointer.keeps_best)
-        if test.KEEP_BEST and is_worse and is_ours:
+        if test.KEEP_BEST and is_worse and trainer.comm.run_on_main(self._is_best_ours):
             trainer.model.load_state_dict(trainer.comm.run_on_main(self._make_best_final))
             logger.info(
                 f"An earlier step scored {_score_of(self.best):.1f} and the last "
@@ -182,6 +181,9 @@ class Validation(HookBase):
 
     def _has_best_model(self) -> bool:
         return self.trainer.comm.run_on_main(self.trainer.folder.best.exists)
+
+    def _is_best_ours(self) -> bool:
+        return self.trainer.checkpointer.keeps_best
 
     def _save_if_best(self, evaluations: list[Evaluation]) -> None:
         trainer = self.trainer

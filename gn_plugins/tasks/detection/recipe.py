@@ -52,7 +52,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         # With no classes to tell apart, large objects gain more from steps than from detail.
         if len(data.classes) == 1 and np.percentile(sizes / short, _SMALL_PERCENTILE) > 0.5:
             usual_side = usual_side * 3 // 4
-    recipe.freezes_bn = True  # In equal time it learned more than either conversion.
+    recipe.freezes_bn = True  # In equal time it learned more than wide groups.
     recipe.published = _COCO_MODEL
     recipe.from_published = _FINE_TUNING_RATES
 
