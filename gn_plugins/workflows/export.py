@@ -144,13 +144,16 @@ def _labelled_data(trained: TrainedModel, request: Request, check_on: str | None
     """Returns the data on which a lower precision is scored."""
     settings = trained.settings
     names = [check_on] if check_on else validation_names(settings.cfg)
+    no_labels = InputError("--precision is checked on labelled data. Give some with --check-on.")
     if not names:
-        raise InputError("--precision is checked on labelled data. Give some with --check-on.")
+        raise no_labels
     seen = files_seen_by(trained)
     request = replace(request, val=check_on)
     classes = trained.classes_for(None)
     held_out = seen.held_out if seen else None
     dataset = read_validation_set(request, settings, names[0], classes, held_out)
+    if not dataset.is_scored:
+        raise no_labels
     dataset.records = dataset.records[:: math.ceil(len(dataset.records) / _FILES_TO_SCORE) or 1]
     check_files(task_of(settings.cfg), dataset, request.skip_bad)
     return dataset
