@@ -1,7 +1,8 @@
 """The one way in for data: from a DATA argument to a Dataset."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from detectron2.data import DatasetCatalog
@@ -35,6 +36,19 @@ def locate(source: str) -> str:
     return str(path.absolute())
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making millions of objects, which the garbage collector would walk again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@collector_paused()
 def read_dataset(
     name: str,
     root: str = "",
@@ -59,22 +73,15 @@ def read_dataset(
     source = Source(whole, folder, classes, split, needs_labels)
     if folder and not folder.is_dir():
         raise InputError(f"--root {root} is not a folder.")
-    # The collector would walk millions of new objects again and again, and none is garbage.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        splits = splits_of(source)
+    splits = splits_of(source)
+    others = {}
+    if not split and "train" in splits:
+        others = {other: f"{whole}#{other}" for other in splits[1:]}
+    if for_validation and others:
+        source.split, name = next(iter(others.items()))
         others = {}
-        if not split and "train" in splits:
-            others = {other: f"{whole}#{other}" for other in splits[1:]}
-        if for_validation and others:
-            source.split, name = next(iter(others.items()))
-            others = {}
-        dataset = read_source(source)
-        source.inventory.account_for(dataset, whole=source.path.is_dir())
-    finally:
-        if collecting:
-            gc.enable()
+    dataset = read_source(source)
+    source.inventory.account_for(dataset, whole=source.path.is_dir())
     dataset.source = locate(name)
     dataset.other_splits = others
     return dataset

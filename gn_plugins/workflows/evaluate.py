@@ -9,7 +9,7 @@ from detectron2.config import CfgNode
 from torch import nn
 
 from ..data.dataset import Dataset
-from ..data.sources import read_dataset
+from ..data.sources import collector_paused, read_dataset
 from ..engine.distributed import Comm
 from ..engine.inference import (
     Evaluation,
@@ -77,6 +77,7 @@ def evaluate(request: Request, comm: Comm) -> list[Evaluation]:
     return evaluations
 
 
+@collector_paused()
 def evaluate_predictions(predictions: Path, val: str, root: str, out: Path | None) -> Evaluation:
     """Scores a COCO results file against the annotations ``val``. No image is needed."""
     dataset = read_dataset(val, root, for_validation=True)

@@ -11,6 +11,7 @@ from hotcoco import COCO, COCOeval
 from ...data.dataset import Dataset
 from ...data.formats.coco.reader import id_order
 from ...data.records import Annotation, Json, Record
+from ...data.sources import collector_paused
 from ..results import Results, Scores
 from .objects import objects_among
 
@@ -43,6 +44,7 @@ def detection_limit(records: Iterable[Record]) -> int:
     return COCO_LIMIT * math.ceil(1.5 * most / COCO_LIMIT)
 
 
+@collector_paused()
 def coco_scores(
     dataset: Dataset,
     detections: Sequence[Detections],
