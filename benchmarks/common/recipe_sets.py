@@ -15,6 +15,8 @@ DETECTION = {
     "car_parts": ("car_parts/train", "car_parts/test"),
     "bccd": ("bccd#train", "bccd#test"),
     "raccoon": ("raccoon#train", "raccoon#test"),
+    "chess": ("chess#train", "chess#test"),
+    "traffic": ("traffic#train", "traffic#test"),
     "fruits_nuts": ("fruits_nuts/train.json", "fruits_nuts/val.json"),
 }
 FOOTAGE = {name: (f"{name}/train", f"{name}/val") for name in ("fights", "weizmann")}

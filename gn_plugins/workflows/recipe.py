@@ -131,14 +131,15 @@ def choose_recipe(
     elif weights.config is not None and _suits(weights, data):
         values = _model_of(weights, recipe, data, requested)
     elif shipped.MODEL.WEIGHTS and is_2d_resnet(weights):
-        values |= _backbone_of(weights)
+        values |= _backbone_of(weights) | recipe.from_resnet
         if recipe.freezes_bn and weights.norm == "BN" and _NORM not in command_line.values:
             values[_NORM] = "FrozenBN"
             recipe.reasons.append("The backbone keeps its BN, frozen. The FPN and heads have GN.")
         if weights.config is not None:  # The rest is of another task.
             weights.tensors = {name: t for name, t in weights.tensors.items() if is_resnet(name)}
     if samples:
-        values |= at_length(shipped, math.ceil(samples / shipped.SOLVER.IMS_PER_BATCH))
+        batch = values.get("SOLVER.IMS_PER_BATCH", shipped.SOLVER.IMS_PER_BATCH)
+        values |= at_length(shipped, math.ceil(samples / batch))
     values["DATALOADER.NUM_WORKERS"] = _count_workers(hardware, data)
     if requested.DATASETS.HOLD_OUT == _HOLD_OUT and not _has_validation_set(requested, shipped):
         values |= _choose_validation(recipe, data)

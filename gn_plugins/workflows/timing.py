@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_TO_TIME = 2
 _MOST_STEPS = 200
-_MOST_FOR_VALIDATION = 0.1
+_MOST_FOR_VALIDATION = 0.05
 
 
 def measure_pace(settings: Settings, job: Job, processes: int) -> Pace:

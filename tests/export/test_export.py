@@ -190,6 +190,18 @@ OTHERS = {
         "detectron2",
     ),
     "32 groups": (["coco/mask_rcnn_R_50_FPN_gn_ws_2x.yaml", *COMMON, *SLIM, *SIZE], "detectron2"),
+    "up to res4": (
+        [
+            *("coco/mask_rcnn_R_50_FPN_gn_2x.yaml", *COMMON, *SLIM, *SIZE),
+            *(
+                "MODEL.RESNETS.OUT_FEATURES=['res3','res4']",
+                "MODEL.FPN.IN_FEATURES=['res3','res4']",
+            ),
+            *("MODEL.RPN.IN_FEATURES=['p3','p4']", "MODEL.ROI_HEADS.IN_FEATURES=['p3','p4']"),
+            *("MODEL.ANCHOR_GENERATOR.SIZES=[[16],[32]]", "MODEL.ROI_HEADS.NUM_CLASSES=1"),
+        ],
+        "detectron2",
+    ),
     "32 groups and one class": (
         [
             "coco/mask_rcnn_R_50_FPN_gn_2x.yaml",
@@ -218,7 +230,8 @@ def test_other_detectors_pass_their_own_check(name, cli, scenes, tmp_path):
     options = ["--weights", weights, "--check-on", scenes]
     options += ["--threshold", 0, "--out", tmp_path / "out"]
     assert "detections agree" in cli("export", *model, "--format", form, *options)
-    assert (tmp_path / "out/gn_model.py").exists() == (name in ("stock RetinaNet", "32 groups"))
+    needs_code = name in ("stock RetinaNet", "32 groups", "up to res4")
+    assert (tmp_path / "out/gn_model.py").exists() == needs_code
 
 
 @pytest.mark.slow
@@ -276,7 +289,7 @@ def test_a_lower_precision_is_scored_beside_the_run(precision, dtype, cli, tmp_p
 
 
 @needs_onnx
-def test_a_file_that_loses_a_point_is_not_kept(cli, detection_run, tmp_path, monkeypatch):
+def test_a_file_that_loses_a_point_is_not_kept(cli, detection_run, scenes, tmp_path, monkeypatch):
     import onnx
 
     from gn_plugins.export import precision
@@ -284,6 +297,14 @@ def test_a_file_that_loses_a_point_is_not_kept(cli, detection_run, tmp_path, mon
     command = ["export", detection_run, "--format", "onnx", "--precision"]
     scores = re.findall(r"box AP (\S+), mask AP", cli(*command, "fp16", "--out", tmp_path / "half"))
     assert float(scores[1]) == pytest.approx(float(scores[0]), abs=0.2) and float(scores[0]) > 1
+
+    unlabelled = tmp_path / "unlabelled/test.json"
+    shutil.copytree(scenes.with_suffix(""), unlabelled.with_suffix(""))
+    coco = json.loads(scenes.read_text())
+    del coco["annotations"]
+    unlabelled.write_text(json.dumps(coco))
+    options = ["--check-on", unlabelled, "--out", tmp_path / "out"]
+    assert "labelled data" in cli(*command, "int8", *options, status=1)
 
     def spoil(path, *_):
         model = onnx.load(path)

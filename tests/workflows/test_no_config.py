@@ -63,17 +63,18 @@ def boxes_of(side, image=(1600, 1200)):
     return Dataset("data", "coco", records, ["a"], Findings("data"))
 
 
-def chosen_for(data, hardware):
+def chosen_for(data, hardware, start="from_scratch"):
     recipe = task_for(data).config.recipe(data, hardware)
-    chosen = [*read_config(recipe.config), ConfigSource(Origin.PLUGIN, "recipe", recipe.changes)]
-    check_settings(resolve([*chosen, ConfigSource(Origin.PLUGIN, "recipe", recipe.from_scratch)]))
+    changes = recipe.changes | getattr(recipe, start)
+    chosen = [*read_config(recipe.config), ConfigSource(Origin.PLUGIN, "recipe", changes)]
     return check_settings(resolve(chosen)).cfg
 
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
 @pytest.mark.parametrize("side", [8, 20, 40, 300])
-def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware):
-    cfg = chosen_for(boxes_of(side), hardware)
+@pytest.mark.parametrize("start", ["from_scratch", "from_resnet"])
+def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware, start):
+    cfg = chosen_for(boxes_of(side), hardware, start)
     seen = side * cfg.INPUT.MIN_SIZE_TEST / (cfg.INPUT.TILE or 1200)
     anchors = [size for level in cfg.MODEL.ANCHOR_GENERATOR.SIZES for size in level]
     assert seen >= 11 and min(max(seen / size, size / seen) for size in anchors) < 1.3
@@ -88,6 +89,24 @@ def test_a_cpu_sees_one_class_of_large_objects_in_fewer_pixels(side, classes, ex
     data = replace(boxes_of(side), classes=list(classes))
     assert expected == chosen_for(data, Hardware(2)).INPUT.MIN_SIZE_TEST
     assert chosen_for(data, Hardware(2, 24)).INPUT.MIN_SIZE_TEST == 800
+
+
+@pytest.mark.parametrize(
+    ("side", "hardware", "last_stage", "batch"),
+    [
+        (300, Hardware(2), "res4", 1),
+        (300, Hardware(8), "res4", 2),
+        (900, Hardware(2), "res5", 2),
+        (300, Hardware(2, 24), "res5", 8),
+    ],
+)
+def test_a_cpu_leaves_out_the_stage_that_small_objects_do_not_need(
+    side, hardware, last_stage, batch
+):
+    data = replace(boxes_of(side), classes=["a", "b"])
+    cfg = chosen_for(data, hardware, "from_resnet")
+    assert cfg.MODEL.RESNETS.OUT_FEATURES[-1] == cfg.MODEL.FPN.IN_FEATURES[-1] == last_stage
+    assert batch == cfg.SOLVER.IMS_PER_BATCH
 
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
@@ -181,6 +200,10 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
     assert "Convert" not in cli(*by_default, tmp_path / "frozen", "--out", tmp_path / "again")
     model = config(tmp_path / "again/config.yaml").MODEL
     assert (model.RESNETS.NORM, model.FPN.NORM) == ("FrozenBN", "GN")
+    assert model.RESNETS.OUT_FEATURES[-1] == "res4"
+    command[command.index(tmp_path / "bn")] = tmp_path / "frozen"
+    assert "OUT_FEATURES" in cli(*command, tmp_path / "deeper", status=1)
+    cli(*command, tmp_path / "as_deep", "MODEL.RESNETS.OUT_FEATURES=['res4']")
 
     command = ["train", "quick/mask_rcnn_gn.yaml"]
     command += ["--train", scenes, "--weights", tmp_path / "bn", *SMALL]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
-from detectron2.modeling import GeneralizedRCNN, PanopticFPN, RetinaNet
+from detectron2.modeling import FPN, GeneralizedRCNN, PanopticFPN, RetinaNet
 from torch import nn
 
 from ...config import Values, as_lists, flatten
@@ -69,12 +69,14 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
         and "MODEL.RETINANET.NORM" not in norm_keys
     )
     has_rival_classes = len(cfg.MODEL.CLASS_NAMES) > 1
-    if slim or square or has_rival_classes or not has_stock_norms:
+    ends_early = isinstance(model.backbone, FPN) and model.backbone.top_block is None
+    if slim or square or ends_early or has_rival_classes or not has_stock_norms:
         template = Path(__file__).with_name(f"{_MODULE}.py.j2").read_text()
         source = jinja2.Template(template, keep_trailing_newline=True).render(
             norms=norms,
             base=values.get("MODEL.META_ARCHITECTURE", "GeneralizedRCNN"),
             slim=slim,
+            ends_early=ends_early,
             same_box_iou=SAME_BOX_IOU,
             square=square,
             both_shapes=cfg.TEST.BOTH_SHAPES and not cfg.INPUT.STRETCH,
