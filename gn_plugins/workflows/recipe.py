@@ -44,6 +44,8 @@ _MOST_WORKERS = 8
 _LONGER_FROM_SCRATCH = 3
 # The published models are about ten times the work of the CPU recipes'.
 _CORE_MINUTES_FOR_PUBLISHED = 240
+# Up to here a lighter model is ahead or level, even on a fast CPU.
+_CORE_MINUTES_OF_A_SHORT_RUN = 5
 _LAST_MODEL = {"TEST.KEEP_BEST": False, "TEST.EVAL_PERIOD": 0}
 # Keys below MODEL that are about the data, the training or the machine, and not the weights.
 _OF_THE_RECIPE = (
@@ -116,7 +118,8 @@ def choose_recipe(
     brings_weights = pretrained_key and get_value(requested, pretrained_key)
 
     weights = None
-    has_time = hardware.gpu_memory or (minutes or 0) * hardware.cores >= _CORE_MINUTES_FOR_PUBLISHED
+    core_minutes = (minutes or 0) * hardware.cores
+    has_time = hardware.gpu_memory or core_minutes >= _CORE_MINUTES_FOR_PUBLISHED
     if recipe.published and has_time and "MODEL.WEIGHTS" not in command_line.values:
         weights = _published_model(recipe.published, data)
     weights = weights or _initial_weights(requested.MODEL.WEIGHTS, shipped.MODEL.WEIGHTS)
@@ -131,7 +134,10 @@ def choose_recipe(
     elif weights.config is not None and _suits(weights, data):
         values = _model_of(weights, recipe, data, requested)
     elif shipped.MODEL.WEIGHTS and is_2d_resnet(weights):
-        values |= _backbone_of(weights) | recipe.from_resnet
+        values |= _backbone_of(weights)
+        if recipe.lighter and 0 < core_minutes <= _CORE_MINUTES_OF_A_SHORT_RUN:
+            values |= recipe.lighter
+            recipe.reasons.append("The time is short, so the model is lighter and ends at res4.")
         if recipe.freezes_bn and weights.norm == "BN" and _NORM not in command_line.values:
             values[_NORM] = "FrozenBN"
             recipe.reasons.append("The backbone keeps its BN, frozen. The FPN and heads have GN.")

@@ -72,7 +72,7 @@ def chosen_for(data, hardware, start="from_scratch"):
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
 @pytest.mark.parametrize("side", [8, 20, 40, 300])
-@pytest.mark.parametrize("start", ["from_scratch", "from_resnet"])
+@pytest.mark.parametrize("start", ["from_scratch", "lighter"])
 def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware, start):
     cfg = chosen_for(boxes_of(side), hardware, start)
     seen = side * cfg.INPUT.MIN_SIZE_TEST / (cfg.INPUT.TILE or 1200)
@@ -95,16 +95,15 @@ def test_a_cpu_sees_one_class_of_large_objects_in_fewer_pixels(side, classes, ex
     ("side", "hardware", "last_stage", "batch"),
     [
         (300, Hardware(2), "res4", 1),
-        (300, Hardware(8), "res4", 2),
         (900, Hardware(2), "res5", 2),
         (300, Hardware(2, 24), "res5", 8),
     ],
 )
-def test_a_cpu_leaves_out_the_stage_that_small_objects_do_not_need(
+def test_a_lighter_model_lacks_the_stage_that_small_objects_do_not_need(
     side, hardware, last_stage, batch
 ):
     data = replace(boxes_of(side), classes=["a", "b"])
-    cfg = chosen_for(data, hardware, "from_resnet")
+    cfg = chosen_for(data, hardware, "lighter")
     assert cfg.MODEL.RESNETS.OUT_FEATURES[-1] == cfg.MODEL.FPN.IN_FEATURES[-1] == last_stage
     assert batch == cfg.SOLVER.IMS_PER_BATCH
 
@@ -200,10 +199,21 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
     assert "Convert" not in cli(*by_default, tmp_path / "frozen", "--out", tmp_path / "again")
     model = config(tmp_path / "again/config.yaml").MODEL
     assert (model.RESNETS.NORM, model.FPN.NORM) == ("FrozenBN", "GN")
-    assert model.RESNETS.OUT_FEATURES[-1] == "res4"
-    command[command.index(tmp_path / "bn")] = tmp_path / "frozen"
-    assert "OUT_FEATURES" in cli(*command, tmp_path / "deeper", status=1)
-    cli(*command, tmp_path / "as_deep", "MODEL.RESNETS.OUT_FEATURES=['res4']")
+    assert model.RESNETS.OUT_FEATURES[-1] == "res5"
+
+    request = Request(None, COMMON, train=str(scenes), weights=str(tmp_path / "bn"))
+    for cores, minutes, last_stage in ((1, 5, "res4"), (2, 5, "res5")):
+        with monkeypatch.context() as patch:
+            patch.setattr(choose, "usable_cores", lambda cores=cores: cores)
+            data = [read_dataset(str(scenes))]
+            sources, _, _ = choose.choose_recipe(request.command_line(), data, 1, minutes)
+        assert resolve(sources).cfg.MODEL.RESNETS.OUT_FEATURES[-1] == last_stage
+
+    light = ["--out", tmp_path / "light", "MODEL.RESNETS.OUT_FEATURES=['res4']"]
+    cli("train", *with_norm("BN"), "SOLVER.MAX_ITER=20", "--train", photos, *light)
+    command[command.index(tmp_path / "bn")] = tmp_path / "light"
+    assert "Converting" in cli(*command, tmp_path / "third")
+    assert config(tmp_path / "third/config.yaml").MODEL.RESNETS.OUT_FEATURES == ["res4"]
 
     command = ["train", "quick/mask_rcnn_gn.yaml"]
     command += ["--train", scenes, "--weights", tmp_path / "bn", *SMALL]

@@ -17,7 +17,6 @@ _MIN_OBJECT_SIDE = 16
 _MAX_ENLARGEMENT = 1.5
 # A ResNet-18's res4 sees 211 pixels, which is an object of this size with its surroundings.
 _LARGEST_FOR_RES4 = 160
-_MANY_CORES = 8
 _MOST_ZOOM = 0.25
 _FEWEST_FOR_A_RANGE = 5
 _IMAGES_TO_MEASURE = 5000
@@ -55,7 +54,7 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         recipe = Recipe("auto/detection_cpu.yaml", from_scratch=_SLIM, holds_out=True)
         recipe.changes["SOLVER.AMP.ENABLED"] = hardware.cpu_has_bf16
         _choose_heads(recipe, data, head_width=64)
-        usual_side = 256 if hardware.cores < _MANY_CORES else 384
+        usual_side = 256 if hardware.cores < 8 else 384
         growth = 1.75
         # With no classes to tell apart, large objects gain more from steps than from detail.
         if len(data.classes) == 1 and np.percentile(sizes / short, _SMALL_PERCENTILE) > 0.5:
@@ -103,10 +102,8 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         finest_level = 2 if small < _MIN_OBJECT_SIDE else 3
         recipe.changes |= _pyramid(sizes, range(finest_level, 6))
         if np.percentile(sizes, 97) <= _LARGEST_FOR_RES4:
-            # In a CPU's short runs, many cheap steps teach more than a deeper model does.
-            recipe.from_resnet = _pyramid(sizes, range(finest_level, 5)) | _UP_TO_RES4
-            if hardware.cores < _MANY_CORES:
-                recipe.from_resnet["SOLVER.IMS_PER_BATCH"] = hardware.processes
+            recipe.lighter = _pyramid(sizes, range(finest_level, 5)) | _UP_TO_RES4
+            recipe.lighter["SOLVER.IMS_PER_BATCH"] = hardware.processes
         recipe.samples = clamp(10 * num_views, 1000, 20_000)
     return recipe
 
