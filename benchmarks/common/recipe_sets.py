@@ -73,7 +73,6 @@ def write_moving_shapes(_: Path, folder: Path, split: str) -> None:
 
 
 CLASSIFICATION: dict[str, Callable[[Path, Path, str], None]] = {
-    "car_crops": write_car_crops,
     "car_videos": write_car_videos,
     "moving_shapes": write_moving_shapes,
 }
