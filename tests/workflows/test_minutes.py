@@ -170,8 +170,8 @@ def test_an_interrupted_run_gets_the_rest_of_its_time(machine, fit):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("hours", "periodic"), [(0.5, [15, 30, 45]), (3, [30]), (9, [])])
-def test_periodic_validation_takes_a_tenth_at_most(hours, periodic, machine, fit):
+@pytest.mark.parametrize(("hours", "periodic"), [(0.5, [15, 30, 45]), (1.5, [30]), (3, [])])
+def test_periodic_validation_takes_a_twentieth_at_most(hours, periodic, machine, fit):
     machine.validation_hours = hours
     run = fit("run", minutes=(60 + hours) * 60)
     assert list(validated(run))[:-1] == periodic
