@@ -63,18 +63,19 @@ def boxes_of(side, image=(1600, 1200)):
     return Dataset("data", "coco", records, ["a"], Findings("data"))
 
 
-def chosen_for(data, hardware, start="from_scratch"):
+def chosen_for(data, hardware, lighter=False):
     recipe = task_for(data).config.recipe(data, hardware)
-    changes = recipe.changes | getattr(recipe, start)
+    changes = recipe.changes | (recipe.lighter if lighter else {})
     chosen = [*read_config(recipe.config), ConfigSource(Origin.PLUGIN, "recipe", changes)]
+    check_settings(resolve([*chosen, ConfigSource(Origin.PLUGIN, "recipe", recipe.from_scratch)]))
     return check_settings(resolve(chosen)).cfg
 
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
 @pytest.mark.parametrize("side", [8, 20, 40, 300])
-@pytest.mark.parametrize("start", ["from_scratch", "lighter"])
-def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware, start):
-    cfg = chosen_for(boxes_of(side), hardware, start)
+@pytest.mark.parametrize("lighter", [False, True])
+def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware, lighter):
+    cfg = chosen_for(boxes_of(side), hardware, lighter)
     seen = side * cfg.INPUT.MIN_SIZE_TEST / (cfg.INPUT.TILE or 1200)
     anchors = [size for level in cfg.MODEL.ANCHOR_GENERATOR.SIZES for size in level]
     assert seen >= 11 and min(max(seen / size, size / seen) for size in anchors) < 1.3
@@ -103,7 +104,7 @@ def test_a_lighter_model_lacks_the_stage_that_small_objects_do_not_need(
     side, hardware, last_stage, batch
 ):
     data = replace(boxes_of(side), classes=["a", "b"])
-    cfg = chosen_for(data, hardware, "lighter")
+    cfg = chosen_for(data, hardware, lighter=True)
     assert cfg.MODEL.RESNETS.OUT_FEATURES[-1] == cfg.MODEL.FPN.IN_FEATURES[-1] == last_stage
     assert batch == cfg.SOLVER.IMS_PER_BATCH
 
