@@ -46,10 +46,8 @@ class Distribution:
             return None
         low = self._kept.min()
         high = self._kept.max()
-        # A constant needs some width, and edges must stay apart once they are rounded.
-        margin = 0.5
-        if low or high:
-            margin = max(1e-3 * max(abs(low), abs(high)) - (high - low), 0)
+        # The edges must stay apart once they are rounded. numpy gives zeros a width by itself.
+        margin = max(1e-3 * max(abs(low), abs(high)) - (high - low), 0)
         counts, edges = np.histogram(self._kept, _BINS, (low - margin, high + margin))
         percentiles = np.percentile(self._kept, PERCENTILES)
         return {

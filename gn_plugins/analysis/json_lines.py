@@ -20,7 +20,6 @@ def read_steps(path: Path) -> Iterator[Json]:
     if not path.exists():
         return
     damaged = []
-    whole = 0
     with path.open("rb") as file:
         if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
             raise not_utf8_error(path, 1)
@@ -31,11 +30,8 @@ def read_steps(path: Path) -> Iterator[Json]:
             except (ValueError, RecursionError):
                 step = None
             if isinstance(step, dict) and isinstance(step.get("iteration"), int):
-                whole += 1
                 yield step
             elif line.strip() and line.endswith("\n"):
                 damaged.append(number)
     if damaged:
-        logger.warning(
-            f"{path}: {whole} steps were read, but not the damaged lines {capped(damaged)}."
-        )
+        logger.warning(f"{path}: all was read but the damaged lines {capped(damaged)}.")

@@ -217,17 +217,14 @@ def _summary(layer: _LayerStats, examples: int) -> Json:
 
 def _mean_singular_value(weight: Tensor, slopes: Tensor) -> float:
     """Of diag(row) W, averaged over the rows of ``slopes``."""
-    means = []
-    for row in slopes:
-        jacobian = row[:, None] * weight
-        size = jacobian.abs().max().clamp(min=1e-30)  # Squares would overflow or vanish.
-        if len(jacobian) > jacobian.shape[1]:
-            jacobian = jacobian.T
-        wide = jacobian / size
-        # The Gram matrix's eigenvalues are quicker than an SVD.
-        singular_values = torch.linalg.eigvalsh(wide @ wide.T).clamp(min=0).sqrt()
-        means.append(float(singular_values.mean()) * float(size))
-    return sum(means) / len(means)
+    jacobians = slopes[:, :, None] * weight
+    size = jacobians.abs().max().clamp(min=1e-30)  # Squares would overflow or vanish.
+    wide = jacobians / size
+    if len(weight) > weight.shape[1]:
+        wide = wide.mT
+    # The Gram matrix's eigenvalues are quicker than an SVD.
+    singular_values = torch.linalg.eigvalsh(wide @ wide.mT).clamp(min=0).sqrt()
+    return float(singular_values.mean()) * float(size)
 
 
 class _LocalBatchNorm(nn.modules.batchnorm._BatchNorm):

@@ -158,7 +158,7 @@ def test_a_thousand_classes_give_a_picture_and_the_worst_mistakes(report, tmp_pa
     assert ["2", "998", "12", "13", "2.jpg"] in page.rows and len(page.rows) < 10
 
 
-def test_unfinished_and_evaluated_runs_several_sets_and_medians(report, tmp_path):
+def test_unfinished_and_evaluated_runs_and_several_sets(report, tmp_path):
     steps = [{"iteration": step, "total_loss": 1.0} for step in range(3)]
     older = folder_with(tmp_path / "a/run", config={"SOLVER": {"MAX_ITER": 9}}, metrics=steps)
     with (older / "metrics.json").open("a") as file:
@@ -178,9 +178,8 @@ def test_unfinished_and_evaluated_runs_several_sets_and_medians(report, tmp_path
         ("b/run", "3 steps"),
         ("b/eval", "evaluation only"),
     ]
-    assert [row[:2] for row in page.rows[5:9]] == [
+    assert [row[:2] for row in page.rows[5:8]] == [
         ["b/run on day/val", "10.0"],
-        ["b/run on day/val, median of the last 2 epochs", "15.0"],
         ["b/run on night/val", "\N{EN DASH}"],
         ["b/eval", "30.0"],
     ]
@@ -189,6 +188,18 @@ def test_unfinished_and_evaluated_runs_several_sets_and_medians(report, tmp_path
         ["setting", "a/run", "b/run"],
         ["MODEL.WEIGHT_STANDARDIZATION", "(not in this version)", "True"],
         ["SOLVER.MAX_ITER", "9", "3"],
+    ]
+
+
+def test_a_run_with_a_further_class_shares_the_table_of_classes(report, tmp_path):
+    first = folder_with(tmp_path / "a", results=scores(1.0, per_class={"owl": 70.0, "bat": 20.0}))
+    more = {"owl": 80.0, "bat": 30.0, "emu": 10.0}
+    page = report(first, folder_with(tmp_path / "b", results=scores(2.0, per_class=more)))
+    assert page.rows[-4:] == [
+        ["class", "a", "b"],
+        ["bat", "20.0", "30.0"],
+        ["owl", "70.0", "80.0"],
+        ["emu", "\N{EN DASH}", "10.0"],
     ]
 
 
@@ -215,7 +226,7 @@ def test_a_damaged_line_is_named_and_the_others_are_read(tmp_path, caplog):
     lines = [b'\xef\xbb\xbf{"iteration": 0, "lr": 1}', b"\xff\0\0", b'{"iteration": 2, "lr": 3}']
     (run / "metrics.json").write_bytes(b"\n".join(lines))
     assert read_runs([run])[0].curves["lr"].tolist() == [[1, 3], [1, 3]]
-    assert "not the damaged lines 2" in caplog.text
+    assert "but the damaged lines 2" in caplog.text
 
 
 def test_findings_say_when_they_began_and_whether_they_last(report, tmp_path):

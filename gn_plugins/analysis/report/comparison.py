@@ -35,12 +35,7 @@ def score_tables(validations: Sequence[Validation]) -> list[Table]:
     for kind in dict.fromkeys(chain(KINDS, *(validation.scores for validation in validations))):
         scored = [validation for validation in validations if kind in validation.scores]
         keys = dict.fromkeys(key for validation in scored for key in validation.scores[kind])
-        rows = []
-        for validation in scored:
-            rows.append([validation.title, *map(validation.scores[kind].get, keys)])
-            if kind in validation.medians:
-                name = f"{validation.title}, median of the last {validation.median_epochs} epochs"
-                rows.append([name, *(validation.medians[kind].get(key, "") for key in keys)])
+        rows = [[own.title, *map(own.scores[kind].get, keys)] for own in scored]
         if rows:
             title = KINDS[kind].title if kind in KINDS else kind
             tables.append(Table(title, ["run", *(_HEADINGS.get(key, key) for key in keys)], rows))
@@ -48,22 +43,16 @@ def score_tables(validations: Sequence[Validation]) -> list[Table]:
 
 
 def class_tables(validations: Sequence[Validation]) -> list[Table]:
-    """Validation sets with the same classes share a table, with the weakest class first."""
+    """Returns a table for each kind of score, with the first run's weakest class first."""
     tables = []
-    for kind in KINDS:
-        groups = defaultdict(list)
-        for validation in validations:
-            if validation.per_class.get(kind):
-                groups[frozenset(validation.per_class[kind])].append(validation)
-        for group in groups.values():
-            rows = [
-                [name, *(validation.per_class[kind][name] for validation in group)]
-                for name in group[0].per_class[kind]
-            ]
-            rows.sort(key=lambda row: (row[1] is None, row[1] or 0))
-            title = f"{KINDS[kind].headline_title} of {len(rows):,} classes"
-            columns = ["class", *(validation.title for validation in group)]
-            tables.append(Table(title, columns, rows))
+    for kind, shown in KINDS.items():
+        scored = [validation for validation in validations if validation.per_class.get(kind)]
+        classes = dict.fromkeys(name for own in scored for name in own.per_class[kind])
+        rows = [[name, *(own.per_class[kind].get(name) for own in scored)] for name in classes]
+        rows.sort(key=lambda row: (row[1] is None, row[1] or 0))
+        if rows:
+            title = f"{shown.headline_title} of {len(rows):,} classes"
+            tables.append(Table(title, ["class", *(own.title for own in scored)], rows))
     return tables
 
 

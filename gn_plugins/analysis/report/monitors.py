@@ -1,4 +1,4 @@
-"""A run's monitor.json as findings, charts and a table."""
+"""A run's monitor.json as findings and charts."""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from ...files import Json
 from ..diagnosis import FINDINGS
 from ..monitor_file import FILE_NAME, figures_of, probes_of
 from .charts import Chart, line_chart
-from .comparison import Table
 from .runs import expecting_our_format
 
 _FOLLOWED_LAYERS = 6
@@ -51,7 +50,6 @@ class Monitors:
     examples: int
     findings: list[Finding]
     charts: list[Chart]
-    layers: Table
 
 
 def read_monitors(folder: Path) -> Monitors | None:
@@ -71,8 +69,7 @@ def read_monitors(folder: Path) -> Monitors | None:
         followed = _followed(names)
         charts = _by_depth(history, names) + _by_step(history, followed)
         charts += _histograms(line, followed)
-        table = _table(line, history[step])
-        return Monitors(list(history), line["examples"], list(findings.values()), charts, table)
+        return Monitors(list(history), line["examples"], list(findings.values()), charts)
 
 
 def _figure(figures: Figures, name: str, key: str) -> float:
@@ -130,14 +127,3 @@ def _histograms(line: Json, followed: list[str]) -> list[Chart]:
             title = f"Histograms of {quantity}s at step {line['iteration']:,}"
             charts.append(line_chart(title, curves, quantity, y_range=y_range))
     return charts
-
-
-def _table(line: Json, figures: Figures) -> Table:
-    keys = [key for key in _BY_STEP | _BY_DEPTH if any(key in layer for layer in figures.values())]
-    rows = []
-    for name, layer in line["layers"].items():
-        notes = [kind for kind, names in line["findings"].items() if name in names]
-        values = [f"{figures[name][key]:.3g}" if key in figures[name] else None for key in keys]
-        rows.append([name, *values, ", ".join(notes) or layer.get("exempt", "")])
-    columns = ["layer", *(key.replace("_", " ") for key in keys), "note"]
-    return Table(f"Every layer at step {line['iteration']:,}", columns, rows)

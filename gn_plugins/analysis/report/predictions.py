@@ -10,13 +10,14 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
+from ...data.media import natural_key
 from ...errors import InputError
 from ...files import read_json
 from .charts import Chart, line_chart, picture_uri
 from .comparison import Table
 from .runs import Run, Validation, expecting_our_format
 
-_MOST_CURVES = 10
+_WEAKEST_SHOWN = 9
 _MOST_IN_TABLE = 20
 _MOST_PIXELS = 250
 _MISTAKES_SHOWN = 20
@@ -96,13 +97,7 @@ def _classifier_section(path: Path) -> Section:
 
 
 def _detector_section(errors: DetectorErrors) -> Section:
-    precisions = errors.precisions
-    charts = []
-    if precisions:
-        mean = np.mean(list(precisions.values()), axis=0)
-        charts.append(_precision_chart("Precision", [("mean of the classes", mean)]))
-        weakest = sorted(precisions.items(), key=lambda item: item[1].mean())
-        charts.append(_precision_chart("Precision of the weakest classes", weakest[:_MOST_CURVES]))
+    charts = [_precision_chart(errors.precisions)] if errors.precisions else []
     # matplotlib leaves out the points that would not show.
     scores, precision, recall = errors.by_threshold[0][1]
     lines = {"precision": (scores, 100 * precision), "recall": (scores, 100 * recall)}
@@ -133,9 +128,14 @@ def _threshold_table(errors: DetectorErrors) -> Table:
     return Table("Precision / recall in percent, by threshold", columns, rows)
 
 
-def _precision_chart(title: str, curves: list[tuple[str, np.ndarray]]) -> Chart:
-    lines = {name: (np.linspace(0, 100, len(curve)), 100 * curve) for name, curve in curves}
-    return line_chart(title, lines, "recall", y_range=(0, 102))
+def _precision_chart(precisions: dict[str, np.ndarray]) -> Chart:
+    mean = np.mean(list(precisions.values()), axis=0)
+    weakest = sorted(precisions.items(), key=lambda item: item[1].mean())[:_WEAKEST_SHOWN]
+    recalls = np.linspace(0, 100, len(mean))
+    lines = {name: (recalls, 100 * curve) for name, curve in [("mean of all", mean), *weakest]}
+    return line_chart(
+        "Precision: the mean and the weakest classes", lines, "recall", y_range=(0, 102)
+    )
 
 
 def _confusion(answers: list[tuple[str, str, str]], counted: str) -> Confusion | None:
@@ -145,8 +145,7 @@ def _confusion(answers: list[tuple[str, str, str]], counted: str) -> Confusion |
     counts = Counter(answer[:2] for answer in answers)
     totals = Counter(answer[0] for answer in answers)
     examples = {answer[:2]: answer[2] for answer in answers}
-    # Shorter numerals first, so that 2 comes before 10.
-    classes = sorted(set(chain(*counts)), key=lambda name: (name.isdigit() and len(name), name))
+    classes = sorted(dict.fromkeys(chain(*counts)), key=natural_key)
     rows = [
         [true, predicted, count, totals[true], examples[true, predicted]]
         for (true, predicted), count in counts.most_common()

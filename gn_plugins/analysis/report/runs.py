@@ -55,9 +55,6 @@ class Validation:
     weights: str
     scores: dict[str, Scores]
     per_class: dict[str, Scores]
-    # By kind too, and over this many last epochs; see TEST.MEDIAN_EPOCHS.
-    medians: dict[str, Scores]
-    median_epochs: int
     failed: list[str]
     predictions: Path
 
@@ -76,15 +73,10 @@ class Run:
 
     @property
     def task(self) -> str:
-        if "MODEL.META_ARCHITECTURE" in self.settings:
-            classifies = self.settings["MODEL.META_ARCHITECTURE"] == "Classifier"
-        elif self.validations:
-            classifies = "classification" in self.validations[0].scores
-        else:
-            classifies = "loss_box_reg" not in self.curves
         if "loss_sem_seg" in self.curves:
             return "Segmentation"
-        if classifies:
+        is_classifier = self.settings.get("MODEL.META_ARCHITECTURE") == "Classifier"
+        if is_classifier or any("classification" in own.scores for own in self.validations):
             return "Classification"
         return "Detection"
 
@@ -105,7 +97,11 @@ class Run:
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     """Returns a ``Run`` for each distinct folder, in order. Raises ``InputError`` for any other."""
     for folder in folders:
-        _require_run(folder)
+        if not any((folder / name).is_file() for name in _RUN_FILES):
+            raise InputError(
+                f"{folder} is not a folder with any of {capped(_RUN_FILES)}, so it holds no run. "
+                "Give the --out of a train or eval command."
+            )
     # Not resolved: a link's own name is the one that the user knows.
     by_target = {folder.resolve(): normalized(folder.absolute()) for folder in folders}
     distinct = list(by_target.values())
@@ -123,17 +119,6 @@ def expecting_our_format(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path} is not in the format that gn-plugins writes: {error!r:.120}"
         ) from None
-
-
-def _require_run(folder: Path) -> None:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give the --out of a train or eval command.")
-    if not any((folder / name).is_file() for name in _RUN_FILES):
-        below = sorted(
-            {str(path.parent) for name in _RUN_FILES for path in folder.glob(f"*/{name}")}
-        )
-        hint = f" These below it do: {capped(below)}" if below else ""
-        raise InputError(f"{folder} holds no run: none of {', '.join(_RUN_FILES)}.{hint}")
 
 
 def _short_names(folders: list[Path]) -> list[str]:
@@ -206,15 +191,12 @@ def _validation(title: str, source: str, results: Json, folder: Path, prefix: st
     if "seen_in_training" in results:
         title += " (training score)"
     files = (name for kind, name in _PREDICTION_FILES.items() if kind in scores)
-    median = results.get("median", {"steps": []})
     return Validation(
         title=title,
         source=results.get("data", {}).get("path", source),
         weights=results.get("weights", {}).get("path", ""),
         scores=scores,
         per_class=per_class,
-        medians={kind: _numbers(median[kind]) for kind in scores if kind in median},
-        median_epochs=len(median["steps"]),
         failed=list(failed),
         predictions=folder / (prefix + next(files, "segments.json")),
     )
