@@ -1,6 +1,6 @@
 """The arguments of each command. Each ``add_*`` function adds its own to an ArgumentParser."""
 
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
 
 _DATA_HELP = (
@@ -118,7 +118,7 @@ def add_export(parser: ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threshold",
-        type=score,
+        type=float,
         help="the minimum score that a detector returns (default: the config's)",
     )
     parser.add_argument(
@@ -182,8 +182,7 @@ def add_convert(parser: ArgumentParser) -> None:
         help="fail if the GN model's agreement with the BN model is lower, "
         "from 0 to 1 (default 0.8)",
     )
-    _add_root(parser)
-    parser.add_argument("--skip-bad", action="store_true", help="skip unreadable files")
+    _add_reading(parser)
     _add_options(parser, "e.g. INPUT.MIN_SIZE_TEST 600")
 
 
@@ -207,8 +206,7 @@ def add_study(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--val", metavar="DATA", help="the validation data (default: a fifth of --train, held out)"
     )
-    _add_root(parser)
-    parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
+    _add_reading(parser)
     parser.add_argument(
         "--seeds",
         type=int,
@@ -267,14 +265,18 @@ def _add_root(parser: ArgumentParser) -> None:
     )
 
 
-def _add_model(parser: ArgumentParser) -> None:
+def _add_reading(parser: ArgumentParser) -> None:
     _add_root(parser)
+    parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
+
+
+def _add_model(parser: ArgumentParser) -> None:
+    _add_reading(parser)
     parser.add_argument(
         "--weights",
         metavar="W",
         help="a weights file, a run folder, or a catalog://, detectron2:// or hf:// name",
     )
-    parser.add_argument("--skip-bad", action="store_true", help="skip missing or unreadable files")
 
 
 def _add_launch(parser: ArgumentParser) -> None:
@@ -294,10 +296,3 @@ def _add_options(parser: ArgumentParser, text: str) -> None:
 
 def _expanded(word: str) -> Path:
     return Path(word).expanduser()
-
-
-def score(word: str) -> float:
-    """Parses a number from 0 to 1. argparse's message for any other word has this name in it."""
-    if not 0 <= float(word) <= 1:
-        raise ArgumentTypeError("it must be a score from 0 to 1")
-    return float(word)

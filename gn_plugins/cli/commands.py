@@ -58,8 +58,7 @@ def run_predict(args: Namespace) -> None:
     inputs = list(takewhile(lambda word: not _is_config_key(word), args.inputs))
     if not inputs:
         raise InputError("Give at least one INPUT.")
-    if args.threshold is not None and not 0 <= args.threshold <= 1:
-        raise InputError("--threshold is a score from 0 to 1.")
+    _require_score(args.threshold)
     args.options = args.inputs[len(inputs) :]
     if args.tile is not None:
         args.options += ["INPUT.TILE", str(args.tile)]
@@ -73,6 +72,7 @@ def run_predict(args: Namespace) -> None:
 def run_export(args: Namespace) -> None:
     from ..workflows.export import export
 
+    _require_score(args.threshold)
     request = _as_request(args, out=None)
     export(request, args.format, args.out, args.threshold, args.check_on, args.precision)
 
@@ -101,8 +101,7 @@ def run_study(args: Namespace) -> None:
     results = run.run_study(args.name, request, args.out, args.seeds, args.jobs)
     table = tabulate(results.table(), "keys", floatfmt=".2f", missingval="-")
     print(
-        f"\nTop-1 error (%) at a small scale: {results.ours}; "
-        f"{results.cpu_minutes:.1f} minutes of CPU.\n"
+        f"\nTop-1 error (%) at a small scale: {results.ours}.\n"
         f"Published: {results.published}. Compare the trends, not the levels.\n\n{table}\n"
     )
     print(f"Wrote {', '.join(path.name for path in results.write(args.out))} in {args.out}")
@@ -120,6 +119,11 @@ def _as_request(args: Namespace, **overrides: str | None) -> "Request":
 
     values = dict(vars(args), **overrides)
     return Request(**{f.name: values[f.name] for f in fields(Request) if f.name in values})
+
+
+def _require_score(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise InputError("--threshold is a score from 0 to 1.")
 
 
 def _is_config_key(word: str) -> bool:

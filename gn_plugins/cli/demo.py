@@ -21,13 +21,19 @@ def run_demo(args: Namespace) -> None:
     report = out / "report.html"
     _clear_earlier_demo(out)
 
-    print("1/2  A GN Mask R-CNN learns to find shapes, from scratch.", flush=True)
+    print(
+        "1/2  A GN Mask R-CNN learns from scratch to find shapes, and is scored on new ones.",
+        flush=True,
+    )
     data = write_scenes(out / "data/scenes/train.json", 2000, seed=0)
     val = write_scenes(out / "data/scenes/val.json", 100, seed=1)
     examples = sorted(val.with_suffix("").iterdir())[:6]
     _train_and_predict("quick/demo_detection.yaml", data, val, examples, detection, args.options)
 
-    print("\n2/2  A GN I3D learns which way shapes move, from scratch.", flush=True)
+    print(
+        "\n2/2  A GN I3D learns from scratch which way shapes move, and is scored on new videos.",
+        flush=True,
+    )
     data = write_motions(out / "data/motions/train", 150, seed=0)
     val = write_motions(out / "data/motions/val", 25, seed=1)
     examples = sorted(val.glob("*/*_000.mp4"))
@@ -47,19 +53,12 @@ def run_demo(args: Namespace) -> None:
 def _train_and_predict(
     config: str, data: Path, val: Path, examples: list[Path], folder: Path, options: list[str]
 ) -> None:
+    from ..api import train
     from ..config import SHIPPED_CONFIGS
-    from ..engine.distributed import Comm
     from ..workflows.predict import predict
     from ..workflows.request import Request
-    from ..workflows.show import show_evaluations
-    from ..workflows.train import train
 
-    request = Request(
-        str(SHIPPED_CONFIGS / config), options, train=str(data), val=str(val), out=str(folder)
-    )
-    evaluations = train(request, Comm())
-    print("\nScores on data that the model has not seen:", flush=True)
-    show_evaluations(evaluations)
+    train(SHIPPED_CONFIGS / config, train=data, val=val, out=folder, opts=options)
     predict(Request(str(folder)), list(map(str, examples)), folder / "predictions", threshold=0.5)
 
 

@@ -1,9 +1,8 @@
 """Chooses the command, and turns a user's mistake into one message."""
 
 import sys
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib.util import find_spec
 
 from .. import __version__
@@ -98,15 +97,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_arguments(parser)
     arguments.add_imports(parser)
     args = parser.parse_intermixed_args(argv[1:])
-    return run_guarded(partial(run, args), args.imports)
+    return _run_guarded(run, args)
 
 
-def run_guarded(work: Callable[[], int | None], imports: Sequence[str] = ()) -> int:
+def _run_guarded(run: Callable[[Namespace], None], args: Namespace) -> int:
     """Runs a command, and reports mistakes and interruptions without a traceback.
-
-    Args:
-        work: the command. It may return an exit status.
-        imports: the user's modules or .py files, which are imported first.
 
     Returns:
         The exit status: 1 after a mistake, and 128 plus the signal's number after an interruption.
@@ -117,8 +112,9 @@ def run_guarded(work: Callable[[], int | None], imports: Sequence[str] = ()) -> 
         set_up_console()
         from ..extensions import import_parts
 
-        import_parts(imports)
-        return work() or 0
+        import_parts(args.imports)
+        run(args)
+        return 0
     except (InputError, OSError) as error:
         message = f"error: {error}"
         if isinstance(error, OSError) and error.filename:

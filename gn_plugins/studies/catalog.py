@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detectron2.config import CfgNode
+from matplotlib.figure import Figure
 
 from ..config import Values
 from ..errors import InputError
@@ -71,7 +72,7 @@ class Study:
         varies: the keys that the arms set, and the user may not.
         arms: returns the arms for a config.
         source: returns where the published figures for a config come from.
-        monitored: how it uses the layers' monitors, if it does.
+        monitored: draws monitors.png from the layers' monitors, if the study has that plot.
     """
 
     config: str
@@ -79,7 +80,7 @@ class Study:
     varies: tuple[str, ...]
     arms: Callable[[CfgNode], list[Arm]]
     source: Callable[[CfgNode], str]
-    monitored: monitors.Monitored | None = None
+    monitored: Callable[[monitors.ProbesByArm], Figure] | None = None
 
 
 def _with_norm(cfg: CfgNode, norm: str, batch: int = _BATCH) -> Values:
@@ -183,7 +184,7 @@ STUDIES = {
         ("MODEL.VGG.NORM", "MODEL.BN.BATCH"),
         lambda cfg: _norm_arms(cfg, _VGG_ERRORS),
         lambda _: "VGG-16 on ImageNet (tensorpack's examples)",
-        monitors.FEATURES,
+        monitors.plot_features,
     ),
     "init": Study(
         "study/mlp.yaml",
@@ -191,6 +192,6 @@ STUDIES = {
         ("MODEL.MLP.ACTIVATION", "MODEL.CLASSIFIER.INIT"),
         _init_arms,
         lambda cfg: f"{_glorot_data(cfg)} (Glorot & Bengio, Table 1)",
-        monitors.INIT,
+        monitors.plot_init,
     ),
 }

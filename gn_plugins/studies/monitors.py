@@ -1,8 +1,6 @@
-"""What the studies `features` and `init` read from their runs' monitors."""
+"""The plots that the studies `features` and `init` draw from their runs' monitors."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,7 +14,7 @@ Probes = Sequence[Json]
 ProbesByArm = Mapping[str, Sequence[Probes]]
 
 _CONV5_3_PERCENTILES = ("backbone.conv5_3", "pre_activation", "percentiles")
-_PERCENTILES = ("1", "20", "80", "99")
+_PERCENTILES = ("99", "80", "20", "1")
 # Each row of the `init` plot: its label, its scale, and its keys within a layer's probe.
 _INIT_ROWS = [
     ("activations:\nmean", "linear", ("activation", "mean")),
@@ -24,19 +22,6 @@ _INIT_ROWS = [
     ("back-propagated\ngradients: std", "log", ("gradient", "std")),
     ("weight\ngradients: std", "log", ("weight_gradient", "std")),
 ]
-
-
-@dataclass(frozen=True)
-class Monitored:
-    """How a study uses its monitors.
-
-    Attributes:
-        measure: returns further columns of the table, from one run.
-        plot: draws monitors.png.
-    """
-
-    measure: Callable[[Probes], dict[str, float]]
-    plot: Callable[[ProbesByArm], Figure]
 
 
 def _value(probe: Json, *keys: str) -> float:
@@ -60,15 +45,12 @@ def _draw_curve(axes: Axes, runs: Sequence[Probes], label: str, *keys: str) -> N
     axes.grid(alpha=0.25)
 
 
-def _measure_features(probes: Probes) -> dict[str, float]:
-    return {f"p{p}": _value(probes[-1], *_CONV5_3_PERCENTILES, p) for p in _PERCENTILES}
-
-
-def _plot_features(arms: ProbesByArm) -> Figure:
+def plot_features(arms: ProbesByArm) -> Figure:
+    """Draws Figure 6 of Wu & He."""
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     panels = figure.subplots(1, len(arms), squeeze=False)[0]
     for axes, name in zip(panels, arms, strict=True):
-        for p in reversed(_PERCENTILES):
+        for p in _PERCENTILES:
             _draw_curve(axes, arms[name], f"percentile {p}", *_CONV5_3_PERCENTILES, p)
         axes.set(title=name, xlabel="step")
     panels[0].set_ylabel("conv5_3 before norm and ReLU")
@@ -76,24 +58,14 @@ def _plot_features(arms: ProbesByArm) -> Figure:
     return figure
 
 
-def _hidden_layers(probes: Probes) -> list[str]:
-    return [name for name in probes[0]["layers"] if name.startswith("backbone.")]
-
-
-def _measure_init(probes: Probes) -> dict[str, float]:
-    hidden = _hidden_layers(probes)
-    # Glorot & Bengio's figure is for the square matrices, from one hidden layer to the next.
-    jacobian = fmean(_value(probes[0], name, "jacobian") for name in hidden[1:] or hidden)
-    saturated = _value(probes[-1], hidden[-1], "saturated")
-    return {"first Jacobian": jacobian, "top saturated": saturated}
-
-
-def _plot_init(arms: ProbesByArm) -> Figure:
+def plot_init(arms: ProbesByArm) -> Figure:
+    """Draws each hidden layer's activations and gradients, with a column for each arm."""
     figure = Figure(figsize=(12, 9), layout="constrained")
     grid = figure.subplots(len(_INIT_ROWS), len(arms), sharex=True, sharey="row", squeeze=False)
     for row, (label, scale, keys) in zip(grid, _INIT_ROWS, strict=True):
         for axes, runs in zip(row, arms.values(), strict=True):
-            for number, layer in enumerate(_hidden_layers(runs[0]), 1):
+            hidden = [name for name in runs[0][0]["layers"] if name.startswith("backbone.")]
+            for number, layer in enumerate(hidden, 1):
                 _draw_curve(axes, runs, f"layer {number}", layer, *keys)
         row[0].set(ylabel=label, yscale=scale)
     for column, name in enumerate(arms):
@@ -101,7 +73,3 @@ def _plot_init(arms: ProbesByArm) -> Figure:
         grid[-1, column].set_xlabel("step")
     figure.legend(handles=grid[0, 0].lines, loc="outside lower center", ncols=5, frameon=False)
     return figure
-
-
-FEATURES = Monitored(_measure_features, _plot_features)
-INIT = Monitored(_measure_init, _plot_init)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -43,6 +42,10 @@ class Row:
         return [outcome.error for outcome in self.outcomes if outcome.error is not None]
 
     @property
+    def mean(self) -> float | None:
+        return fmean(self.errors) if self.errors else None
+
+    @property
     def diverged(self) -> int:
         return len(self.outcomes) - len(self.errors)
 
@@ -63,19 +66,18 @@ class Results:
     ours: str
     published: str
 
-    @property
-    def cpu_minutes(self) -> float:
-        """The cost of all runs. One that several arms share counts once."""
-        runs: dict[Path, Outcome] = {}
-        for row in self.rows:
-            runs.update(zip(row.folders, row.outcomes, strict=True))
-        return sum(outcome.cpu_seconds for outcome in runs.values()) / 60
-
     def table(self) -> list[Json]:
-        """Returns a line for each arm, over its runs that did not diverge, with the same keys."""
-        lines = [self._summarize(row) for row in self.rows]
-        longest = max(lines, key=len)
-        return [dict.fromkeys(longest) | line for line in lines]
+        """Returns a line for each arm, over its runs that did not diverge."""
+        return [
+            {
+                "arm": row.arm.name,
+                "error": row.mean,
+                "std": stdev(row.errors) if len(row.errors) > 1 else None,
+                "diverged": row.diverged,
+                "published": row.arm.published,
+            }
+            for row in self.rows
+        ]
 
     def write(self, folder: Path) -> list[Path]:
         """Writes the table and the plots into ``folder``, and returns the files' paths."""
@@ -86,8 +88,7 @@ class Results:
         seeds = range(len(self.rows[0].outcomes))
         writer.writerow([*table[0], *(f"seed {seed}" for seed in seeds)])
         for line, row in zip(table, self.rows, strict=True):
-            cells = [*line.values(), *(outcome.error for outcome in row.outcomes)]
-            writer.writerow(map(_rounded, cells))
+            writer.writerow([*line.values(), *(outcome.error for outcome in row.outcomes)])
             # Only the JSON file has these.
             line.update(settings=row.arm.settings, runs=list(map(asdict, row.outcomes)))
         contents = {"ours": self.ours, "published": self.published, "rows": table}
@@ -98,28 +99,12 @@ class Results:
         figures = {plot_file: self._plot()}
         arms = {row.arm.name: row.probes for row in self.rows if row.probes}
         if self.study.monitored and arms:
-            figures[monitors_file] = self.study.monitored.plot(arms)
+            figures[monitors_file] = self.study.monitored(arms)
         for path, figure in figures.items():
             figure.suptitle(f"Small-scale: {self.ours}", parse_math=False, wrap=True)
             with replacing(path) as file:
                 figure.savefig(file, format="png", dpi=90)
         return [json_file, csv_file, *figures]
-
-    def _summarize(self, row: Row) -> Json:
-        errors = row.errors
-        line: Json = {
-            "arm": row.arm.name,
-            "error": fmean(errors) if errors else None,
-            "std": stdev(errors) if len(errors) > 1 else None,
-            "diverged": row.diverged,
-            "published": row.arm.published,
-        }
-        if self.study.monitored and row.probes:
-            measures = list(map(self.study.monitored.measure, row.probes))
-            for name in measures[0]:
-                mean = fmean(measure[name] for measure in measures)
-                line[name] = mean if math.isfinite(mean) else None
-        return line
 
     def _plot(self) -> Figure:
         figure = Figure(figsize=(10, 4), layout="constrained")
@@ -131,8 +116,7 @@ class Results:
         for name, rows in series.items():
             style = "o-" if name else "o"
             places = [row.arm.place for row in rows]
-            means = [fmean(row.errors or [math.nan]) for row in rows]
-            (line,) = ours.plot(places, means, style, label=name)
+            (line,) = ours.plot(places, [row.mean for row in rows], style, label=name)
             theirs.plot(places, [row.arm.published for row in rows], style, label=name)
             for row in rows:
                 seeds = [row.arm.place] * len(row.errors)
@@ -146,14 +130,8 @@ class Results:
         theirs.set_title(f"Published: {self.published}", fontsize=10)
         for axes in (ours, theirs):
             axes.set(xlabel=self.study.axis, ylabel="top-1 error (%)")
-            axes.set_xlim(-0.4, len(axes.get_xticks()) - 0.6)
+            axes.set_xlim(-0.4, len(axes.get_xticks()) - 0.6)  # Also for arms without a figure.
             axes.grid(alpha=0.25)
             if len(series) > 1:
                 axes.legend(frameon=False)
         return figure
-
-
-def _rounded(cell: object) -> object:
-    if isinstance(cell, float):
-        return round(cell, 4)
-    return cell

@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from ..config import Values, flatten
 from ..data.synthetic.stream import SHAPESET, drawn
 from ..engine.distributed import Comm
-from ..errors import Diverged, InputError, capped
+from ..errors import Diverged, InputError, capped, require_one_of
 from ..files import STUDY_MARK, Json, read_json, require_folder, write_json
 from ..workflows.inputs import RunData, open_run_data, read_training_sets
 from ..workflows.models import build_on_cpu
@@ -75,8 +75,7 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     Returns:
         The outcomes of all runs, by arm.
     """
-    if name not in STUDIES:
-        raise InputError(f"There is no study {name!r}; use one of {', '.join(STUDIES)}.")
+    require_one_of("The study", name, STUDIES)
     if not 1 <= seeds <= MAX_SEEDS or (jobs is not None and jobs < 1):
         raise InputError(f"--seeds must be from 1 to {MAX_SEEDS}, and --jobs at least 1.")
     study = STUDIES[name]
@@ -106,9 +105,7 @@ def run_study(name: str, request: Request, out: Path, seeds: int, jobs: int | No
     examples = cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
     # With its parent, because the folder itself is often just "train".
     source = capped([Path(*Path(source).parts[-2:]).as_posix() for source in cfg.DATASETS.TRAIN])
-    ours = f"{trained} on {source}, {examples:,} examples a run, {seeds} seed"
-    if seeds > 1:
-        ours += "s"
+    ours = f"{trained} on {source}, {examples:,} examples a run, seeds: {seeds}"
     return Results(study, rows, ours, study.source(cfg))
 
 
@@ -134,12 +131,10 @@ def _prepare_data(study: Study, request: Request) -> tuple[Request, CfgNode, lis
         if list(cfg.DATASETS.TRAIN) == [SHAPESET]:
             request = replace(request, val=SHAPESET)
         else:
+            logger.info("Holding out a fifth of each class for validation.")
             request = _with_settings(request, {"DATASETS.HOLD_OUT": _HOLD_OUT})
         cfg, data = _open_data(request)
     data.check_files()
-    if cfg.DATASETS.HOLD_OUT and cfg.DATASETS.TEST == cfg.DATASETS.TRAIN:
-        count = len(data.validation[0].records)
-        logger.info(f"Holding out {count} samples, in equal shares of each class.")
     return request, cfg, [dataset.fingerprint() for dataset in (*data.training, *data.validation)]
 
 

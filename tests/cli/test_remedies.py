@@ -105,3 +105,8 @@ def test_validation_files_that_are_then_mended(cli, train, tmp_path):
     cli(*evaluation)
     assert results(tmp_path / "out")["classification"]["scored"] == 6
     assert json.loads((tmp_path / "run/results.json").read_text())["classification"]["scored"] == 5
+
+
+@pytest.mark.parametrize("words", [["predict", "run", "a.png"], ["export", "run", "--format=hub"]])
+def test_a_threshold_that_is_no_score_is_bad_input(words, cli, tmp_path):
+    assert "from 0 to 1" in cli(*words, "--out", tmp_path, "--threshold", 50, status=1)

@@ -110,7 +110,7 @@ def test_a_stopped_study_resumes_and_repeats_nothing(cli, table, tmp_path):
     written = first.stat().st_mtime_ns
 
     printed, complaints = finish(start(*command))
-    assert "Holding out 8 samples" in printed + complaints and "Warning" not in complaints
+    assert "Holding out a fifth" in printed + complaints and "Warning" not in complaints
     assert "Training:" not in complaints  # The runs' own progress bars.
     assert first.stat().st_mtime_ns == written
     assert [line["iteration"] for line in metrics(out / "runs/Softsign_N_seed0")] == list(range(60))
