@@ -155,8 +155,7 @@ def _classify(
 ) -> Tensor:
     if model.training:
         raise InputError("Call model.eval() first, or dropout and BN would change the result.")
-    if crops not in (1, 3):
-        raise InputError(f"crops is {crops}; use 1 or 3.")
+    require_one_of("crops", crops, (1, 3))
     device = next(model.parameters()).device
     as_tensor = partial(torch.as_tensor, device=device)
     mean = as_tensor(getattr(model, "pixel_mean", _USUAL_MEAN)).view(3, 1, 1, 1)

@@ -59,12 +59,12 @@ class TrainingSamples(Dataset):
     """
 
     def __init__(self, records: Sequence[Record], mapper: Mapper) -> None:
-        self.in_memory = bool(records) and "values" in records[0]
+        self.in_memory = "values" in records[0]
         self.records = records
         if not self.in_memory:
             # Kept as bytes, or each forked worker would end up with its own copy of the records.
             self.records = DatasetFromList(list(records), copy=False, serialize=True)
-        self.stream = records[0].get("stream") if records else None
+        self.stream = records[0].get("stream")
         self.mapper = mapper
 
     def __getitem__(self, draw: Draw) -> Sample:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -158,21 +157,17 @@ def probe_video(path: str | Path, decode: bool = False) -> VideoInfo:
         return VideoInfo(count, *size)
 
 
-def write_video(path: str | Path, frames: np.ndarray, fps: float = 25) -> None:
-    """Write uint8 RGB (T, H, W, 3) frames as H.264 in an MP4 file."""
+def write_video(path: str | Path, frames: np.ndarray, fps: int = 25) -> None:
+    """Writes uint8 RGB (T, H, W, 3) frames as H.264 in an MP4 file."""
     height, width = frames.shape[1:3]
     with av.open(f"file:{Path(path).absolute()}", "w", format="mp4") as container:
-        rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, options=_X264_OPTIONS)
-        encoder = stream.codec_context
-        encoder.height = height
-        encoder.width = width
-        # Halved chroma plays everywhere, but needs even sides.
-        encoder.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        encoder.thread_count = 1
+        stream = container.add_stream(
+            "libx264", fps, _X264_OPTIONS, width=width, height=height, thread_count=1
+        )
+        if height % 2 or width % 2:  # Halved chroma plays everywhere, but needs even sides.
+            stream.pix_fmt = "yuv444p"
         for picture in frames:
-            frame = VideoFrame.from_ndarray(np.ascontiguousarray(picture), format="rgb24")
-            container.mux(stream.encode(frame.reformat(format=encoder.pix_fmt, threads=1)))
+            container.mux(stream.encode(VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode(None))
 
 

@@ -18,6 +18,7 @@ from .container import VideoFile, open_video, scan
 from .frames import FrameConverter, decode_frames
 
 _WAITING_FRAMES = 4
+_X264_OPTIONS = {"crf": "20", "preset": "veryfast"}
 _TICK = Fraction(1, 90_000)
 # FFmpeg's codes for a matrix, primaries and a transfer curve alike.
 _BT709 = 1
@@ -117,12 +118,9 @@ def writing_video(
         ThreadPoolExecutor(1) as encoder,
     ):
         rate = Fraction(1 / source.interval).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate, options={"crf": "20", "preset": "veryfast"})
-        codec = stream.codec_context
-        codec.time_base = _TICK
-        codec.pix_fmt = "yuv420p"
-        for name, tag in source.colour_tags.items():
-            setattr(codec, name, tag)
+        stream = container.add_stream(
+            "libx264", rate, _X264_OPTIONS, time_base=_TICK, **source.colour_tags
+        )
         matrix = Colorspace.ITU709 if source.colour_tags else Colorspace.ITU601
         waiting: deque[Future[None]] = deque()
 
@@ -131,8 +129,8 @@ def writing_video(
             height, width = pixels.shape[:2]
             # Halved chroma needs even sides.
             pixels = np.pad(pixels, ((0, height % 2), (0, width % 2), (0, 0)), "edge")
-            if not codec.is_open:
-                codec.height, codec.width = pixels.shape[:2]
+            if not stream.codec_context.is_open:
+                stream.height, stream.width = pixels.shape[:2]
             frame = VideoFrame.from_ndarray(pixels, format="rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace=matrix)
             frame.pts = round(seconds / _TICK)
