@@ -117,7 +117,7 @@ def read_lazy(path: Path, overrides: list[str]) -> tuple[DictConfig, Values]:
     values["MODEL.PYTHON_CONFIG"] = " ".join([str(path), *overrides])
     if "optimizer" in lazy:
         kind = lazy.optimizer._target_
-        if kind not in (torch.optim.SGD, torch.optim.AdamW):
+        if kind not in _OPTIMIZER_DEFAULTS:
             raise InputError(f"{path}: our trainer takes SGD or AdamW, and not {kind}.")
         values = _OPTIMIZER_DEFAULTS[kind] | values
         values["SOLVER.OPTIMIZER"] = kind.__name__

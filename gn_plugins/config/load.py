@@ -120,13 +120,12 @@ def _with_bases(path: Path, children: tuple[Path, ...]) -> list[ConfigSource]:
 
 def _require_known(key: str, defaults: Values, source: str) -> None:
     if key not in defaults:
-        same_name = [known for known in defaults if known.endswith(f".{key.upper()}")]
-        nearest = _suggest(key.upper(), same_name, cutoff=0) or _suggest(key.upper(), [*defaults])
+        nearest = _suggest(key.upper(), [*defaults])
         raise InputError(f"{source}: {key} is not a config key.{nearest} {IMPORT_HINT}")
 
 
-def _suggest(word: str, known: list[str], cutoff: float = 0.6) -> str:
-    nearest = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
+def _suggest(word: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
@@ -138,7 +137,7 @@ def _convert(default: Any, value: Any) -> Any:
         if value in (None, '""', "''"):
             return ""
         return str(value)
-    value = _literal(value)
+    value = literal(value)
     if isinstance(default, list | tuple):
         if not isinstance(value, list | tuple):
             value = [value]
@@ -163,13 +162,13 @@ def _is_number(value: object) -> bool:
 
 
 def _number(value: object) -> float:
-    number = _literal(value)
+    number = literal(value)
     if not _is_number(number) or number != number:  # Only NaN differs from itself.
         raise TypeError("a number")
     return number
 
 
-def _literal(value: object) -> Any:
+def literal(value: object) -> Any:
     """Returns the Python value that a text spells out. Anything else is returned as it is."""
     if not isinstance(value, str):
         return value

@@ -76,9 +76,8 @@ class GNCfgNode(CfgNode):
             super().freeze()
 
     def is_shipped(self, key: str) -> bool:
-        """Whether the key's value is from a shipped config, and so not the user's own choice."""
-        source, value = self.__dict__.get("origins", {}).get(key, (_SCRIPT, None))
-        return source.origin is Origin.PLUGIN and value == get_value(self, key)
+        """Whether the key's value is a default or a shipped one, and so not the user's choice."""
+        return sources_of(self)[key].origin is Origin.PLUGIN
 
     @contextmanager
     def with_our_builders(self) -> Iterator[None]:
