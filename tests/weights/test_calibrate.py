@@ -313,6 +313,14 @@ def test_bad_input(build, batches, message):
         convert_to_group_norm(build(), batches)
 
 
+@pytest.mark.parametrize("num_groups", [None, 4])
+def test_a_model_that_overflows_is_refused(num_groups):
+    model = trained(plain_net())
+    model[3].weight.data[0] = torch.inf
+    with pytest.raises(InputError, match="NaN or infinite values: check the weights"):
+        convert_to_group_norm(model, [images(16)], num_groups=num_groups, min_agreement=0)
+
+
 def test_group_counts():
     assert [fitting_groups(channels, 32) for channels in (64, 32, 48, 24, 7, 1)] == [
         32,

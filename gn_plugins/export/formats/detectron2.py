@@ -5,7 +5,6 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import FPN, GeneralizedRCNN, PanopticFPN, RetinaNet
+from omegaconf import OmegaConf
 from torch import nn
 
 from ...config import Values, as_lists, flatten
@@ -85,7 +85,10 @@ def write_detectron2(subject: Subject, folder: Path) -> Runner:
         values |= dict.fromkeys(norm_keys, "BN")
         values["MODEL.META_ARCHITECTURE"] = "ExportedGNModel"
 
-    (folder / "config.yaml").write_text(yaml.safe_dump({"VERSION": 2, **_nested(values)}))
+    tree = OmegaConf.create({"VERSION": 2})
+    for key, value in values.items():
+        OmegaConf.update(tree, key, value)
+    (folder / "config.yaml").write_text(yaml.safe_dump(OmegaConf.to_container(tree)))
     torch.save({"model": model.state_dict()}, folder / "model.pth")
     write_json(folder / "metadata.json", subject.metadata(), indent=2)
     return partial(_run_stock, folder)
@@ -132,17 +135,6 @@ def _group_norms(model: nn.Module) -> dict[str, tuple[int, int, float, bool]]:
         for name, layer in model.named_modules()
         if isinstance(layer, nn.GroupNorm)
     }
-
-
-def _nested(values: Values) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        *parents, name = key.split(".")
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = value
-    return tree
 
 
 def _run_stock(folder: Path, images: list[np.ndarray]) -> list[Outputs]:

@@ -1,10 +1,7 @@
 """A folder for the Hugging Face Hub: the weights as safetensors, the config and a model card."""
 
-import json
 import re
 from pathlib import Path
-
-import safetensors.torch
 
 from ...config import flatten
 from ...data.records import Json
@@ -12,6 +9,7 @@ from ...errors import InputError
 from ...files import write_json
 from ...tasks import task_of
 from ...tasks.results import scores_in
+from ...weights.convert.saving import save_with_record
 from ...weights.decode import OUR_METADATA
 from ...weights.describe import describe
 from ..subject import Subject
@@ -29,9 +27,9 @@ _CARD = """\
 ---
 library_name: gn-plugins
 tags: [group-normalization, detectron2]
-{metadata}---
+{pipeline}---
 
-# {name} trained with gn-plugins
+# Trained with gn-plugins: {name}
 
 ## Use
 
@@ -70,13 +68,7 @@ def write_hub(subject: Subject, folder: Path) -> None:
     record = describe(cfg, subject.model, task_of(cfg).config.recorded_keys(cfg))
     record["threshold"] = subject.best_threshold
     content: Json = {"gn_plugins": record, "config": config, "trained_on": subject.trained_on}
-    tensors = {
-        name: tensor.cpu().contiguous().clone()
-        for name, tensor in subject.model.state_dict().items()
-    }
-    (folder / "model.safetensors").write_bytes(
-        safetensors.torch.save(tensors, {OUR_METADATA: json.dumps(content)})
-    )
+    save_with_record(subject.model, folder / "model.safetensors", OUR_METADATA, content)
     write_json(folder / "config.json", config, indent=1)
     (folder / "README.md").write_text(_card(subject), encoding="utf-8")
 
@@ -84,13 +76,6 @@ def write_hub(subject: Subject, folder: Path) -> None:
 def _card(subject: Subject) -> str:
     cfg = subject.cfg
     task = task_of(cfg)
-    metadata = ""
-    if task.hub_pipeline:
-        metadata += f"pipeline_tag: {task.hub_pipeline}\n"
-    base_model = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", cfg.MODEL.INITIAL_WEIGHTS)
-    if base_model:
-        metadata += f"base_model: {base_model[1]}\n"
-
     scores = ""
     for title, (kind, name) in task.headlines.items():
         score = scores_in(subject.results, kind).get(name)
@@ -105,8 +90,8 @@ def _card(subject: Subject) -> str:
 
     classes = [f"{i}. {_escape_markdown(name)}\n" for i, name in enumerate(cfg.MODEL.CLASS_NAMES)]
     return _CARD.format(
-        metadata=metadata,
-        name=task.model_name[0].upper() + task.model_name[1:],
+        pipeline=f"pipeline_tag: {task.hub_pipeline}\n" if task.hub_pipeline else "",
+        name=task.model_name,
         example="video.mp4" if subject.example.ndim == 4 else "photo.jpg",
         scores=scores,
         classes="".join(classes),

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .pixels import resized, size_of
 
@@ -19,24 +18,16 @@ class _ClassifierGraph(nn.Module):
         self.cfg = cfg
         self.model = model
 
-    def probabilities(self, views: Tensor, side: int) -> Tensor:
+    def probabilities(self, views: Tensor) -> Tensor:
         """Returns class probabilities, averaged over the views and the pool's positions in each.
 
         Args:
             views: RGB pixels of shape (N, 3, H, W) or (N, 3, T, H, W).
-            side: The shorter of H and W.
         """
-        model = self.model
         if self.cfg.INPUT.FORMAT == "BGR":
             views = views[:, [2, 1, 0]]
-        features = model.backbone(model.normalize(views))[model.feature]
-        if features.dim() == 5:
-            features = features.mean(dim=2)
-        if features.dim() == 4:
-            stride = model.backbone.output_shape()[model.feature].stride
-            window = min(model.window, math.ceil(side / stride))
-            features = F.avg_pool2d(features, window, stride=1).permute(0, 2, 3, 1).flatten(0, 2)
-        return model.linear(features).softmax(dim=1).mean(dim=0)
+        logits = self.model.logits(self.model.normalize(views))
+        return logits.flatten(0, 1).softmax(dim=1).mean(dim=0)
 
     def test_size(self, height: Tensor, width: Tensor, rounding: float) -> Tensor:
         """Returns the height and width at which the short side is ``INPUT.MIN_SIZE_TEST``."""
@@ -56,7 +47,7 @@ class ImageGraph(_ClassifierGraph):
         rows = start[0] + torch.arange(crop)
         columns = start[1] + torch.arange(crop)
         pixels = resized(image, size[0], size[1])
-        return self.probabilities(pixels[:, rows][None, :, :, columns], crop)
+        return self.probabilities(pixels[:, rows][None, :, :, columns])
 
 
 class VideoGraph(_ClassifierGraph):
@@ -86,4 +77,8 @@ class VideoGraph(_ClassifierGraph):
                 top, left = ((size - side) * half).div(2, rounding_mode="trunc")
                 crops.append(clips.index_select(3, top + places).index_select(4, left + places))
             clips = torch.cat(crops)
-        return self.probabilities(clips, side)
+        # A trace cannot shrink the pool for a small map, so the pool must fit the short side.
+        model = self.model
+        shape = model.backbone.output_shape()[model.feature]
+        model.window = min(model.window, math.ceil(side / shape.stride))
+        return self.probabilities(clips)

@@ -6,8 +6,7 @@ from torch import Tensor
 
 def size_of(x: Tensor, axis: int) -> Tensor:
     """A length as a tensor, which a trace follows and does not freeze."""
-    length = x.shape[axis]
-    return torch.as_tensor(length) if isinstance(length, int) else length
+    return torch.as_tensor(x.shape[axis])
 
 
 def resized(pixels: Tensor, height: Tensor, width: Tensor) -> Tensor:

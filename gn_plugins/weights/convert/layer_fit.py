@@ -11,8 +11,6 @@ and offsets are chosen so that those two hold little that the model needs.
 Shapes are given for G groups of K channels.
 """
 
-import math
-
 import torch
 from torch import Tensor, nn
 
@@ -153,7 +151,8 @@ def _optimize(
     log_scale = torch.zeros_like(usual, requires_grad=True)
     # In units that make Adam's steps small beside the one offset that each group starts with.
     direction = torch.zeros_like(usual).scatter_(1, cheapest, 2 * size**0.5).requires_grad_()
-    optimizer = torch.optim.Adam([log_scale, direction], betas=(0.9, 0.95))
+    optimizer = torch.optim.Adam([log_scale, direction], _LEARNING_RATE, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
 
     def normalized() -> tuple[Tensor, Tensor]:
         scale = log_scale.exp()
@@ -161,9 +160,7 @@ def _optimize(
         scale = scale * scale.square().mean(1, keepdim=True).rsqrt()
         return scale, centred * (centred.square().sum(1, keepdim=True) + 1e-12).rsqrt()
 
-    for step in range(_STEPS):
-        cosine = math.cos(math.pi * step / _STEPS)
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 + cosine) / 2
+    for _ in range(_STEPS):
         with torch.enable_grad():
             scale, unit_offset = normalized()
             basis = torch.stack([torch.full_like(scale, size**-0.5), unit_offset], dim=2)
@@ -175,5 +172,6 @@ def _optimize(
             optimizer.zero_grad()
             (lost.sum() + rounding + penalty).backward()
         optimizer.step()
+        schedule.step()
     scale, unit_offset = normalized()
     return scale, _SPREAD * size**0.5 * unit_offset

@@ -89,7 +89,7 @@ def hold_out(chunks: list[Chunk]) -> tuple[list[Chunk], list[Chunk]]:
     return fitted, chunks[step - 1 :: step]
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
     """Returns ``value`` with ``function`` applied to each tensor in its dicts, lists and tuples."""
     if isinstance(value, Tensor):
         return function(value)
@@ -112,13 +112,8 @@ def tensors_in(value: object) -> list[Tensor]:
     Returns:
         The tensors themselves, in the order in which they appear.
     """
-    found = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, value)
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
     return found
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...errors import InputError, capped
-from ...files import replacing
+from ...files import Json, replacing
 from ...layers.convs import add_bias
 from .norms import ChannelAffine, copy_with_norms, make_group_norm, match_dtype_and_mode
 from .structure import Conv
@@ -24,8 +24,6 @@ def save_converted(model: nn.Module, path: str | Path) -> None:
         model: The result of ``convert_to_group_norm`` or ``load_converted``.
         path: The file to write. An existing one is replaced.
     """
-    from safetensors.torch import save  # Converting itself needs only torch.
-
     layers = {
         name: {"groups": layer.num_groups, "eps": layer.eps}
         for name, layer in model.named_modules()
@@ -35,12 +33,20 @@ def save_converted(model: nn.Module, path: str | Path) -> None:
         raise InputError(
             "the model has no GroupNorm layer: give the result of convert_to_group_norm"
         )
+    record = {"version": _VERSION, "layers": layers}
+    save_with_record(model, Path(path).expanduser(), _RECORD, record)
+
+
+def save_with_record(model: nn.Module, path: Path, key: str, record: Json) -> None:
+    """Writes a model's tensors as safetensors, with ``record`` under ``key`` in the header."""
+    from safetensors.torch import save  # Converting itself needs only torch.
+
     # Copies, since safetensors refuses tensors that share their memory.
     tensors = {
         name: x.detach().to("cpu", copy=True).contiguous() for name, x in model.state_dict().items()
     }
-    with replacing(Path(path).expanduser()) as file:
-        file.write(save(tensors, {_RECORD: json.dumps({"version": _VERSION, "layers": layers})}))
+    with replacing(path) as file:
+        file.write(save(tensors, {key: json.dumps(record)}))
 
 
 def load_converted(model: nn.Module, path: str | Path) -> nn.Module:
