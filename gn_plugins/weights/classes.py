@@ -48,6 +48,8 @@ def carry_keypoints(trained: Tensors, initial: Tensors, matches: Sequence[int | 
     tensors = {name: tensor.clone() for name, tensor in initial.items()}
     for name, tensor in tensors.items():
         outputs = 1 if name.endswith("weight") else 0  # It is a transposed conv.
+        if trained[name].shape[:outputs] != tensor.shape[:outputs]:
+            return trained  # It reads other features, so its shape will not fit.
         for place, index in enumerate(matches):
             if index is not None:
                 tensor.select(outputs, place).copy_(trained[name].select(outputs, index))

@@ -8,7 +8,6 @@ import tarfile
 import warnings
 import zipfile
 from collections import OrderedDict
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -88,11 +87,17 @@ def decode(path: Path) -> object:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    is_whole_archive = False
     try:
+        if start.startswith(b"PK\x03\x04"):
+            _check_archive(path)
+            is_whole_archive = True
         with warnings.catch_warnings():
             # Old files draw deprecation warnings from numpy and torch.
             warnings.simplefilter("ignore")
-            return _decode(path, start)
+            if is_whole_archive or _OLD_TORCH_MAGIC in start:
+                return _load_torch(path)
+            return _load_other(path, start)
     except InputError:
         raise
     except Exception as error:  # Damaged bytes can make a decoder raise anything.
@@ -102,7 +107,7 @@ def decode(path: Path) -> object:
                 f"{path} holds a Python object ({code[1]}), and loading that could run code. "
                 "Save the tensors alone, as with torch.save(model.state_dict(), FILE)."
             ) from None
-        if _is_whole_archive(path):
+        if is_whole_archive:
             raise InputError(
                 f"{path} is a valid zip archive, but torch {torch.__version__} cannot read it. "
                 "Unpack it, or if torch saved it, use a torch at least as new as that one."
@@ -114,24 +119,17 @@ def decode(path: Path) -> object:
         ) from None
 
 
-def _is_whole_archive(path: Path) -> bool:
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        return archive.testzip() is None
-    return False
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load skips the checksums.
+            raise zipfile.BadZipFile
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise InputError(
+                f"{path} is a TorchScript program. Save the model's state_dict() instead."
+            )
 
 
-def _decode(path: Path, start: bytes) -> object:
-    if start.startswith(b"PK\x03\x04"):
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load skips the checksums.
-                raise zipfile.BadZipFile
-            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
-                raise InputError(
-                    f"{path} is a TorchScript program. Save the model's state_dict() instead."
-                )
-        return _load_torch(path)
-    if _OLD_TORCH_MAGIC in start:
-        return _load_torch(path)
+def _load_other(path: Path, start: bytes) -> object:
     # In safetensors, the end of the header's 64-bit length and the start of its JSON.
     if start[5:9] == b"\0\0\0{":
         with safetensors.safe_open(path, "pt") as file:

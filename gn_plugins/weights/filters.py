@@ -22,7 +22,7 @@ def weight_norms(model: nn.Module) -> list[str]:
 
 def require_same_standardization(weights: Weights, cfg: CfgNode) -> None:
     """Raises ``InputError`` if only one of the weights and the config standardizes its filters."""
-    wanted = cfg.MODEL.get("WEIGHT_STANDARDIZATION", False)
+    wanted = cfg.MODEL.WEIGHT_STANDARDIZATION
     if weights.standardized is None or weights.standardized == wanted:
         return
     if wanted:

@@ -79,12 +79,13 @@ def load_weights(
         InputError: If the weights do not fit the model.
     """
     state = model.state_dict()
+    names = cfg.MODEL.CLASS_NAMES
     trained_points = weights.settings.get("MODEL.KEYPOINT_NAMES", [])
-    points = cfg.MODEL.get("KEYPOINT_NAMES", [])
+    points = cfg.MODEL.KEYPOINT_NAMES
     other_points = trained_points and points and trained_points != points
     # One of our checkpoints with the model's very keys and outputs needs no names matched.
-    is_exact = _shapes(weights.exact) == _shapes(state) and not other_points
-    if is_exact and weights.class_names == cfg.MODEL.CLASS_NAMES:
+    has_same_outputs = weights.class_names == names and not other_points
+    if has_same_outputs and not compare_tensors(state, weights.exact):
         _require_same_norm(weights, weights.tensors, cfg)
         _require_same_layers(weights, model, weights.tensors, evaluating)
         _require_finite(weights, weights.exact)
@@ -100,14 +101,12 @@ def load_weights(
     wanted = _group_by_part(targets)
     offered = _group_by_part(_adapt(weights, targets, cfg))
     absent = [part for part in wanted if part not in offered]
-    names = cfg.MODEL.get("CLASS_NAMES", [])
     other_classes = _compare_classes(weights, targets, names)
     if evaluating:
         _require_whole_model(weights, absent, other_classes)
     carried = _carry_over(weights, offered, wanted, names) if other_classes else {}
     offered |= carried
-    carries_points = other_points and _has_same_keypoint_head(wanted, offered)
-    if carries_points:
+    if other_points and _KEYPOINT_PREDICTOR in wanted.keys() & offered.keys():
         offered[_KEYPOINT_PREDICTOR] = carry_keypoints(
             offered[_KEYPOINT_PREDICTOR],
             wanted[_KEYPOINT_PREDICTOR],
@@ -115,6 +114,7 @@ def load_weights(
         )
 
     chosen = {}
+    fitting = set()
     unfit: list[str] = []
     replaced = []
     for part in wanted:
@@ -131,6 +131,7 @@ def load_weights(
         elif mismatch or _INPUTS.get(part) in absent + unfit:
             unfit.append(part)
         else:
+            fitting.add(part)
             chosen.update(offered[part])
     _require_same_layers(weights, model, chosen, evaluating)
     _require_finite(weights, chosen)
@@ -141,9 +142,9 @@ def load_weights(
     if absent:
         loaded += f"; newly initialised: {', '.join(absent)}"
     lines = [f"{loaded}."]
-    if any(name in chosen for tensors in carried.values() for name in tensors):
+    if carried.keys() & fitting:
         lines.append(_known_by_name("classes", weights.class_names, names))
-    if carries_points:
+    if other_points and _KEYPOINT_PREDICTOR in fitting:
         lines.append(_known_by_name("keypoints", trained_points, points))
     if replaced:
         lines.append(f"Replaced the {' and '.join(replaced)}: the weights predict {other_classes}.")
@@ -157,10 +158,6 @@ def load_weights(
             "These weights have no BN statistics and suit only MODEL.RESNETS.NORM FrozenBN."
         )
     return lines
-
-
-def _shapes(tensors: Tensors) -> dict[str, tuple]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 def _group_by_part(tensors: Tensors) -> dict[str, Tensors]:
@@ -201,12 +198,6 @@ def _carry_over(
         if tensors is not None:
             carried[part] = tensors
     return carried
-
-
-def _has_same_keypoint_head(wanted: dict[str, Tensors], offered: dict[str, Tensors]) -> bool:
-    if not {_KEYPOINT_HEAD, _KEYPOINT_PREDICTOR} <= wanted.keys() & offered.keys():
-        return False
-    return not compare_tensors(wanted[_KEYPOINT_HEAD], offered[_KEYPOINT_HEAD])
 
 
 def _known_by_name(kind: str, trained: list[str], names: list[str]) -> str:

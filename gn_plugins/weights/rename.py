@@ -13,8 +13,9 @@ from ..errors import capped
 
 # Tensors by their names, as in a state dict.
 Tensors = dict[str, Tensor]
-
 # Each pattern and its replacement, applied in this order.
+Rules = dict[str, str]
+
 _RULES = {
     # Wrappers, and the places where a model holds its ResNet.
     r"^(module\.|_orig_mod\.|model\.)+": "",
@@ -48,16 +49,12 @@ _RULES = {
 _BOOKKEEPING = r"num_batches_tracked$|^pixel_(mean|std)$|\.cell_anchors\."
 
 
-def apply_rules(rules: dict[str, str], name: str) -> str:
-    """Returns ``name`` with each pattern of ``rules`` replaced in turn."""
-    for pattern, replacement in rules.items():
-        name = re.sub(pattern, replacement, name)
+def canonical_name(name: str, *own_rules: Rules) -> str:
+    """Returns the canonical name of a tensor. A format's ``own_rules`` are applied first."""
+    for rules in (*own_rules, _RULES):
+        for pattern, replacement in rules.items():
+            name = re.sub(pattern, replacement, name)
     return name
-
-
-def canonical_name(name: str) -> str:
-    """Returns the canonical name of a tensor."""
-    return apply_rules(_RULES, name)
 
 
 def canonical_layer(module_name: str) -> str:
@@ -65,16 +62,17 @@ def canonical_layer(module_name: str) -> str:
     return canonical_name(f"{module_name}.").removesuffix(".")
 
 
-def canonical_tensors(tensors: Mapping[str, Tensor]) -> Tensors:
+def canonical_tensors(tensors: Mapping[str, Tensor], *own_rules: Rules) -> Tensors:
     """Renames a state dict, and drops its batch counters, pixel statistics and anchors.
 
     Args:
         tensors: With the names of detectron2, torchvision, mmdetection or pytorchvideo.
+        own_rules: They turn another format's names into those.
 
     Returns:
         The same tensors, not copies, by canonical name.
     """
-    renamed = {canonical_name(name): tensor for name, tensor in tensors.items()}
+    renamed = {canonical_name(name, *own_rules): tensor for name, tensor in tensors.items()}
     return {name: tensor for name, tensor in renamed.items() if not re.search(_BOOKKEEPING, name)}
 
 

@@ -112,6 +112,13 @@ def test_a_whole_archive_that_torch_cannot_read_is_not_called_damaged(path):
         read_tensor_file(path)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_program_is_refused(path):
+    torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), path)
+    with pytest.raises(InputError, match="is a TorchScript program"):
+        read_tensor_file(path)
+
+
 def empty_tar():
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:

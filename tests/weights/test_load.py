@@ -343,3 +343,10 @@ def test_no_keypoint_carries_over_to_a_head_that_is_built_differently(widths, tm
     model, (_, line) = load(source, config(FPN, settings))
     assert line.endswith("there: keypoint head, keypoint predictor.")
     assert not model.roi_heads.keypoint_head.score_lowres.bias.any()
+
+
+def test_keypoints_keep_their_names_in_a_head_without_convs(tmp_path):
+    no_convs = {"MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS": ()}
+    source, original = saved(tmp_path, FPN, with_keypoints(["nose", "tail"]) | no_convs)
+    model, _ = load(source, config(FPN, with_keypoints(["tail", "nose"]) | no_convs))
+    torch.testing.assert_close(heatmaps(model), heatmaps(original)[:, [1, 0]])

@@ -5,7 +5,7 @@ import re
 import torch
 
 from ..contents import DETECTRON_MEAN, IMAGENET_STD, Weights, input_settings, is_resnext
-from ..rename import Tensors, apply_rules, canonical_tensors, resnet_norms
+from ..rename import Tensors, canonical_tensors, resnet_norms
 
 _USUAL_RATIOS = 3
 # Detectron centres its anchors on the cells, and its RoIAlign has no half-pixel shift.
@@ -65,7 +65,7 @@ def _rename(blobs: Tensors) -> Tensors:
 
     used = {name: blob for name, blob in blobs.items() if not re.fullmatch(_UNUSED_BLOBS, name)}
     tensors, _ = convert_c2_detectron_names(used)
-    return canonical_tensors({apply_rules(_PREFIXES, name): x for name, x in tensors.items()})
+    return canonical_tensors(tensors, _PREFIXES)
 
 
 def _order_anchors_by_size(tensors: Tensors, config: str) -> None:

@@ -1,7 +1,5 @@
 """detectron2's checkpoints, which record no settings but often lie beside their run's config."""
 
-import ast
-from contextlib import suppress
 from pathlib import Path
 
 from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, is_resnext, norm_kind
@@ -18,6 +16,7 @@ def read(source: str, tensors: Tensors, folder: Path, zoo: bool) -> Weights:
         folder: The file's folder, which may hold its run's config.yaml.
         zoo: Whether the file is from detectron2's model zoo, and no BN in it was trained.
     """
+    from ...config.load import literal
     from ...config.yaml_file import read_settings
 
     weights = Weights(source, tensors, norm_kind(tensors), standardized=None)
@@ -33,18 +32,11 @@ def read(source: str, tensors: Tensors, folder: Path, zoo: bool) -> Weights:
     config = path.is_file() and read_settings(path)
     if not config:
         return weights
-    weights.settings |= {key: _decoded(config[key]) for key in RECORDED_KEYS if key in config}
+    # detectron2's YAML may hold a tuple as text.
+    weights.settings |= {key: literal(config[key]) for key in RECORDED_KEYS if key in config}
     # Our builders may have made it in a user's own trainer, and then the config has our keys.
     weights.standardized = bool(config.get(STANDARDIZATION))
     if weights.norm == "GN" and config.get("MODEL.RESNETS.NORM") == "WN":
         weights.norm = "WN"
         weights.weight_norms = resnet_norms(tensors)
     return weights
-
-
-def _decoded(value: object) -> object:
-    """detectron2's YAML may hold a tuple as text."""
-    if isinstance(value, str):
-        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-            return ast.literal_eval(value)
-    return value

@@ -2,7 +2,7 @@
 
 from ..contents import Weights, input_settings, norm_kind
 from ..provenance import SLOW, STEM_TIME_STRIDE
-from ..rename import Tensors, apply_rules, canonical_tensors
+from ..rename import Tensors, canonical_tensors
 
 _HUB_SETTINGS = {STEM_TIME_STRIDE: 1, "INPUT.VIDEO.NUM_FRAMES": 8, "INPUT.VIDEO.STRIDE": 8}
 # Slow has no pool over time, so its later blocks have lower numbers than an I3D's.
@@ -18,9 +18,8 @@ def read(source: str, stored: Tensors, *, from_hub: bool, ours: bool) -> Weights
         from_hub: Whether the file has the layout of pytorchvideo's published models.
         ours: Whether it is the state dict of one of the plugin's classifiers.
     """
-    if "blocks.2.res_blocks.0.branch1_conv.weight" in stored:
-        stored = {apply_rules(_SLOW_BLOCKS, name): tensor for name, tensor in stored.items()}
-    tensors = canonical_tensors(stored)
+    is_slow = "blocks.2.res_blocks.0.branch1_conv.weight" in stored
+    tensors = canonical_tensors(stored, _SLOW_BLOCKS if is_slow else {})
     settings = input_settings("RGB", [114.75] * 3, [57.375] * 3)
     settings[SLOW] = tensors["stem.conv1.weight"].shape[2] == 1
     weights = Weights(source, tensors, norm_kind(tensors), settings)

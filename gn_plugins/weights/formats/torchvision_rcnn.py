@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..contents import Weights
 from ..published import find_by_file, set_config
-from ..rename import Tensors, apply_rules, canonical_tensors, resnet_norms
+from ..rename import Tensors, canonical_tensors, resnet_norms
 
 _FROZEN_BN_EPS = 1e-5
 # A block is a conv and perhaps its norm. Files from before torchvision 0.13 have the conv alone.
@@ -44,8 +44,7 @@ def read(source: str, stored: Tensors, path: Path) -> Weights:
     if "rpn.head.conv.1.0.weight" in stored:
         config = "published/torchvision_mask_rcnn_v2.yaml"
         rpn_conv = {r"\.rpn_head\.conv\.(\d)\.": r".rpn_head.conv.conv\1."}
-    rules = _RULES | rpn_conv
-    tensors = canonical_tensors({apply_rules(rules, name): x for name, x in stored.items()})
+    tensors = canonical_tensors(stored, _RULES, rpn_conv)
 
     # detectron2 scores the background last, and predicts no box or mask for it.
     for name, tensor in tensors.items():

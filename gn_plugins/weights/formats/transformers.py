@@ -6,7 +6,7 @@ from pathlib import Path
 from ...errors import InputError
 from ..contents import IMAGENET_MEAN, IMAGENET_STD, Weights, input_settings, not_a_plain_resnet
 from ..published import licence_of
-from ..rename import Tensors, any_match, apply_rules, canonical_tensors, is_resnet
+from ..rename import Tensors, any_match, canonical_tensors, is_resnet
 
 _RULES = {
     r"^model\.backbone\.conv_encoder\.model\.": "",
@@ -34,7 +34,7 @@ def read(source: str, stored: Tensors, path: Path) -> Weights:
         stored: By transformers' names.
         path: The file, beside which its config.json must lie.
     """
-    tensors = canonical_tensors({apply_rules(_RULES, name): x for name, x in stored.items()})
+    tensors = canonical_tensors(stored, _RULES)
     kept = {name: x for name, x in tensors.items() if is_resnet(name) or name.startswith("linear.")}
     weights = Weights(source, kept, "BN", licence=licence_of(source))
     try:
