@@ -18,7 +18,7 @@ from ..digests import digest
 from ..inventory import FileKind, register_file_kind
 from ..media import ends_of, is_media_name
 from ..records import Mask
-from .coco.objects import Unusable, as_rle, clean_mask
+from .coco.objects import as_rle, clean_mask
 from .objects import ObjectCollector, ellipse, first_file
 from .pairs import read_pairs, take_split
 from .source import Source, register_format
@@ -96,10 +96,7 @@ def _merge_masks(masks: list[Mask], size: tuple[int, int]) -> Mask:
     polygons = [mask[0] for mask in masks if isinstance(mask, list)]
     if len(polygons) == len(masks):
         return polygons
-    try:
-        checked = [clean_mask(mask, size)[0] for mask in masks]
-    except Unusable as problem:
-        raise ValueError(problem.args[0]) from None
+    checked = [clean_mask(mask, size)[0] for mask in masks]
     return mask_utils.merge([as_rle(mask, size) for mask in checked if mask])
 
 

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ import numpy as np
 from ...errors import InputError, UnreadableFile
 from ...files import Json
 from ..dataset import Dataset
-from ..image import MAX_PIXELS, shown_size
 from ..media import forward_slashes, normalized
 from ..records import Mask, Record
-from .coco.reader import parse_coco
+from .coco.objects import Unusable
+from .coco.reader import image_record, with_objects
 from .labelled.labels import near_duplicates, normalize_label
 from .source import Source
 
@@ -36,7 +35,9 @@ class ObjectCollector:
         self.source = source
         self.classes = classes
         self.findings = source.findings
-        self.images: list[Json] = []
+        # By their paths, which are also what the annotations give as "image_id".
+        self.images: dict[str, Record] = {}
+        self._last_image = ""
         self.annotations: list[Json] = []
         self.skipped: list[tuple[str, str]] = []
         # The images of which nothing says whether they show objects.
@@ -44,28 +45,17 @@ class ObjectCollector:
 
     def add_image(self, path: Path, width: Any = 0, height: Any = 0) -> tuple[int, int] | None:
         """Returns the width and height, which are measured unless given, or None on failure."""
-        measured = not width or not height
-        if measured:
-            try:
-                width, height = shown_size(path)
-            except UnreadableFile as error:
-                self.skipped.append((path.name, error.reason))
-                return None
-        elif not 0 < float(width) * float(height) <= MAX_PIXELS:
-            raise ValueError(
-                f"its size of {width}x{height} is not between 1 and {MAX_PIXELS:,} pixels"
-            )
-        number = len(self.images) + 1
-        self.images.append(
-            {
-                "id": number,
-                "file_name": path,
-                "width": width,
-                "height": height,
-                "measured": measured,
-            }
-        )
-        return width, height
+        file_name = str(path)
+        try:
+            record = image_record(file_name, path.name, len(self.images) + 1, width, height)
+        except UnreadableFile as error:
+            self.skipped.append((path.name, error.reason))
+            return None
+        if file_name in self.images:
+            self.findings.error("images that are annotated twice", file_name)
+        self.images[file_name] = record
+        self._last_image = file_name
+        return record["width"], record["height"]
 
     def add(
         self,
@@ -78,7 +68,7 @@ class ObjectCollector:
         if name is None or not str(name).strip():
             raise ValueError("an object has no class")
         item = {
-            "image_id": len(self.images),
+            "image_id": self._last_image,
             "category_id": normalize_label(str(name)),
             "iscrowd": int(crowd),
             "segmentation": mask,
@@ -96,6 +86,7 @@ class ObjectCollector:
         except InputError as error:
             self.findings.error(f"files that are not {form}", str(error))
         except (
+            Unusable,
             LookupError,
             TypeError,
             ValueError,
@@ -107,11 +98,6 @@ class ObjectCollector:
 
     def dataset(self) -> Dataset:
         """Returns what was collected. Call it once, at the end."""
-        labelled: set[Path] = set()
-        for image in self.images:
-            if image["file_name"] in labelled:
-                self.findings.error("images that are annotated twice", str(image["file_name"]))
-            labelled.add(image["file_name"])
         self.findings.require_sound()
         if not self.images and not self.skipped:
             raise InputError(f"{self.source.name} has no labelled images.")
@@ -121,16 +107,16 @@ class ObjectCollector:
         ids = {name: number for number, name in enumerate(names, 1)}
         for item in self.annotations:
             item["category_id"] = ids[item["category_id"]]
-        root = Path(os.path.commonpath([path.parent for path in labelled] or [self.source.path]))
-        for image in self.images:
-            image["file_name"] = image["file_name"].relative_to(root)
-        content = {"images": self.images, "annotations": self.annotations, "categories": categories}
-        dataset = parse_coco(content, replace(self.source, root=root))
+        paths = list(map(Path, self.images))
+        root = os.path.commonpath([path.parent for path in paths] or [self.source.path])
+        for path, record in zip(paths, self.images.values(), strict=True):
+            record["name"] = str(path.relative_to(root))
+        content = {"annotations": self.annotations, "categories": categories}
+        dataset = with_objects(self.images, content, self.source)
 
-        dataset.findings.notes.update(self.findings.notes)
         dataset.skipped += self.skipped
         for path in self.unlabelled:
-            if path not in labelled:
+            if str(path) not in self.images:
                 name = self.source.inventory.name_of(path)
                 dataset.unlabelled.append(Record(file_name=str(path), name=name, annotations=[]))
                 dataset.findings.note(UNLABELLED, name)

@@ -390,7 +390,7 @@ def _polygons_are_poses(objects: ObjectCollector) -> bool:
     if len({len(item["segmentation"][0]) for item in polygons}) != 1:
         return False
     for item in polygons:
-        image = objects.images[item["image_id"] - 1]
+        image = objects.images[item["image_id"]]
         points = np.reshape(item["segmentation"][0], (-1, 2)) / (image["width"], image["height"])
         centre, sides = points[:2]
         keypoints = points[2:]

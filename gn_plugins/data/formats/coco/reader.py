@@ -55,16 +55,20 @@ def parse_coco(content: Any, source: Source, masks: Path | None = None) -> Datas
             "Score a results file with eval --predictions."
         )
     images = _section(content, "images", source)
+    paths = _locate_images(images, source, masks)
+    return with_objects(_read_images(images, paths, source.findings), content, source)
+
+
+def with_objects(records: dict[str, Record], content: Json, source: Source) -> Dataset:
+    """Gives each ``image_record`` the objects of ``content`` whose "image_id" is its key."""
     annotations = _section(content, "annotations", source)
     categories = _section(content, "categories", source)
     findings = source.findings
-    records = _read_images(images, _locate_images(images, source, masks), findings)
     dataset = Dataset(source.name, "coco", list(records.values()), [], findings)
     labels = _read_categories(categories, annotations, source.classes, dataset)
     dataset.keypoints = _keypoint_names(categories)
 
     cvat_objects = []
-    known_images = {id_key(image.get("id")) for image in images}
     for position, raw in enumerate(annotations):
         # Letting go of each parsed annotation keeps the peak at one copy of a large file.
         annotations[position] = {}
@@ -73,8 +77,10 @@ def parse_coco(content: Any, source: Source, masks: Path | None = None) -> Datas
         record = records.get(id_key(image_id))
         where = f"annotation {raw.get('id', f'number {position + 1}')}"
         if record is None:
-            if id_key(image_id) not in known_images:
-                findings.error("image_id is not among the images", f"{where}: {image_id!r:.60}")
+            findings.error(
+                "image_id is not among the images, or its image has a fault",
+                f"{where}: {image_id!r:.60}",
+            )
             continue
         where = f"{where} of {record['name']}"
         label = labels.get(id_key(category_id))
@@ -145,32 +151,26 @@ def _read_images(images: list[Json], paths: list[str], findings: Findings) -> di
             )
             continue
         try:
-            width, height = _image_size(image, path)
+            records[key] = image_record(
+                path, name, image["id"], image.get("width"), image.get("height")
+            )
         except (TypeError, ValueError, OverflowError) as error:
             findings.error("an image needs its width and height in pixels", f"{name}: {error}")
-            continue
-        records[key] = Record(
-            file_name=path,
-            name=name,
-            image_id=image["id"],
-            annotations=[],
-            height=height,
-            width=width,
-        )
-        if image.get("measured") or not image.get("width"):
-            records[key]["measured"] = True
     return records
 
 
-def _image_size(image: Json, path: str) -> tuple[int, int]:
-    """Returns the width and height that an entry states, or else those of its file."""
-    if not image.get("height") or not image.get("width"):
-        return shown_size(path)
-    height = round(float(image["height"]))
-    width = round(float(image["width"]))
-    if min(height, width) < 1 or height * width > MAX_PIXELS:
-        raise ValueError(f"{width}x{height}: not between 1 and {MAX_PIXELS:,} pixels")
-    return width, height
+def image_record(path: str, name: str, image_id: Any, width: Any, height: Any) -> Record:
+    """Returns a record without objects, of the stated size or else that of the file."""
+    record = Record(file_name=path, name=name, image_id=image_id, annotations=[])
+    if width and height:
+        width = round(float(width))
+        height = round(float(height))
+        if min(height, width) < 1 or height * width > MAX_PIXELS:
+            raise ValueError(f"{width}x{height}: not between 1 and {MAX_PIXELS:,} pixels")
+    else:
+        width, height = shown_size(path)
+        record["measured"] = True
+    return record | {"height": height, "width": width}
 
 
 def _read_categories(
