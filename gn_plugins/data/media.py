@@ -101,13 +101,12 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
     return entry.is_dir()
 
 
-def locate(root: str, name: str, suffixes: frozenset[str] = MEDIA_SUFFIXES) -> tuple[str, bool]:
+def locate(root: str, name: str) -> tuple[str, bool]:
     """Finds a listed file, although the list may have other separators or store accents otherwise.
 
     Args:
         root: The folder that the name starts from.
-        name: Without an extension, it stands for the one file that has it with one of ``suffixes``.
-        suffixes: The extensions to try.
+        name: Without an extension, it stands for the one image or video of that name.
 
     Returns:
         The absolute path, and whether a file is there.
@@ -124,8 +123,7 @@ def locate(root: str, name: str, suffixes: frozenset[str] = MEDIA_SUFFIXES) -> t
     path = _joined(root, forward)
     folder, stem = os.path.split(path)
     if not is_media_name(name) and os.path.isdir(folder):
-        namesakes = _media_by_stem(folder, os.stat(folder).st_mtime_ns).get(stem, ())
-        found = [namesake for namesake in namesakes if suffix_of(namesake) in suffixes]
+        found = _media_by_stem(folder, os.stat(folder).st_mtime_ns).get(stem, ())
         if len(found) == 1:
             return os.path.join(folder, found[0]), True
     return path, False

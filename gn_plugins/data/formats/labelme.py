@@ -19,7 +19,7 @@ from ..inventory import FileKind, register_file_kind
 from ..media import ends_of, is_media_name
 from ..records import Mask
 from .coco.objects import as_rle, clean_mask
-from .objects import ObjectCollector, ellipse, first_file
+from .objects import ObjectCollector, ellipse, stated_image
 from .pairs import read_pairs, take_split
 from .source import Source, register_format
 
@@ -55,8 +55,7 @@ def read_labelme(source: Source) -> Dataset:
 
 def _image_elsewhere(source: Source, path: Path, content: Json) -> Path:
     """Returns the image that the file names, or else a cached copy of the one that it holds."""
-    folders = source.root_or(path.parent, source.path, source.path / "images")
-    image = first_file(folders, content.get("imagePath") or path.stem)
+    image = stated_image(source, path, content.get("imagePath"))
     if image.is_file() or not content.get("imageData"):
         return image
     data = base64.b64decode(content["imageData"])

@@ -140,6 +140,13 @@ def ellipse(x: float, y: float, radius_x: float, radius_y: float, turn: float = 
     return np.stack([x + points.real, y + points.imag], axis=1).ravel().tolist()
 
 
+def stated_image(source: Source, labels: Path, name: str | None) -> Path:
+    """Returns the image that an annotation file names within it, for one that has no namesake."""
+    top = source.path
+    folders = source.root_or(labels.parent, top, top / "images", top / "JPEGImages")
+    return first_file(folders, (name or labels.stem).strip())
+
+
 def first_file(folders: Sequence[Path], name: str) -> Path:
     """Returns the file from the first folder that has it, if need be by its bare name."""
     name = forward_slashes(name)

@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 from ..dataset import Dataset
 from ..inventory import FileKind, register_file_kind
-from ..media import IMAGE_SUFFIXES, locate, starts_like
-from .objects import ObjectCollector, first_file
+from ..media import starts_like
+from .objects import ObjectCollector, stated_image
 from .pairs import read_pairs, take_split
 from .source import Source, register_format
 
@@ -40,7 +40,7 @@ def read_voc(source: Source) -> Dataset:
 def _add_image(objects: ObjectCollector, path: Path, image: Path | None) -> None:
     tree = ElementTree.parse(path)
     # Files are often renamed after labelling, so the XML file's name outranks the one within it.
-    image = image or _image_elsewhere(objects.source, path, tree.findtext("filename") or path.stem)
+    image = image or stated_image(objects.source, path, tree.findtext("filename"))
     width = float(tree.findtext("size/width") or 0)
     height = float(tree.findtext("size/height") or 0)
     if not objects.add_image(image, width, height):
@@ -56,17 +56,6 @@ def _add_image(objects: ObjectCollector, path: Path, image: Path | None) -> None
         objects.add(item.findtext("name"), corners, crowd=difficult)
         if difficult:
             objects.findings.note("difficult objects: not trained on, and ignored in AP", path.name)
-
-
-def _image_elsewhere(source: Source, path: Path, stated_name: str) -> Path:
-    """Looks beside the folder too, since the user may have given Annotations/ alone."""
-    tops = source.root_or(path.parent, path.parent.parent)
-    folders = [top / name for top in tops for name in ("JPEGImages", "images", "")]
-    for folder in folders:
-        image, exists = locate(str(folder), path.stem, IMAGE_SUFFIXES)
-        if exists:
-            return Path(image)
-    return first_file(folders, stated_name.strip())
 
 
 def _is_rotated(item: ElementTree.Element) -> bool:
