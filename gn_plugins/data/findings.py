@@ -31,9 +31,8 @@ class Findings:
 
     def error_at(self, cause: str, line: int, text: str) -> None:
         """Records an error at a line of a text file, or with line 0 in a folder."""
-        if len(text) > _MOST_QUOTED:
-            text = f"{text[:_MOST_QUOTED]}..."
-        self.error(cause, f"line {line} ({text!r})" if line else repr(text))
+        quoted = repr(text[:_MOST_QUOTED])
+        self.error(cause, f"line {line} ({quoted})" if line else quoted)
 
     def note(self, cause: str, where: str) -> None:
         """Records something that was fixed or skipped."""

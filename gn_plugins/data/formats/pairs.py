@@ -234,7 +234,11 @@ def take_split(source: Source, splits: Splits) -> list[Pair]:
 
 def listed_paths(listing: Path) -> list[Path]:
     """Returns the paths in a list of a split. Relative ones start from the list's folder."""
-    return [normalized(listing.parent / forward_slashes(line)) for _, line in text_lines(listing)]
+    folder = listing.parent
+    for above in listing.parents[:2]:
+        if above.name.lower() == "imagesets":  # Pascal VOC keeps its lists in ImageSets/Main/.
+            folder = above.parent
+    return [normalized(folder / forward_slashes(line)) for _, line in text_lines(listing)]
 
 
 def _is_labelled(pairs: Iterable[Pair]) -> bool:
@@ -307,12 +311,6 @@ class _PairFinder:
     def _in_list(self, listing: Path) -> list[Pair]:
         self._inventory.use([listing])
         paths = listed_paths(listing)
-        # Pascal VOC keeps its lists in ImageSets/Main/, and names images by their stems.
-        bases = [top.parent for top in listing.parents[:2] if top.name.lower() == "imagesets"]
-        if bases:
-            paths = [
-                Path(str(path).replace(str(listing.parent), str(bases[-1]), 1)) for path in paths
-            ]
         pairs = [self._listed(path) for path in paths]
         if pairs and not any(pair.files[0] in self._pairs for pair in pairs):
             raise InputError(

@@ -1,7 +1,5 @@
 """Formats that we cannot read. Each is refused by its name, so that it is not taken for another."""
 
-from pathlib import Path
-
 from ...errors import InputError
 from ..dataset import Dataset
 from ..inventory import FileKind, kind_of, register_file_kind
@@ -65,11 +63,8 @@ _ARCHIVES = {
 
 
 def _refusal(source: Source) -> str | None:
-    if source.path.is_dir():
-        if any(map(Path.is_dir, source.entries)):
-            return None
-        found = (_ARCHIVES.get(path.suffix.lower()) for path in source.entries)
-        return next(filter(None, found), None)
+    if not source.path.is_file():
+        return None
     kind = kind_of(source.path)
     if kind is not None and kind.per_image:
         return f"one file of {kind.name}. Give the folder of all the files."

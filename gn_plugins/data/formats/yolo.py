@@ -49,6 +49,10 @@ _DESCRIPTION = register_file_kind(
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 # Exporters round, and let a box reach a little over the edge.
 _MAX_COORDINATE = 1.5
+_LINE_FORM = (
+    "a line must be a class and then a box or a polygon, in fractions of the image "
+    "(keypoints need a data.yaml that states their kpt_shape)"
+)
 _LABELS = register_file_kind(
     FileKind(
         "YOLO labels", (".txt",), starts_like(r"(?m)\A\s*\d[\d.e+]*(?:[ \t]+[-+\d.,eE]+){4,}\s*$")
@@ -94,7 +98,7 @@ class _Description:
         places = {}
         for split, listed in paths.items():
             train = paths.get("train", listed)[0]
-            found = [_locate_place(path, folder, train, stated) for path in listed]
+            found = [_locate_place(path, folder, train) for path in listed]
             # A missing image is reported with the other bad files.
             missing = [path for path in found if not path.exists() and not is_media_name(path.name)]
             if missing and (split == "train" or len(missing) < len(found)):
@@ -131,12 +135,11 @@ class _Description:
     def _read_names(self) -> list[str]:
         names = self.settings.get("names", [])
         if isinstance(names, dict):
-            numbers = numerals(len(names))
-            if set(names) != set(numbers):
-                raise InputError(f'{self.path}: the "names" must be numbered from 0, without gaps.')
-            names = [names[number] for number in numbers]
+            names = [names.get(number, "") for number in numerals(len(names))]
         if isinstance(names, str) or "" in names:
-            raise InputError(f'{self.path} is not a YOLO data.yaml: it needs a list of "names".')
+            raise InputError(
+                f'{self.path}: "names" must be a list, or numbered from 0, and without gaps.'
+            )
         return self._texts("names", names)
 
     def _texts(self, key: str, value: Any) -> list[str]:
@@ -158,7 +161,7 @@ def _find_description(source: Source) -> _Description | None:
     return None
 
 
-def _locate_place(path: Path, folder: Path, train: Path, stated: str) -> Path:
+def _locate_place(path: Path, folder: Path, train: Path) -> Path:
     """Returns where a listed place is: within ``folder`` if it can be, and else where it says."""
     former = _former_folder(train, folder)
     own_former = _former_folder(path, folder)
@@ -168,19 +171,15 @@ def _locate_place(path: Path, folder: Path, train: Path, stated: str) -> Path:
         if former is None or not train.relative_to(former).is_relative_to(rest):
             return folder / rest
     if former is not None and path.is_relative_to(former):
-        return normalized(folder / path.relative_to(former))
-    # Roboflow's paths start one folder too high.
-    place = normalized(folder / path)
-    lower = normalized(folder / str(path).replace(f"{stated}/../", f"{stated}/", 1))
-    if lower.exists() and not place.exists():
-        return lower
-    return place
+        path = path.relative_to(former)
+    return normalized(folder / path)
 
 
 def _former_folder(path: Path, folder: Path) -> Path | None:
     """Returns the start of ``path`` that ``folder`` now stands in for, if it holds the rest.
 
     A copied dataset still names the folder that it was copied from, and that may exist too.
+    Roboflow's paths start one folder too high.
     """
     for start in range(len(path.parts)):
         rest = Path(*path.parts[start:])
@@ -360,10 +359,7 @@ def _add_objects(
             values = values[:4]
         in_range = all(abs(value) < _MAX_COORDINATE for value in values)
         if len(values) < 4 or len(values) % 2 or not in_range:
-            cause = "a line must be a class and then a box or a polygon, in fractions of the image"
-            if _has_visibilities(values):
-                cause = "lines with keypoints need a data.yaml that states their kpt_shape"
-            findings.error(cause, where)
+            findings.error(_LINE_FORM, where)
         elif label not in range(len(names)):
             findings.error(f"the class must be a number from 0 to {len(names) - 1}", where)
         elif row in rows:
@@ -379,11 +375,6 @@ def _add_objects(
                 objects.add(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
 
 
-def _has_visibilities(values: Sequence[float]) -> bool:
-    """Whether a box is followed by keypoints of x, y and visibility."""
-    return len(values) > 4 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
-
-
 def _polygons_are_poses(objects: ObjectCollector) -> bool:
     """Whether every polygon could also be a box followed by the same number of keypoints."""
     polygons = [item for item in objects.annotations if item["segmentation"]]
@@ -396,6 +387,8 @@ def _polygons_are_poses(objects: ObjectCollector) -> bool:
         keypoints = points[2:]
         # An unlabelled keypoint is at 0, 0.
         inside = (np.abs(keypoints - centre) <= 0.55 * sides) | (keypoints == 0)
-        if not inside.all() and not _has_visibilities(points.round(6).ravel().tolist()):
+        values = keypoints.round(6).ravel()
+        has_visibilities = len(values) % 3 == 0 and set(values[2::3]) <= {0, 1, 2}
+        if not inside.all() and not has_visibilities:
             return False
     return True
