@@ -109,14 +109,11 @@ def _write_voc(dataset: Dataset, folder: Path) -> None:
     stems = [Path(record["file_name"]).stem for record in dataset.records]
     _write_lines(folder / "ImageSets/Main/default.txt", stems)
     _write_lines(folder / "labelmap.txt", [f"{name}:::" for name in dataset.classes])
-    (folder / "Annotations").mkdir()
     for record in dataset.records:
         image = Path(record["file_name"])
-        root = ElementTree.Element("annotation")
-        ElementTree.SubElement(root, "folder").text = str(image.parent)
-        ElementTree.SubElement(root, "filename").text = image.name
-        _add_element(root, "source", annotation=MODEL_LABELLED)
-        _add_element(root, "size", width=record["width"], height=record["height"], depth=3)
+        root = _element("annotation", folder=image.parent, filename=image.name)
+        root.append(_element("source", annotation=MODEL_LABELLED))
+        root.append(_element("size", width=record["width"], height=record["height"], depth=3))
         for item in record["annotations"]:
             x, y, width, height = item["bbox"]
             left = round(x) + 1
@@ -124,16 +121,16 @@ def _write_voc(dataset: Dataset, folder: Path) -> None:
             right = max(round(x + width), left)
             bottom = max(round(y + height), top)
             name = dataset.classes[item["category_id"]]
-            entry = _add_element(
-                root, "object", name=name, pose="Unspecified", truncated=0, difficult=0
-            )
-            _add_element(entry, "bndbox", xmin=left, ymin=top, xmax=right, ymax=bottom)
+            entry = _element("object", name=name, pose="Unspecified", truncated=0, difficult=0)
+            entry.append(_element("bndbox", xmin=left, ymin=top, xmax=right, ymax=bottom))
+            root.append(entry)
         ElementTree.indent(root)
-        ElementTree.ElementTree(root).write(folder / "Annotations" / f"{image.stem}.xml", "utf-8")
+        text = ElementTree.tostring(root, "unicode")
+        _write_lines(folder / f"Annotations/{image.stem}.xml", [text])
 
 
-def _add_element(parent: ElementTree.Element, tag: str, **texts: object) -> ElementTree.Element:
-    element = ElementTree.SubElement(parent, tag)
+def _element(tag: str, **texts: object) -> ElementTree.Element:
+    element = ElementTree.Element(tag)
     for name, value in texts.items():
         ElementTree.SubElement(element, name).text = str(value)
     return element
@@ -163,8 +160,6 @@ def _yolo_line(item: Annotation, record: Record) -> str:
         start = points[0]
         for part in others:
             points += [start, *part, part[0]]
-        if others:
-            points.append(start)
     fractions = np.divide(points, (record["width"], record["height"]))
     return " ".join([str(item["category_id"]), *(f"{value:.6f}" for value in fractions.flat)])
 
