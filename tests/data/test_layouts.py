@@ -30,6 +30,21 @@ def test_a_folders_name_may_hold_both_its_split_and_its_contents(form, folders, 
     assert stems(tmp_path) == ["a", "b"]
 
 
+@pytest.mark.parametrize("form", ["voc", "labelme"])
+def test_annotations_that_are_given_alone_take_no_other_splits_images(form, cli, tmp_path):
+    files = labelled(form, "a", images="val_images/", labels="val_annotations/")
+    folder = write(tmp_path, files | pictures("images/a.jpg")) / "val_annotations"
+    assert "check --root" in cli("check", folder, status=1)
+    (record,) = read(folder, tmp_path / "val_images").records
+    assert record["file_name"] == f"{tmp_path}/val_images/a.jpg"
+
+
+def test_a_voc_file_may_name_an_image_of_another_name(tmp_path):
+    xml = FORMATS["voc"][1]("photo.jpg", 0)
+    write(tmp_path, {"Annotations/1.xml": xml, "JPEGImages/photo.jpg": PICTURE})
+    assert stems(tmp_path) == ["photo"]
+
+
 def test_coco_files_find_the_folders_of_their_splits(tmp_path):
     files = {"annotations/train.json": coco("a.jpg"), "annotations/val.json": coco("a.jpg")}
     write(tmp_path, files | pictures("train_images/a.jpg", "val_images/a.jpg"))
