@@ -23,7 +23,6 @@ from torchvision.transforms.v2.functional import resize, uniform_temporal_subsam
 
 import gn_plugins
 from gn_plugins.data.video.stream import FrameReader
-from gn_plugins.engine.distributed import Comm
 from gn_plugins.engine.inference import predict_dataset
 from gn_plugins.layers.i3d import create_i3d
 from gn_plugins.tasks import task_of
@@ -88,7 +87,7 @@ def time_ours(run: str, paths: list[Path], frames: int, mixed: bool) -> tuple[fl
     )
     dataset = read_unlabelled([*map(str, paths)], task_of(predictor.cfg), "")
     began = time.perf_counter()
-    _, predictions = predict_dataset(predictor.cfg, predictor.model, dataset, Comm())
+    _, predictions = predict_dataset(predictor.cfg, predictor.model, dataset)
     return time.perf_counter() - began, np.stack(predictions)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from detectron2.engine import HookBase
 
-from .engine.distributed import Cluster, launch
+from .engine.distributed import launch
 from .messages import showing_messages
 from .tasks import Results
 from .workflows import train as training
@@ -118,7 +118,7 @@ def train(
         **given,
     )
     with showing_messages():
-        evaluations = launch(partial(training.train, request), Cluster(num_gpus)) or []
+        evaluations = launch(partial(training.train, request), num_gpus) or []
         show_evaluations(evaluations)
     if len(evaluations) == 1:
         return evaluations[0].results

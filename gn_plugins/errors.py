@@ -43,16 +43,11 @@ class PoorConversion(InputError):
     floor: float
     remedies: Sequence[str]
 
-    def explained(self, option: str, more: str = "") -> str:
-        """Returns the message.
-
-        Args:
-            option: how the caller's user sets the minimum, up to its value.
-            more: further advice, to follow the remedies.
-        """
+    def explained(self, option: str) -> str:
+        """Returns the message. ``option`` is how the user sets the minimum, up to its value."""
         return (
             f"The GN copy's agreement with the BN model is {self.agreement:.2f}, "
-            f"below the minimum of {self.floor:g}. Try this: {'; '.join(self.remedies)}.{more} "
+            f"below the minimum of {self.floor:g}. Try this: {'; '.join(self.remedies)}. "
             f"To accept the copy as it is, add: {option}0"
         )
 

@@ -12,17 +12,14 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
     Args:
         seed: the seed, or None to leave the generators alone.
-        device: if it is a GPU, its generator is seeded as well as the CPU's.
+        device: such as a tensor's, which has an index. A GPU is seeded as well as the CPU.
     """
     if seed is None:
         yield
         return
     generators = [torch.default_generator]
     if device.type == "cuda":
-        index = device.index
-        if index is None:
-            index = torch.cuda.current_device()
-        generators.append(torch.cuda.default_generators[index])
+        generators.append(torch.cuda.default_generators[device.index])
     with ExitStack() as stack:
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())

@@ -34,14 +34,14 @@ def run_train(args: Namespace) -> None:
 
 
 def run_eval(args: Namespace) -> None:
-    from ..engine.distributed import Cluster, launch
+    from ..engine.distributed import launch
     from ..workflows.evaluate import evaluate, evaluate_predictions
     from ..workflows.show import show_evaluations
 
     if (args.config is None) == (args.predictions is None):
         raise InputError("Give exactly one of a run folder, a config and --predictions.")
     if args.predictions is None:
-        show_evaluations(launch(partial(evaluate, _as_request(args)), Cluster(args.num_gpus)) or [])
+        show_evaluations(launch(partial(evaluate, _as_request(args)), args.num_gpus) or [])
     elif args.val is None:
         raise InputError("--predictions needs --val, the annotations to score against.")
     else:

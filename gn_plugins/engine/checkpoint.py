@@ -145,7 +145,7 @@ class Checkpoint:
         """Returns the contents of the file: only tensors and plain data."""
         contents: Json = {"model": self.model, "gn_plugins": self.record, "config": self.config}
         if self.files is not None:
-            contents["files"] = _without_none(vars(self.files)) | {
+            contents["files"] = vars(self.files) | {
                 "trained": _as_tensor([*self.files.trained]),
                 "versions": _as_tensor([*self.files.trained.values()]),
                 "left_out": _as_tensor(self.files.left_out),
@@ -153,8 +153,8 @@ class Checkpoint:
                 "held_out_contents": _as_tensor(sorted(self.files.held_out_contents)),
             }
         if self.trainer is not None:
-            contents["trainer"] = _without_none(vars(self.trainer))
-        return _without_none(contents)
+            contents["trainer"] = vars(self.trainer)
+        return contents
 
 
 def read_weights(name: str, path: Path | None = None) -> Weights:
@@ -296,7 +296,3 @@ def _read_files(saved: Json) -> TrainingFiles:
 
 def _as_tensor(keys: list[int]) -> Tensor:
     return torch.tensor(keys, dtype=torch.int64)
-
-
-def _without_none(values: Json) -> Json:
-    return {key: value for key, value in values.items() if value is not None}

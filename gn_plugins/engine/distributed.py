@@ -28,13 +28,6 @@ _TIMEOUT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
-class Cluster:
-    """How many processes to start on this machine. Under torchrun its environment applies."""
-
-    processes: int = 1
-
-
-@dataclass(frozen=True)
 class Comm:
     """This process's place among those of the run. Objects travel over Gloo."""
 
@@ -107,30 +100,30 @@ class Comm:
         return device
 
 
-def launch(work: Callable[[Comm], T], cluster: Cluster) -> T | None:
+def launch(work: Callable[[Comm], T], processes: int) -> T | None:
     """Runs a function in every process of a run.
 
     Args:
         work: Is called with the process's ``Comm``.
-        cluster: Which processes to start, unless torchrun has started them.
+        processes: How many to start on this machine, unless torchrun has started them.
 
     Returns:
         The main process's result on its machine, and None elsewhere.
     """
-    if cluster.processes < 1:
+    if processes < 1:
         raise InputError("--num-gpus must be at least 1.")
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     if world_size > 1 and "RANK" in os.environ:
-        if cluster.processes > 1:
+        if processes > 1:
             raise InputError("torchrun starts the processes: leave out --num-gpus.")
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
         comm = Comm(int(os.environ["RANK"]), world_size, local_rank, local_size)
         return _run_in_group(work, comm, "env://")
-    if cluster.processes == 1:
+    if processes == 1:
         return work(Comm())
     with TemporaryDirectory() as folder:
-        return _spawn(work, cluster.processes, f"file://{folder}/meeting")
+        return _spawn(work, processes, f"file://{folder}/meeting")
 
 
 def _run_in_group(work: Callable[[Comm], T], comm: Comm, url: str) -> T | None:

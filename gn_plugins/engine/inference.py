@@ -33,9 +33,9 @@ from .results_folder import RESULTS, Provenance
 from .threads import sharing_cores
 
 
-@dataclasses.dataclass
-class Evaluation:
-    """The outcome of scoring one dataset.
+@dataclasses.dataclass(eq=False, repr=False)
+class Evaluation(dict):
+    """The outcome of scoring one dataset. As a dict, it is what detectron2's evaluators return.
 
     Attributes:
         task: The model's task.
@@ -45,7 +45,6 @@ class Evaluation:
         entries: Returns the predictions as they are written.
         misses: How the scores miss TEST.EXPECTED_RESULTS.
         num_files: How many files were scored, if that is known.
-        reported: What the evaluator has returned.
         is_scored: False for a dataset without annotations.
     """
 
@@ -56,7 +55,6 @@ class Evaluation:
     entries: Callable[[], list[Json]] = list
     misses: list[str] = dataclasses.field(default_factory=list)
     num_files: int | None = None
-    reported: dict = dataclasses.field(default_factory=dict)
     is_scored: bool = True
 
     @property
@@ -93,14 +91,6 @@ def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
     if task_of(cfg).inference.takes_batches(model):
         return recipe_micro_batch(cfg)
     return 1
-
-
-class ReportedScores(dict):
-    """Scores as detectron2's evaluators return them, with the whole ``evaluation`` behind them."""
-
-    def __init__(self, evaluation: Evaluation) -> None:
-        super().__init__(evaluation.reported)
-        self.evaluation = evaluation
 
 
 class Outputs(UserList):
@@ -158,7 +148,7 @@ class Evaluator(DatasetEvaluator):
         scored.set_aside({i: reason for i, reason in failures.items() if i not in predictions})
         return scored, [predictions[index] for index in sorted(predictions)]
 
-    def evaluate(self) -> ReportedScores:
+    def evaluate(self) -> Evaluation:
         cfg = self.cfg
         task = task_of(cfg)
         scored, predictions = self.gather()
@@ -178,10 +168,10 @@ class Evaluator(DatasetEvaluator):
             partial(task.evaluator.entries, scored, predictions),
             _misses(cfg, results),
             len(scored.records),
-            is_scored=scored.is_scored,
+            scored.is_scored,
         )
-        evaluation.reported = evaluation.scores()
-        return ReportedScores(evaluation)
+        evaluation.update(evaluation.scores())
+        return evaluation
 
 
 def build_test_loader(cfg: CfgNode, dataset: Dataset, comm: Comm) -> DataLoader:
@@ -206,11 +196,11 @@ def run_evaluator(
 
 
 def predict_dataset(
-    cfg: CfgNode, model: nn.Module, dataset: Dataset, comm: Comm
+    cfg: CfgNode, model: nn.Module, dataset: Dataset
 ) -> tuple[Dataset, list[Prediction]]:
     """Predicts each file of ``dataset``, and returns what ``Evaluator.gather`` does."""
-    evaluator = Evaluator(cfg, dataset, comm)
-    _process_all(cfg, model, build_test_loader(cfg, dataset, comm), evaluator)
+    evaluator = Evaluator(cfg, dataset, Comm())
+    _process_all(cfg, model, build_test_loader(cfg, dataset, Comm()), evaluator)
     return evaluator.gather()
 
 
@@ -220,12 +210,15 @@ def _process_all(
     evaluator.reset()
     with inferring(cfg, model):
         for batch in sharing_cores(progress(loader, "Predicting", hidden=not is_main_process())):
+            readable = []
             for sample in batch:
-                if "error" in sample and not isinstance(evaluator, Evaluator):
-                    raise UnreadableFile(sample["file_name"], sample["error"])
-                if "error" in sample:
+                if "error" not in sample:
+                    readable.append(sample)
+                elif isinstance(evaluator, Evaluator):
                     evaluator.failures[sample["index"]] = sample["error"]
-            if readable := [sample for sample in batch if "error" not in sample]:
+                else:
+                    raise UnreadableFile(sample["file_name"], sample["error"])
+            if readable:
                 evaluator.process(readable, Outputs(cfg, model, readable))
 
 

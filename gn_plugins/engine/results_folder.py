@@ -33,6 +33,12 @@ def describe_data(dataset: Dataset, decoded: bool = True) -> dict[str, str]:
     return {"path": dataset.source, "digest": f"{digest(text.encode()):016x}"}
 
 
+def provenances_of(datasets: Sequence[Dataset], path: Path) -> list[Provenance]:
+    """Says for each dataset that the weights at ``path`` were scored on it."""
+    weights = describe_file(path)
+    return [{"data": describe_data(dataset), "weights": weights} for dataset in datasets]
+
+
 def result_files(folder: Path) -> list[Path]:
     """Returns the folder's results.json and its files of predictions, of any task."""
     names = sorted({task.evaluator.predictions_file for task in TASKS})
@@ -70,12 +76,9 @@ def holds_other_results(folder: Path, provenances: Sequence[Provenance]) -> bool
 
 
 def _replaces(provenance: Provenance, saved: Json) -> bool:
-    # Released results list their failed files under their kind of score.
-    sections = [section for section in (saved, *saved.values()) if isinstance(section, dict)]
-    has_failed_files = any(section.get("failed") for section in sections)
     with suppress(KeyError, TypeError):
         # The data may have been mended since, so its digest does not count.
-        if has_failed_files and saved["data"]["path"] == provenance["data"]["path"]:
+        if saved["failed"] and saved["data"]["path"] == provenance["data"]["path"]:
             return _digests(saved)[1:] == _digests(provenance)[1:]
     return _digests(saved) == _digests(provenance)
 

@@ -171,8 +171,7 @@ def convert_model(
     model = build_on_cpu(settings)
 
     batches, forward = task.inference.calibration(read_samples(cfg, dataset))
-    teacher.model.to(Comm().device(cfg.MODEL.DEVICE))
-    student = fit_group_norm(teacher.model, batches, forward, min_agreement)
+    student = fit_group_norm(teacher.on_device().model, batches, forward, min_agreement)
     if unplaced := student.state_dict().keys() ^ model.state_dict().keys():
         raise InputError(
             "No config builds the converted model, which differs in "
@@ -342,10 +341,7 @@ def fit_group_norm(
                 progress=advance,
             )
         except PoorConversion as error:
-            remedy = ""
-            if groups is not None:
-                remedy = " For the conversion's own group counts, give a folder as --out."
-            raise InputError(error.explained("--min-agreement ", remedy)) from None
+            raise InputError(error.explained("--min-agreement ")) from None
     for warning in caught:
         logger.warning(f"Warning: {warning.message}.")
     logger.info(f"Agreement with the BN model on held-out files: {student.gn_agreement:.2f} of 1")

@@ -25,6 +25,7 @@ from ..engine.results_folder import (
     describe_file,
     folder_below,
     holds_other_results,
+    provenances_of,
     require_room,
     saved_results,
 )
@@ -63,7 +64,7 @@ def evaluate(request: Request, comm: Comm) -> list[Evaluation]:
     for dataset in plan.datasets:
         loader = build_test_loader(plan.cfg, dataset, comm)
         evaluator = Evaluator(plan.cfg, dataset, comm)
-        evaluations.append(run_evaluator(plan.cfg, model, loader, evaluator).evaluation)
+        evaluations.append(run_evaluator(plan.cfg, model, loader, evaluator))
     if comm.is_main_process:
         for evaluation, earlier in zip(evaluations, saved_results(plan.out), strict=False):
             if "median" in earlier:  # Only training can give it.
@@ -105,20 +106,19 @@ def _prepare(request: Request) -> _Plan:
     settings = trained.settings.changed({"DATASETS.TEST": names})
     cfg = settings.cfg
     files = files_seen_by(trained)
-    held_out = files.held_out if files else None
 
     classes = trained.class_names
     if not classes:
         classes = trained.classes_for(read_validation_set(request, settings, names[0], None))
-    datasets = [read_validation_set(request, settings, name, classes, held_out) for name in names]
+    datasets = [
+        read_validation_set(request, settings, name, classes, files.held_out) for name in names
+    ]
     predictor = Predictor(settings, trained.weights, classes, datasets)
     for dataset in datasets:
         check_files(task_of(cfg), dataset, cfg.DATALOADER.SKIP_BAD)
-    if files is not None:
-        files.mark(datasets)
+    files.mark(datasets)
 
-    weights = describe_file(trained.weights.path)
-    origins = [{"data": describe_data(dataset), "weights": weights} for dataset in datasets]
+    origins = provenances_of(datasets, trained.weights.path)
     out = _destination(request, RunFolder(cfg.OUTPUT_DIR), trained.weights.path, origins)
     require_room(out, origins, names)
     require_folder(out)

@@ -147,10 +147,9 @@ def _labelled_data(trained: TrainedModel, request: Request, check_on: str | None
     no_labels = InputError("--precision is checked on labelled data. Give some with --check-on.")
     if not names:
         raise no_labels
-    seen = files_seen_by(trained)
+    held_out = files_seen_by(trained).held_out
     request = replace(request, val=check_on)
     classes = trained.classes_for(None)
-    held_out = seen.held_out if seen else None
     dataset = read_validation_set(request, settings, names[0], classes, held_out)
     if not dataset.is_scored:
         raise no_labels

@@ -11,7 +11,6 @@ from ..data.image import read_picture
 from ..data.label_writers import write_labels
 from ..data.media import VIDEO_SUFFIXES, map_in_threads, suffix_of
 from ..data.records import Record
-from ..engine.distributed import Comm
 from ..engine.inference import inferring, predict_dataset
 from ..engine.results_folder import describe_data, describe_file
 from ..errors import InputError, UnreadableFile, capped
@@ -89,8 +88,7 @@ def predict(
     if labels is not None:
         options = [*request.options, f"--threshold {threshold}"]
         folder.claim_labels(labels_folder, {"data": describe_data(dataset), "options": options})
-    predictor = Predictor(trained.settings, weights, classes, [dataset])
-    predictor.model.to(Comm().device(predictor.cfg.MODEL.DEVICE))
+    predictor = Predictor(trained.settings, weights, classes, [dataset]).on_device()
     require_folder(out)
     task.inference.warn_of_inputs(predictor.cfg, [*dataset.records, *videos])
     if threshold is None:
@@ -123,8 +121,7 @@ def predict(
     threshold_keys = task.inference.threshold_keys(predictor.cfg)
     if videos and threshold_keys:  # Or the model would make masks that are not drawn.
         settings = trained.settings.changed(dict.fromkeys(threshold_keys, threshold))
-        predictor = Predictor(settings, weights, classes)
-        predictor.model.to(Comm().device(predictor.cfg.MODEL.DEVICE))
+        predictor = Predictor(settings, weights, classes).on_device()
     return dataset.skipped + _annotate_videos(predictor, videos, out, threshold)
 
 
@@ -165,8 +162,7 @@ def _predict_all(
     """Like ``predict_dataset``, but takes files that reach the limit on detections again."""
     cfg = predictor.cfg
     inference = task_of(cfg).inference
-    model = predictor.model.to(Comm().device(cfg.MODEL.DEVICE))
-    dataset, predictions = predict_dataset(cfg, model, dataset, Comm())
+    dataset, predictions = predict_dataset(cfg, predictor.model, dataset)
     truncated = inference.find_truncated(cfg, predictions)
     if not truncated:
         return dataset, predictions
@@ -178,7 +174,8 @@ def _predict_all(
         logger.warning(f"{_LIMIT} is {limit}, and these may have more objects than that: {names}")
         return dataset, predictions
     logger.info(f"Predicting {names} again with {_LIMIT} {limit}.")
-    _, again = _predict_all(Predictor(raised, weights, dataset.classes), weights, crowded)
+    predictor = Predictor(raised, weights, dataset.classes).on_device()
+    _, again = _predict_all(predictor, weights, crowded)
     for index, prediction in zip(truncated, again, strict=True):
         predictions[index] = prediction
     return dataset, predictions

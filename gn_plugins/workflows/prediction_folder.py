@@ -135,14 +135,9 @@ class PredictionFolder:
             self._list(record["source"], record, picture)
 
         # An earlier picture may itself be given as an input.
-        redrawn = {(self.path / file["picture"]).resolve() for file in repeated.values()}
-        for record in dataset.records:
-            if record["file_name"].endswith(_PICTURE_ENDING):
-                path = Path(record["file_name"]).resolve()
-                if path in redrawn:
-                    raise InputError(
-                        f"{path} is an input and would be overwritten. Choose another --out."
-                    )
+        given = [record["file_name"] for record in dataset.records]
+        redrawn = [self.path / file["picture"] for file in repeated.values()]
+        require_no_input_among(redrawn, [name for name in given if name.endswith(_PICTURE_ENDING)])
 
     def _list(self, source: str, file: Json | Record, picture: str) -> None:
         self.files[source] = {

@@ -13,6 +13,7 @@ from ..config import ConfigSource, Origin
 from ..data.dataset import Dataset
 from ..data.records import Json
 from ..engine.checkpoint import read_weights
+from ..engine.distributed import Comm
 from ..engine.inference import inference_batch_size, inferring
 from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
@@ -76,6 +77,11 @@ class Predictor:
         for line in load_weights(self.model, weights, self.cfg, evaluating=True):
             logger.info(line)
         self._has_warned = False
+
+    def on_device(self) -> "Predictor":
+        """Moves the model from the CPU, where it was built, to MODEL.DEVICE."""
+        self.model.to(Comm().device(self.cfg.MODEL.DEVICE))
+        return self
 
     def __call__(self, images: Any) -> Any:
         """Runs the model on a path, a PIL image or an RGB uint8 array, or on a list of them.

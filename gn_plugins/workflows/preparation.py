@@ -3,14 +3,11 @@
 import logging
 import math
 import secrets
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.data.samplers import RepeatFactorTrainingSampler
-from detectron2.modeling import build_model
-from torch import nn
 
 from ..config import Proposal, Rule, Values
 from ..config.lazy import lazy_part
@@ -57,8 +54,6 @@ from .upgrade import upgrade_files
 
 logger = logging.getLogger(__name__)
 
-Build = Callable[[CfgNode], nn.Module]
-
 
 def new_job(
     request: Request,
@@ -66,7 +61,6 @@ def new_job(
     datasets: list[Dataset],
     weights: Weights | None,
     comm: Comm,
-    build: Build = build_model,
 ) -> tuple[Settings, Job]:
     """Prepares a new run, whose model does not have ``weights`` yet.
 
@@ -76,7 +70,6 @@ def new_job(
         datasets: What ``read_training_sets`` has returned.
         weights: Those to start from.
         comm: This process's place in the run.
-        build: Builds the model from a config.
     """
     require_effect(settings.cfg, request.command_line().values)
     if settings["SEED"] < 0:
@@ -85,28 +78,20 @@ def new_job(
     if settings["MODEL.LICENCE"]:
         logger.info(f"The licence of the weights is {settings['MODEL.LICENCE']}.")
 
-    earlier = None if weights is None else weights.files
+    earlier = weights.files if weights and weights.files else TrainingFiles()
     settings, data = open_run_data(request, settings, datasets, earlier=earlier)
     _log_held_out(data)
     candidates = data.without_validation_files()
     train = trainable(settings.cfg, candidates)
     files = data.files(train)
-    files.contents |= contents_of(candidates)
-    if earlier is not None:
-        files.contents |= earlier.contents
+    files.contents |= contents_of(candidates) | earlier.contents
 
     # They propose values, and the weights have the last word on how the input is scaled.
     settings = adopt_data(settings, train.classes, train, train, data.validation)
     if weights is not None:
         settings = adopt_weights(settings, propose_conversion(settings.cfg, weights))
         settings = adopt_weights(settings, propose_for_training(settings.cfg, weights))
-    settings = _with_epochs(settings, request.epochs, train)
-    require_fit(settings, data, None)
-
-    model = build_on_cpu(settings, settings["SEED"], build)
-    if weights is None:
-        require_nothing_frozen(settings, model)
-    return settings, _build_job(request, settings, model, train, data, files, comm)
+    return _build_job(request, settings, train, data, files, comm, None)
 
 
 def load_initial_weights(job: Job, weights: Weights | None) -> None:
@@ -125,7 +110,6 @@ def resumed_job(
     comm: Comm,
     path: Path,
     checkpoint: Checkpoint,
-    build: Build = build_model,
 ) -> Job:
     """Prepares the rest of the run whose newest checkpoint, at ``path``, is ``checkpoint``."""
     state = checkpoint.trainer
@@ -152,23 +136,19 @@ def resumed_job(
 
     # What the run has saved outranks what the data suggests now.
     settings = adopt_data(settings, train.classes, train, train, data.validation).adopt(*saved)
-    settings = _with_epochs(settings, request.epochs, train)
-    require_fit(settings, data, state.settings)
-
-    model = build_on_cpu(settings, settings["SEED"], build)
-    job = _build_job(request, settings, model, train, data, files, comm)
+    _, job = _build_job(request, settings, train, data, files, comm, state.settings)
     job = replace(job, state=state, minutes=state.minutes, pace=pace)
     require_same_run(job, state)
     if request.minutes is not None:
         require_same_minutes(job, request.minutes, folder)
 
-    steps = settings[MAX_ITER]
+    steps = job.cfg.SOLVER.MAX_ITER
     has_steps_left = pace or state.steps_done < steps
     tensors = checkpoint.model
     if has_steps_left and state.last_model is not None:
         tensors = state.last_model
     try:
-        model.load_state_dict(tensors)
+        job.model.load_state_dict(tensors)
     except RuntimeError as error:  # The settings are the same, so the user's own code has changed.
         raise InputError(
             f"{path} is of another model than the one that is built now. {error!s:.400}"
@@ -186,13 +166,11 @@ def check_training(settings: Settings, comm: Comm) -> Settings:
     """Returns the settings, after the checks of a run that need neither data nor weights."""
     cfg = settings.cfg
     registered(HOOKS, cfg.HOOKS)
-    registered(AUGMENTATIONS, cfg.INPUT.AUGMENTATIONS)
     if comm.world_size > cfg.SOLVER.IMS_PER_BATCH:
         raise InputError(
             f"SOLVER.IMS_PER_BATCH {cfg.SOLVER.IMS_PER_BATCH} is too small for "
             f"{comm.world_size} processes."
         )
-    require_whole_sub_batches(cfg, min(recipe_micro_batch(cfg), cfg.SOLVER.IMS_PER_BATCH))
     results = result_files(RunFolder(cfg.OUTPUT_DIR).path)
     require_no_input_among(results, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST])
     log_hardware(cfg, comm.device(cfg.MODEL.DEVICE))
@@ -205,14 +183,6 @@ def _log_held_out(data: RunData) -> None:
         logger.info(f"Holding out {count} of {total} files ({count / total:.0%}) for validation.")
 
 
-def _with_epochs(settings: Settings, epochs: float | None, train: Dataset) -> Settings:
-    if epochs is None:
-        return settings
-    samples = epochs * sum(repeat_factors(settings.cfg, train))
-    steps = math.ceil(samples / settings["SOLVER.IMS_PER_BATCH"])
-    return settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, steps)))
-
-
 def require_fit(settings: Settings, data: RunData, saved: Values | None) -> None:
     """Refuses data that does not fit the final config. ``saved`` is that of a resumed run."""
     require_same_scale(settings, data.validation, saved)
@@ -223,25 +193,34 @@ def require_fit(settings: Settings, data: RunData, saved: Values | None) -> None
 def _build_job(
     request: Request,
     settings: Settings,
-    model: nn.Module,
     train: Dataset,
     data: RunData,
     files: TrainingFiles,
     comm: Comm,
-) -> Job:
-    """Makes the last checks, of which the slowest is decoding the files."""
+    saved: Values | None,
+) -> tuple[Settings, Job]:
+    """Builds the model, and decodes the files last. ``saved`` is the config of a resumed run."""
+    repeats = repeat_factors(settings.cfg, train)
+    if request.epochs is not None:
+        steps = math.ceil(request.epochs * sum(repeats) / settings["SOLVER.IMS_PER_BATCH"])
+        settings = settings.adopt(Proposal(Rule.ADAPTED, at_length(settings.cfg, steps)))
+    require_fit(settings, data, saved)
     cfg = settings.cfg
+    model = build_on_cpu(settings, cfg.SEED, request.build)
+    if not saved and not cfg.MODEL.WEIGHTS:
+        require_nothing_frozen(settings, model)
     micro_batch = _micro_batch(cfg, comm.world_size)
+    require_whole_sub_batches(cfg, micro_batch)
     require_even_sync(cfg, model, micro_batch, comm.world_size)
+    augmentations = [build(cfg) for build in registered(AUGMENTATIONS, cfg.INPUT.AUGMENTATIONS)]
     data.check_files()
     files.mark(data.validation)
-    augmentations = [build(cfg) for build in registered(AUGMENTATIONS, cfg.INPUT.AUGMENTATIONS)]
-    return Job(
+    return settings, Job(
         cfg,
         model,
         train,
         data.validation,
-        repeat_factors(cfg, train),
+        repeats,
         micro_batch,
         files,
         extra_augmentations=[*augmentations, *request.augmentations],

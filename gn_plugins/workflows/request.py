@@ -1,12 +1,15 @@
 """What the user asked for, and the sources of the config that follow from it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.engine import HookBase
+from detectron2.modeling import build_model
+from torch import nn
 
 from ..config import ConfigSource, Origin, Proposal, Rule, Values, read_config
 from ..config.load import read_options
@@ -43,6 +46,8 @@ class Request:
     augmentations: Sequence[Any] = ()
     # Config values that a caller sets in code. They count as part of the command line.
     overrides: Values = field(default_factory=dict)
+    # A script's trainer may build the model in its own way.
+    build: Callable[[CfgNode], nn.Module] = build_model
     # When --minutes began to count.
     began: float = field(default_factory=time.monotonic)
 

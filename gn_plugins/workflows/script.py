@@ -41,7 +41,7 @@ class Script:
             raise InputError("Call gn_plugins.add_gn_config(cfg) first.")
         self.sources = sources_of(cfg)
         self.settings = Settings(CfgNode(cfg), None, self.sources)
-        self.build = build
+        self.request = Request(None, build=build)
         self.comm = Comm.current()
         self.weights: Weights | None = None
 
@@ -51,7 +51,7 @@ class Script:
             datasets = read_training_sets(settings)
             if settings["MODEL.WEIGHTS"]:
                 self.weights = read_weights(settings["MODEL.WEIGHTS"])
-            _, job = new_job(Request(None), settings, datasets, self.weights, self.comm, self.build)
+            _, job = new_job(self.request, settings, datasets, self.weights, self.comm)
             return job
 
         with showing_messages():
@@ -64,18 +64,17 @@ class Script:
             newest = RunFolder(self.settings["OUTPUT_DIR"]).newest_whole_checkpoint()
             if newest is None:
                 return None
-            return resumed_job(Request(None), self._for_training(), self.comm, *newest, self.build)
+            return resumed_job(self.request, self._for_training(), self.comm, *newest)
 
         with showing_messages():
-            job = self.comm.run_on_main(prepare)
-        return job and replace(job, comm=self.comm)
+            return self.comm.run_on_main(prepare)
 
     def tested(self, name: str) -> tuple[CfgNode, Dataset, Comm]:
         """Reads a dataset that a trained model is to be scored on, and fits the config to it."""
         settings = self.settings
         task = task_of(settings.cfg)
         classes = settings["MODEL.CLASS_NAMES"] or None
-        dataset = read_validation_set(Request(None), settings, name, classes)
+        dataset = read_validation_set(self.request, settings, name, classes)
         key, count = task.config.num_classes(settings.cfg)
         if not classes and count != len(dataset.classes):
             raise InputError(

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import replace
+from datetime import timedelta
 
 from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
@@ -16,7 +17,6 @@ from ..data.dataset import Dataset
 from ..data.sampling import Split
 from ..engine.checkpoint import Pace
 from ..engine.devices import torch_settings
-from ..engine.distributed import Comm
 from ..engine.inference import predict_dataset
 from ..engine.job import Job
 from ..engine.loader import TrainLoader
@@ -51,7 +51,7 @@ def _time_validation(cfg: CfgNode, model: nn.Module, dataset: Dataset) -> float:
     while True:
         few = dataset.records[:count]
         began = time.perf_counter()
-        predict_dataset(cfg, model, replace(dataset, records=few), Comm())
+        predict_dataset(cfg, model, replace(dataset, records=few))
         seconds = time.perf_counter() - began
         if count > 1 and (seconds > _SECONDS_TO_TIME / 4 or count >= len(dataset.records)):
             return seconds * len(dataset.records) / max(len(few), 1)
@@ -103,22 +103,14 @@ def space_validations(settings: Settings, pace: Pace) -> Settings:
     period = settings["TEST.EVAL_PERIOD"]
     least = math.ceil(pace.validation / pace.step / _MOST_FOR_VALIDATION)
     spacing = {"TEST.EVAL_PERIOD": period and max(period, least)}
-    return settings.adopt(Proposal(Rule.SUGGESTED, spacing))
+    note = f"A validation takes {pace.validation:.1f} s, so it is done less often"
+    return settings.adopt(Proposal(Rule.SUGGESTED, spacing, note=note))
 
 
 def announce(cfg: CfgNode, pace: Pace) -> None:
-    """Logs how long the run should take, and how often it validates."""
+    """Logs how long the run should take."""
     steps = cfg.SOLVER.MAX_ITER
-    period = cfg.TEST.EVAL_PERIOD
-    validations = math.ceil(steps / (period or steps))
-    minutes = (pace.left or steps * pace.step + validations * pace.validation) / 60
-    if minutes > 120:
-        expected = f"{minutes / 60:.1f} hours"
-    elif minutes >= 10:
-        expected = f"{minutes:.0f} minutes"
-    else:
-        expected = f"{max(minutes, 0.1):.1f} minutes"
+    validations = math.ceil(steps / (cfg.TEST.EVAL_PERIOD or steps))
+    seconds = pace.left or steps * pace.step + validations * pace.validation
+    expected = timedelta(seconds=math.ceil(seconds))
     logger.info(f"A step takes {pace.step:.2g} s here, so training should take about {expected}.")
-    if pace.validation and period:
-        when = f"every {period} steps" if period < steps else "only at the end"
-        logger.info(f"A validation takes {pace.validation:.1f} s, and is done {when}.")

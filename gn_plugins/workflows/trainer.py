@@ -21,7 +21,7 @@ from ..config.optimizer import build_optimizer
 from ..config.serving import LOADER_KEYS, TEST_KEYS, refuse_unserved, serve
 from ..config.validate import require_known_sampler
 from ..data.dataset import Dataset
-from ..engine.batch_statistics import renorm_layers, require_whole_sub_batches, share_statistics
+from ..engine.batch_statistics import renorm_layers, share_statistics
 from ..engine.checkpoint import StateDict
 from ..engine.checkpointer import RunCheckpointer
 from ..engine.devices import torch_settings
@@ -80,7 +80,6 @@ class Trainer(DefaultTrainer):
         self.comm = job.comm
         self.folder = RunFolder(job.cfg.OUTPUT_DIR)
         self.set_config(job.cfg)
-        require_whole_sub_batches(job.cfg, job.micro_batch)
         model = job.model.to(job.device)
         optimizer = self.build_optimizer(self.cfg, model)
         if isinstance(optimizer, torch.optim.SGD):
@@ -127,7 +126,7 @@ class Trainer(DefaultTrainer):
         resumed = script.resumed_job() if resume else None
         if resumed:
             self.model.load_state_dict(resumed.model.state_dict())
-            vars(self.job).update(vars(resumed), model=self.model)
+            vars(self.job).update(vars(resumed), model=self.model, comm=self.comm)
             self.set_config(resumed.cfg)
             self._go_to_first_step()
             return

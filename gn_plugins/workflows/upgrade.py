@@ -43,14 +43,14 @@ def upgrade_files(
     return data.files(train) if train.fingerprint() == files.fingerprint else None
 
 
-def files_seen_by(trained: TrainedModel) -> TrainingFiles | None:
-    """Returns the files of the run that trained a model, if they can still be known."""
-    files = trained.weights.files
-    if files is None or files.fingerprint is None:
+def files_seen_by(trained: TrainedModel) -> TrainingFiles:
+    """Returns the files of the run that trained a model, as far as they can still be known."""
+    files = trained.weights.files or TrainingFiles()
+    if files.fingerprint is None:
         return files
     saved = trained.weights.config or {}
     if SHAPESET in saved["DATASETS.TRAIN"]:
-        return None
+        return files
     keys = (
         "DATASETS.TRAIN",
         "DATASETS.ROOT",
@@ -70,4 +70,4 @@ def files_seen_by(trained: TrainedModel) -> TrainingFiles | None:
     logger.info(
         "The run's training data has moved or changed, so files that it has seen are not counted."
     )
-    return None
+    return files

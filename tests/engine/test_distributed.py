@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from gn_plugins.engine.distributed import Cluster, launch
+from gn_plugins.engine.distributed import launch
 from gn_plugins.errors import InputError
 
 from ..support import (
@@ -119,7 +119,7 @@ def test_gloos_threads_end_before_a_failed_process_does(tmp_path):
         comm.run_on_main(refuse)
 
     with pytest.raises(InputError, match="refused"):
-        launch(fail, Cluster(processes=2))
+        launch(fail, 2)
     notes = [path.read_text().split() for path in tmp_path.iterdir()]
     # One of the two may be ended before it exits by itself.
     ended = [int(counts[0]) - int(counts[1]) for counts in notes if len(counts) == 2]

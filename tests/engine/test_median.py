@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gn_plugins.cli import main
-from gn_plugins.engine.distributed import Cluster, launch
+from gn_plugins.engine.distributed import launch
 from gn_plugins.engine.hooks.validation import last_epoch_ends
 from gn_plugins.workflows.request import Request
 from gn_plugins.workflows.train import train
@@ -137,7 +137,7 @@ def test_two_processes_score_what_they_save_and_resume_exactly(cli, command, dat
     request = Request(
         command[1], options, train=str(data[0]), val=str(data[1]), out=str(run), epochs=4
     )
-    launch(partial(train_and_resume, request, resumed), Cluster(2))
+    launch(partial(train_and_resume, request, resumed), 2)
     cli("eval", run, "--val", data[1], "--out", tmp_path)
     assert results(tmp_path)["classification"] == results(run)["classification"]
     assert scores(resumed) == scores(run)

@@ -98,7 +98,7 @@ class _Description:
         places = {}
         for split, listed in paths.items():
             train = paths.get("train", listed)[0]
-            found = [_locate_place(path, folder, train) for path in listed]
+            found = [_locate_place(path, folder, train, stated) for path in listed]
             # A missing image is reported with the other bad files.
             missing = [path for path in found if not path.exists() and not is_media_name(path.name)]
             if missing and (split == "train" or len(missing) < len(found)):
@@ -161,7 +161,7 @@ def _find_description(source: Source) -> _Description | None:
     return None
 
 
-def _locate_place(path: Path, folder: Path, train: Path) -> Path:
+def _locate_place(path: Path, folder: Path, train: Path, stated: str) -> Path:
     """Returns where a listed place is: within ``folder`` if it can be, and else where it says."""
     former = _former_folder(train, folder)
     own_former = _former_folder(path, folder)
@@ -171,15 +171,19 @@ def _locate_place(path: Path, folder: Path, train: Path) -> Path:
         if former is None or not train.relative_to(former).is_relative_to(rest):
             return folder / rest
     if former is not None and path.is_relative_to(former):
-        path = path.relative_to(former)
-    return normalized(folder / path)
+        return normalized(folder / path.relative_to(former))
+    # Roboflow's paths start one folder too high.
+    place = normalized(folder / path)
+    lower = normalized(folder / str(path).replace(f"{stated}/../", f"{stated}/", 1))
+    if lower.exists() and not place.exists():
+        return lower
+    return place
 
 
 def _former_folder(path: Path, folder: Path) -> Path | None:
     """Returns the start of ``path`` that ``folder`` now stands in for, if it holds the rest.
 
     A copied dataset still names the folder that it was copied from, and that may exist too.
-    Roboflow's paths start one folder too high.
     """
     for start in range(len(path.parts)):
         rest = Path(*path.parts[start:])

@@ -26,10 +26,10 @@ from ..batch_statistics import (
     share_statistics,
 )
 from ..checkpoint import Checkpoint, Scores, StateDict
-from ..inference import Evaluation, ReportedScores, by_dataset, write_results
+from ..inference import Evaluation, by_dataset, write_results
 from ..job import Job
 from ..loader import TrainLoader
-from ..results_folder import describe_data, describe_file, holds_other_results, move_results_aside
+from ..results_folder import holds_other_results, move_results_aside, provenances_of
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +120,8 @@ class Validation(HookBase):
         if test.EVAL_PERIOD or self._has_best_model():
             self._save_if_best(evaluations)
         is_worse = _score_of(self.best) > _score_of(evaluations)
-        if test.KEEP_BEST and is_worse and trainer.comm.run_on_main(self._is_best_ours):
+        is_best_ours = trainer.comm.run_on_main(lambda: trainer.checkpointer.keeps_best)
+        if test.KEEP_BEST and is_worse and is_best_ours:
             trainer.model.load_state_dict(trainer.comm.run_on_main(self._make_best_final))
             logger.info(
                 f"An earlier step scored {_score_of(self.best):.1f} and the last "
@@ -129,23 +130,22 @@ class Validation(HookBase):
             evaluations = self.best
         if test.MEDIAN_EPOCHS:
             self._add_medians(evaluations)
-        self.results = by_dataset(trainer.cfg.DATASETS.TEST, [own.reported for own in evaluations])
+        self.results = by_dataset(trainer.cfg.DATASETS.TEST, [*map(dict, evaluations)])
         if all(evaluation.num_files is not None for evaluation in evaluations):
             self.evaluations = evaluations
             trainer.comm.run_on_main(self._write_results)
 
     def _write_results(self) -> None:
         folder = self.trainer.folder
-        weights = describe_file(folder.final)
-        origins = [{"data": describe_data(own), "weights": weights} for own in self.job.validation]
+        origins = provenances_of(self.job.validation, folder.final)
         if holds_other_results(folder.path, origins):
             move_results_aside(folder.path)
         write_results(self.job.cfg, self.evaluations, origins, folder.path)
 
     def _put_scores(self, evaluations: list[Evaluation]) -> None:
         """Stores them as detectron2 does. The first set's also go by names such as bbox/AP."""
-        results = [evaluation.reported for evaluation in evaluations]
-        scores = flatten_results_dict(results[0] | by_dataset(self.job.cfg.DATASETS.TEST, results))
+        by_name = by_dataset(self.job.cfg.DATASETS.TEST, evaluations)
+        scores = flatten_results_dict(evaluations[0] | by_name)
         self.trainer.storage.put_scalars(**scores, smoothing_hint=False)
 
     def update_bn_statistics(self) -> None:
@@ -173,17 +173,16 @@ class Validation(HookBase):
         return [self._evaluation_of(results.get(name, {})) for name in names]
 
     def _evaluation_of(self, results: dict) -> Evaluation:
-        if isinstance(results, ReportedScores):
-            return results.evaluation
+        if isinstance(results, Evaluation):
+            return results
         # Another evaluator has results only in the main process.
         results = self.trainer.comm.run_on_main(lambda: dict(results or {}))
-        return Evaluation(self.job.task, cast(Results, dict(results)), [], reported=results)
+        evaluation = Evaluation(self.job.task, cast(Results, results), [])
+        evaluation.update(results)
+        return evaluation
 
     def _has_best_model(self) -> bool:
         return self.trainer.comm.run_on_main(self.trainer.folder.best.exists)
-
-    def _is_best_ours(self) -> bool:
-        return self.trainer.checkpointer.keeps_best
 
     def _save_if_best(self, evaluations: list[Evaluation]) -> None:
         trainer = self.trainer

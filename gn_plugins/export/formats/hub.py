@@ -27,7 +27,7 @@ _CARD = """\
 ---
 library_name: gn-plugins
 tags: [group-normalization, detectron2]
-{pipeline}---
+{metadata}---
 
 # Trained with gn-plugins: {name}
 
@@ -76,6 +76,13 @@ def write_hub(subject: Subject, folder: Path) -> None:
 def _card(subject: Subject) -> str:
     cfg = subject.cfg
     task = task_of(cfg)
+    metadata = ""
+    if task.hub_pipeline:
+        metadata += f"pipeline_tag: {task.hub_pipeline}\n"
+    base_model = re.fullmatch(r"hf://([\w.-]+/[\w.-]+)", cfg.MODEL.INITIAL_WEIGHTS)
+    if base_model:
+        metadata += f"base_model: {base_model[1]}\n"
+
     scores = ""
     for title, (kind, name) in task.headlines.items():
         score = scores_in(subject.results, kind).get(name)
@@ -90,7 +97,7 @@ def _card(subject: Subject) -> str:
 
     classes = [f"{i}. {_escape_markdown(name)}\n" for i, name in enumerate(cfg.MODEL.CLASS_NAMES)]
     return _CARD.format(
-        pipeline=f"pipeline_tag: {task.hub_pipeline}\n" if task.hub_pipeline else "",
+        metadata=metadata,
         name=task.model_name,
         example="video.mp4" if subject.example.ndim == 4 else "photo.jpg",
         scores=scores,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...errors import InputError
 from .norms import scale_output
 from .outputs import outputs_of, watch_outputs
 from .samples import VALUES_PER_SAMPLE, Chunk
@@ -113,8 +114,13 @@ def measure_teacher(
         output.register_hook(add)
 
     def record_output(name: str, _: tuple, output: Tensor) -> None:
-        if output.numel():
-            moments[name].append(Moments.of(output))
+        if not output.numel():
+            return
+        moments[name].append(Moments.of(output))
+        if not moments[name][-1].std.isfinite().all():
+            raise InputError(
+                f"{name} outputs NaN or infinite values: check the weights and preprocessing"
+            )
 
     convs = [site.conv for site in sites.values() if site.conv]
     shifts = [layer.shift.requires_grad_() for layer in affines.values()]  # To reach every norm.
