@@ -105,9 +105,10 @@ class TaskData(_Part, ABC):
 
     def accept_unlabelled(self, dataset: Dataset) -> Dataset:
         """Returns the dataset for ``predict``, which needs only the files."""
-        if dataset.in_memory or dataset.kind == "video":
+        if dataset.in_memory or (dataset.kind == "video") != (self.kind == "video"):
             raise InputError(
-                f"The model is {self.task.model_name}, but {dataset.source} lists no images."
+                f"The model is {self.task.model_name}, "
+                f"but {dataset.source} lists no {self.files_name}."
             )
         return dataset
 

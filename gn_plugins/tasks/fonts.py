@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from matplotlib import font_manager, ft2font
+from PIL import ImageFont
 
 _DEFAULT_FAMILY = "DejaVu Sans"  # It comes with matplotlib.
+
+load_font = lru_cache(64)(ImageFont.truetype)
 
 
 @dataclass(frozen=True)

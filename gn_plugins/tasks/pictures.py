@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 from torchvision.utils import make_grid
 
 from ..data.image import read_resized
 from ..data.records import Record
 from ..data.video.clips import read_clips
-from .fonts import lettering
+from .fonts import lettering, load_font
 from .image_mapper import annotated_size
 from .recipe import clamp
 from .results import Results, Table, scores_in
@@ -43,7 +43,7 @@ def draw_label(
 ) -> None:
     """Writes the name of class ``label`` in outlined white, with Pillow's ``anchor`` at ``xy``."""
     names = lettering(tuple(classes))
-    font = ImageFont.truetype(names.path, label_size(picture))
+    font = load_font(names.path, label_size(picture))
     ImageDraw.Draw(picture).text(
         xy, names.shown[label], "white", font, anchor, stroke_width=2, stroke_fill="black"
     )
@@ -60,7 +60,7 @@ def with_caption(picture: Image.Image, caption: str, width: int = 0) -> Image.Im
     margins = (0, _CAPTION_HEIGHT, max(width - picture.width, 0), 0)
     page = ImageOps.expand(picture, margins, "white")
     text = " ".join(caption.split())
-    font = ImageFont.truetype(lettering((text,)).path, 16)
+    font = load_font(lettering((text,)).path, 16)
     ImageDraw.Draw(page).text((6, 5), text, "black", font)
     return page
 
@@ -79,8 +79,7 @@ def contact_sheet(pictures: Sequence[Image.Image], captions: Sequence[str]) -> I
     size = np.max([picture.size for picture in pictures], axis=0).tolist()
     cells = []
     for picture, caption in zip(pictures, captions, strict=True):
-        cell = Image.new("RGB", size, "white")
-        cell.paste(picture)
+        cell = ImageOps.pad(picture, size, color="white", centering=(0, 0))
         cells.append(pil_to_tensor(with_caption(cell, caption)))
     return to_pil_image(make_grid(cells, _SHEET_COLUMNS, _GAP, pad_value=255))
 

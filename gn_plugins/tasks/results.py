@@ -50,3 +50,8 @@ class Results(TypedDict, total=False):
 def scores_in(results: Results, kind: str) -> Scores:
     """Returns the scores of one kind, such as "bbox". Empty if the results have none of it."""
     return cast(Scores, results.get(kind, {}))
+
+
+def as_percent(share: float) -> float | None:
+    """Converts a score of hotcoco's, which is -1 where there was nothing to score."""
+    return 100 * share if share >= 0 else None

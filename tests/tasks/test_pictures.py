@@ -1,21 +1,23 @@
 """Objects that touch can be told apart, and their labels read."""
 
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import numpy as np
+from PIL import Image
 
 from gn_plugins.tasks.detection.objects import objects_among
-from gn_plugins.tasks.detection.pictures import choose_colours, place_labels
+from gn_plugins.tasks.detection.pictures import draw_on, place_labels
 
 
-def test_only_touching_objects_of_one_class_differ_in_shade():
-    row = [[10 * index, 0, 10 * index + 10, 10] for index in range(6)]
-    boxes = np.array([*row, [200, 200, 210, 210], [0, 0, 10, 10]], float)
-    colours = choose_colours(boxes, [0] * 7 + [1])
-    for left, right in pairwise(colours[:6]):
-        assert np.abs(np.subtract(left, right)).max() > 60
-    assert colours[6] == colours[0]
-    assert colours[7] == choose_colours(boxes[:1], [1])[0] != colours[0]
+def test_a_white_line_parts_the_masks_of_touching_objects():
+    objects = [
+        {"category_id": 0, "bbox": [20, 40, 160, 140], "segmentation": [triangle]}
+        for triangle in ([20, 40, 180, 40, 20, 180], [180, 180, 180, 40, 20, 180])
+    ]
+    picture = Image.new("RGB", (200, 200))
+    draw_on(picture, objects, ["cell"], (200, 200))
+    is_white = (np.asarray(picture) == 255).all(axis=2)
+    assert is_white[110, 95:105].any() and not is_white[110, 30:90].any()
 
 
 def test_labels_of_one_corner_stay_apart_and_on_the_page():

@@ -1,23 +1,26 @@
 """Windows in training and tiles in testing, with a detector that is always right."""
 
 import random
+from functools import partial
 
 import cv2
 import numpy as np
 import pytest
 import torch
 from detectron2.layers import paste_masks_in_image
+from detectron2.modeling import detector_postprocess
 from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
 from PIL import Image
 from pycocotools import mask as mask_utils
 
 from gn_plugins.tasks import task_of
+from gn_plugins.tasks.detection.masks import resized
 from gn_plugins.tasks.detection.tiles import detect_in_tiles, tiles_of
 
 from ..support import DETECTOR, config
 
 
-def find_bright_patches(samples):
+def find_bright_patches(pastes, samples):
     found = []
     for sample in samples:
         count, labels = cv2.connectedComponents((sample["image"][0] > 127).numpy().astype(np.uint8))
@@ -26,13 +29,15 @@ def find_bright_patches(samples):
         own = Instances(labels.shape, pred_boxes=boxes, scores=torch.full((count - 1,), 0.9))
         own.pred_classes = torch.zeros(count - 1, dtype=torch.int64)
         own.pred_masks = masks.crop_and_resize(boxes.tensor, 28)[:, None].float()
-        found.append(own)
+        size = (sample["height"], sample["width"])
+        found.append(detector_postprocess(own, *size) if pastes else resized(own, size))
     return found
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("test_size", [100, 200])
-def test_each_object_is_found_once_and_whole(seed, test_size):
+@pytest.mark.parametrize("pastes", [False, True])
+def test_each_object_is_found_once_and_whole(seed, test_size, pastes):
     """Some are smaller than the overlap, and some larger than a tile."""
     rng, image, boxes = np.random.default_rng(seed), torch.zeros(3, 450, 750, dtype=torch.uint8), []
     for top, left in np.ndindex(3, 5):
@@ -41,10 +46,10 @@ def test_each_object_is_found_once_and_whole(seed, test_size):
         image[:, y : y + height, x : x + width] = 255
         boxes.append([x, y, x + width, y + height])
     cfg = config(*DETECTOR, "INPUT.TILE", "100", "INPUT.MIN_SIZE_TEST", str(test_size))
-    found = detect_in_tiles(cfg, find_bright_patches, image, 4)
+    found = detect_in_tiles(cfg, partial(find_bright_patches, pastes), image, 4)
     assert len(found) == len(boxes)
     assert pairwise_iou(Boxes(torch.tensor(boxes)), found.pred_boxes).amax(dim=1).min() > 0.95
-    covered = paste_masks_in_image(found.pred_masks[:, 0], found.pred_boxes, (450, 750)).any(dim=0)
+    covered = paste_masks_in_image(found.box_masks, found.pred_boxes, (450, 750)).any(dim=0)
     assert (covered != (image[0] > 0)).sum() < 0.02 * covered.sum()
 
 

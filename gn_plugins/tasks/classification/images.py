@@ -39,7 +39,7 @@ from ..fonts import keyed, lettering
 from ..mirror import propose_flip
 from ..pictures import MOST_CLASSES_SHOWN, with_caption
 from ..precision import inference_precision
-from ..recipe import Hardware, Recipe, clamp
+from ..recipe import clamp
 from ..results import Results, Table
 from .mappers import ImageMapper
 from .recipes import image_recipe
@@ -74,6 +74,8 @@ def are_pixels(values: np.ndarray) -> bool:
 
 
 class ImageConfig(TaskConfig):
+    recipe = staticmethod(image_recipe)
+
     def check(self, cfg: CfgNode) -> list[Proposal]:
         require_unset(cfg, NO_MLP, cfg.MODEL.BACKBONE.NAME)
         if cfg.INPUT.SMALL_IMAGES:
@@ -97,9 +99,6 @@ class ImageConfig(TaskConfig):
 
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (traits_of(cfg).shape_keys or RESNET_KEYS) + IMAGE_KEYS
-
-    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
-        return image_recipe(data, hardware)
 
 
 class ImageData(TaskData):

@@ -1,6 +1,6 @@
 """What happens when in a long video: a sliding window's classes, joined into segments."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import TypedDict
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from matplotlib import colormaps, rc_context
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -19,7 +19,6 @@ from ...progress import progress
 from ..fonts import lettering
 
 _HOPS_PER_WINDOW = 4
-_MAX_ROWS = 30
 
 Segment = TypedDict("Segment", {"start": float, "end": float, "class": str, "score": float})
 
@@ -101,25 +100,17 @@ def _join_hops(edges: list[float], means: list[np.ndarray], classes: list[str]) 
 
 
 def _draw_timeline(segments: list[Segment], classes: list[str], path: Path) -> None:
-    """Draws one row for each of the classes that last longest."""
-    durations: dict[str, float] = defaultdict(float)
-    for own in segments:
-        durations[own["class"]] = durations[own["class"]] + own["end"] - own["start"]
-    rows = sorted(durations, key=lambda name: -durations[name])[:_MAX_ROWS]
+    """Draws one row for each class that occurs."""
     names = lettering(tuple(classes))
+    rows = [names.shown[classes.index(own["class"])] for own in segments]
+    starts = [own["start"] for own in segments]
+    ends = [own["end"] for own in segments]
+    opacities = [0.25 + 0.75 * own["score"] for own in segments]
+    num_rows = len(set(rows))
     with rc_context({"font.sans-serif": [names.family], "text.parse_math": False}):
-        figure = Figure((10, 1 + 0.35 * len(rows)), layout="constrained")
+        figure = Figure((10, 1 + 0.35 * num_rows), layout="constrained")
         axes = figure.subplots()
-        for row, name in enumerate(rows):
-            bars = [own for own in segments if own["class"] == name]
-            spans = [(bar["start"], bar["end"] - bar["start"]) for bar in bars]
-            colours = [colormaps["tab10"](row % 10, 0.25 + 0.75 * bar["score"]) for bar in bars]
-            axes.broken_barh(spans, (row - 0.4, 0.8), facecolors=colours)
-        axes.set_yticks(range(len(rows)), [names.shown[classes.index(name)] for name in rows])
-        axes.set(
-            xlabel="Seconds (a paler bar has a lower score)",
-            xlim=(0, segments[-1]["end"]),
-            ylim=(len(rows) - 0.5, -0.5),
-        )
+        axes.hlines(rows, starts, ends, linewidth=18, alpha=opacities)
+        axes.set(xlabel="Seconds (a paler bar has a lower score)", ylim=(num_rows - 0.5, -0.5))
         with replacing(path) as file:
             figure.savefig(file, format="png", dpi=120)

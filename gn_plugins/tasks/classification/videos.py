@@ -20,7 +20,6 @@ from ...weights.provenance import PROTOCOL_KEYS, SLOW, STEM_TIME_STRIDE, VIDEO_K
 from ..base import VideoAnnotator, register_task
 from ..mirror import propose_flip
 from ..pictures import draw_strip
-from ..recipe import Hardware, Recipe
 from ..results import Results, Table
 from .images import (
     DETECTOR_PREFIXES,
@@ -43,6 +42,8 @@ _MOST_FRAMES_TO_EXPORT = 150
 
 
 class VideoConfig(ImageConfig):
+    recipe = staticmethod(video_recipe)
+
     def check(self, cfg: CfgNode) -> list[Proposal]:
         name = self.task.model_name
         require_unset(cfg, NO_MLP | {"INPUT.SMALL_IMAGES": False}, name)
@@ -69,23 +70,12 @@ class VideoConfig(ImageConfig):
     def recorded_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (*VIDEO_KEYS, STEM_TIME_STRIDE, SLOW)
 
-    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
-        return video_recipe(data, hardware)
-
 
 class VideoData(ImageData):
     kind = "video"
     files_name = "videos"
     suffixes = VIDEO_SUFFIXES
     mapper = VideoMapper
-
-    def accept_unlabelled(self, dataset: Dataset) -> Dataset:
-        dataset = self.as_own_kind(dataset)
-        if dataset.kind != self.kind:
-            raise InputError(
-                f"The model is {self.task.model_name}, but {dataset.source} lists no videos."
-            )
-        return dataset
 
     def as_own_kind(self, dataset: Dataset) -> Dataset:
         """Images that each lie in a folder below their class's are the frames of videos."""

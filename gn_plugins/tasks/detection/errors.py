@@ -10,19 +10,19 @@ from pycocotools import mask as mask_utils
 
 from ...analysis.report.predictions import DetectorErrors
 from ...data.dataset import Dataset
-from ...data.formats.coco.reader import id_key
+from ...data.findings import Findings
 from ...data.records import Annotation, Json, Record
-from ...errors import InputError, capped
-from ..fonts import keyed
-from .objects import objects_among
+from ...errors import InputError
+from ..results import as_percent
+from .objects import count_classes, in_words, objects_among
 from .pictures import draw_ground_truth, draw_objects
+from .results import group_by_image
 from .scores import (
     Detections,
     best_f1,
     evaluate,
     matches,
-    mean_precision,
-    precisions,
+    summarize,
     threshold_curves,
 )
 
@@ -43,14 +43,14 @@ _KINDS = {
 
 
 def explain_errors(
-    dataset: Dataset, entries: Sequence[Json], box_ap: float | None
+    dataset: Dataset, entries: Sequence[Json], score: float | None
 ) -> DetectorErrors:
     """Analyses the errors in a results file.
 
     Args:
         dataset: the data that the results were made from.
         entries: the contents of the results file.
-        box_ap: the AP that was recorded with the results.
+        score: the box AP that was recorded with the results.
 
     Returns:
         The precision curves, the cost of each kind of error, the confusions and the worst images.
@@ -58,11 +58,12 @@ def explain_errors(
     Raises:
         InputError: if the results were made from other data.
     """
-    detections = _group_by_image(dataset, entries)
+    detections = group_by_image(dataset, map(dict, entries), Findings(dataset.source))
+    is_complete = 0 < len(entries) == sum(map(len, detections))
     evaluation = evaluate(dataset, detections)
-    precision = precisions(evaluation)[..., 0]
+    own_ap = as_percent(summarize(evaluation)["AP"])
     # Two splits often use the same ids and names, but never give the same score.
-    if not any(detections) or abs((mean_precision(precision) or 0) - (box_ap or 0)) > 1e-3:
+    if not is_complete or abs((own_ap or 0) - (score or 0)) > 1e-3:
         raise InputError(
             f"The predictions were not scored against {dataset.source}: name their data with --val."
         )
@@ -86,11 +87,12 @@ def explain_errors(
     numbers = evaluate(dataset, confident).tide_errors()["counts"]
     kinds = [[*words, numbers[kind], max(100 * costs[kind], 0.0)] for kind, words in _KINDS.items()]
 
+    precision = cast(Json, evaluation.eval)["precision"]  # By IoU, recall, class, area and limit.
     curves = {}
     by_threshold = [("all classes", threshold_curves(table, counts))]
     for label in counts.nonzero()[0]:
         name = dataset.classes[label]
-        curves[name] = precision[0, :, label]
+        curves[name] = precision[0, :, label, 0, 0]
         by_threshold.append((name, threshold_curves(table[:, table[1] == label], counts[label])))
     return DetectorErrors(threshold, curves, by_threshold, kinds, confusions, examples)
 
@@ -103,10 +105,13 @@ def confusion_pairs(
     ``found`` is ordered by falling score. Boxes are matched by overlap, those of the same class
     first. An unmatched box is paired with ``NOTHING``, unless it is a crowd or a detection in one.
     """
-    same_class, other_class, in_crowd = _box_ious(found, objects)
+    is_crowd = np.array([item["iscrowd"] for item in objects], bool)
+    alike = np.equal.outer([d["category_id"] for d in found], [o["category_id"] for o in objects])
+    ious = mask_utils.iou([d["bbox"] for d in found], [o["bbox"] for o in objects], is_crowd)
+    ious = np.reshape(ious, alike.shape)
     partners: dict[int, int] = {}
-    for ious in (same_class, other_class):
-        for index, row in enumerate(ious):
+    for allowed in (alike, ~alike):
+        for index, row in enumerate(ious * allowed * ~is_crowd):
             row[list(partners.values())] = 0
             if row.max(initial=0) >= _FOREGROUND_IOU:
                 partners.setdefault(index, row.argmax())
@@ -116,7 +121,7 @@ def confusion_pairs(
         predicted = classes[item["category_id"]]
         if index in partners:
             pairs.append((classes[objects[partners[index]]["category_id"]], predicted))
-        elif in_crowd[index].max(initial=0) < _FOREGROUND_IOU:
+        elif ious[index, is_crowd].max(initial=0) < _FOREGROUND_IOU:
             pairs.append((NOTHING, predicted))
     for index, item in enumerate(objects):
         if not item["iscrowd"] and index not in partners.values():
@@ -124,46 +129,12 @@ def confusion_pairs(
     return pairs
 
 
-def _box_ious(found: Detections, objects: Sequence[Annotation]) -> list[np.ndarray]:
-    """Returns the IoUs with objects of the same class, with those of another, and with crowds.
-
-    Each has shape (detections, objects), and is 0 for the pairs of the other two kinds.
-    """
-    is_crowd = np.array([item["iscrowd"] for item in objects], bool)
-    ious = mask_utils.iou([d["bbox"] for d in found], [o["bbox"] for o in objects], is_crowd)
-    same = np.equal.outer([d["category_id"] for d in found], [o["category_id"] for o in objects])
-    ious = np.reshape(ious, same.shape)
-    kinds = (same & ~is_crowd, ~same & ~is_crowd, is_crowd)
-    return [np.where(kind, ious, 0) for kind in kinds]
-
-
-def _group_by_image(dataset: Dataset, entries: Sequence[Json]) -> list[Detections]:
-    """Returns no detections if an entry is of an image or a class that the dataset lacks."""
-    indices = {(id_key(r["image_id"]), r["name"]): i for i, r in enumerate(dataset.records)}
-    labels = {name: label for label, name in enumerate(dataset.classes)}
-    detections: list[Detections] = [[] for _ in dataset.records]
-    for entry in entries:
-        index = indices.get((id_key(entry["image_id"]), entry["file_name"]))
-        if index is None or entry["category_name"] not in labels:
-            return [[] for _ in dataset.records]
-        item = entry | {"category_id": labels[entry["category_name"]]}
-        detections[index].append(cast(Annotation, item))
-    return detections
-
-
 def _draw_example(
     record: Record, found: Detections, classes: Sequence[str]
 ) -> tuple[str, str, Image.Image]:
     picture = draw_objects(record, found, classes)
     draw_ground_truth(picture, record, classes)
-    caption = (
-        f"Found: {_list_classes(found, classes)}. "
-        f"Annotated: {_list_classes(record['annotations'], classes)}."
-    )
+    predicted = in_words(count_classes(found), classes) or "nothing"
+    annotated = in_words(count_classes(record["annotations"]), classes) or "nothing"
+    caption = f"Found: {predicted}. Annotated: {annotated}."
     return record["name"], caption, ImageOps.contain(picture, _EXAMPLE_SIZE)
-
-
-def _list_classes(objects: Sequence[Annotation], classes: Sequence[str]) -> str:
-    names = keyed(classes)
-    counts = Counter(names[item["category_id"]] for item in objects)
-    return capped([f"{name} ({count})" for name, count in sorted(counts.items())], 8) or "nothing"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from detectron2.config import CfgNode
+from detectron2.data.build import filter_images_with_few_keypoints
 from detectron2.modeling import ROI_KEYPOINT_HEAD_REGISTRY
 from pycocotools.cocoeval import Params
 
@@ -87,12 +88,7 @@ class KeypointData(DetectionData):
 
     def trainable(self, cfg: CfgNode, records: list[Record]) -> list[Record]:
         fewest = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
-        return [r for r in super().trainable(cfg, records) if _count_labelled(r) >= fewest]
-
-
-def _count_labelled(record: Record) -> int:
-    visibilities = (v for item in record["annotations"] for v in item.get("keypoints", [])[2::3])
-    return sum(visibility > 0 for visibility in visibilities)
+        return filter_images_with_few_keypoints(super().trainable(cfg, records), fewest)
 
 
 @register_task

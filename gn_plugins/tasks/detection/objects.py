@@ -1,16 +1,19 @@
-"""The one rule for which detections a user gets: each box once, with its best class.
+"""The objects that a user gets of the detections: each box once, with its best class.
 
 COCO's protocol rewards every likely class of a box, so only its scores and files keep them all.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import nms
 
 from ...data.records import Annotation
+from ..fonts import keyed
 
 SAME_BOX_IOU = 0.7
 
@@ -25,7 +28,24 @@ def objects_among(
 ) -> list[Annotation]:
     """Applies that rule to one image's detections that score ``threshold`` or more."""
     sure = [item for item in detections if item["score"] >= threshold]
-    boxes = torch.tensor([item["bbox"] for item in sure], dtype=torch.float32).reshape(-1, 4)
     scores = torch.tensor([item["score"] for item in sure], dtype=torch.float32)
+    kept = one_for_each_box(torch.from_numpy(corners_of(sure)), scores)
+    return [sure[index] for index in kept.tolist()]
+
+
+def corners_of(objects: Sequence[Annotation]) -> np.ndarray:
+    """Returns the objects' boxes as XYXY, of shape (N, 4)."""
+    boxes = np.array([item["bbox"] for item in objects], np.float32).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
-    return [sure[index] for index in one_for_each_box(boxes, scores).tolist()]
+    return boxes
+
+
+def count_classes(objects: Iterable[Annotation]) -> Counter[int]:
+    """Returns how many of the objects each label has."""
+    return Counter(item["category_id"] for item in objects)
+
+
+def in_words(counts: Counter[int], classes: Sequence[str]) -> str:
+    """Returns such counts as in "3 cat, 1 dog"."""
+    names = keyed(classes)
+    return ", ".join(f"{count} {names[label]}" for label, count in counts.most_common())

@@ -1,6 +1,5 @@
 """Draws boxes, masks and keypoints."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,20 +9,18 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ...data.outlines import outlines
 from ...data.records import Annotation, Record
-from ..fonts import lettering
+from ..fonts import lettering, load_font
 from ..pictures import draw_label, label_size, read_for_drawing
+from .objects import corners_of, count_classes
 
 # More labels than this would hide the picture, so a legend takes their place.
 _MAX_LABELS = 40
 # Without grey, which would pass for an annotation's white.
-_COLOURS = [colormaps["tab10"](index)[:3] for index in range(10) if index != 7]
-_SHADES = (0, 0.5, -0.45, 0.75, -0.7)
-_TOUCHING = 3  # Pixels between two boxes.
+_COLOURS = [tuple(colormaps["tab10"](index, bytes=True)[:3]) for index in range(10) if index != 7]
 # Where a label may stand, in lines below its box's top edge, in order of preference.
 _LABEL_ROWS = (-1, 0, 1, 2, -2, 3, 4, 5, -3)
 _KEYPOINT_SCORE = 0.05
 
-Colour = tuple[int, ...]
 Rectangle = tuple[float, float, float, float]
 
 
@@ -62,21 +59,21 @@ def draw_on(
     scale = max(picture.size) / max(size)
     is_crowded = len(objects) > _MAX_LABELS
     line_width = 1 if is_crowded else max(max(picture.size) // 320, 1)
-    boxes = scale * np.reshape([item["bbox"] for item in objects], (-1, 4))
-    boxes[:, 2:] += boxes[:, :2]
-    colours = choose_colours(boxes, [item["category_id"] for item in objects])
+    boxes = scale * corners_of(objects)
+    colours = [_colour(item["category_id"]) for item in objects]
 
     pen = ImageDraw.Draw(picture, "RGBA")
     for item, box, colour in reversed(list(zip(objects, boxes, colours, strict=True))):
         if "segmentation" in item:
             for part in outlines(item["segmentation"], size, max(0.8, 1 / scale)):
-                pen.polygon((scale * part).ravel().tolist(), (*colour, 100), colour)
+                # The white outline sets it off from a neighbour of the same class.
+                pen.polygon((scale * part).ravel().tolist(), (*colour, 100), "white")
         pen.rectangle(box.tolist(), outline=colour, width=line_width)
         for x, y in scale * _visible_keypoints(item):
             pen.circle((x, y), 2 * line_width, colour, "white")
 
     names = lettering(tuple(classes))
-    font = ImageFont.truetype(names.path, label_size(picture))
+    font = load_font(names.path, label_size(picture))
     if is_crowded:
         _draw_legend(pen, font, objects, names.shown)
         return
@@ -87,23 +84,6 @@ def draw_on(
         pen.rectangle(place, (*colour, 220))
         is_light = np.dot(colour, (0.3, 0.6, 0.1)) > 140
         pen.text((place[0] + 2, place[1]), text, "black" if is_light else "white", font)
-
-
-def choose_colours(boxes: np.ndarray, labels: Sequence[int]) -> list[Colour]:
-    """Gives each class a colour, and touching objects of one class different shades of it.
-
-    Args:
-        boxes: left, top, right and bottom, of shape (N, 4).
-        labels: each box's class.
-    """
-    shades = np.full(len(boxes), -1)
-    same_class = np.array(labels)
-    for index in np.argsort(boxes[:, 0]):  # Unlike scores, places change little in a video.
-        others = boxes[:, :2] <= boxes[index, 2:] + _TOUCHING
-        others &= boxes[:, 2:] >= boxes[index, :2] - _TOUCHING
-        used = shades[others.all(axis=1) & (same_class == labels[index]) & (shades >= 0)]
-        shades[index] = np.bincount(used, minlength=len(_SHADES)).argmin()
-    return [_colour(label, _SHADES[shade]) for label, shade in zip(labels, shades, strict=True)]
 
 
 def place_labels(
@@ -145,17 +125,15 @@ def _draw_legend(
     objects: Sequence[Annotation],
     names: Sequence[str],
 ) -> None:
-    counts = Counter(item["category_id"] for item in objects)
+    counts = count_classes(objects)
     for row, (label, count) in enumerate(counts.most_common(len(_COLOURS))):
         place = (6, 4 + 1.3 * row * font.size)
         text = f"{count} {names[label]}"
         pen.text(place, text, _colour(label), font, stroke_width=3, stroke_fill="white")
 
 
-def _colour(label: int, shade: float = 0) -> Colour:
-    """A ``shade`` above 0 is the share of white to mix in, and one below 0 that of black."""
-    colour = _COLOURS[label % len(_COLOURS)]
-    return tuple(round(255 * (value * (1 - abs(shade)) + max(shade, 0))) for value in colour)
+def _colour(label: int) -> tuple[int, ...]:
+    return _COLOURS[label % len(_COLOURS)]
 
 
 def _label(item: Annotation, names: Sequence[str]) -> str:

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
@@ -14,11 +16,14 @@ from ...data.dataset import Dataset
 from ...data.findings import Findings
 from ...data.formats.coco.objects import Unusable, as_number, as_rle, clean_box, clean_mask
 from ...data.formats.coco.reader import class_name, id_key
-from ...data.records import Annotation, Json, Record
+from ...data.records import Json, Record
 from ...errors import InputError
 from ...files import read_json
 from .masks import paste_as_rle
 from .scores import Detections
+
+# A polygon without area.
+_EMPTY_MASK = [[0.0] * 6]
 
 
 def detections_of(instances: Instances) -> Detections:
@@ -34,18 +39,18 @@ def detections_of(instances: Instances) -> Detections:
     return detections
 
 
-def as_results(dataset: Dataset, detections: Sequence[Detections]) -> list[Json]:
+def as_results(dataset: Dataset, predictions: Sequence[Detections]) -> list[Json]:
     """Builds the entries of a COCO results file.
 
     Args:
         dataset: gives the ids of the images and the classes.
-        detections: one list for each of the dataset's records.
+        predictions: one list for each of the dataset's records.
 
     Returns:
         Entries in the dataset's ids, with names beside them. Classes without an id are left out.
     """
     entries = []
-    for record, items in zip(dataset.records, detections, strict=True):
+    for record, items in zip(dataset.records, predictions, strict=True):
         for item in items:
             entry = {
                 "image_id": record["image_id"],
@@ -73,18 +78,8 @@ def read_results(path: Path, dataset: Dataset) -> tuple[list[Detections], list[s
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f"{path} is not a COCO results file, which is a list of detections.")
     findings = Findings(str(path))
-    lookup = _Lookup(dataset)
     has_masks = any(entry.get("segmentation") for entry in entries)
-    detections: list[Detections] = [[] for _ in dataset.records]
-    for position, entry in enumerate(entries, 1):
-        try:
-            index = lookup.image(entry)
-            label = lookup.label(entry)
-            if label is not None:
-                item = _clean_detection(entry, dataset.records[index], has_masks)
-                detections[index].append({**item, "category_id": label})
-        except Unusable as problem:
-            findings.error(problem.args[0], f"detection {position}: {problem.args[1]}")
+    detections = group_by_image(dataset, entries, findings, has_masks)
     findings.require_sound()
     _require_pixel_boxes(path, dataset, detections)
 
@@ -94,23 +89,46 @@ def read_results(path: Path, dataset: Dataset) -> tuple[list[Detections], list[s
     return detections, kinds
 
 
+def group_by_image(
+    dataset: Dataset, entries: Iterable[Any], findings: Findings, check_masks: bool = False
+) -> list[Detections]:
+    """Turns the entries of a results file, in place, into the detections of each record.
+
+    An unusable entry is an error in ``findings``. One that names an unknown class is left out.
+    """
+    lookup = _Lookup(dataset)
+    detections: list[Detections] = [[] for _ in dataset.records]
+    for position, entry in enumerate(entries, 1):
+        try:
+            index = lookup.image(entry)
+            entry["category_id"] = lookup.label(entry)
+            if entry["category_id"] is not None:
+                _clean_detection(entry, dataset.records[index], check_masks)
+                detections[index].append(entry)
+        except Unusable as problem:
+            findings.error(problem.args[0], f"detection {position}: {problem.args[1]}")
+    return detections
+
+
 class _Lookup:
     """Finds an entry's image and class. Names outrank ids, which may be of another numbering."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.records = dataset.records
-        self.images_by_id = {id_key(r["image_id"]): i for i, r in enumerate(self.records)}
-        names = [_base_name(record["name"]) for record in self.records]
+        self.images = {}
+        for index, record in enumerate(dataset.records):
+            for name in (record["name"], ""):
+                self.images[id_key(record["image_id"]), name] = index
+        names = [_base_name(record["name"]) for record in dataset.records]
         counts = Counter(names)
         self.images_by_name = {name: i for i, name in enumerate(names) if counts[name] == 1}
         self.labels_by_id = {id_key(number): i for i, number in enumerate(dataset.category_ids)}
-        self.labels_by_name = {name: i for i, name in enumerate(dataset.classes)}
+        self.labels_by_name = {class_name(name): i for i, name in enumerate(dataset.classes)}
 
     def image(self, entry: Json) -> int:
         image_id = entry.get("image_id")
-        name = entry.get("file_name")
-        index = self.images_by_id.get(id_key(image_id))
-        if name and (index is None or self.records[index]["name"] != name):
+        name = str(entry.get("file_name") or "")
+        index = self.images.get((id_key(image_id), name))
+        if index is None:
             index = self.images_by_name.get(_base_name(name))
         if index is None:
             raise Unusable("the image is not in the annotations", f"{name or image_id!r:.80}")
@@ -120,41 +138,41 @@ class _Lookup:
         if "category_name" in entry:
             return self.labels_by_name.get(class_name(entry["category_name"]))
         category_id = entry.get("category_id")
-        if id_key(category_id) not in self.labels_by_id:
+        label = self.labels_by_id.get(id_key(category_id))
+        if label is None:
             raise Unusable("category_id is not among the categories", f"{category_id!r:.60}")
-        return self.labels_by_id[id_key(category_id)]
+        return label
 
 
-def _base_name(name: object) -> str:
-    return PurePosixPath(str(name).replace("\\", "/")).name
+def _base_name(name: str) -> str:
+    return PurePosixPath(name.replace("\\", "/")).name
 
 
-def _clean_detection(entry: Json, record: Record, with_mask: bool) -> Annotation:
+def _clean_detection(entry: Json, record: Record, with_mask: bool) -> None:
     score = as_number(entry.get("score"))
     if not math.isfinite(score):
         raise Unusable("score must be a number", f"{entry.get('score')!r:.60}")
-    if not with_mask:
-        return Annotation(bbox=clean_box(entry.get("bbox")), score=score)
-    size = (record["height"], record["width"])
-    mask, _ = clean_mask(entry.get("segmentation"), size)
-    if mask is None:
-        mask = mask_utils.frPyObjects({"size": size, "counts": [math.prod(size)]}, *size)
-    rle = as_rle(mask, size)
-    box = clean_box(entry.get("bbox") or mask_utils.toBbox(rle).tolist())
-    return Annotation(bbox=box, score=score, segmentation=rle)
+    entry["score"] = score
+    box = entry.get("bbox")
+    if with_mask:
+        size = (record["height"], record["width"])
+        mask, _ = clean_mask(entry.get("segmentation"), size)
+        entry["segmentation"] = as_rle(mask or _EMPTY_MASK, size)
+        box = box or mask_utils.toBbox(entry["segmentation"]).tolist()
+    entry["bbox"] = clean_box(box)
 
 
 def _require_pixel_boxes(path: Path, dataset: Dataset, detections: list[Detections]) -> None:
     """One odd box is the detector's own fault, but a whole file of them is another format."""
-    rows = []
-    for record, items in zip(dataset.records, detections, strict=True):
-        rows += [(*item["bbox"], record["width"], record["height"]) for item in items]
-    if not rows:
+    boxes = np.array([item["bbox"] for item in chain(*detections)])
+    if not boxes.size:
         return
-    starts, extents, sizes = np.hsplit(np.array(rows), 3)
+    starts, extents = np.hsplit(boxes, 2)
+    image_sizes = [(record["width"], record["height"]) for record in dataset.records]
+    sizes = np.repeat(image_sizes, list(map(len, detections)), axis=0)
     fit_as_corners = np.all((starts <= extents) & (extents <= 1.05 * sizes))
     overflows = np.any(starts + extents > 1.1 * sizes, axis=1)
-    if np.max([starts, extents]) <= 1:
+    if boxes.max() <= 1:
         form = "fractions of the image"
     elif fit_as_corners and overflows.mean() >= 0.25:
         form = "corners [x1, y1, x2, y2]"

@@ -12,7 +12,7 @@ from ...data.dataset import Dataset
 from ...data.formats.coco.reader import id_order
 from ...data.records import Annotation, Json, Record
 from ...data.sources import collector_paused
-from ..results import Results, Scores
+from ..results import Results, Scores, as_percent
 from .objects import objects_among
 
 # One image's detections.
@@ -20,15 +20,7 @@ Detections = list[Annotation]
 
 COCO_LIMIT = 100
 _KEYPOINT_LIMIT = 20
-# Where each score lies among COCO's IoU thresholds and its ranges of area.
-_SCORES: dict[str, tuple[Any, str]] = {
-    "AP": (..., "all"),
-    "AP50": (0, "all"),
-    "AP75": (5, "all"),
-    "APs": (..., "small"),
-    "APm": (..., "medium"),
-    "APl": (..., "large"),
-}
+_SCORES = ("AP", "AP50", "AP75", "APs", "APm", "APl")
 
 
 def detection_limit(records: Iterable[Record]) -> int:
@@ -65,33 +57,20 @@ def coco_scores(
     """
     results: dict[str, Scores] = {}
     for kind in kinds:
-        evaluation = evaluate(dataset, detections, kind, sigmas)
         if kind == "bbox" and (best := best_f1(*matches(dataset, detections))):
             results["best_f1"] = best
-        precision = precisions(evaluation)
-        areas = evaluation.params.area_rng_lbl
-        results[kind] = {
-            name: mean_precision(precision[ious, :, :, areas.index(area)])
-            for name, (ious, area) in _SCORES.items()
-            if area in areas
-        }
-        for name, ap in zip(dataset.classes, precision[..., 0].mean(axis=(0, 1)), strict=True):
-            results[kind][f"AP-{name}"] = mean_precision(ap)
+        shares = summarize(evaluate(dataset, detections, kind, sigmas))
+        results[kind] = {name: as_percent(shares[name]) for name in _SCORES if name in shares}
+        for name in dataset.classes:
+            results[kind][f"AP-{name}"] = as_percent(shares.get(f"AP/{name}", -1))
     return cast(Results, {**results, "max_detections": detection_limit(dataset.records)})
 
 
-def precisions(evaluation: COCOeval) -> np.ndarray:
-    """Returns the precision by IoU, recall, class and area. -1 stands for no object."""
+def summarize(evaluation: COCOeval) -> dict[str, float]:
+    """Returns hotcoco's scores by its own names, such as "AP50" and "AP/cat"."""
     evaluation.accumulate()
-    return cast(Json, evaluation.eval)["precision"][..., 0]
-
-
-def mean_precision(precision: np.ndarray) -> float | None:
-    """Returns the mean in percent, or None if there is no object."""
-    known = precision[precision > -1]
-    if not known.size:
-        return None
-    return float(100 * known.mean())
+    evaluation.summary_lines()  # Unlike summarize, it prints nothing.
+    return evaluation.get_results(per_class=True)
 
 
 def evaluate(

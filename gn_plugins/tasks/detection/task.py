@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from detectron2 import modeling
 from detectron2.config import CfgNode
@@ -13,11 +13,9 @@ from detectron2.structures import Instances
 from PIL import Image
 from torch import nn
 
-from ...analysis.report.predictions import DetectorErrors
 from ...config import Proposal, Rule, Values, default_config, get_value
 from ...config.validate import ignored_by, require_registered, require_unset
 from ...data.dataset import Dataset
-from ...data.loaders import Mapper
 from ...data.records import Annotation, Json, Record, Sample
 from ...errors import InputError
 from ...modeling import GNGeneralizedRCNN
@@ -30,29 +28,26 @@ from ..base import (
     TaskEvaluator,
     TaskInference,
     TaskVisualizer,
-    VideoAnnotator,
     register_task,
 )
 from ..deep_images import propose_value_range
-from ..fonts import keyed
 from ..mirror import mirrored_labels, obstacles_to_flipping, propose_flip
 from ..pictures import score_tables
-from ..recipe import Hardware, Recipe
 from ..results import Results, Table
 from .errors import explain_errors
 from .inference import (
     FoundInstances,
-    annotate_video,
     detect,
     warn_of_shrinking,
 )
 from .mapper import DetectionMapper
 from .masks import with_pasted_masks
-from .objects import objects_among, one_for_each_box
+from .objects import count_classes, in_words, objects_among, one_for_each_box
 from .pictures import draw_objects
 from .recipe import detection_recipe
 from .results import as_results, detections_of, read_results
 from .scores import COCO_LIMIT, Detections, coco_scores, detection_limit
+from .video import DetectionVideo
 
 # The limits that crowded images need, for each of their detections.
 _LIMITS_IN_TESTING = {
@@ -104,6 +99,8 @@ def _propose_augmented_sizes(cfg: CfgNode) -> Proposal:
 
 
 class DetectionConfig(TaskConfig):
+    recipe = staticmethod(detection_recipe)
+
     def check(self, cfg: CfgNode) -> list[Proposal]:
         ignored = refuse_classifier_keys(cfg, self.task.model_name)
         if is_a(cfg, RetinaNet):
@@ -163,9 +160,8 @@ class DetectionConfig(TaskConfig):
         in_training = detection_limit(training.records if training else ())
         tested_records = (record for dataset in tested for record in dataset.records)
         in_testing = max(in_training, detection_limit(tested_records))
-        if (
-            in_testing > COCO_LIMIT
-        ):  # The proposals must not hold a higher limit of the user's down.
+        # The proposals must not hold a higher limit of the user's down.
+        if in_testing > COCO_LIMIT:
             in_testing = max(in_testing, cfg.TEST.DETECTIONS_PER_IMAGE)
         limits = _limits_for(cfg, _LIMITS_IN_TRAINING, in_training)
         limits |= _limits_for(cfg, _LIMITS_IN_TESTING, in_testing)
@@ -184,12 +180,10 @@ class DetectionConfig(TaskConfig):
             keys += RETINANET_KEYS
         return keys
 
-    def recipe(self, data: Dataset, hardware: Hardware) -> Recipe:
-        return detection_recipe(data, hardware)
-
 
 class DetectionData(TaskData):
     kind = "coco"
+    mapper = DetectionMapper
 
     def accept(self, cfg: CfgNode, dataset: Dataset) -> Dataset:
         self.require_labels(super().accept(cfg, dataset))
@@ -220,17 +214,10 @@ class DetectionData(TaskData):
     def with_labels(self, records: list[Record]) -> list[Record]:
         return [r for r in records if not all(item["iscrowd"] for item in r["annotations"])]
 
-    def mapper(
-        self,
-        cfg: CfgNode,
-        training: bool,
-        extra: Sequence[Any] = (),
-        instead: Sequence[Any] | None = None,
-    ) -> Mapper:
-        return DetectionMapper(cfg, training, extra, instead)
-
 
 class DetectionInference(TaskInference):
+    warn_of_inputs = staticmethod(warn_of_shrinking)
+
     def takes_batches(self, model: nn.Module) -> bool:
         # In any other model, an image's result would depend on the rest of its batch.
         return isinstance(model, GNGeneralizedRCNN) and model.is_together
@@ -249,9 +236,6 @@ class DetectionInference(TaskInference):
 
     def threshold_keys(self, cfg: CfgNode) -> tuple[str, ...]:
         return (f"MODEL.{_predictor_section(cfg)}.SCORE_THRESH_TEST",)
-
-    def warn_of_inputs(self, cfg: CfgNode, records: Sequence[Record]) -> bool:
-        return warn_of_shrinking(cfg, records)
 
     def find_truncated(self, cfg: CfgNode, predictions: Sequence[Detections]) -> list[int]:
         tile = cfg.INPUT.TILE or float("inf")
@@ -273,6 +257,8 @@ class DetectionInference(TaskInference):
 
 class DetectionEvaluator(TaskEvaluator):
     predictions_file = "coco_results.json"
+    entries = staticmethod(as_results)
+    explain_errors = staticmethod(explain_errors)
 
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Detections]) -> Results:
         kinds = ["bbox"]
@@ -281,9 +267,6 @@ class DetectionEvaluator(TaskEvaluator):
         if cfg.MODEL.KEYPOINT_ON:
             kinds.append("keypoints")
         return coco_scores(dataset, predictions, kinds, cfg.TEST.KEYPOINT_OKS_SIGMAS)
-
-    def entries(self, dataset: Dataset, predictions: Sequence[Detections]) -> list[Json]:
-        return as_results(dataset, predictions)
 
     def tables(self, results: Results) -> list[Table]:
         return score_tables(results, {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}, "AP")
@@ -294,18 +277,15 @@ class DetectionEvaluator(TaskEvaluator):
     def score_file(self, dataset: Dataset, path: Path) -> Results:
         return coco_scores(dataset, *read_results(path, dataset))
 
-    def explain_errors(self, dataset: Dataset, entries: list[Json], score: float) -> DetectorErrors:
-        return explain_errors(dataset, entries, score)
-
 
 class DetectionVisualizer(TaskVisualizer):
     def summary(self, dataset: Dataset) -> list[Table]:
         objects = dataset.objects()
         labels_of = self.task.data.labels_of
         columns = [
-            Counter(item["category_id"] for item in objects),
-            Counter(item["category_id"] for item in objects if "segmentation" in item),
-            Counter(item["category_id"] for item in objects if item["iscrowd"]),
+            count_classes(objects),
+            count_classes(item for item in objects if "segmentation" in item),
+            count_classes(item for item in objects if item["iscrowd"]),
             Counter(label for record in dataset.records for label in set(labels_of(record))),
         ]
         rows = []
@@ -320,20 +300,9 @@ class DetectionVisualizer(TaskVisualizer):
         self, dataset: Dataset, record: Record, prediction: Detections, threshold: float
     ) -> tuple[Image.Image, str]:
         objects = objects_among(prediction, threshold)
-        names = keyed(dataset.classes)
-        counts = Counter(names[item["category_id"]] for item in objects)
-        summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+        summary = in_words(count_classes(objects), dataset.classes)
         picture = draw_objects(record, objects, dataset.classes)
         return picture, summary or f"nothing scores {threshold:g} or more"
-
-
-class DetectionVideo(VideoAnnotator):
-    endings = ("_pred.mp4", "_pred.jsonl")
-
-    def annotate(
-        self, cfg: CfgNode, model: nn.Module, path: str, outputs: Sequence[Path], threshold: float
-    ) -> str:
-        return annotate_video(self.task, cfg, model, path, outputs, threshold)
 
 
 @register_task

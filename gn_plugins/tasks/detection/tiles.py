@@ -9,17 +9,18 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
-from detectron2.structures import Boxes, Instances, pairwise_iou
+from detectron2.structures import BitMasks, Boxes, Instances, pairwise_iou
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms.v2.functional import pil_to_tensor, resize, to_pil_image
 
 from ...data.records import Sample
 
-# From samples to their detections in the model's input pixels, with each mask as large as its box.
+# From samples to their detections on the CPU, scaled to each sample's height and width.
 Detector = Callable[[list[Sample]], list[Instances]]
 
 _OVERLAP = 1 / 3
+_MASK_SIDE = 56
 # A box that ends within this share of a tile's side from its border is taken to be cut by it.
 _BORDER_MARGIN = 0.02
 _SAME_OBJECT_IOU = 0.5
@@ -52,7 +53,7 @@ def detect_in_tiles(cfg: CfgNode, detect: Detector, image: Tensor, batch: int) -
         batch: how many tiles to run at a time.
 
     Returns:
-        Each object once, by falling score, in the pixels of ``image``.
+        Each object once, by falling score, in the pixels of ``image``. Masks are ``box_masks``.
     """
     _, height, width = image.shape
     side = cfg.INPUT.TILE
@@ -64,24 +65,26 @@ def detect_in_tiles(cfg: CfgNode, detect: Detector, image: Tensor, batch: int) -
     for group in tiles.split(batch):
         samples = [_crop_tile(image, tile, resized_side / side) for tile in group]
         for instances, tile in zip(detect(samples), group, strict=True):
-            found.append(_to_image_coordinates(instances.to("cpu"), tile, (height, width)))
+            found.append(_to_image_coordinates(instances, tile[:2], (height, width)))
     return _merge_tiles(found, tiles)
 
 
 def _crop_tile(image: Tensor, tile: Tensor, scale: float) -> Sample:
-    x0, y0, x1, y1 = tile
+    x0, y0, x1, y1 = tile.tolist()
     pixels = image[:, y0:y1, x0:x1]
     size = [max(round(side * scale), 1) for side in pixels.shape[1:]]
-    return Sample(image=resize_image(pixels, size).contiguous(), height=size[0], width=size[1])
+    return Sample(image=resize_image(pixels, size).contiguous(), height=y1 - y0, width=x1 - x0)
 
 
-def _to_image_coordinates(found: Instances, tile: Tensor, size: tuple[int, int]) -> Instances:
-    origin = tile[:2]
-    scale = (tile[2:] - origin) / torch.tensor(found.image_size[::-1])
+def _to_image_coordinates(found: Instances, origin: Tensor, size: tuple[int, int]) -> Instances:
     fields = found.get_fields()
-    fields["pred_boxes"] = Boxes(found.pred_boxes.tensor * scale.repeat(2) + origin.repeat(2))
+    boxes = found.pred_boxes.tensor
+    if "pred_masks" in fields:  # The model has pasted them into the tile.
+        masks = BitMasks(fields.pop("pred_masks"))
+        fields["box_masks"] = masks.crop_and_resize(boxes, _MASK_SIDE).float()
+    boxes += origin.repeat(2)
     if "pred_keypoints" in fields:
-        found.pred_keypoints[..., :2] = found.pred_keypoints[..., :2] * scale + origin
+        found.pred_keypoints[..., :2] += origin
     fields.pop("pred_keypoint_heatmaps", None)
     return Instances(size, **fields)
 
@@ -167,11 +170,11 @@ def _grow(found: Instances, leader: int, pieces: list[int]) -> None:
     start = starts.amin(dim=0)
     end = ends.amax(dim=0)
     found.pred_boxes.tensor[leader] = torch.cat([start, end])
-    if found.has("pred_masks"):
+    if found.has("box_masks"):
         # Resamples each piece's mask from its own box to the grown one.
-        masks = found.pred_masks[pieces].float()
+        masks = found.box_masks[pieces, None]
         sides = (ends - starts).clamp(min=1e-3)
         shift = (start + end - starts - ends) / sides
         theta = torch.cat([torch.diag_embed((end - start) / sides), shift[..., None]], dim=2)
         grid = F.affine_grid(theta, masks.shape, align_corners=False)
-        found.pred_masks[leader] = F.grid_sample(masks, grid, align_corners=False).amax(dim=0)
+        found.box_masks[leader] = F.grid_sample(masks, grid, align_corners=False).amax(dim=0)

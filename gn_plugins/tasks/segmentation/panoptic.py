@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import PanopticFPN
 from detectron2.structures import BitMasks, Instances
+from hotcoco import COCO
+from hotcoco.panoptic import PanopticEval
 from torch import nn
 
 from ...config import Proposal, Values
@@ -17,9 +18,10 @@ from ...errors import InputError
 from ...modeling.builders import is_a
 from ...weights.provenance import DETECTOR_KEYS, MASK_KEYS
 from ..base import TaskInference, register_task
+from ..detection.masks import encode_mask
 from ..pictures import score_tables
-from ..results import Results, Table
-from .segments import as_prediction, overlaps
+from ..results import Results, Table, as_percent
+from .segments import as_prediction, read_segments
 from .semantic import (
     Segments,
     SemanticConfig,
@@ -27,11 +29,17 @@ from .semantic import (
     SemanticEvaluator,
     SemanticMapper,
     SemanticSegmentation,
-    category_ids,
-    mean_of,
 )
 
 _THINGS = "MODEL.ROI_HEADS.NUM_CLASSES"
+# Where hotcoco has each score.
+_SCORES = {
+    "PQ": ("All", "pq"),
+    "SQ": ("All", "sq"),
+    "RQ": ("All", "rq"),
+    "PQ_th": ("Things", "pq"),
+    "PQ_st": ("Stuff", "pq"),
+}
 
 
 class PanopticMapper(SemanticMapper):
@@ -116,53 +124,38 @@ class PanopticInference(TaskInference):
 
 class PanopticEvaluator(SemanticEvaluator):
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Segments]) -> Results:
-        tally = np.zeros((len(dataset.classes), 3))
-        for record, prediction in zip(dataset.records, predictions, strict=True):
-            _add_image(tally, record, prediction)
-        pq, sq, rq = zip(*[_qualities(*row) for row in tally.tolist()], strict=True)
-        things = cfg.MODEL.ROI_HEADS.NUM_CLASSES
-        means = {"PQ": pq, "SQ": sq, "RQ": rq, "PQ_th": pq[:things], "PQ_st": pq[things:]}
-        scores = {name: mean_of(own) for name, own in means.items()}
-        scores |= {f"PQ-{name}": own for name, own in zip(dataset.classes, pq, strict=True)}
+        shares = _evaluate(dataset, predictions, cfg.MODEL.ROI_HEADS.NUM_CLASSES)
+        scores = {name: as_percent(shares[group][key]) for name, (group, key) in _SCORES.items()}
+        for label, name in enumerate(dataset.classes):
+            scores[f"PQ-{name}"] = as_percent(shares["per_class"][label]["pq"])
         return {"panoptic_seg": scores}
 
     def tables(self, results: Results) -> list[Table]:
         return score_tables(results, {"panoptic_seg": "panoptic"}, "PQ")
 
 
-def _qualities(iou: float, matched: float, wrong: float) -> tuple[float | None, ...]:
-    """Returns a class's PQ, SQ and RQ. It has none if it neither occurs nor is predicted."""
-    counted = matched + wrong / 2
-    if not counted:
-        return None, None, None
-    return 100 * iou / counted, 100 * iou / max(matched, 1), 100 * matched / counted
-
-
-def _add_image(tally: np.ndarray, record: Record, prediction: Segments) -> None:
-    """Adds an image to ``tally``, of shape (classes, 3).
-
-    Its columns are the sum of the matches' IoUs, their number, and the missed and false segments.
-    """
-    shared = overlaps(record, prediction)
-    true = np.array(category_ids(record["segments"]), int)
-    predicted = np.array(category_ids(prediction), int)
-    crowd = np.array([segment["iscrowd"] for segment in record["segments"]], bool)
-    unlabelled = shared[0, 1:]
-    both = shared[1:, 1:]
-    true_area = shared[1:].sum(axis=1)
-    predicted_area = shared[:, 1:].sum(axis=0)
-    alike = true[:, None] == predicted
-    iou = both / np.maximum(true_area[:, None] + predicted_area - both - unlabelled, 1)
-    matches = alike & ~crowd[:, None] & (iou > 0.5)
-    is_found = matches.any(axis=1)
-    # A segment that lies mostly on unlabelled pixels, or on a crowd of its class, is not false.
-    on_crowd = (both * (alike & crowd[:, None])).sum(axis=0)
-    excused = unlabelled + on_crowd > predicted_area / 2
-    iou_sum, matched, wrong = tally.T
-    np.add.at(iou_sum, true, (iou * matches).sum(axis=1))
-    np.add.at(matched, true, is_found)
-    np.add.at(wrong, true, ~is_found & ~crowd & (true_area > 0))
-    np.add.at(wrong, predicted, ~matches.any(axis=0) & ~excused)
+def _evaluate(dataset: Dataset, predictions: Sequence[Segments], num_things: int) -> Json:
+    """Returns hotcoco's results, which are those of COCO's panopticapi."""
+    images = []
+    truths = []
+    found = []
+    for image, (record, prediction) in enumerate(zip(dataset.records, predictions, strict=True)):
+        images.append({"id": image, "height": record["height"], "width": record["width"]})
+        found += [{**segment, "image_id": image} for segment in prediction]
+        segment_map = read_segments(record)
+        for number, segment in enumerate(record["segments"], 1):
+            mask = segment_map == number
+            if mask.any():
+                place = {"id": len(truths) + 1, "image_id": image}
+                truths.append({**segment, **place, "segmentation": encode_mask(mask)})
+    categories = [
+        {"id": label, "name": name, "isthing": label < num_things}
+        for label, name in enumerate(dataset.classes)
+    ]
+    coco = COCO({"images": images, "categories": categories, "annotations": truths})
+    evaluation = PanopticEval(coco, coco.load_res(found))
+    evaluation.evaluate()
+    return evaluation.results()
 
 
 @register_task

@@ -22,12 +22,12 @@ from ..pictures import draw_label, read_for_drawing
 _MIN_AREA_TO_NAME = 0.002
 
 
-def read_segments(record: Record, size: tuple[int, int]) -> np.ndarray:
+def read_segments(record: Record, size: tuple[int, int] | None = None) -> np.ndarray:
     """Reads a record's label image.
 
     Args:
         record: names the label image and lists its segments.
-        size: the height and width that it must have.
+        size: the height and width that it must have, by default the record's.
 
     Returns:
         The segment map of ``record["segments"]``, as int32 of shape ``size``.
@@ -36,6 +36,7 @@ def read_segments(record: Record, size: tuple[int, int]) -> np.ndarray:
         UnreadableFile: if it is no PNG of that size, or has values that the record does not list.
     """
     path = record["labels_file"]
+    size = size or (record["height"], record["width"])
     try:
         with Image.open(path, formats=["PNG"]) as image:
             ids = np.asarray(image, np.int32)
@@ -82,23 +83,6 @@ def as_map(prediction: Sequence[Annotation], size: tuple[int, int]) -> np.ndarra
     for number, segment in enumerate(prediction, 1):
         segment_map[mask_utils.decode(segment["segmentation"]) > 0] = number
     return segment_map
-
-
-def overlaps(record: Record, prediction: Sequence[Annotation]) -> np.ndarray:
-    """Counts the pixels that each true segment shares with each predicted one.
-
-    Args:
-        record: an image with T segments.
-        prediction: its P predicted segments.
-
-    Returns:
-        The counts, of shape (T + 1, P + 1). Row 0 and column 0 are for unlabelled pixels.
-    """
-    size = (record["height"], record["width"])
-    num_columns = len(prediction) + 1
-    pairs = read_segments(record, size) * num_columns + as_map(prediction, size)
-    counts = np.bincount(pairs.ravel(), minlength=(len(record["segments"]) + 1) * num_columns)
-    return counts.reshape(-1, num_columns)
 
 
 def draw_segments(

@@ -1,7 +1,8 @@
 """Semantic segmentation, scored by the mean IoU of the classes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from statistics import fmean
 from typing import ClassVar
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from detectron2.modeling import SEM_SEG_HEADS_REGISTRY, SemanticSegmentor
+from hotcoco.metrics import mean_iou
+from hotcoco.semantic import SemanticEval
 from PIL import Image
 from torch import nn
 
@@ -16,7 +19,7 @@ from ...config import Proposal, Rule
 from ...config.validate import require_registered, require_unset
 from ...data.dataset import Dataset
 from ...data.media import map_in_threads
-from ...data.records import Annotation, Json, Record, Sample, Segment
+from ...data.records import Annotation, Record, Sample, Segment
 from ...errors import InputError, UnreadableFile
 from ...modeling.builders import is_a
 from ...weights.provenance import SEMANTIC_KEYS
@@ -36,8 +39,8 @@ from ..fonts import keyed
 from ..image_mapper import ImageMapper, from_the_image
 from ..mirror import propose_flip
 from ..pictures import score_tables
-from ..results import Results, Scores, Table
-from .segments import as_map, as_prediction, draw_segments, overlaps, read_segments
+from ..results import Results, Table, as_percent
+from .segments import as_map, as_prediction, draw_segments, read_segments
 
 # A prediction: each segment with its class and its mask.
 Segments = list[Annotation]
@@ -138,7 +141,7 @@ class SemanticData(TaskData):
 def _classes_in_mask(record: Record) -> set[int] | str:
     """Returns the reason instead if the mask is unreadable."""
     try:
-        numbers = np.unique(read_segments(record, (record["height"], record["width"])))
+        numbers = np.unique(read_segments(record))
     except UnreadableFile as error:
         return error.reason
     return {record["segments"][number - 1]["category_id"] for number in numbers if number}
@@ -159,34 +162,28 @@ class SemanticInference(TaskInference):
 
 class SemanticEvaluator(TaskEvaluator):
     predictions_file = "segments.json"
+    entries = staticmethod(as_results)
 
     def score(self, cfg: CfgNode, dataset: Dataset, predictions: Sequence[Segments]) -> Results:
-        confusion = np.zeros((len(dataset.classes), len(dataset.classes)), np.int64)
+        unlabelled = len(dataset.classes)
+        evaluation = SemanticEval(dataset.classes, ignore_index=unlabelled)
         for record, prediction in zip(dataset.records, predictions, strict=True):
-            cells = np.ix_(self.task.data.labels_of(record), category_ids(prediction))
-            np.add.at(confusion, cells, overlaps(record, prediction)[1:, 1:])
-        right = confusion.diagonal()
-        true = confusion.sum(axis=1)
-        union = true + confusion.sum(axis=0) - right
+            true = np.take([unlabelled, *self.task.data.labels_of(record)], read_segments(record))
+            predicted = np.take([0, *category_ids(prediction)], as_map(prediction, true.shape))
+            evaluation.update(true, predicted)
+        confusion = evaluation.confusion()
+        shares = mean_iou(confusion)
         # As in detectron2, a class that the data lacks has no score.
-        ious: Scores = {}
-        for label, name in enumerate(dataset.classes):
-            iou = float(100 * right[label] / union[label]) if true[label] else None
-            ious[f"IoU-{name}"] = iou
-        accuracy = float(100 * right.sum() / max(int(true.sum()), 1))
-        return {"sem_seg": {"mIoU": mean_of(ious.values()), "pACC": accuracy, **ious}}
-
-    def entries(self, dataset: Dataset, predictions: Sequence[Segments]) -> list[Json]:
-        return as_results(dataset, predictions)
+        ious = {
+            f"IoU-{name}": 100 * iou if row.any() else None
+            for name, iou, row in zip(dataset.classes, shares["IoU"], confusion, strict=True)
+        }
+        known = [iou for iou in ious.values() if iou is not None]
+        mean = fmean(known) if known else None
+        return {"sem_seg": {"mIoU": mean, "pACC": as_percent(shares["aAcc"]), **ious}}
 
     def tables(self, results: Results) -> list[Table]:
         return score_tables(results, {"sem_seg": "pixel"}, "IoU")
-
-
-def mean_of(scores: Iterable[float | None]) -> float | None:
-    """Returns the mean of the scores that are not None."""
-    known = [score for score in scores if score is not None]
-    return float(np.mean(known)) if known else None
 
 
 class SemanticVisualizer(TaskVisualizer):
@@ -195,7 +192,7 @@ class SemanticVisualizer(TaskVisualizer):
         return [Table(["class", "kind"], rows)]
 
     def draw_record(self, dataset: Dataset, record: Record) -> tuple[Image.Image, str]:
-        segment_map = read_segments(record, (record["height"], record["width"]))
+        segment_map = read_segments(record)
         labels = self.task.data.labels_of(record)
         return draw_segments(record, segment_map, labels, dataset.classes), record["name"]
 
