@@ -4,9 +4,10 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import cast
 
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNNWithTTA
+from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
@@ -62,7 +63,7 @@ def _detect_whole(cfg: CfgNode, model: nn.Module, samples: list[Sample]) -> list
         outputs = GeneralizedRCNNWithTTA(cfg, model)(samples)
     elif type(model) is GNGeneralizedRCNN:  # Not pasting its masks saves memory on large photos.
         with inference_precision(cfg, model):
-            found = model.inference(samples, do_postprocess=False)
+            found = cast(GeneralizedRCNN, model).inference(samples, do_postprocess=False)
         pairs = zip(found, samples, strict=True)
         return [resized(own, (sample["height"], sample["width"])) for own, sample in pairs]
     else:

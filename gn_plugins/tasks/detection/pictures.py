@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 from detectron2.structures.boxes import Boxes, pairwise_intersection
-from matplotlib import colormaps
-from PIL import Image, ImageDraw, ImageFont
+from matplotlib.colors import TABLEAU_COLORS
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from ...data.outlines import outlines
 from ...data.records import Annotation, Record
@@ -16,7 +16,9 @@ from .objects import corners_of, count_classes
 # More labels than this would hide the picture, so a legend takes their place.
 _MAX_LABELS = 40
 # Without grey, which would pass for an annotation's white.
-_COLOURS = [tuple(colormaps["tab10"](index, bytes=True)[:3]) for index in range(10) if index != 7]
+_COLOURS = [
+    ImageColor.getrgb(str(code)) for name, code in TABLEAU_COLORS.items() if name != "tab:gray"
+]
 # Where a label may stand, in lines below its box's top edge, in order of preference.
 _LABEL_ROWS = (-1, 0, 1, 2, -2, 3, 4, 5, -3)
 _KEYPOINT_SCORE = 0.05

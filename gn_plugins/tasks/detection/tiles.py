@@ -65,26 +65,28 @@ def detect_in_tiles(cfg: CfgNode, detect: Detector, image: Tensor, batch: int) -
     for group in tiles.split(batch):
         samples = [_crop_tile(image, tile, resized_side / side) for tile in group]
         for instances, tile in zip(detect(samples), group, strict=True):
-            found.append(_to_image_coordinates(instances, tile[:2], (height, width)))
+            found.append(_to_image_coordinates(instances, tile, (height, width)))
     return _merge_tiles(found, tiles)
 
 
 def _crop_tile(image: Tensor, tile: Tensor, scale: float) -> Sample:
-    x0, y0, x1, y1 = tile.tolist()
+    x0, y0, x1, y1 = tile
     pixels = image[:, y0:y1, x0:x1]
     size = [max(round(side * scale), 1) for side in pixels.shape[1:]]
-    return Sample(image=resize_image(pixels, size).contiguous(), height=y1 - y0, width=x1 - x0)
+    return Sample(image=resize_image(pixels, size).contiguous(), height=size[0], width=size[1])
 
 
-def _to_image_coordinates(found: Instances, origin: Tensor, size: tuple[int, int]) -> Instances:
+def _to_image_coordinates(found: Instances, tile: Tensor, size: tuple[int, int]) -> Instances:
+    origin = tile[:2]
+    scale = (tile[2:] - origin) / torch.tensor(found.image_size[::-1])
     fields = found.get_fields()
     boxes = found.pred_boxes.tensor
     if "pred_masks" in fields:  # The model has pasted them into the tile.
         masks = BitMasks(fields.pop("pred_masks"))
         fields["box_masks"] = masks.crop_and_resize(boxes, _MASK_SIDE).float()
-    boxes += origin.repeat(2)
+    fields["pred_boxes"] = Boxes(boxes * scale.repeat(2) + origin.repeat(2))
     if "pred_keypoints" in fields:
-        found.pred_keypoints[..., :2] += origin
+        found.pred_keypoints[..., :2] = found.pred_keypoints[..., :2] * scale + origin
     fields.pop("pred_keypoint_heatmaps", None)
     return Instances(size, **fields)
 

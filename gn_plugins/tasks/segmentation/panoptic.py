@@ -137,7 +137,7 @@ class PanopticEvaluator(SemanticEvaluator):
 def _evaluate(dataset: Dataset, predictions: Sequence[Segments], num_things: int) -> Json:
     """Returns hotcoco's results, which are those of COCO's panopticapi."""
     images = []
-    truths = []
+    truths: list[Json] = []
     found = []
     for image, (record, prediction) in enumerate(zip(dataset.records, predictions, strict=True)):
         images.append({"id": image, "height": record["height"], "width": record["width"]})
