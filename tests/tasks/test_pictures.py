@@ -9,15 +9,15 @@ from gn_plugins.tasks.detection.objects import objects_among
 from gn_plugins.tasks.detection.pictures import draw_on, place_labels
 
 
-def test_a_white_line_parts_the_masks_of_touching_objects():
+def test_a_black_line_parts_the_masks_of_touching_objects():
     objects = [
         {"category_id": 0, "bbox": [20, 40, 160, 140], "segmentation": [triangle]}
         for triangle in ([20, 40, 180, 40, 20, 180], [180, 180, 180, 40, 20, 180])
     ]
-    picture = Image.new("RGB", (200, 200))
+    picture = Image.new("RGB", (200, 200), "white")
     draw_on(picture, objects, ["cell"], (200, 200))
-    is_white = (np.asarray(picture) == 255).all(axis=2)
-    assert is_white[110, 95:105].any() and not is_white[110, 30:90].any()
+    is_black = (np.asarray(picture) == 0).all(axis=2)
+    assert is_black[110, 95:105].any() and not is_black[110, 30:90].any()
 
 
 def test_labels_of_one_corner_stay_apart_and_on_the_page():

@@ -68,8 +68,8 @@ def draw_on(
     for item, box, colour in reversed(list(zip(objects, boxes, colours, strict=True))):
         if "segmentation" in item:
             for part in outlines(item["segmentation"], size, max(0.8, 1 / scale)):
-                # The white outline sets it off from a neighbour of the same class.
-                pen.polygon((scale * part).ravel().tolist(), (*colour, 100), "white")
+                # The black outline sets it off from a neighbour of the same class.
+                pen.polygon((scale * part).ravel().tolist(), (*colour, 100), "black")
         pen.rectangle(box.tolist(), outline=colour, width=line_width)
         for x, y in scale * _visible_keypoints(item):
             pen.circle((x, y), 2 * line_width, colour, "white")
