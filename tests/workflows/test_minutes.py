@@ -182,7 +182,7 @@ def test_a_first_pass_that_compiles_is_not_taken_for_every_file(monkeypatch, sce
     """2.1 seconds of compiling, 0.3 to start the workers, and 10 ms a file."""
     now = [0.0]
 
-    def predict(cfg, model, dataset, comm):
+    def predict(cfg, model, dataset):
         now[0] += 2.1 * (now[0] == 0) + 0.3 + 0.01 * len(dataset.records)
 
     dataset = gn_plugins.data.sources.read_dataset(str(scenes))
