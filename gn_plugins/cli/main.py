@@ -1,8 +1,10 @@
 """Chooses the command, and turns a user's mistake into one message."""
 
+import gc
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
 from .. import __version__
@@ -76,6 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     Returns:
         The exit status.
     """
+    owns_process = argv is None
     if argv is None:
         argv = sys.argv[1:]
     listing = "\n".join(f"  {name:9}{summary}" for name, (summary, _, _) in _COMMANDS.items())
@@ -97,10 +100,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_arguments(parser)
     arguments.add_imports(parser)
     args = parser.parse_intermixed_args(argv[1:])
-    return _run_guarded(run, args)
+    return _run_guarded(run, args, owns_process)
 
 
-def _run_guarded(run: Callable[[Namespace], None], args: Namespace) -> int:
+def _run_guarded(run: Callable[[Namespace], None], args: Namespace, owns_process: bool) -> int:
     """Runs a command, and reports mistakes and interruptions without a traceback.
 
     Returns:
@@ -110,6 +113,8 @@ def _run_guarded(run: Callable[[Namespace], None], args: Namespace) -> int:
     try:
         _require_packages()
         set_up_console()
+        if owns_process:
+            _import_libraries()
         from ..extensions import import_parts
 
         import_parts(args.imports)
@@ -124,6 +129,14 @@ def _run_guarded(run: Callable[[Namespace], None], args: Namespace) -> int:
         status = 128 + number
     print(message, file=sys.stderr)
     return status
+
+
+def _import_libraries() -> None:
+    """Hides their objects from the garbage collector, which would spend a second on them."""
+    gc.disable()
+    import_module("gn_plugins.api")
+    gc.freeze()
+    gc.enable()
 
 
 def _require_packages() -> None:

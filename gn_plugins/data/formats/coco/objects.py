@@ -120,7 +120,10 @@ def as_number(value: Any) -> float:
 
 def _finite_numbers(raw: Any) -> list[float]:
     """Returns a parsed list as numbers, or else an empty one."""
-    numbers = list(map(as_number, raw)) if isinstance(raw, list | tuple) else []
+    try:
+        numbers = list(map(float, raw)) if isinstance(raw, (list, tuple)) else []
+    except (TypeError, ValueError, OverflowError):
+        return []
     return numbers if math.isfinite(sum(numbers)) else []
 
 
@@ -199,28 +202,26 @@ def _clean_rle(raw: Json, size: tuple[int, int]) -> tuple[Mask | None, Corners |
     if isinstance(counts, list):
         counts = mask_utils.frPyObjects({"size": size, "counts": counts}, *size)["counts"]
     counts = os.fsdecode(counts)
-    pixels = math.prod(size)
-    if not _fits(counts, pixels) or _fits(counts, pixels - 1):
+    rle = _parse_rle(counts, *size)
+    if rle is None or _parse_rle(counts, math.prod(size) - 1, 1):
         raise Unusable(
             "an RLE's counts must add up to its image's pixels", f"{counts!r:.60} for {list(size)}"
         )
-    rle = hotcoco.mask.rle_from_string(counts, *size)
-    x, y, width, height = mask_utils.toBbox(rle).tolist()
+    x, y, width, height = hotcoco.mask.to_bbox(rle).tolist()
     if not width:
         return None, None
     return rle, (x, y, x + width, y + height)
 
 
-def _fits(counts: str, pixels: int) -> bool:
-    """Whether an RLE string is sound and has at most this many pixels.
+def _parse_rle(counts: str, height: int, width: int) -> Json | None:
+    """Returns None for a string that is damaged, or has more pixels than such an image.
 
     pycocotools trusts the string, so that a damaged one hangs or corrupts it.
     """
     try:
-        hotcoco.mask.rle_from_string(counts, pixels, 1)
+        return hotcoco.mask.rle_from_string(counts, height, width)
     except ValueError:
-        return False
-    return True
+        return None
 
 
 def _disagreement(box: list[float], extent: Corners) -> str:

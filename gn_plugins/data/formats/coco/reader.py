@@ -274,7 +274,7 @@ def _locate_images(images: list[Json], source: Source, masks: Path | None) -> li
     spelling, folder = max(product(spellings, folders), key=lambda pair: len(sample_in(*pair)))
     present = sample_in(spelling, folder)
     others = []
-    for other in folders:
+    for other in filter(Path.is_dir, folders):
         found = sample_in(spelling, other)
         # A folder with namesakes of these images holds another set, such as another split's.
         if set(found).isdisjoint(present):
