@@ -45,8 +45,6 @@ class Recipe:
     samples: int = 0
     # Changes for when the config's pre-trained weights are not to be had.
     from_scratch: Values = field(default_factory=dict)
-    # Changes for a short run from a pre-trained ResNet.
-    lighter: Values = field(default_factory=dict)
     # Whether DATASETS.HOLD_OUT can stand in for validation data.
     holds_out: bool = False
     # Whether BN weights are frozen, and not converted to GN.

@@ -53,8 +53,7 @@ _INPUTS = _PREDICTORS | {_KEYPOINT_PREDICTOR: _KEYPOINT_HEAD}
 _REMEDIES = {
     VGG: "Set MODEL.VGG's widths and INPUT.CROP_SIZE to those that it was trained with.",
     RESNET: (
-        "Set MODEL.RESNETS.DEPTH, OUT_FEATURES and the widths to the file's, or use weights of "
-        "this architecture."
+        "Set MODEL.RESNETS.DEPTH and the widths to the file's, or use weights of this architecture."
     ),
 }
 _USUAL_GROUP_NORM = {"groups": 32, "eps": 1e-5}

@@ -194,8 +194,7 @@ def resnet_settings(weights: Weights) -> Values:
     depths = [
         depth
         for depth, own_blocks in BLOCKS_PER_STAGE.items()
-        if blocks in (own_blocks, (*own_blocks[:3], 0))  # A detector may end at res4.
-        and (depth >= 50) == weights.has_bottlenecks
+        if own_blocks == blocks and (depth >= 50) == weights.has_bottlenecks
     ]
     if not depths or "res2.0.conv2.weight" not in tensors:
         raise InputError(

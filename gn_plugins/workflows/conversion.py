@@ -263,8 +263,6 @@ def has_classifier(weights: Weights) -> bool:
 def classifier_values(weights: Weights) -> Values:
     """Returns the shape and the classes of the classifier that a ResNet belongs to."""
     values = resnet_settings(weights)
-    if "res5.0.conv1.weight" not in weights.tensors:
-        values["MODEL.RESNETS.OUT_FEATURES"] = ["res4"]
     if has_classifier(weights):
         values["MODEL.CLASSIFIER.NUM_CLASSES"] = weights.num_classes
         values["MODEL.CLASS_NAMES"] = weights.class_names
@@ -370,5 +368,4 @@ def _logits(classifier: Any, views: Tensor) -> Tensor:
 
 
 def _pooled_features(classifier: Any, views: Tensor) -> Tensor:
-    *_, features = classifier.backbone(classifier.normalize(views)).values()
-    return features.mean(dim=(2, 3))
+    return classifier.backbone(classifier.normalize(views))["res5"].mean(dim=(2, 3))

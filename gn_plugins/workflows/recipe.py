@@ -44,8 +44,6 @@ _MOST_WORKERS = 8
 _LONGER_FROM_SCRATCH = 3
 # The published models are about ten times the work of the CPU recipes'.
 _CORE_MINUTES_FOR_PUBLISHED = 240
-# Up to here a lighter model is ahead or level, even on a fast CPU.
-_CORE_MINUTES_OF_A_SHORT_RUN = 5
 _LAST_MODEL = {"TEST.KEEP_BEST": False, "TEST.EVAL_PERIOD": 0}
 # Keys below MODEL that are about the data, the training or the machine, and not the weights.
 _OF_THE_RECIPE = (
@@ -135,17 +133,13 @@ def choose_recipe(
         values = _model_of(weights, recipe, data, requested)
     elif shipped.MODEL.WEIGHTS and is_2d_resnet(weights):
         values |= _backbone_of(weights)
-        if recipe.lighter and 0 < core_minutes <= _CORE_MINUTES_OF_A_SHORT_RUN:
-            values |= recipe.lighter
-            recipe.reasons.append("The time is short, so the model is lighter and ends at res4.")
         if recipe.freezes_bn and weights.norm == "BN" and _NORM not in command_line.values:
             values[_NORM] = "FrozenBN"
             recipe.reasons.append("The backbone keeps its BN, frozen. The FPN and heads have GN.")
         if weights.config is not None:  # The rest is of another task.
             weights.tensors = {name: t for name, t in weights.tensors.items() if is_resnet(name)}
     if samples:
-        batch = values.get("SOLVER.IMS_PER_BATCH", shipped.SOLVER.IMS_PER_BATCH)
-        values |= at_length(shipped, math.ceil(samples / batch))
+        values |= at_length(shipped, math.ceil(samples / shipped.SOLVER.IMS_PER_BATCH))
     values["DATALOADER.NUM_WORKERS"] = _count_workers(hardware, data)
     if requested.DATASETS.HOLD_OUT == _HOLD_OUT and not _has_validation_set(requested, shipped):
         values |= _choose_validation(recipe, data)

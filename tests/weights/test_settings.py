@@ -109,9 +109,7 @@ def test_the_architecture_is_read_from_the_tensors(weights_of, depth, groups):
     assert config(CLASSIFIER, NARROW | found) == config(CLASSIFIER, NARROW | built)
 
 
-def test_the_depth_is_known_from_res4_on(weights_of):
+def test_an_unknown_depth_is_refused(weights_of):
     weights = weights_of(CLASSIFIER, {"MODEL.RESNETS.OUT_FEATURES": ["res4"]})
-    assert resnet_settings(weights)["MODEL.RESNETS.DEPTH"] == 50
-    weights = weights_of(CLASSIFIER, {"MODEL.RESNETS.OUT_FEATURES": ["res3"]})
-    with pytest.raises(InputError, match=r"\(3, 4, 0, 0\) blocks"):
+    with pytest.raises(InputError, match=r"\(3, 4, 6, 0\) blocks"):
         resnet_settings(weights)

@@ -63,19 +63,17 @@ def boxes_of(side, image=(1600, 1200)):
     return Dataset("data", "coco", records, ["a"], Findings("data"))
 
 
-def chosen_for(data, hardware, lighter=False):
+def chosen_for(data, hardware):
     recipe = task_for(data).config.recipe(data, hardware)
-    changes = recipe.changes | (recipe.lighter if lighter else {})
-    chosen = [*read_config(recipe.config), ConfigSource(Origin.PLUGIN, "recipe", changes)]
+    chosen = [*read_config(recipe.config), ConfigSource(Origin.PLUGIN, "recipe", recipe.changes)]
     check_settings(resolve([*chosen, ConfigSource(Origin.PLUGIN, "recipe", recipe.from_scratch)]))
     return check_settings(resolve(chosen)).cfg
 
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
 @pytest.mark.parametrize("side", [8, 20, 40, 300])
-@pytest.mark.parametrize("lighter", [False, True])
-def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware, lighter):
-    cfg = chosen_for(boxes_of(side), hardware, lighter)
+def test_objects_reach_the_model_large_enough_for_its_anchors(side, hardware):
+    cfg = chosen_for(boxes_of(side), hardware)
     seen = side * cfg.INPUT.MIN_SIZE_TEST / (cfg.INPUT.TILE or 1200)
     anchors = [size for level in cfg.MODEL.ANCHOR_GENERATOR.SIZES for size in level]
     assert seen >= 11 and min(max(seen / size, size / seen) for size in anchors) < 1.3
@@ -90,23 +88,6 @@ def test_a_cpu_sees_one_class_of_large_objects_in_fewer_pixels(side, classes, ex
     data = replace(boxes_of(side), classes=list(classes))
     assert expected == chosen_for(data, Hardware(2)).INPUT.MIN_SIZE_TEST
     assert chosen_for(data, Hardware(2, 24)).INPUT.MIN_SIZE_TEST == 800
-
-
-@pytest.mark.parametrize(
-    ("side", "hardware", "last_stage", "batch"),
-    [
-        (300, Hardware(2), "res4", 1),
-        (900, Hardware(2), "res5", 2),
-        (300, Hardware(2, 24), "res5", 8),
-    ],
-)
-def test_a_lighter_model_lacks_the_stage_that_small_objects_do_not_need(
-    side, hardware, last_stage, batch
-):
-    data = replace(boxes_of(side), classes=["a", "b"])
-    cfg = chosen_for(data, hardware, lighter=True)
-    assert cfg.MODEL.RESNETS.OUT_FEATURES[-1] == cfg.MODEL.FPN.IN_FEATURES[-1] == last_stage
-    assert batch == cfg.SOLVER.IMS_PER_BATCH
 
 
 @pytest.mark.parametrize("hardware", [Hardware(2), Hardware(16, 24)])
@@ -200,21 +181,6 @@ def test_bn_weights_are_converted_once_and_bring_their_shape(cli, scenes, tmp_pa
     assert "Convert" not in cli(*by_default, tmp_path / "frozen", "--out", tmp_path / "again")
     model = config(tmp_path / "again/config.yaml").MODEL
     assert (model.RESNETS.NORM, model.FPN.NORM) == ("FrozenBN", "GN")
-    assert model.RESNETS.OUT_FEATURES[-1] == "res5"
-
-    request = Request(None, COMMON, train=str(scenes), weights=str(tmp_path / "bn"))
-    for cores, minutes, last_stage in ((1, 5, "res4"), (2, 5, "res5")):
-        with monkeypatch.context() as patch:
-            patch.setattr(choose, "usable_cores", lambda cores=cores: cores)
-            data = [read_dataset(str(scenes))]
-            sources, _, _ = choose.choose_recipe(request.command_line(), data, 1, minutes)
-        assert resolve(sources).cfg.MODEL.RESNETS.OUT_FEATURES[-1] == last_stage
-
-    light = ["--out", tmp_path / "light", "MODEL.RESNETS.OUT_FEATURES=['res4']"]
-    cli("train", *with_norm("BN"), "SOLVER.MAX_ITER=20", "--train", photos, *light)
-    command[command.index(tmp_path / "bn")] = tmp_path / "light"
-    assert "Converting" in cli(*command, tmp_path / "third")
-    assert config(tmp_path / "third/config.yaml").MODEL.RESNETS.OUT_FEATURES == ["res4"]
 
     command = ["train", "quick/mask_rcnn_gn.yaml"]
     command += ["--train", scenes, "--weights", tmp_path / "bn", *SMALL]

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ...config import Values
 from ...data.dataset import Dataset
 from ...data.image import read_thumbnail, shown_size
 from ...errors import InputError, UnreadableFile
@@ -15,17 +14,11 @@ from ..recipe import Hardware, Recipe, clamp, multiple_of_32
 _SMALL_PERCENTILE = 20
 _MIN_OBJECT_SIDE = 16
 _MAX_ENLARGEMENT = 1.5
-# A ResNet-18's res4 sees 211 pixels, which is an object of this size with its surroundings.
-_LARGEST_FOR_RES4 = 160
 _MOST_ZOOM = 0.25
 _FEWEST_FOR_A_RANGE = 5
 _IMAGES_TO_MEASURE = 5000
 _IMAGES_TO_DECODE = 20
 _SLIM = {"MODEL.RESNETS.STEM_OUT_CHANNELS": 32, "MODEL.RESNETS.RES2_OUT_CHANNELS": 32}
-_UP_TO_RES4 = {
-    "MODEL.RESNETS.OUT_FEATURES": ["res2", "res3", "res4"],
-    "MODEL.BACKBONE.FREEZE_AT": 3,
-}
 _COCO_MODEL = "Misc/mask_rcnn_R_50_FPN_3x_gn"
 _FINE_TUNING_RATES = {"SOLVER.BASE_LR": 2e-4, "SOLVER.BACKBONE_LR_FACTOR": 0.5}
 # That of detectron2's COCO models, whose short sides run from 640 to 800.
@@ -94,16 +87,13 @@ def detection_recipe(data: Dataset, hardware: Hardware) -> Recipe:
         sides = range(multiple_of_32(_SMALLEST_SCALE * side), side + 1, 32)
         recipe.changes["INPUT.MIN_SIZE_TRAIN"] = tuple(sides)
         recipe.changes["INPUT.MIN_SIZE_TRAIN_SAMPLING"] = "choice"
-        recipe.changes |= _pyramid(sizes, range(2, 7))
+        _choose_pyramid(recipe, sizes, range(2, 7))
         recipe.samples = clamp(40 * num_views, 8000, 3_000_000)
         gibibytes_each = 0.7 + 1.5 * side * max_side / 1e6
         recipe.changes["SOLVER.MICRO_BATCH"] = hardware.fitting(8, gibibytes_each)
     else:
         finest_level = 2 if small < _MIN_OBJECT_SIDE else 3
-        recipe.changes |= _pyramid(sizes, range(finest_level, 6))
-        if np.percentile(sizes, 97) <= _LARGEST_FOR_RES4:
-            recipe.lighter = _pyramid(sizes, range(finest_level, 5)) | _UP_TO_RES4
-            recipe.lighter["SOLVER.IMS_PER_BATCH"] = hardware.processes
+        _choose_pyramid(recipe, sizes, range(finest_level, 6))
         recipe.samples = clamp(10 * num_views, 1000, 20_000)
     return recipe
 
@@ -220,14 +210,14 @@ def _choose_aspect_ratios(recipe: Recipe, objects: np.ndarray) -> None:
     recipe.reasons.append(f"The anchors span the objects' sizes, with the aspect ratios {ratios}.")
 
 
-def _pyramid(sizes: np.ndarray, levels: range) -> Values:
+def _choose_pyramid(recipe: Recipe, sizes: np.ndarray, levels: range) -> None:
     """Puts two anchor sizes on each level, which together span the objects' sizes."""
     low, high = np.percentile(sizes, [10, 97])
     low = np.clip(low, 2 ** levels[0], 2 ** (levels[0] + 3))
     high = max(high, low * 2 ** (len(levels) - 0.5))
     anchors = np.geomspace(low, high, 2 * len(levels)).round().astype(int)
-    stages = [level for level in levels if level <= 5]
-    return {
+    stages = range(levels[0], 6)
+    recipe.changes |= {
         "MODEL.FPN.IN_FEATURES": [f"res{stage}" for stage in stages],
         "MODEL.ROI_HEADS.IN_FEATURES": [f"p{stage}" for stage in stages],
         "MODEL.RPN.IN_FEATURES": [f"p{level}" for level in levels],
