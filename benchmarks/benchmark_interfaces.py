@@ -16,7 +16,7 @@ from functools import partial
 from io import StringIO
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnxruntime
@@ -27,10 +27,12 @@ from common.hardware import hardware
 from PIL import Image
 from pycocotools import mask as mask_utils
 from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from pycocotools.cocoeval import COCOeval, Params
 
 import gn_plugins
+from gn_plugins.data.sources import read_dataset
 from gn_plugins.data.synthetic.files import write_scenes
+from gn_plugins.tasks.detection.scores import coco_scores
 from gn_plugins.workflows.evaluate import evaluate_predictions
 
 Rows = Iterator[tuple[str, float]]
@@ -167,10 +169,10 @@ def random_objects(rng: np.random.Generator, boxes: np.ndarray, images: np.ndarr
     ]
 
 
-def score_with_pycocotools(truth: Path, found: Path, kinds: list[str]) -> None:
+def score_with_pycocotools(truth: Path, found: str | list[dict], kinds: list[str]) -> None:
     with redirect_stdout(StringIO()):
         coco = COCO(truth)
-        results = coco.loadRes(str(found))
+        results = coco.loadRes(found)
         for kind in kinds:
             evaluation = COCOeval(coco, results, kind)
             evaluation.evaluate()
@@ -203,13 +205,48 @@ def scoring(_: argparse.Namespace, scale: int, out: Path) -> Rows:
     for kinds in (["bbox", "segm"], ["bbox"]):
         path.write_text(json.dumps(found))
         yield f"{' '.join(kinds)}", seconds_of(evaluate_predictions, path, str(truth), "", None)
-        yield "  pycocotools", seconds_of(score_with_pycocotools, truth, path, kinds)
+        yield "  pycocotools", seconds_of(score_with_pycocotools, truth, str(path), kinds)
         for item in found:
             item.pop("segmentation", None)
 
 
+def keypoints(_: argparse.Namespace, scale: int, out: Path) -> Rows:
+    """As ``scoring`` for people with 17 keypoints, but the detections are in memory, as in eval."""
+    rng = np.random.default_rng(0)
+    count = 500 * scale
+    points = np.dstack([rng.uniform(20, 440, (5 * count, 17, 2)), np.full((5 * count, 17), 2)])
+    person = {"category_id": 1, "bbox": [20, 20, 420, 420], "area": 420**2, "num_keypoints": 17}
+    objects = [
+        person | {"id": number + 1, "image_id": number // 5, "iscrowd": 0, "keypoints": own}
+        for number, own in enumerate(points.reshape(-1, 51).tolist())
+    ]
+    listed = [
+        {"id": image, "file_name": f"{image}.jpg", "height": SIDE, "width": SIDE}
+        for image in range(count)
+    ]
+    classes = [{"id": 1, "name": "person", "keypoints": list(map(str, range(17)))}]
+    truth = out / "truth.json"
+    coco = {"info": {}, "images": listed, "annotations": objects, "categories": classes}
+    truth.write_text(json.dumps(coco))
+    guesses = points.repeat(10, axis=0) + rng.normal(0, 25, (50 * count, 17, 3)) * [1, 1, 0]
+    found = [
+        {"image_id": number // 50, "category_id": 1, "keypoints": own, "score": rng.random()}
+        for number, own in enumerate(guesses.reshape(-1, 51).tolist())
+    ]
+
+    def score() -> None:
+        ours = [item | {"category_id": 0} for item in found]
+        by_image = [ours[start : start + 50] for start in range(0, len(ours), 50)]
+        sigmas = Params("keypoints").kpt_oks_sigmas
+        coco_scores(read_dataset(str(truth)), cast(Any, by_image), ["keypoints"], sigmas)
+
+    yield "keypoints", seconds_of(score)
+    yield "  pycocotools", seconds_of(score_with_pycocotools, truth, found, ["keypoints"])
+
+
 MEASURES = {
-    work.__name__: work for work in (detector, classifier, one_photo, resnet50, busy, scoring)
+    work.__name__: work
+    for work in (detector, classifier, one_photo, resnet50, busy, scoring, keypoints)
 }
 
 
