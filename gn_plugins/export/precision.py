@@ -39,6 +39,7 @@ def lower_precision(path: Path, precision: str, inputs: list[np.ndarray]) -> Non
         _convolve_in_fp16(model.graph)
         onnx.save(model, path)
         return
+    _attach_parameters(model.graph)
     feeds = ({model.graph.input[0].name: pixels} for pixels in inputs)
     quantize_static(
         model,
@@ -49,6 +50,26 @@ def lower_precision(path: Path, precision: str, inputs: list[np.ndarray]) -> Non
         reduce_range=True,  # With 8 bits, the sums overflow on CPUs that lack VNNI.
         activation_type=QuantType.QUInt8,
     )
+
+
+def _attach_parameters(graph: onnx.GraphProto) -> None:
+    """Lets the quantizer see the parameters of a conv that the graph runs more than once.
+
+    It would take filters behind an Identity for a map, and round them again. A bias is stored at
+    the scale of its conv's input, so each conv needs its own, or it would run in fp32.
+    """
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    originals = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
+    taken = set()
+    for node in graph.node:
+        if node.op_type != "Conv":
+            continue
+        node.input[:] = [originals.get(name, name) for name in node.input]
+        for bias in filter(None, map(tensors.get, node.input[2:])):
+            if bias.name in taken:
+                node.input[2] = f"{node.name}/bias"
+                graph.initializer.append(from_array(to_array(bias), node.input[2]))
+            taken.add(bias.name)
 
 
 def _convolve_in_fp16(graph: onnx.GraphProto) -> None:

@@ -289,6 +289,34 @@ def test_a_lower_precision_is_scored_beside_the_run(precision, dtype, cli, tmp_p
 
 
 @needs_onnx
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_convs_that_run_twice_are_int8_both_times(tmp_path):
+    import onnx
+    import onnxruntime
+
+    from gn_plugins.export.precision import lower_precision
+
+    class Twice(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x), super().forward(3 * x)
+
+    model = Twice(torch.nn.Conv2d(3, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.ReLU()).eval()
+    model[0].weight.data *= torch.logspace(-2, 0, 16)[:, None, None, None]
+    x = torch.rand(1, 3, 16, 16)
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(model, (x,), path, input_names=["x"], opset_version=17, dynamo=False)
+    lower_precision(path, "int8", [x.numpy()])
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
+    outputs = onnxruntime.InferenceSession(path, options).run(None, {"x": x.numpy()})
+    kinds = [node.op_type for node in onnx.load(tmp_path / "as_run.onnx").graph.node]
+    assert kinds.count("QLinearConv") == 2
+    for output, expected in zip(outputs, model(x), strict=True):
+        assert np.abs(output - expected.detach().numpy()).max() < 0.02 * expected.max()
+
+
+@needs_onnx
 def test_a_file_that_loses_a_point_is_not_kept(cli, detection_run, scenes, tmp_path, monkeypatch):
     import onnx
 
