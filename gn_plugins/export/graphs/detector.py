@@ -233,11 +233,13 @@ def _pooled(pooler: ROIPooler, names: list[str], features: Features, boxes: Tens
 
 def _pasted(masks: Tensor, boxes: Tensor, size: Tensor) -> Tensor:
     """Masks (R, H, W) in the image: bilinear sampling within each box, as two matrix products."""
-    starts = torch.minimum(boxes[:, :2].floor().long(), size - 1)
-    ends = torch.maximum(boxes[:, 2:].ceil().long(), starts + 1)
+    # Windows come in few sizes, because OpenVINO compiles its kernels anew for each.
+    needed = boxes[:, 2:] - boxes[:, :2] + 2
+    sides = torch.minimum((2 ** needed.log2().ceil()).round().long(), size)
+    starts = torch.minimum(boxes[:, :2].floor().long(), size - sides)
     steps = masks.shape[-1] / (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-6)
     firsts = (starts.float() + 0.5 - boxes[:, :2]) * steps - 0.5
-    windows = torch.cat([ends - starts, starts, size - ends], dim=1)
+    windows = torch.cat([sides, starts, size - starts - sides], dim=1)
     return torch.jit.script(_paste_each)(masks, firsts, steps, windows)
 
 
