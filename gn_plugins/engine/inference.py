@@ -23,7 +23,7 @@ from ..errors import InputError, UnreadableFile
 from ..files import write_json
 from ..progress import progress
 from ..tasks import Results, Task, task_of
-from ..tasks.base import Prediction
+from ..tasks.base import Prediction, inference_batch_size
 from ..tasks.precision import runs_in_bf16
 from ..tasks.results import scores_in
 from .checkpoint import Scores
@@ -84,13 +84,6 @@ def inferring(cfg: CfgNode, model: nn.Module) -> Iterator[None]:
         catch_out_of_memory("Lower SOLVER.MICRO_BATCH or INPUT.MIN_SIZE_TEST."),
     ):
         yield
-
-
-def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
-    """Returns how many files the model takes at a time."""
-    if task_of(cfg).inference.takes_batches(model):
-        return recipe_micro_batch(cfg)
-    return 1
 
 
 class Outputs(UserList):

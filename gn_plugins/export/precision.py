@@ -65,11 +65,13 @@ def _attach_parameters(graph: onnx.GraphProto) -> None:
         if node.op_type != "Conv":
             continue
         node.input[:] = [originals.get(name, name) for name in node.input]
-        for bias in filter(None, map(tensors.get, node.input[2:])):
-            if bias.name in taken:
-                node.input[2] = f"{node.name}/bias"
-                graph.initializer.append(from_array(to_array(bias), node.input[2]))
-            taken.add(bias.name)
+        if len(node.input) < 3 or node.input[2] not in tensors:
+            continue
+        bias = node.input[2]
+        if bias in taken:
+            node.input[2] = f"{node.name}/bias"
+            graph.initializer.append(from_array(to_array(tensors[bias]), node.input[2]))
+        taken.add(bias)
 
 
 def _convolve_in_fp16(graph: onnx.GraphProto) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 
 from ..analysis.report.predictions import DetectorErrors
 from ..config import Proposal, Rule, Values
+from ..config.schedule import recipe_micro_batch
 from ..data.dataset import KIND_NAMES, Dataset
 from ..data.hold_out import hold_out_groups
 from ..data.image import read_picture
@@ -363,3 +364,10 @@ def task_of(cfg: CfgNode) -> Task:
 def task_for(dataset: Dataset) -> Task:
     """Returns the plainest task that takes this kind of data."""
     return next(task for task in reversed(TASKS) if task.data.kind == dataset.kind)
+
+
+def inference_batch_size(cfg: CfgNode, model: nn.Module) -> int:
+    """Returns how many files the model takes at a time."""
+    if task_of(cfg).inference.takes_batches(model):
+        return recipe_micro_batch(cfg)
+    return 1

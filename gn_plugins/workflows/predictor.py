@@ -14,13 +14,14 @@ from ..data.dataset import Dataset
 from ..data.records import Json
 from ..engine.checkpoint import read_weights
 from ..engine.distributed import Comm
-from ..engine.inference import inference_batch_size, inferring
+from ..engine.inference import inferring
 from ..engine.results_folder import describe_file, saved_results
 from ..engine.run_folder import RunFolder
 from ..engine.threads import sharing_cores
 from ..errors import InputError
 from ..extensions import import_parts
 from ..tasks import task_of
+from ..tasks.base import inference_batch_size
 from ..tasks.deep_images import refuse_other_scale
 from ..weights.contents import Weights
 from ..weights.load import load_weights

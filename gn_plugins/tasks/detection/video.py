@@ -12,12 +12,11 @@ from detectron2.config import CfgNode
 from PIL import Image
 from torch import nn
 
-from ...config.schedule import recipe_micro_batch
 from ...data.records import Annotation, Json, Record
 from ...data.video.stream import Frame, FrameReader, writing_video
 from ...files import replacing
 from ...progress import progress
-from ..base import VideoAnnotator
+from ..base import VideoAnnotator, inference_batch_size
 from .objects import count_classes, in_words, objects_among
 from .pictures import draw_on
 
@@ -33,7 +32,7 @@ class DetectionVideo(VideoAnnotator):
         reader = FrameReader(path)
         mapper = self.task.data.mapper(cfg, False)
         classes = cfg.MODEL.CLASS_NAMES
-        batch_size = recipe_micro_batch(cfg) if self.task.inference.takes_batches(model) else 1
+        batch_size = inference_batch_size(cfg, model)
         frames = iter(progress(reader, Path(path).name, unit="frame"))
         num_frames = 0
         most = Counter[int]()
