@@ -169,6 +169,18 @@ def random_objects(rng: np.random.Generator, boxes: np.ndarray, images: np.ndarr
     ]
 
 
+def write_truth(out: Path, count: int, objects: list[dict], classes: list[dict]) -> Path:
+    """Writes a COCO file of ``count`` images, whose ids start from 1."""
+    images = [
+        {"id": image, "file_name": f"{image}.jpg", "height": SIDE, "width": SIDE}
+        for image in range(1, count + 1)
+    ]
+    path = out / "truth.json"
+    coco = {"info": {}, "images": images, "annotations": objects, "categories": classes}
+    path.write_text(json.dumps(coco))
+    return path
+
+
 def score_with_pycocotools(truth: Path, found: str | list[dict], kinds: list[str]) -> None:
     with redirect_stdout(StringIO()):
         coco = COCO(truth)
@@ -189,14 +201,8 @@ def scoring(_: argparse.Namespace, scale: int, out: Path) -> Rows:
     objects: list[Any] = random_objects(rng, boxes, images)
     for number, item in enumerate(objects, 1):
         item |= {"id": number, "iscrowd": 0, "area": item["bbox"][2] * item["bbox"][3] / 2}
-    listed = [
-        {"id": image, "file_name": f"{image}.jpg", "height": SIDE, "width": SIDE}
-        for image in range(1, count + 1)
-    ]
     classes = [{"id": number, "name": f"class {number}"} for number in range(1, 81)]
-    truth = out / "truth.json"
-    coco = {"info": {}, "images": listed, "annotations": objects, "categories": classes}
-    truth.write_text(json.dumps(coco))
+    truth = write_truth(out, count, objects, classes)
     guesses = boxes.repeat(10, axis=0) + rng.uniform(-15, 15, (50 * count, 4))
     found = [
         own | {"score": rng.random()} for own in random_objects(rng, guesses, images.repeat(10))
@@ -217,27 +223,21 @@ def keypoints(_: argparse.Namespace, scale: int, out: Path) -> Rows:
     points = np.dstack([rng.uniform(20, 440, (5 * count, 17, 2)), np.full((5 * count, 17), 2)])
     person = {"category_id": 1, "bbox": [20, 20, 420, 420], "area": 420**2, "num_keypoints": 17}
     objects = [
-        person | {"id": number + 1, "image_id": number // 5, "iscrowd": 0, "keypoints": own}
+        person | {"id": number + 1, "image_id": number // 5 + 1, "iscrowd": 0, "keypoints": own}
         for number, own in enumerate(points.reshape(-1, 51).tolist())
     ]
-    listed = [
-        {"id": image, "file_name": f"{image}.jpg", "height": SIDE, "width": SIDE}
-        for image in range(count)
-    ]
     classes = [{"id": 1, "name": "person", "keypoints": list(map(str, range(17)))}]
-    truth = out / "truth.json"
-    coco = {"info": {}, "images": listed, "annotations": objects, "categories": classes}
-    truth.write_text(json.dumps(coco))
+    truth = write_truth(out, count, objects, classes)
     guesses = points.repeat(10, axis=0) + rng.normal(0, 25, (50 * count, 17, 3)) * [1, 1, 0]
     found = [
-        {"image_id": number // 50, "category_id": 1, "keypoints": own, "score": rng.random()}
+        {"image_id": number // 50 + 1, "category_id": 1, "keypoints": own, "score": rng.random()}
         for number, own in enumerate(guesses.reshape(-1, 51).tolist())
     ]
+    ours = [item | {"category_id": 0} for item in found]
+    by_image = [ours[start : start + 50] for start in range(0, len(ours), 50)]
+    sigmas = Params("keypoints").kpt_oks_sigmas
 
     def score() -> None:
-        ours = [item | {"category_id": 0} for item in found]
-        by_image = [ours[start : start + 50] for start in range(0, len(ours), 50)]
-        sigmas = Params("keypoints").kpt_oks_sigmas
         coco_scores(read_dataset(str(truth)), cast(Any, by_image), ["keypoints"], sigmas)
 
     yield "keypoints", seconds_of(score)
